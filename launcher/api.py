@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.store import RunStore, WorkerStore
-from launcher.compat.startup import start_tensorflow
+from launcher.compat.startup import restoring_eager_mode, start_tensorflow
 from launcher.config.request import Request
 from launcher.core import console, signals
 from launcher.core.paths import local_path
@@ -119,7 +119,12 @@ def _open_store(place: PathLike) -> RunStore:
 
 @contextlib.contextmanager
 def _borrowed_process() -> Iterator[None]:
-    """Take over the signal handlers, the libraries' loggers and `sys.path`, and give them back."""
+    """Take over the signal handlers, the loggers, `sys.path` and eager mode, and give them back."""
     registry.stop_if_importing()
-    with signals.handled(may_exit=False), console.captured(), registry.restoring_sys_path():
+    with (
+        signals.handled(may_exit=False),
+        console.captured(),
+        registry.restoring_sys_path(),
+        restoring_eager_mode(),
+    ):
         yield

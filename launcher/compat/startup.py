@@ -1,26 +1,50 @@
 """Importing TensorFlow and tensorpack, and setting them up for this process."""
 
+import contextlib
 import functools
 import gc
+import sys
+from collections.abc import Iterator
 
 from launcher.compat import allocator
 from launcher.core import console
 
 
-@functools.cache
 def start_tensorflow() -> None:
-    """Call this before the first import of a module that needs TensorFlow."""
+    """Call this before the first import of a module that needs TensorFlow.
+
+    It puts the calling thread into graph mode.
+    """
+    _import_tensorflow()
+    from launcher.compat.tensorflow_internals import set_eager
+
+    # Not disable_v2_behavior(): it brings back reference variables, whose reads race with updates.
+    set_eager(False)
+
+
+@contextlib.contextmanager
+def restoring_eager_mode() -> Iterator[None]:
+    """Undo, after the block, the graph mode of `start_tensorflow`. It imports nothing."""
+    tf = sys.modules.get("tensorflow")
+    was_eager = tf is None or tf.executing_eagerly()
+    try:
+        yield
+    finally:
+        if was_eager and "tensorflow" in sys.modules:
+            from launcher.compat.tensorflow_internals import set_eager
+
+            set_eager(True)
+
+
+@functools.cache
+def _import_tensorflow() -> None:
     # The import makes millions of objects and no garbage. Collecting costs a fifth of its time.
     gc.disable()
     try:
-        import tensorflow as tf
-
         from launcher.compat.patches import patch_tensorpack
     finally:
         gc.freeze()
         gc.enable()
     console.quiet_libraries()
     allocator.keep_freed_memory()
-    # Not disable_v2_behavior(): it brings back reference variables, whose reads race with updates.
-    tf.compat.v1.disable_eager_execution()
     patch_tensorpack()

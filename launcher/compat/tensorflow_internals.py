@@ -9,10 +9,16 @@ import tensorflow.compat.v1 as tfv1
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.python.client import device_lib
 from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
+from tensorflow.python.eager import context
 from tensorflow.python.framework import config as tf_config
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops.data_flow_ops import StagingArea
 from tensorflow.python.training.monitored_session import _HookedSession
+
+
+def set_eager(on: bool) -> None:
+    """Switch eager execution for this thread alone, which `disable_eager_execution` cannot."""
+    context.context()._thread_local_data.is_eager = on
 
 
 def staging_area(like: Sequence[tf.Tensor]) -> StagingArea:
