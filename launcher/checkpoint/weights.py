@@ -26,7 +26,7 @@ from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
-from launcher.core.variables import UPSTREAM, evaluation_weights, with_prefix
+from launcher.core.variables import GLOBAL_STEP, UPSTREAM, evaluation_weights, with_prefix
 from launcher.dataflows.formats.arrays import read_npz
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.registry import BUILTIN
@@ -89,9 +89,9 @@ def assemble(name: str, arrays: Weights, about: dict[str, Any]) -> Pretrained:
     }
     weights, class_names = evaluation_weights(arrays), tuple(about["class_names"])
     config, experiment, source = about["config"], about["experiment"], about.get("source")
-    return Pretrained(
-        name, "checkpoint", weights, config, experiment, class_names, upstream, source=source
-    )
+    pretrained = Pretrained(name, "checkpoint", weights, config, experiment, class_names, upstream)
+    step = int(arrays.get(GLOBAL_STEP, about.get(GLOBAL_STEP, 0)))
+    return dataclasses.replace(pretrained, source=source, global_step=step)
 
 
 def upstream_arrays(upstream: dict[str, Pretrained]) -> dict[str, Array]:

@@ -34,7 +34,7 @@ def predict(arguments: argparse.Namespace) -> None:
         outputs.check(arguments.out / name, (Path(name).suffix,))
     bit_depth = trained.model.config.dataset.bit_depth or probe_images(inputs).bit_depth
     inputs = with_bit_depth(inputs, bit_depth)
-    for result in model.predict(trained.pretrained.weights, inputs):
+    for result in model.predict(trained.pretrained.values, inputs):
         if isinstance(result, str):
             print(result)
             continue

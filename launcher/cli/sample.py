@@ -53,7 +53,7 @@ def sample(arguments: argparse.Namespace) -> None:
     outputs.check(arguments.out, (".png",))
     label = _class_index(arguments.label, trained.model.class_names)
     images = trained.sampler().sample(
-        trained.pretrained.weights, arguments.count, label, arguments.temperature, arguments.seed
+        trained.pretrained.values, arguments.count, label, arguments.temperature, arguments.seed
     )
     outputs.write(arguments.out, encode_png(square_grid(images)))
     print(arguments.out)

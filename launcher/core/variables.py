@@ -4,6 +4,7 @@ import re
 
 from launcher.core.arrays import Array, Weights
 
+GLOBAL_STEP = "global_step"
 OPTIMIZER = "optimizer/"  # slots, the count of updates and the loss scale
 AVERAGE = "average/"  # the moving average of the variable named by the rest
 HYPERPARAMETER = "hyperparameter/"
@@ -21,7 +22,7 @@ def plain_name(name: str) -> str:
 
 def is_model_variable(name: str) -> bool:
     """Tell the model's own variables from the optimiser's, the averages and the like."""
-    return name not in ("global_step", "learning_rate") and not name.startswith(_NOT_THE_MODEL)
+    return name not in (GLOBAL_STEP, "learning_rate") and not name.startswith(_NOT_THE_MODEL)
 
 
 def with_prefix(arrays: Weights, prefix: str) -> dict[str, Array]:

@@ -15,6 +15,7 @@ from launcher.engine.plan import ResolvedPhase
 from launcher.engine.run import Run, phase_graph
 from launcher.engine.train_config import build_train_config
 from launcher.engine.trainers.base import ResumableTrainer
+from launcher.models.base.source import is_built_in
 
 
 def dry_run(run: Run, store: RunStore) -> None:
@@ -57,9 +58,13 @@ def check_graphs(run: Run, store: RunStore, phases: list[ResolvedPhase]) -> None
 
 
 def check_evaluation(job: Job, trainer: ResumableTrainer) -> None:
-    """On GPUs, build evaluation's graph now, so that an op that cannot run costs no epoch."""
-    if job.val and job.model.devices.gpus:
-        job.val.predictor(trainer.evaluation_weights(), _evaluated_outputs(job)).close()
+    """Build evaluation's graph now, so that a mistake in it costs no epoch.
+
+    A built-in model on a CPU is known to be right, and takes its first step sooner without this.
+    """
+    if job.val and (job.model.devices.gpus or not is_built_in(type(job.model))):
+        with job.hosts.propagate_errors():
+            job.val.predictor(trainer.evaluation_weights(), _evaluated_outputs(job)).close()
 
 
 def _evaluated_outputs(job: Job) -> list[str]:

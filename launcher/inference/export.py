@@ -83,7 +83,7 @@ def export_model(trained: Trained, kind: str, out: Path, benchmark: bool) -> Ite
         # A GPU's kernels round in other ways, which says nothing about the export.
         cpu, tower = Devices(threads=model.devices.threads), Tower(model.config.trainer.seed)
         network = FORMATS[kind].open(served, draft, cpu)
-        reference = Predictor(model.serve, trained.pretrained.weights, cpu, tower, [spec])
+        reference = Predictor(model.serve, trained.pretrained.values, cpu, tower, [spec])
         difference = _verify(network, served.outputs, reference, spec)
         if benchmark and model.devices.gpus:
             network = FORMATS[kind].open(served, draft, model.devices)
@@ -179,7 +179,7 @@ def _serving_graph(trained: Trained) -> Served:
         with (
             PredictTowerContext("model"),
             Tower().active(),
-            constant_weights(trained.pretrained.weights),
+            constant_weights(trained.pretrained.values),
         ):
             results = model.serve(x)
         outputs = {name: tf.identity(tensor, name) for name, tensor in results.items()}

@@ -111,7 +111,7 @@ def evaluate_trained(target: str, request: Request, predictions: Path | None) ->
         `count`, the number of examples, and every metric by name.
     """
     trained, loader = _open_with_data(_load(target, request))
-    model, weights = trained.model, trained.pretrained.weights
+    model, weights = trained.model, trained.pretrained.values
     log.info("weights: %s\ndata: %s", trained.pretrained.name, model.data_layout)
     table = model.predictions() if predictions else None
     guard = trained.outputs("--predictions")
@@ -124,7 +124,7 @@ def evaluate_trained(target: str, request: Request, predictions: Path | None) ->
     def outputs(*arguments: Any) -> Any:
         for number, batch in enumerate(loader.outputs(*arguments)):
             if number == 0 and request.load and model.config.trainer.strict_load:
-                _refuse_unused(set(weights) - loader.used)
+                _refuse_unused(set(trained.pretrained.weights) - loader.used)
             yield batch
 
     metrics = [*model.metrics(), table] if table else model.metrics()

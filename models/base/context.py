@@ -37,12 +37,12 @@ class Frozen:
 
     def apply(self, function: Callable[..., Value], *inputs: tf.Tensor) -> Value:
         """Build `function`, a method of the model, in the current graph as in evaluation."""
-        with Tower().active(), tf.name_scope("frozen"), constant_weights(self.pretrained.weights):
+        with Tower().active(), tf.name_scope("frozen"), constant_weights(self.pretrained.values):
             return function(*inputs)
 
     def predictor(self, function: TowerFunction) -> Predictor:
         """Return `function` with these weights, on a graph of its own."""
-        return self.model.predictor(function, self.pretrained.weights)
+        return self.model.predictor(function, self.pretrained.values)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -103,6 +103,10 @@ class Predictor:
         self.build(signature)
         self._session = tfv1.Session(graph=self._graph, config=self.devices.session_config())
         fill_slots(self._session, self._weights)
+        graph, keys = self._session.graph, tfv1.GraphKeys
+        local = [variable.initializer for variable in graph.get_collection(keys.LOCAL_VARIABLES)]
+        if initializers := local + graph.get_collection(keys.TABLE_INITIALIZERS):
+            self._session.run(initializers)
         return self._session
 
     def _build_tower(

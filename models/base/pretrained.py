@@ -3,7 +3,10 @@
 import dataclasses
 from typing import Any, Literal
 
+import numpy as np
+
 from launcher.core.arrays import Array, digest
+from launcher.core.variables import GLOBAL_STEP
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Pretrained:
         source: The fingerprint of the user's code that trained them.
         begun_by_0_1_0: When release 0.1.0 began the run, or 0 if it did not.
         hub_config: The config.json beside a .safetensors.
+        global_step: The number of steps that trained them, or 0 if that is unknown.
     """
 
     name: str
@@ -37,6 +41,12 @@ class Pretrained:
     source: str | None = None
     begun_by_0_1_0: float = 0.0
     hub_config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    global_step: int = 0
+
+    @property
+    def values(self) -> dict[str, Array]:
+        """All that a graph may read outside training: the weights, and the global step."""
+        return self.weights | {GLOBAL_STEP: np.array(self.global_step, np.int64)}
 
     def about(self) -> dict[str, Any]:
         """Return all that is needed, beside the weights, to build the model again."""
@@ -47,6 +57,7 @@ class Pretrained:
             "class_names": self.class_names,
             "upstream": inner,
             "source": self.source,
+            GLOBAL_STEP: self.global_step,
         }
 
     def fingerprint(self) -> str:

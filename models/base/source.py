@@ -9,6 +9,11 @@ from launcher.core.arrays import digest
 _OURS = ("launcher", "tensorpack", "builtins", "abc")
 
 
+def is_built_in(experiment: type) -> bool:
+    """Tell whether none of the class's code is a user's."""
+    return not _own_classes(experiment)
+
+
 def source_fingerprint(experiment: type) -> str | None:
     """Return a digest of an experiment's source, or None if the experiment is built in.
 
@@ -16,8 +21,12 @@ def source_fingerprint(experiment: type) -> str | None:
     Comments, layout and the rest of those files do not count, nor does a function from another
     file.
     """
-    classes = [cls for cls in experiment.__mro__ if cls.__module__.partition(".")[0] not in _OURS]
+    classes = _own_classes(experiment)
     return digest(*(line for cls in classes for line in _definitions(cls))) if classes else None
+
+
+def _own_classes(experiment: type) -> list[type]:
+    return [cls for cls in experiment.__mro__ if cls.__module__.partition(".")[0] not in _OURS]
 
 
 def _definitions(cls: type) -> list[str]:

@@ -11,6 +11,7 @@ import tensorflow.compat.v1 as tfv1
 from launcher.compat import onednn
 from launcher.core.arrays import Array, Weights
 from launcher.core.errors import InputError, listing
+from launcher.core.variables import GLOBAL_STEP
 
 Recipe = Callable[[Weights], Array]  # makes a slot's value from the weights
 
@@ -110,6 +111,10 @@ def _given(weights: Weights, make: Callable[[str], tf.Tensor]) -> Iterator[set[s
                     tensors[name] = tf.zeros(wanted.as_list() if wanted else [])
         return tensors[name]
 
+    # All of TensorFlow's and tensorpack's getters of the global step look in this collection.
+    if GLOBAL_STEP in weights and not tfv1.get_collection(tfv1.GraphKeys.GLOBAL_STEP):
+        tensors[GLOBAL_STEP] = make(GLOBAL_STEP)
+        tfv1.add_to_collection(tfv1.GraphKeys.GLOBAL_STEP, tensors[GLOBAL_STEP])
     scope = tfv1.VariableScope(False, custom_getter=getter)
     with tfv1.variable_scope(scope, auxiliary_name_scope=False):
         yield asked

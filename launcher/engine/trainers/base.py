@@ -20,7 +20,7 @@ from launcher.core import signals
 from launcher.core.arrays import Array, Weights
 from launcher.core.errors import Failure, Stopped
 from launcher.core.train_state import Snapshot, TrainState
-from launcher.core.variables import MOVING_SUMMARY, evaluation_weights
+from launcher.core.variables import GLOBAL_STEP, MOVING_SUMMARY, evaluation_weights
 from launcher.dataflows.formats.images import UnreadableImage
 from launcher.dataflows.workers import WorkerDied
 from launcher.distributed import determinism, tf32
@@ -215,7 +215,8 @@ class ResumableTrainer(SeekableTrainer):
         self.sync_replicas()
 
     def evaluation_weights(self, from_chief: bool = False) -> Weights:
-        weights = evaluation_weights(self.variables())
+        arrays = self.variables()
+        weights = evaluation_weights(arrays) | {GLOBAL_STEP: arrays[GLOBAL_STEP]}
         # Only a stock BatchNorm's statistics differ between hosts.
         if from_chief and self.step.has_stock_updates:
             return self.hosts.broadcast(weights)
