@@ -2,8 +2,8 @@
 
 import abc
 import functools
-from collections.abc import Callable
-from typing import ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Examples(abc.ABC):
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
-    def load(self, index: int, rng: np.random.Generator) -> Example:
+    def load(self, index: int, rng: np.random.Generator) -> Any:
         """Load one example.
 
         Args:
@@ -39,8 +39,29 @@ class Examples(abc.ABC):
             rng: The only source of randomness that may be used.
 
         Returns:
-            One array for each of the model's inputs, without a batch axis.
+            One value for each of the model's inputs, without a batch axis: in their order, or as a
+            dict by their names. With an own `collate`, it may be anything.
         """
+
+    def collate(self, examples: Sequence[Any]) -> Any:
+        """Join examples into a batch. Override it for other padding, or to batch other objects.
+
+        By default values are stacked. Where an input's shape has None, training pads them at the
+        end, with zeros or empty text, and evaluation batches only examples of one shape.
+
+        Args:
+            examples: What `load` returned for each.
+
+        Returns:
+            One array for each input, in their order or by name. Its first axis is the examples.
+        """
+        first, *others = zip(*examples)
+        join = self.target_type.batch if self.target_type else np.stack
+        return [np.stack(first), *(join(column) for column in others)]
+
+    def batch_key(self, example: Any) -> object:
+        """Return what the examples of an evaluation's batch must share."""
+        return [np.shape(value) for value in (example[:1] if self.target_type else example)]
 
     def load_many(self, indices: Array) -> Example | None:
         """Return a whole batch at once if that needs no randomness and is faster, or else None."""
@@ -60,9 +81,20 @@ class Examples(abc.ABC):
             self.load(index, generator("fingerprint", index))
             for index in evenly_spaced(len(self), 16)
         ]
-        return digest(
-            str(len(self)), *(np.asarray(value) for example in sample for value in example)
-        )
+        if has_own_collate(self):
+            sample = [self.collate([example]) for example in sample]
+        return digest(str(len(self)), *(part for example in sample for part in _parts(example)))
+
+
+def has_own_collate(examples: Examples) -> bool:
+    """Tell whether the class overrides `collate`."""
+    return type(examples).collate is not Examples.collate
+
+
+def _parts(example: Any) -> Iterator[Array | str]:
+    values = [example[name] for name in sorted(example)] if isinstance(example, dict) else example
+    for array in map(np.asarray, values):
+        yield repr(array.tolist()) if array.dtype.hasobject else array
 
 
 def shuffled(size: int, seed: int) -> Order:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -19,7 +19,6 @@ from launcher.dataflows.datasets.splits import evenly_spaced
 from launcher.dataflows.examples import Example, Examples
 from launcher.dataflows.formats import jpeg
 from launcher.dataflows.formats.images import UnreadableImage, skip_unreadable
-from launcher.dataflows.targets import TargetType
 from launcher.dataflows.workers import Wanted, WorkerPool
 
 _CHUNK = 16  # examples that a thread takes at a time
@@ -138,7 +137,7 @@ class BatchStream(DataFlow):
         raise AssertionError
 
     def _join(self, loaded: list[tuple[Example, bool]]) -> Batch:
-        batch = collate([example for example, _ in loaded], self.examples.target_type)
+        batch = Batch(self.examples.collate([example for example, _ in loaded]))
         batch.replaced = sum(replaced for _, replaced in loaded)
         return batch
 
@@ -157,23 +156,11 @@ def in_order(
     def load(index: int) -> tuple[int, Example]:
         return index, _load_one(examples, index, generator("evaluate", index))
 
-    def shapes(item: tuple[int, Example]) -> list[tuple[int, ...]]:
-        """Return the shapes that a batch must share. A target type takes care of its own."""
-        _, example = item
-        return [np.shape(value) for value in (example[:1] if examples.target_type else example)]
-
     jobs = (_chunks([(index,) for index in group]) for group in groups)
     for loaded in _load_ahead(load, jobs, workers):
-        for _, alike in itertools.groupby(loaded, key=shapes):
+        for _, alike in itertools.groupby(loaded, key=lambda item: examples.batch_key(item[1])):
             numbers, rows = zip(*alike)
-            yield np.array(numbers), collate(rows, examples.target_type)
-
-
-def collate(examples: Iterable[Example], target_type: TargetType | None = None) -> Batch:
-    """Join examples into a batch. `target_type`, if given, batches every value after the image."""
-    first, *others = zip(*examples)
-    join = target_type.batch if target_type else np.stack
-    return Batch([np.stack(first), *(join(column) for column in others)])
+            yield np.array(numbers), Batch(examples.collate(rows))
 
 
 def _load_one(examples: Examples, index: int, rng: np.random.Generator) -> Example:

@@ -9,6 +9,7 @@ from typing import Any
 from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.store import RunStore, WorkerStore
 from launcher.compat.startup import restoring_eager_mode, start_tensorflow
+from launcher.compat.stock_dataflows import ending_workers
 from launcher.config.request import Request
 from launcher.core import console, signals
 from launcher.core.paths import local_path
@@ -126,5 +127,6 @@ def _borrowed_process() -> Iterator[None]:
         console.captured(),
         registry.restoring_sys_path(),
         restoring_eager_mode(),
+        ending_workers(),
     ):
         yield

@@ -1,18 +1,29 @@
-"""Replacements for the two functions of tensorpack 0.11 that fail with today's NumPy and OpenCV."""
+"""Replacements for the parts of tensorpack 0.11 that fail with today's libraries."""
 
 import io
 from typing import Any
 
 import tensorflow as tf
 from PIL import Image
-from tensorpack.callbacks import monitor
-from tensorpack.dataflow import imgaug
+from tensorpack.callbacks import hooks, monitor, prof
+from tensorpack.dataflow import imgaug, parallel
+from tensorpack.input_source import input_source
+from tensorpack.predict import base as predict_base
+from tensorpack.tfutils import gradproc, optimizer, symbolic_functions
+
+from launcher.core.console import log
+
+# These use names that TensorFlow 2 has only under compat.v1.
+_WRITTEN_FOR_V1 = (gradproc, hooks, input_source, optimizer, predict_base, prof, symbolic_functions)
 
 
 def patch_tensorpack() -> None:
-    """Make `Monitors.put_image` and `imgaug.Affine` work."""
+    """Make `Monitors.put_image`, `imgaug.Affine` and the modules written for TensorFlow 1 work."""
     monitor.create_image_summary = _image_summary
     imgaug.Affine._rand_range = _scalar_range
+    for module in _WRITTEN_FOR_V1:
+        module.tf = tf.compat.v1
+    parallel.print = log.debug  # its DataFlows say goodbye on stdout, where `eval --json` prints
 
 
 def _image_summary(name: str, images: Any) -> Any:

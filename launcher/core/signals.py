@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import math
+import multiprocessing.util
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from launcher.core.errors import Stopped
 
@@ -17,10 +19,13 @@ _TAKEN_IF_FATAL = (signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
 STOPS = (*_ALWAYS_TAKEN, *_TAKEN_IF_FATAL)
 # `timeout` and other wrappers signal the process and then its group, which is one Ctrl-C.
 _ECHO_SECONDS = 0.1
+_ORPHAN_SECONDS = 0.05  # for which a worker may outlive a killed run, and hold its folder's lock
 _PR_SET_PDEATHSIG = 1
 
 _received = 0
 _deferring = False
+_replaced: dict[signal.Signals, Any] = {}  # the handlers that `handled` will put back
+_is_forked_from_a_run = False
 
 
 def received() -> int:
@@ -72,12 +77,11 @@ def handled(may_exit: bool) -> Iterator[None]:
     )
     watcher.start()
     previous_descriptor = signal.set_wakeup_fd(writer)
-    previous = {number: signal.signal(number, _note) for number in taken}
+    _replaced.update({number: signal.signal(number, _note) for number in taken})
     try:
         yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        _put_handlers_back()
         signal.set_wakeup_fd(previous_descriptor)
         os.write(writer, b"\0")
         watcher.join()
@@ -108,3 +112,42 @@ def _watch(reader: int, taken: tuple[int, ...], may_exit: bool) -> None:
             )
             if may_exit and (is_second or not _deferring):
                 os._exit(128 + number)
+
+
+def _put_handlers_back() -> None:
+    while _replaced:
+        signal.signal(*_replaced.popitem())
+
+
+def _after_fork() -> None:
+    """Keep a signal to the child from counting as one to the run, whose pipe it has inherited."""
+    global _is_forked_from_a_run
+    if _replaced:
+        _is_forked_from_a_run = True
+        signal.set_wakeup_fd(-1)
+        _put_handlers_back()
+
+
+def _become_a_worker(_: object) -> None:
+    """Make a child of `multiprocessing`, such as a DataFlow's, heed only its parent's signals.
+
+    A signal to the whole job must not end it, because the run needs its data until it has saved.
+    """
+    if _is_forked_from_a_run and (parent := multiprocessing.parent_process()):
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
+        threading.Thread(target=_follow, args=(parent.pid,), name="signals", daemon=True).start()
+
+
+def _follow(parent: int) -> None:
+    """Let through the signals that `parent` sends, and die when it has."""
+    while os.getppid() == parent:
+        found = signal.sigtimedwait(STOPS, _ORPHAN_SECONDS)
+        if found and found.si_pid == parent:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [found.si_signo])
+            signal.raise_signal(found.si_signo)
+            signal.pthread_sigmask(signal.SIG_BLOCK, [found.si_signo])
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+os.register_at_fork(after_in_child=_after_fork)
+multiprocessing.util.register_after_fork(_follow, _become_a_worker)

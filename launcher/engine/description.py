@@ -7,6 +7,7 @@ import tensorflow as tf
 from launcher.engine.job import Job
 from launcher.engine.plan import ResolvedPhase
 from launcher.engine.run import Run
+from launcher.inference.loader import DataLoader
 from launcher.models import registry
 
 
@@ -15,8 +16,8 @@ def header(run: Run) -> list[str]:
     job, state = run.job, run.train_state
     phase = job.plan.phases[state.phase]
     parameters = sum(_parameters().values())
-    validation = _count(job.val.size) if job.val else "no"
-    sizes = f"{_count(job.train.size)} training and {validation} validation examples"
+    validation = _count(job.val) if job.val else "no"
+    sizes = f"{_count(job.train)} training and {validation} validation examples"
     steps = f"batch {phase.batch_size}, {phase.steps_per_epoch:,} steps an epoch"
     lines = [
         f"{registry.short_name(job.name)}: {parameters:,} parameters, in {run.location}",
@@ -68,5 +69,7 @@ def _parameters() -> dict[str, int]:
     return counts
 
 
-def _count(size: int | None) -> str:
-    return "an unknown number of" if size is None else f"{size:,}"
+def _count(data: DataLoader) -> str:
+    if data.size is None:
+        return "an unknown number of"
+    return f"{data.size:,}" if data.size_is_exact else f"up to {data.size:,}"

@@ -215,7 +215,6 @@ def _check_recipe(model: Experiment, train: DataLoader, can_validate: bool) -> N
         log.warning(
             "The training data is a plain DataFlow, which cannot seek. Weights, optimiser, "
             "schedules and history resume exactly, but the data starts again with its own "
-            "randomness: a resumed or repeated run is not bit-identical, changed data goes "
-            "unnoticed, and the launcher does not stop its worker processes. Derive it from "
-            "launcher.Examples for all guarantees."
+            "randomness: a resumed or repeated run is not bit-identical, and changed data goes "
+            "unnoticed. Derive it from launcher.Examples for all guarantees."
         )

@@ -11,6 +11,7 @@ from launcher.core import signals
 from launcher.core.arrays import Array, Weights, digest
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
+from launcher.dataflows.collate import FittedExamples
 from launcher.dataflows.examples import Examples
 from launcher.dataflows.plain import PlainFlow
 from launcher.dataflows.stream import Batch, BatchStream, in_order
@@ -20,6 +21,7 @@ from launcher.distributed.layout import BatchLayout
 from launcher.models.base.capabilities import TiledEvaluator
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.predictor import Predictor
+from launcher.models.base.source import is_built_in
 
 
 class DataLoader:
@@ -28,6 +30,7 @@ class DataLoader:
     Attributes:
         is_seekable: Whether it can start at any position, which exact resume needs.
         size: The number of examples, if it is known.
+        size_is_exact: False if `size` takes the last of a DataFlow's batches to be full.
         used: The names of the weights that the last evaluation read.
     """
 
@@ -38,7 +41,8 @@ class DataLoader:
             usable_cpus() if self._settings.num_parallel is None else self._settings.num_parallel
         )
         self.is_seekable = isinstance(source, Examples)
-        self.size = len(source) if isinstance(source, Examples) else source.size()
+        self.size = len(source) if isinstance(source, Examples) else source.size
+        self.size_is_exact = isinstance(source, Examples) or source.size_is_exact
         self.used: set[str] = set()
         self._pool: WorkerPool | None = None
         self._predictor: Predictor | None = None
@@ -65,6 +69,11 @@ class DataLoader:
         wanted = self._settings.worker_processes
         if wanted is None:
             wanted = getattr(self._source, "can_fork", False) and self._workers > 1
+        if wanted and isinstance(self._source, FittedExamples) and self._source.joins_itself:
+            raise InputError(
+                "trainer.worker_processes cannot load Examples that have their own collate(). "
+                "Set it to false."
+            )
         if wanted and self._workers and isinstance(self._source, Examples):
             self._pool = self._stream(self._source, most_rows).fork_pool(most_rows)
         try:
@@ -123,7 +132,7 @@ class DataLoader:
         if isinstance(model, TiledEvaluator) and not self._settings.eval_batch_size:
             size = min(size, model.max_eval_batch_size())
         if isinstance(self._source, PlainFlow):
-            batches: Iterator = itertools.islice(self._source.once(size), rank, None, hosts)
+            batches = self._source.once(size)
         else:
             own = range(len(self._source) * rank // hosts, len(self._source) * (rank + 1) // hosts)
             batches = in_order(self._source, own, size, self._workers)
@@ -133,8 +142,14 @@ class DataLoader:
             predictor.load(weights)
             if isinstance(model, TiledEvaluator):
                 yield from model.evaluate_in_tiles(predictor, batches)
-            else:
+            elif self.is_seekable or rank == 0:
                 yield from predictor.map(batches)
+            else:
+                # A DataFlow's order may differ between hosts, so it cannot be shared out. Only the
+                # chief's results count; the others keep pace, lest they time out waiting for it.
+                for _ in predictor.map(batches):
+                    if signals.received():
+                        break
 
     def predictor(self, weights: Weights, names: Sequence[str]) -> Predictor:
         """Return the predictor of these outputs.
@@ -170,7 +185,9 @@ def open_loader(model: Experiment, training: bool) -> DataLoader | None:
     if source is None:
         return None
     if not isinstance(source, Examples):
-        source = PlainFlow(source, model.get_input_signature())
+        source = PlainFlow(source, model.get_input_signature(), training)
+    elif source.target_type is None and not is_built_in(type(model)):
+        source = FittedExamples(source, model.get_input_signature())
     loader = DataLoader(model, source)
     if loader.size == 0:
         split = "training" if training else "validation"

@@ -280,4 +280,6 @@ def _rows(table: Metric, names: list[str]) -> list[list[Any]]:
 
 
 def _cell(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
     return float(str(value)) if value.ndim == 0 and value.dtype.kind == "f" else value.tolist()

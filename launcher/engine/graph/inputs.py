@@ -35,12 +35,8 @@ class TowerInput(InputSource):
         started = time.perf_counter()
         batch = next(self._batches)
         self.wait_seconds = time.perf_counter() - started
-        parts = [
-            column.reshape(
-                self.layout.accumulation_steps, self.layout.towers, -1, *column.shape[1:]
-            )
-            for column in batch
-        ]
+        split = (self.layout.accumulation_steps, self.layout.towers, self.layout.microbatch_size)
+        parts = [column.reshape(*split, *column.shape[1:]) for column in batch]
         feeds = [
             {
                 placeholder: column[micro_step, tower]
