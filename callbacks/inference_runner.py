@@ -10,6 +10,7 @@ from tensorpack import Inferencer
 
 from launcher.callbacks.context import Callback
 from launcher.callbacks.metrics.base import Metric
+from launcher.callbacks.metrics.scalar_stats import exact
 from launcher.compat.tensorpack_internals import inferencer_scores
 from launcher.core import signals
 from launcher.core.arrays import Array, Weights
@@ -37,6 +38,7 @@ def evaluate(
     Returns the number of examples, and every score by name. A signal on any host raises `Stopped`
     on all.
     """
+    metrics = exact(metrics)
     # A stock Inferencer cannot be merged.
     shared = all(isinstance(metric, Metric) for metric in metrics)
     share = (hosts.rank, hosts.count) if shared else (0, 1)

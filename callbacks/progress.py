@@ -3,7 +3,10 @@
 import resource
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
+
+import tensorpack
 
 from launcher.callbacks.context import Callback, Monitor
 from launcher.callbacks.history import History
@@ -30,7 +33,7 @@ class EpochStats(Callback):
 
     Args:
         batch_size: The examples of a step.
-        variables: The graph's names of scalars to log at the epoch's end, by name in stats.json.
+        variables: The graph's names of scalars to log as the last step had them, by name in stats.json.
         count_replaced: Whether to log how many unreadable examples were replaced.
     """
 
@@ -49,8 +52,22 @@ class EpochStats(Callback):
     def set_state(self, state: Any) -> None:
         self._sums = dict(state)
 
+    def before_setters(self) -> tensorpack.Callback:
+        """Give a callback to run ahead of those that set the variables for the next epoch."""
+        return _AtLastStep(self._read_variables)
+
+    def _read_variables(self) -> None:
+        arrays = self.trainer.variables(self._variables.values())
+        for stat, name in self._variables.items():
+            if name in arrays:
+                # Through text, so that it is 0.0003, and not the float32's 0.00030000001.
+                self._sums.setdefault(f"last/{stat}", float(str(arrays[name])))
+
     def _before_epoch(self) -> None:
         self._clock = time.perf_counter()
+
+    def _after_epoch(self) -> None:
+        self._read_variables()  # for an epoch that was cut short
 
     def _trigger_step(self) -> None:
         now = time.perf_counter()
@@ -67,11 +84,10 @@ class EpochStats(Callback):
 
     def _trigger_epoch(self) -> None:
         sums, self._sums, put = self._sums, {}, self.trainer.monitors.put_scalar
-        arrays = self.trainer.variables(self._variables.values())
-        for stat, name in self._variables.items():
-            if name in arrays:
-                put(stat, float(str(arrays[name])))  # 0.0003, and not the float32's 0.00030000001
-        if not sums:
+        for stat in self._variables:
+            if f"last/{stat}" in sums:
+                put(stat, sums[f"last/{stat}"])
+        if "steps" not in sums:
             return
         for name, total in sums.items():
             if name.startswith("mean/"):
@@ -91,6 +107,15 @@ class EpochStats(Callback):
                 "CPUs are idle; otherwise put the data on a faster disk, or set dataset.cache.",
                 100 * share,
             )
+
+
+class _AtLastStep(Callback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def _trigger_step(self) -> None:
+        if self.trainer.train_state.step_in_epoch == self.trainer.steps_per_epoch:
+            self._action()
 
 
 class TerminalReport(Monitor):

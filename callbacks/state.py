@@ -24,15 +24,22 @@ class Stateful(Protocol):
     def set_state(self, state: Any) -> None: ...
 
 
-def stateful(callbacks: Iterable[Any]) -> Iterator[Stateful]:
-    """Yield the callbacks that keep state, also from inside wrappers like `PeriodicTrigger`."""
+def unwrapped(callbacks: Iterable[Any]) -> Iterator[tensorpack.Callback]:
+    """Yield the callbacks, with those inside a wrapper like `PeriodicTrigger` in its place."""
     for callback in callbacks:
         if isinstance(callback, Stateful):
             yield callback
         elif isinstance(callback, tensorpack.ProxyCallback):
-            yield from stateful([callback.cb])
+            yield from unwrapped([callback.cb])
         elif isinstance(callback, Callbacks):
-            yield from stateful(callback.cbs)
+            yield from unwrapped(callback.cbs)
+        else:
+            yield callback
+
+
+def stateful(callbacks: Iterable[Any]) -> Iterator[Stateful]:
+    """Yield the callbacks that keep state, also from inside wrappers."""
+    return (callback for callback in unwrapped(callbacks) if isinstance(callback, Stateful))
 
 
 def check_state_names(callbacks: Iterable[Any]) -> None:

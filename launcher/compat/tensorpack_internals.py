@@ -59,6 +59,16 @@ def inferencer_scores(inferencer: tensorpack.Inferencer) -> Mapping[str, float]:
     return inferencer._after_inference() or {}
 
 
+def dataflow_of(runner: tensorpack.InferenceRunner) -> tensorpack.DataFlow | None:
+    """Give the DataFlow that a stock InferenceRunner reads, if its input is one."""
+    return getattr(getattr(runner, "_input_source", None), "ds", None)
+
+
+def skip_before_train(setter: tensorpack.HyperParamSetter) -> None:
+    """Make a setter act only when it is triggered, and not as training starts."""
+    setter._enable_before_train = False
+
+
 def _has_hook(callback: tensorpack.Callback) -> bool:
     """Tell whether a callback takes part in `session.run`. One that does not then costs nothing."""
     names = ("before_run", "after_run", "_before_run", "_after_run")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from tensorpack import Callback, HyperParamSetter, TrainConfig
 
+from launcher.callbacks import stock
 from launcher.callbacks.history import History
 from launcher.callbacks.image_summary import ImageSummary
 from launcher.callbacks.inference_runner import InferenceRunner, stat_name
@@ -16,7 +17,7 @@ from launcher.callbacks.precise_batch_norm import PreciseBatchNorm
 from launcher.callbacks.progress import EpochStats, TerminalReport
 from launcher.callbacks.savers import MaxSaver, MinSaver, ModelSaver
 from launcher.callbacks.schedules import EarlyStopping, ScheduledHyperParamSetter
-from launcher.callbacks.state import CheckpointMetadata, check_state_names
+from launcher.callbacks.state import CheckpointMetadata, check_state_names, unwrapped
 from launcher.checkpoint import provenance
 from launcher.checkpoint.store import RunStore
 from launcher.checkpoint.weights import upstream_arrays
@@ -42,15 +43,19 @@ def build_train_config(
     job, notifications = run.job, run.job.settings.notifications
     history = History()
     own = job.model.callbacks()
+    stock.adapt(own, job.model.input_names[0], has_trained=run.train_state.global_step > 0)
+    epoch_stats = _epoch_stats(job, phase)
     facts = provenance.current_facts(run.start.manifest, run.start.config)
     # After a step or an epoch, the callbacks run in this order.
     callbacks = [
         CheckpointMetadata(provenance.MADE_UNDER, facts),
+        epoch_stats.before_setters(),
         *_schedule_setters(job, phase, own),
         *_evaluation(job, phase),
         *(callback for callback in own if _is_wanted(callback, job)),
         *_judging(job),
-        *_measuring(job, phase),
+        *_measuring(job),
+        epoch_stats,
         _model_saver(run, store),
     ]
     check_state_names([history, *(callback for callback in callbacks if callback not in own), *own])
@@ -74,7 +79,8 @@ def build_train_config(
 
 def _schedule_setters(job: Job, phase: ResolvedPhase, own: Sequence[Callback]) -> list[Callback]:
     """Give a setter for each hyperparameter that none of the model's `own` callbacks sets."""
-    taken = {setter.param.readable_name for setter in own if isinstance(setter, HyperParamSetter)}
+    theirs = [callback for callback in unwrapped(own) if isinstance(callback, HyperParamSetter)]
+    taken = {setter.param.readable_name for setter in theirs}
     setters = []
     for name, hyperparameter in phase.hyperparameters.items():
         variable, is_rate = hyperparameter_variable(name), name == "learning_rate"
@@ -120,17 +126,21 @@ def _judging(job: Job) -> list[Callback]:
     return callbacks
 
 
-def _measuring(job: Job, phase: ResolvedPhase) -> list[Callback]:
+def _measuring(job: Job) -> list[Callback]:
     callbacks: list[Callback] = []
     if job.settings.profile_steps:
         callbacks.append(Profiler(*job.settings.profile_steps))
     if job.model.devices.gpus:
         callbacks.append(GPUUse([gpu.uuid for gpu in job.model.devices.hardware]))
+    return callbacks
+
+
+def _epoch_stats(job: Job, phase: ResolvedPhase) -> EpochStats:
     reported = {name: hyperparameter_variable(name) for name in phase.hyperparameters}
     if job.settings.precision == "float16":
         reported |= {name: OPTIMIZER + name for name in ("loss_scale", "updates")}
     counts_replaced = job.model.config.dataset.on_unreadable == "replace"
-    return [*callbacks, EpochStats(phase.batch_size, reported, counts_replaced)]
+    return EpochStats(phase.batch_size, reported, counts_replaced)
 
 
 def _model_saver(run: Run, store: RunStore) -> ModelSaver:

@@ -7,6 +7,7 @@ import tensorflow as tf
 from tensorpack import Callback, DataFlow, Inferencer, ModelDesc
 
 from launcher.callbacks.metrics.base import Columns, Mean, Metric
+from launcher.callbacks.metrics.scalar_stats import exact
 from launcher.config import schema
 from launcher.config.recipes import Schedule
 from launcher.config.schema import Config, ModelSettings
@@ -152,7 +153,7 @@ class Experiment(ModelDesc):
 
     def predictions(self) -> Metric:
         """Return the metric whose kept values are the columns of --predictions."""
-        means = [metric for metric in self.metrics() if isinstance(metric, Mean)]
+        means = [metric for metric in exact(self.metrics()) if isinstance(metric, Mean)]
         return Columns(*(name for metric in means for name in metric.fetches))
 
     def callbacks(self) -> list[Callback]:
