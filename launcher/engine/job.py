@@ -157,9 +157,8 @@ def prepare(
         config = with_values(config, "model", learning_rate=config.model.learning_rate)
     fake_data = fake and config.dataset.path is not None and not config.dataset.path.exists()
     with run_folders.as_data_if_begun_before(begun):
-        model = loading.build_model(
-            experiment, config, Context(devices, upstream), Purpose.TRAIN, fake_data
-        )
+        context = Context(devices, upstream, as_0_1_0=bool(begun))
+        model = loading.build_model(experiment, config, context, Purpose.TRAIN, fake_data)
 
     train = open_loader(model, training=True)
     val = None if fake else open_loader(model, training=False)

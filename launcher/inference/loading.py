@@ -191,7 +191,8 @@ def trained_context(
         raise InputError(
             f"{pretrained.name}: does not hold the {missing.pop()} that this experiment builds on."
         )
-    return Context(devices, freeze(needed, devices), pretrained.class_names)
+    upstream, as_0_1_0 = freeze(needed, devices), bool(pretrained.begun_by_0_1_0)
+    return Context(devices, upstream, pretrained.class_names, as_0_1_0=as_0_1_0)
 
 
 def _dependencies(experiment: type[Experiment], config: Config) -> dict[str, Dependency]:

@@ -75,12 +75,14 @@ class Context:
         upstream: The frozen models that it builds on, by role.
         class_names: The name of each label, if there are classes.
         dataset_info: The data that the launcher opened. None if it opened none, as for `predict`.
+        as_0_1_0: Whether that release began the run.
     """
 
     devices: Devices = dataclasses.field(default_factory=Devices)
     upstream: Mapping[str, Frozen] = dataclasses.field(default_factory=dict)
     class_names: tuple[str, ...] = ()
     dataset_info: DatasetInfo | None = None
+    as_0_1_0: bool = False
 
     @property
     def data(self) -> DatasetSplits | None:

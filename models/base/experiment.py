@@ -15,6 +15,7 @@ from launcher.core.arrays import Weights
 from launcher.core.errors import InputError
 from launcher.dataflows.examples import Examples
 from launcher.distributed.devices import Devices
+from launcher.models.base.construction import construct
 from launcher.models.base.context import Context, Dependency, FromContext, Frozen
 from launcher.models.base.predictor import Predictor, TowerFunction
 from launcher.models.base.tower import Tower, current_tower
@@ -66,8 +67,9 @@ class Experiment(ModelDesc):
         if isinstance(vars(cls).get("class_names"), Sequence):
             cls.class_names = FromContext("class_names", cls.class_names)
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config | None = None) -> None:
+        if config is not None:  # an existing ModelDesc's super().__init__() has none to give
+            self.config = config
 
     @classmethod
     def with_context(cls, config: Config, context: Context) -> Self:
@@ -85,7 +87,7 @@ class Experiment(ModelDesc):
         """
         model = cls.__new__(cls)
         model._launch_context = context
-        cls.__init__(model, config)
+        construct(model, config, Experiment, calls_existing=not context.as_0_1_0)
         return model
 
     @property
