@@ -33,7 +33,7 @@ class EpochStats(Callback):
 
     Args:
         batch_size: The examples of a step.
-        variables: The graph's names of scalars to log as the last step had them, by name in stats.json.
+        variables: The scalars to log as the epoch's last step had them, by name in stats.json.
         count_replaced: Whether to log how many unreadable examples were replaced.
     """
 

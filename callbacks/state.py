@@ -9,6 +9,7 @@ from tensorpack.callbacks.group import Callbacks
 
 from launcher.callbacks.context import TrainerContext
 from launcher.core.errors import InputError
+from launcher.core.graph_keys import OPTIMIZER_STATE
 from launcher.core.train_state import TRAIN_STATE, Snapshot
 
 
@@ -76,6 +77,10 @@ class CheckpointMetadata(tensorpack.Callback):
 
     def __init__(self, state_name: str, facts: Any) -> None:
         self.state_name, self._facts = state_name, facts
+
+    def _setup_graph(self) -> None:
+        if names := self.graph.get_collection(OPTIMIZER_STATE):
+            self._facts = self._facts | {"optimizer_state": names}
 
     def get_state(self) -> Any:
         return self._facts

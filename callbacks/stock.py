@@ -27,7 +27,10 @@ def adapt(callbacks: Sequence[tensorpack.Callback], first_input: str, has_traine
             ]
             if (flow := dataflow_of(callback)) is not None:
                 stock_dataflows.make_passes_exact(flow)
-        elif isinstance(callback, tensorpack.HyperParamSetterWithFunc) and has_trained:
-            # The checkpoint has the variable's value, to which the function was already applied.
-            if isinstance(callback.param, tensorpack.GraphVarParam):
-                skip_before_train(callback)
+        elif has_trained and _changes_a_variable_by_function(callback):
+            skip_before_train(callback)  # the saved value has had the function applied already
+
+
+def _changes_a_variable_by_function(callback: tensorpack.Callback) -> bool:
+    is_function = isinstance(callback, tensorpack.HyperParamSetterWithFunc)
+    return is_function and isinstance(callback.param, tensorpack.GraphVarParam)

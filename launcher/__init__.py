@@ -13,21 +13,26 @@ environment.prepare()
 _PUBLIC = {
     "run": "launcher.api",
     "evaluate": "launcher.api",
+    "load": "launcher.api",
     "Failure": "launcher.core.errors",
     "InputError": "launcher.core.errors",
     "Stopped": "launcher.core.errors",
     "Experiment": "launcher.models.base.experiment",
     "ImageExperiment": "launcher.models.base.image_experiment",
     "ModelSettings": "launcher.config.schema",
+    "Objective": "launcher.models.base.objective",
+    "KerasModel": "launcher.models.layers.keras_model",
     "current_tower": "launcher.models.base.tower",
     "Examples": "launcher.dataflows.examples",
     "Metric": "launcher.callbacks.metrics.base",
     "Mean": "launcher.callbacks.metrics.base",
 }
-__all__ = list(_PUBLIC)
+__all__ = [*_PUBLIC, "layers"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "layers":
+        return importlib.import_module("launcher.layers")
     if name not in _PUBLIC:
         raise AttributeError(f"module 'launcher' has no attribute {name!r}")
     return getattr(importlib.import_module(_PUBLIC[name]), name)

@@ -88,6 +88,8 @@ def assemble(name: str, arrays: Weights, about: dict[str, Any]) -> Pretrained:
         for role, inner in about["upstream"].items()
     }
     weights, class_names = evaluation_weights(arrays), tuple(about["class_names"])
+    for extra in about.get("optimizer_state", ()):
+        weights.pop(extra, None)
     config, experiment, source = about["config"], about["experiment"], about.get("source")
     pretrained = Pretrained(name, "checkpoint", weights, config, experiment, class_names, upstream)
     step = int(arrays.get(GLOBAL_STEP, about.get(GLOBAL_STEP, 0)))

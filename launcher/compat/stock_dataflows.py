@@ -45,12 +45,8 @@ def make_passes_exact(flow: Any) -> None:
             part.num_proc = 1
         elif isinstance(part, dataflow.MultiThreadRunner):
             part.threads = part.threads[:1]
-        elif type(part) is dataflow.BatchData and not part.remainder:
-            if left_over := (length(part.ds) or 0) % part.batch_size:
-                log.warning(
-                    "BatchData leaves out the last %d validation examples. Give it remainder=True.",
-                    left_over,
-                )
+        elif isinstance(part, dataflow.BatchData) and not part.remainder:
+            _warn_of_left_over((length(part.ds) or 0) % part.batch_size)
 
 
 def start(flow: Any) -> None:
@@ -85,6 +81,11 @@ def ending_workers() -> Iterator[None]:
             if type(process).__module__.startswith("tensorpack.dataflow"):
                 process.kill()
                 process.join()
+
+
+def _warn_of_left_over(count: int) -> None:
+    if count:
+        log.warning("BatchData leaves out %d validation examples. Give it remainder=True.", count)
 
 
 def _parts(flow: Any) -> Iterator[Any]:

@@ -15,10 +15,48 @@ from tensorflow.python.framework import random_seed
 from tensorflow.python.ops.data_flow_ops import StagingArea
 from tensorflow.python.training.monitored_session import _HookedSession
 
+_RANDOM_OPS = {
+    "Multinomial",
+    "ParameterizedTruncatedNormal",
+    "RandomGamma",
+    "RandomPoissonV2",
+    "RandomShuffle",
+    "RandomStandardNormal",
+    "RandomUniform",
+    "RandomUniformInt",
+    "SampleDistortedBoundingBoxV2",
+    "TruncatedNormal",
+}
+
+
+def is_random(op_type: str) -> bool:
+    """Tell whether ops of a type draw from a hidden state. TensorFlow has no such attribute."""
+    return op_type in _RANDOM_OPS
+
 
 def set_eager(on: bool) -> None:
     """Switch eager execution for this thread alone, which `disable_eager_execution` cannot."""
     context.context()._thread_local_data.is_eager = on
+
+
+@contextlib.contextmanager
+def eager_thread(seed: int) -> Iterator[None]:
+    """Run a new thread eagerly, even after `disable_eager_execution`, with seeded random ops."""
+    eager = context.context()
+    before = eager._seed, getattr(eager, "_rng", None)
+    eager.context_switches.push(False, context.eager_mode, None)
+    with context.eager_mode():
+        context.set_global_seed(seed)
+        try:
+            yield
+        finally:
+            eager._seed, eager._rng = before
+
+
+def eager_value(variable: Any) -> Any:
+    """Read an eager variable into an array, although a graph is the default."""
+    with context.eager_mode():
+        return variable.numpy()
 
 
 def staging_area(like: Sequence[tf.Tensor]) -> StagingArea:

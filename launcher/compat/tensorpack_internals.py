@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tfv1
 import tensorpack
 from tensorpack.callbacks.hooks import CallbackToHook
 from tensorpack.callbacks.steps import MaintainStepCounter
+from tensorpack.tfutils.optimizer import ProxyOptimizer
 from tensorpack.utils import logger
 
 from launcher.compat.tensorflow_internals import hooked_session
@@ -67,6 +68,24 @@ def dataflow_of(runner: tensorpack.InferenceRunner) -> tensorpack.DataFlow | Non
 def skip_before_train(setter: tensorpack.HyperParamSetter) -> None:
     """Make a setter act only when it is triggered, and not as training starts."""
     setter._enable_before_train = False
+
+
+def forget_optimizer(model: tensorpack.ModelDesc) -> None:
+    """Make `get_optimizer` make a new one. It would give that of an earlier graph."""
+    memos = vars(model).get("_MEMOIZED_CACHE", {})
+    for key in [key for key in memos if "optimizer" in key[0].__name__]:
+        del memos[key]
+
+
+def computes_own_gradients(optimizer: tfv1.train.Optimizer) -> bool:
+    """Tell whether `compute_gradients` is more than `tf.gradients`, behind tensorpack's proxies."""
+
+    def method(of: Any) -> Any:
+        return getattr(of.compute_gradients, "__func__", None)
+
+    while method(optimizer) is ProxyOptimizer.compute_gradients:
+        optimizer = optimizer._opt
+    return method(optimizer) is not tfv1.train.Optimizer.compute_gradients
 
 
 def _has_hook(callback: tensorpack.Callback) -> bool:

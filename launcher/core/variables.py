@@ -11,7 +11,9 @@ HYPERPARAMETER = "hyperparameter/"
 UPSTREAM = "upstream/"  # upstream/ROLE/NAME: a frozen model that this one builds on
 MOVING_SUMMARY = "EMA/"  # of tensorpack's add_moving_summary
 
-_NOT_THE_MODEL = (OPTIMIZER, AVERAGE, HYPERPARAMETER, UPSTREAM, MOVING_SUMMARY)
+_NOT_THE_MODEL = (AVERAGE, HYPERPARAMETER, UPSTREAM, MOVING_SUMMARY)
+# A tf.train.AdamOptimizer that runs inside a cond loses its scope.
+_OF_THE_OPTIMIZER = re.compile(rf"{OPTIMIZER}|beta[12]_power(_[0-9]+)?$")
 _TOWER = re.compile(r"^tower[0-9]+/")
 
 
@@ -22,7 +24,14 @@ def plain_name(name: str) -> str:
 
 def is_model_variable(name: str) -> bool:
     """Tell the model's own variables from the optimiser's, the averages and the like."""
-    return name not in (GLOBAL_STEP, "learning_rate") and not name.startswith(_NOT_THE_MODEL)
+    if name in (GLOBAL_STEP, "learning_rate"):
+        return False
+    return not name.startswith(_NOT_THE_MODEL) and not is_optimizer_state(name)
+
+
+def is_optimizer_state(name: str) -> bool:
+    """Tell the variables that a new phase, or another optimiser, starts afresh."""
+    return bool(_OF_THE_OPTIMIZER.match(name))
 
 
 def with_prefix(arrays: Weights, prefix: str) -> dict[str, Array]:

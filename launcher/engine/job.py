@@ -20,6 +20,7 @@ from launcher.distributed import tf32
 from launcher.distributed.devices import Devices
 from launcher.distributed.hosts import Hosts
 from launcher.distributed.layout import BatchLayout
+from launcher.engine.graph.own_optimizer import refuse_idle_keys
 from launcher.engine.plan import Plan, ResolvedPhase, make_plan
 from launcher.inference import loading
 from launcher.inference.loader import DataLoader, open_loader
@@ -27,18 +28,6 @@ from launcher.models.base.context import Context
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_values
 from launcher.models.base.experiment import Experiment, has_own_optimizer
 from launcher.models.base.pretrained import Pretrained
-
-# These keys of `trainer` have no effect on a model with its own optimizer().
-_OPTIMIZER_KEYS = (
-    "optimizer",
-    "momentum",
-    "beta2",
-    "epsilon",
-    "weight_decay",
-    "learning_rate_multipliers",
-    "base_batch_size",
-    "precision",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -198,12 +187,7 @@ def _check_recipe(model: Experiment, train: DataLoader, can_validate: bool) -> N
     if settings.worker_processes and not train.is_seekable:
         raise InputError("trainer.worker_processes needs a dataflow of launcher.Examples.")
     if has_own_optimizer(type(model)):
-        for key in _OPTIMIZER_KEYS:
-            if getattr(settings, key) != TrainerSettings.model_fields[key].default:
-                raise InputError(
-                    f"trainer.{key} has no effect on a model with its own optimizer(). Remove one "
-                    "of them."
-                )
+        refuse_idle_keys(settings, "a model with its own optimizer()")
     if settings.early_stopping.patience and not can_validate:
         raise InputError(
             "trainer.early_stopping needs validation data. Set dataset.train_val_split above 0."

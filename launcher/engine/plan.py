@@ -8,7 +8,7 @@ from launcher.config.schema import TrainerSettings
 from launcher.core.errors import InputError, suggestion
 from launcher.core.train_state import TrainState
 from launcher.core.variables import matches
-from launcher.engine.graph.own_optimizer import base_rate
+from launcher.engine.graph.own_rate import base_rate
 from launcher.models.base.experiment import Experiment
 
 

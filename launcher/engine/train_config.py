@@ -25,7 +25,7 @@ from launcher.config.recipes import Schedule
 from launcher.config.trees import Tree
 from launcher.core.errors import InputError
 from launcher.core.train_state import TRAIN_STATE
-from launcher.core.variables import OPTIMIZER
+from launcher.core.variables import OPTIMIZER, is_optimizer_state
 from launcher.engine.graph.inputs import StagedTowerInput, TowerInput
 from launcher.engine.graph.session import FromCheckpoint, FromScratch, FromWeights, SessionCreator
 from launcher.engine.graph.step import hyperparameter_variable
@@ -172,7 +172,7 @@ def _session_init(run: Run, phase: ResolvedPhase) -> FromScratch:
     facts = state.get(provenance.MADE_UNDER, {})
     optimizer = facts.get("optimizer", job.settings.optimizer)
     if state[TRAIN_STATE]["phase"] != phase.index or optimizer != job.settings.optimizer:
-        arrays = {name: array for name, array in arrays.items() if not name.startswith(OPTIMIZER)}
+        arrays = {name: array for name, array in arrays.items() if not is_optimizer_state(name)}
     if _rate_keys(facts.get("config", run.start.config), phase) != _rate_keys(
         run.start.config, phase
     ):

@@ -83,8 +83,8 @@ class CodeExperiment(ImageExperiment):
         codes = tf.TensorSpec([None, *self.settings.latent_shape], tf.int32, "codes")
         return [codes, super().inputs()[1]]
 
-    def served_input(self) -> tf.TensorSpec:
-        return super().inputs()[0]
+    def served_inputs(self) -> list[tf.TensorSpec]:
+        return super().inputs()[:1]
 
     def dataflow(self, training: bool) -> CodeExamples | None:
         split, tokenizer = self.data.train if training else self.data.val, self.tokenizer

@@ -1,5 +1,6 @@
 """The base class of every experiment."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
@@ -17,6 +18,7 @@ from launcher.dataflows.examples import Examples
 from launcher.distributed.devices import Devices
 from launcher.models.base.construction import construct
 from launcher.models.base.context import Context, Dependency, FromContext, Frozen
+from launcher.models.base.objective import named_losses, objectives_of
 from launcher.models.base.predictor import Predictor, TowerFunction
 from launcher.models.base.tower import Tower, current_tower
 
@@ -27,8 +29,9 @@ TEACHER, TEACHER_KEY = "teacher", "trainer.distillation.teacher"
 class Experiment(ModelDesc):
     """A tensorpack `ModelDesc` that also declares its settings, its data and its metrics.
 
-    Define `inputs`, `build_graph` (which returns the mean loss of its examples) and `dataflow`. The
-    rest is optional. capabilities.py lists what else a model can offer, such as sampling.
+    Define `inputs`, `build_graph` (which returns the mean loss of its examples, or a list of
+    `Objective`) and `dataflow`. The rest is optional. capabilities.py lists what else a model can
+    offer, such as sampling.
 
     Attributes:
         Settings: The class of the config's `model` section.
@@ -38,6 +41,7 @@ class Experiment(ModelDesc):
         best_mode: Whether its lowest or its highest value is the best.
         hyperparameters: The settings that trainer.schedules may vary.
         head: Patterns of the variables whose size follows the number of classes.
+        served_outputs: The reported outputs or named tensors that export and `load` give.
         config: The whole config. It does not change after construction.
         devices, upstream, class_names, data_layout: See `Context`.
     """
@@ -50,6 +54,7 @@ class Experiment(ModelDesc):
     best_mode: ClassVar[Literal["min", "max"]] = "min"
     hyperparameters: ClassVar[tuple[str, ...]] = ()
     head: ClassVar[tuple[str, ...]] = ()
+    served_outputs: ClassVar[tuple[str, ...]] = ()
 
     _launch_context = Context()
     devices = FromContext[Devices]("devices")
@@ -173,11 +178,15 @@ class Experiment(ModelDesc):
             The tensors by name.
         """
         scope = tf.compat.v1.get_default_graph().get_name_scope()
-        cost = self.build_graph(*inputs)
+        result, tower = self.build_graph(*inputs), current_tower()
         if names is None:
-            return current_tower().outputs
+            return tower.outputs
         found = {spec.name: tensor for spec, tensor in zip(self.get_input_signature(), inputs)}
-        found |= {"loss": cost} | current_tower().outputs
+        if isinstance(result, list | tuple) or (result is not None and tower.added_losses):
+            found |= named_losses(objectives_of(result, self, tower))
+        elif result is not None:  # outside training, a ModelDesc need not return its cost
+            found["loss"] = result
+        found |= tower.outputs
         for name in set(names) - set(found):
             tensor_name = name if ":" in name else f"{name}:0"
             try:
@@ -208,37 +217,60 @@ class Experiment(ModelDesc):
 
     # Export
 
-    def served_input(self) -> tf.TensorSpec:
-        """Return the spec of what `serve` takes."""
-        return self.get_input_signature()[0]
+    def served_inputs(self) -> list[tf.TensorSpec]:
+        """Return the specs of what an own `serve` takes.
+
+        By default they are those of `inputs` that its parameters name, or else the first ones.
+        """
+        specs = {spec.name: spec for spec in self.get_input_signature()}
+        parameters = inspect.signature(self.serve).parameters.values()
+        names = [found.name for found in parameters if found.default is found.empty]
+        if len(names) > 1 and set(names) <= set(specs):
+            return [specs[name] for name in names]
+        return list(specs.values())[: len(names)]
 
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Build the graph of an exported model.
+        """Build the graph of an exported model. An override may take several inputs.
 
         Args:
-            images: A batch of `served_input()`.
+            images: A batch of the first of `served_inputs()`.
 
         Returns:
-            The outputs by name. By default, the reported outputs that need only the first input.
+            The outputs by name. By default `served_outputs`, or else the reported outputs that
+            need only the first input.
         """
-        others = [
-            tf.compat.v1.placeholder(spec.dtype, spec.shape)
-            for spec in self.get_input_signature()[1:]
-        ]
-        outputs = self.outputs(None, images, *others)
-        unknown = {tensor.op for tensor in others}
-        for op in images.graph.get_operations():  # in the order of creation, so inputs come first
-            if any(tensor.op in unknown for tensor in op.inputs):
-                unknown.add(op)
-        served = {name: tensor for name, tensor in outputs.items() if tensor.op not in unknown}
-        if not served:
+        outputs, needs = self.outputs_and_needs({0: images})
+        if not (served := {name: outputs[name] for name in outputs if needs[name] <= {0}}):
             raise InputError(
                 f"{type(self).__name__} reports no output that needs only its first input. Define "
                 "serve()."
             )
         return served
 
+    def outputs_and_needs(
+        self, given: Mapping[int, tf.Tensor]
+    ) -> tuple[dict[str, tf.Tensor], dict[str, frozenset[int]]]:
+        """Build the outputs that may be served, and find the inputs that each is computed from.
+
+        Args:
+            given: Tensors for some of `inputs`, by place. The others get placeholders.
+
+        Returns:
+            The outputs, and the places of the inputs that each needs.
+        """
+        inputs = [
+            given[place] if place in given else tf.compat.v1.placeholder(spec.dtype, spec.shape)
+            for place, spec in enumerate(self.get_input_signature())
+        ]
+        outputs = self.outputs(self.served_outputs or None, *inputs)
+        needs = {tensor.op: frozenset([place]) for place, tensor in enumerate(inputs)}
+        for op in inputs[0].graph.get_operations():  # in the order of creation: inputs first
+            sources = (*(tensor.op for tensor in op.inputs), *op.control_inputs)
+            needs.setdefault(op, frozenset().union(*(needs.get(found, ()) for found in sources)))
+        return outputs, {name: needs[tensor.op] for name, tensor in outputs.items()}
+
 
 def has_own_optimizer(experiment: type[Experiment]) -> bool:
-    """Return whether the class defines `optimizer()`, which then replaces the config's."""
-    return experiment.optimizer is not ModelDesc.optimizer
+    """Return whether `optimizer()` or `get_optimizer()` replaces the config's optimiser."""
+    methods = ("optimizer", "get_optimizer")
+    return any(getattr(experiment, name) is not getattr(ModelDesc, name) for name in methods)

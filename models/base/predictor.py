@@ -1,6 +1,5 @@
 """Running a model outside training, on a graph of its own."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -77,11 +76,7 @@ class Predictor:
             for number, device in enumerate(self.devices.names):
                 with tf.device(device), PredictTowerContext(f"predict{number}"):
                     self._towers.append(self._build_tower(self._signature or signature))
-            stray = [variable.op.name for variable in tfv1.global_variables()]
-            if stray:
-                raise InputError(
-                    f"Make the model's variables with tf.compat.v1.get_variable:{listing(stray)}"
-                )
+            refuse_stray_variables()
             # It takes another copy of the weights, which several towers would multiply.
             if self.devices.names == ["/device:CPU:0"]:
                 keep_precomputed_filters()
@@ -116,11 +111,20 @@ class Predictor:
         inputs = [
             tfv1.placeholder(spec.dtype, [None, *spec.shape[1:]], spec.name) for spec in signature
         ]
-        tower = dataclasses.replace(self._tower, example_ids=numbers, outputs={}, updates=[])
+        tower = self._tower.blank(example_ids=numbers)
         with tower.active(), slot_weights(self._weights) as self.used:
             outputs = self._function(*inputs)
         # An output may be a weight itself, whose slot is filled only if an op reads it.
         return [numbers, *inputs], {name: tf.identity(value) for name, value in outputs.items()}
+
+
+def refuse_stray_variables() -> None:
+    """Raise `InputError` if the default graph, which is for inference, has any variable."""
+    if stray := [variable.op.name for variable in tfv1.global_variables()]:
+        raise InputError(
+            "These variables cannot be given their trained values. Make them with "
+            f"tf.compat.v1.get_variable, or in a launcher.KerasModel:{listing(stray)}"
+        )
 
 
 def _spec(array: Array) -> tf.TensorSpec:

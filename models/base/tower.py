@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorpack.tfutils import get_current_tower_context
@@ -23,6 +23,13 @@ class Update(NamedTuple):
 
     statistics: list[tf.Tensor]
     assignments: Callable[..., Assignments]
+
+
+class AddedLoss(NamedTuple):
+    """A Keras model's regularisers or added losses, and the names of the model's variables."""
+
+    loss: tf.Tensor
+    variables: Sequence[str]
 
 
 @dataclasses.dataclass
@@ -55,6 +62,13 @@ class Tower:
     outputs: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
     tracked: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
     updates: list[Update] = dataclasses.field(default_factory=list)
+    added_losses: list[AddedLoss] = dataclasses.field(default_factory=list)
+    keras_states: dict[Any, Any] = dataclasses.field(default_factory=dict)  # by KerasModel
+
+    def blank(self, **changes: Any) -> "Tower":
+        """Give a copy, with `changes`, to which the model has given nothing yet."""
+        given: dict[str, Any] = {"outputs": {}, "tracked": {}, "keras_states": {}}
+        return dataclasses.replace(self, updates=[], added_losses=[], **given | changes)
 
     @property
     def count(self) -> int:

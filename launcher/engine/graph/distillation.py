@@ -7,18 +7,23 @@ import tensorflow as tf
 from launcher.core.errors import InputError
 from launcher.core.graph_keys import MIXED_INPUTS
 from launcher.models.base.experiment import TEACHER, TEACHER_KEY, Experiment
+from launcher.models.base.objective import Objective
 from launcher.models.base.tower import current_tower
 
 
-def with_teacher_loss(model: Experiment, cost: tf.Tensor, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Give the current tower's cost, mixed with the teacher's loss if the model has a teacher.
+def with_teacher_loss(
+    model: Experiment, objectives: list[Objective], inputs: Sequence[tf.Tensor]
+) -> list[Objective]:
+    """Give the current tower's objective, mixed with the teacher's loss if the model has a teacher.
 
     That is (1 - weight) cost + weight T^2 KL(teacher || student), with the logits divided by T.
     """
     mixed_inputs = tf.compat.v1.get_collection_ref(MIXED_INPUTS)
     seen = mixed_inputs.pop() if mixed_inputs else inputs
     if TEACHER not in model.upstream:
-        return cost
+        return objectives
+    if objectives[0].name:
+        raise InputError(f"{TEACHER_KEY} needs a model with one loss, and not a list of Objective.")
     tower, settings = current_tower(), model.config.trainer.distillation
     if "logits" not in tower.outputs:
         raise InputError(
@@ -36,7 +41,8 @@ def with_teacher_loss(model: Experiment, cost: tf.Tensor, inputs: Sequence[tf.Te
     target, student = (tf.nn.log_softmax(logits / settings.temperature) for logits in (taught, own))
     divergence = tf.reduce_mean(tf.reduce_sum(tf.exp(target) * (target - student), axis=-1))
     tower.track(distillation_loss=divergence)
-    return (1 - settings.weight) * cost + settings.weight * settings.temperature**2 * divergence
+    own_part = (1 - settings.weight) * objectives[0].loss
+    return [Objective("", own_part + settings.weight * settings.temperature**2 * divergence)]
 
 
 def _check_teacher_fits(model: Experiment) -> None:

@@ -5,13 +5,13 @@ Each replica has all of its own state, so none can race with another.
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 
 from launcher.config.schema import TrainerSettings
-from launcher.core.variables import AVERAGE, OPTIMIZER, matches, plain_name
+from launcher.core.variables import AVERAGE, matches, plain_name
 
 _FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE_IT = 2.0**15, 2000
 _SLOTS = {"momentum": 1, "nesterov": 1, "adam": 2, "adamw": 2, "rmsprop": 2}
@@ -40,10 +40,14 @@ def state_variable(
 class Optimizer:
     """The optimiser that the config describes, for one copy of the variables.
 
-    `replica` is "" for the copy that is saved, and "tower1/" and so on for the others.
+    `replica` is "" for the copy that is saved, and "tower1/" and so on for the others. `scope` is
+    the start of its variables' names.
     """
 
-    def __init__(self, settings: TrainerSettings, learning_rate: tf.Tensor, replica: str) -> None:
+    def __init__(
+        self, settings: TrainerSettings, learning_rate: tf.Tensor, replica: str, scope: str
+    ) -> None:
+        self._scope = scope
         self._settings, self._learning_rate, self._replica = settings, learning_rate, replica
         self._updates = self._variable("updates", dtype=tf.int64)
         self.loss_scale: tf.Variable | float = settings.loss_scale or 1.0
@@ -76,8 +80,10 @@ class Optimizer:
             # The kernel adds epsilon before the bias correction; the paper, and PyTorch, after it.
             constants = (*powers, self._settings.epsilon * tf.sqrt(1 - powers[1]))
             steps = [
-                self._update(*arguments, constants)
-                for arguments in zip(clipped(gradients, self._settings), variables, slots)
+                _constrained(variable, self._update(gradient, variable, own_slots, constants))
+                for gradient, variable, own_slots in zip(
+                    clipped(gradients, self._settings), variables, slots
+                )
             ]
             with tf.control_dependencies([*steps, count]):
                 return afterwards()
@@ -164,30 +170,8 @@ class Optimizer:
         value: float = 0,
         dtype: tf.DType = tf.float32,
     ) -> tf.Variable:
-        name = self._replica + OPTIMIZER + name
+        name = self._replica + self._scope + name
         return state_variable(name, like, value, dtype, saved=not self._replica)
-
-
-class OwnOptimizer:
-    """The `tf.train.Optimizer` that a model brings. It updates the saved variables only."""
-
-    loss_scale = 1.0
-
-    def __init__(self, settings: TrainerSettings, optimizer: tfv1.train.Optimizer) -> None:
-        self._settings, self._optimizer = settings, optimizer
-
-    def apply(
-        self,
-        gradients: Sequence[tf.Tensor],
-        variables: Sequence[tf.Variable],
-        afterwards: Callable[[], tf.Operation],
-    ) -> tf.Operation:
-        with _optimizer_scope():
-            step = self._optimizer.apply_gradients(
-                list(zip(clipped(gradients, self._settings), variables))
-            )
-        with tf.control_dependencies([step]):
-            return afterwards()
 
 
 class MovingAverages:
@@ -222,10 +206,9 @@ def clipped(gradients: Sequence[tf.Tensor], settings: TrainerSettings) -> Sequen
     return gradients
 
 
-@contextlib.contextmanager
-def _optimizer_scope() -> Iterator[None]:
-    with (
-        tfv1.variable_scope(OPTIMIZER.rstrip("/"), auxiliary_name_scope=False),
-        tfv1.name_scope(OPTIMIZER),
-    ):
-        yield
+def _constrained(variable: tf.Variable, update: tf.Operation) -> tf.Operation:
+    """Give `update`, followed by the variable's constraint if it has one."""
+    if variable.constraint is None:
+        return update
+    with tf.control_dependencies([update]), tf.device(variable.device):
+        return variable.assign(variable.constraint(variable.read_value()), read_value=False)

@@ -1,10 +1,11 @@
 """Making ordinary random ops, such as dropout's, functions of the seed and the step."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from launcher.compat.tensorflow_internals import nodes_in_functions, replace_uses
+from launcher.compat.tensorflow_internals import is_random, nodes_in_functions, replace_uses
 from launcher.core.arrays import derive_seed
 from launcher.core.console import log
 from launcher.core.variables import plain_name
@@ -16,13 +17,6 @@ _STATELESS = {
     "TruncatedNormal": tf.raw_ops.StatelessTruncatedNormal,
     "RandomUniformInt": tf.raw_ops.StatelessRandomUniformInt,
 }
-_OTHERS = {
-    "RandomShuffle",
-    "Multinomial",
-    "RandomGamma",
-    "RandomPoissonV2",
-    "SampleDistortedBoundingBoxV2",
-}
 _INEXACT = (
     "%s (%s) has random state that is not saved, so resuming will not be exact. Use "
     "current_tower().noise."
@@ -31,18 +25,33 @@ _INEXACT = (
 
 def key_by_step(results: Sequence[tf.Tensor], tower: Tower) -> None:
     """Replace the stateful random ops behind `results`. Their hidden state is in no checkpoint."""
-    for op in _random_ops(tensor.op for tensor in results):
+    _key(_random_ops(tensor.op for tensor in results), tower)
+
+
+@contextlib.contextmanager
+def keying_new_ops(tower: Tower) -> Iterator[None]:
+    """Do as `key_by_step` does for the ops that the block makes, such as an optimiser's noise."""
+    graph = tf.compat.v1.get_default_graph()
+    before = graph.version
+    yield
+    _key([op for op in graph.get_operations()[before:] if is_random(op.type)], tower)
+
+
+def warn_of_nested_ops(graph: tf.Graph) -> None:
+    """Name the random ops that cannot be replaced, because they are inside functions."""
+    nested = {node.name: node.op for node in nodes_in_functions(graph) if is_random(node.op)}
+    for name, kind in nested.items():
+        log.warning(_INEXACT, f"{name}, inside a cond, a loop or a tf.function,", kind)
+
+
+def _key(ops: Sequence[tf.Operation], tower: Tower) -> None:
+    for op in ops:
         name = plain_name(op.name)
         if op.type in _STATELESS:
             seed = tower.step_seed(name) + tf.stack([tf.cast(tower.offset, tf.int64), 0])
             _replace(op, seed)
         elif tower.index == 0:
             log.warning(_INEXACT, name, op.type)
-    if tower.index == 0:
-        for node in nodes_in_functions(results[0].graph):
-            if node.op in _STATELESS or node.op in _OTHERS:
-                where = f"{node.name}, inside a cond, a loop or a tf.function,"
-                log.warning(_INEXACT, where, node.op)
 
 
 def key_by_name(variables: Sequence[tf.Variable], seed: int) -> None:
@@ -66,6 +75,4 @@ def _random_ops(ends: Iterable[tf.Operation]) -> list[tf.Operation]:
         if (op := waiting.pop()) not in seen:
             seen.add(op)
             waiting += [tensor.op for tensor in op.inputs]
-    return sorted(
-        (op for op in seen if op.type in _STATELESS or op.type in _OTHERS), key=lambda op: op.name
-    )
+    return sorted((op for op in seen if is_random(op.type)), key=lambda op: op.name)

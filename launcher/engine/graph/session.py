@@ -11,9 +11,11 @@ from launcher.compat.tensorflow_internals import initial_value_input
 from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
-from launcher.core.variables import AVERAGE, is_model_variable, matches
+from launcher.core.graph_keys import FIRST_VALUES, OPTIMIZER_STATE
+from launcher.core.variables import AVERAGE, matches
 from launcher.distributed.devices import Devices
 from launcher.distributed.hosts import Hosts
+from launcher.engine.graph.own_optimizer import model_variables
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.weight_slots import mismatch
@@ -46,7 +48,10 @@ class FromScratch(SessionInit):
 
     def _run_init(self, session: tfv1.Session) -> None:
         saved = {variable.op.name: variable for variable in tfv1.global_variables()}
-        values = self.first_values()
+        values = dict(self.first_values())
+        for variable, first_value in tfv1.get_collection(FIRST_VALUES):
+            if variable.op.name not in values:
+                values[variable.op.name] = first_value()
         given = [
             variable
             for name, variable in saved.items()
@@ -92,7 +97,8 @@ class FromWeights(FromScratch):
 
     def first_values(self) -> Weights:
         pretrained, model = self._pretrained, self._model
-        weights = dict(pretrained.weights)
+        extra = tfv1.get_collection(OPTIMIZER_STATE)
+        weights = {name: array for name, array in pretrained.weights.items() if name not in extra}
         shapes = _without(model_shapes(), pretrained.uncovered)
         head = {name: shape for name, shape in shapes.items() if matches(name, model.head)}
         has_other_classes = pretrained.class_names not in ((), model.class_names)
@@ -120,8 +126,7 @@ class FromWeights(FromScratch):
 
 def model_shapes() -> Shapes:
     """Give the shape of each of the model's own variables in the default graph."""
-    shapes = {variable.op.name: tuple(variable.shape) for variable in tfv1.global_variables()}
-    return {name: shape for name, shape in shapes.items() if is_model_variable(name)}
+    return {variable.op.name: tuple(variable.shape) for variable in model_variables()}
 
 
 def initializer_feeds(variables: Sequence[tf.Variable], values: Weights) -> dict[tf.Tensor, Array]:

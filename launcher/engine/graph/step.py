@@ -10,19 +10,22 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 from tensorpack.tfutils.tower import get_current_tower_context
 
-from launcher.core.console import log
-from launcher.core.errors import InputError
-from launcher.core.variables import HYPERPARAMETER, is_model_variable, matches, plain_name
+from launcher.compat.summaries import collected_summaries
+from launcher.core.variables import HYPERPARAMETER, matches, plain_name
 from launcher.distributed import determinism
 from launcher.distributed.collectives import ALL_TOWERS, Group
 from launcher.engine.graph import randomness
 from launcher.engine.graph.distillation import with_teacher_loss
+from launcher.engine.graph.idle_options import drop_idle_rate, warn_of_idle_options
 from launcher.engine.graph.inputs import TowerInput
-from launcher.engine.graph.optimizer import MovingAverages, Optimizer, OwnOptimizer, state_variable
+from launcher.engine.graph.objectives import Optimizers, Trained
+from launcher.engine.graph.optimizer import MovingAverages, state_variable
+from launcher.engine.graph.own_optimizer import model_variables
+from launcher.engine.graph.stray_variables import refusing_stray_variables
 from launcher.engine.plan import ResolvedPhase
 from launcher.models.base.experiment import Experiment, has_own_optimizer
+from launcher.models.base.objective import Objective, named_losses, objectives_of
 from launcher.models.base.tower import Tower, Update
-from launcher.models.layers.recompute import RECOMPUTED_COLLECTION
 
 # One element would do, but a reduction's length decides the order of its sums, and so the last bits
 # of a released run.
@@ -43,8 +46,9 @@ class TowerGraph:
 
     tower: Tower
     device: str
-    variables: list[tf.Variable]  # those that the optimiser changes
-    # Their gradients, then the statistics of the tower's updates, then the step's metrics and vote.
+    trained: list[Trained]
+    metric_names: list[str]
+    # The gradients of `trained`, the statistics of the tower's updates, and the metrics and vote.
     tensors_to_reduce: list[tf.Tensor]
 
 
@@ -89,32 +93,36 @@ class Step:
 
         with tf.device(placement.cpu):
             self._add_inputs()
-        self._optimizers = self._make_optimizers()
+        rate = self._hyperparameters.get("learning_rate")
+        self._optimizers = Optimizers(model, placement.variable_devices(), rate)
         towers = placement.build_towers(self._build_tower)
-        self._warn_of_idle_options()
+        warn_of_idle_options(self._settings, towers[0].tower.count)
+        if rate is not None and not rate.consumers():
+            drop_idle_rate(model, phase)
         stock_updates = tfv1.get_collection(tfv1.GraphKeys.UPDATE_OPS)
         self._stock_updates = [op for op in stock_updates if not self._is_frozen(op)]
         self.has_stock_updates = bool(self._stock_updates)
-        variables = [found for found in tfv1.global_variables() if is_model_variable(found.op.name)]
+        variables = model_variables()
 
         resets = self._accumulate(towers)
         sums = placement.reduce(towers)
         self.reduced_bytes = sum(4 * tensor.shape.num_elements() for tensor in sums[0])
-        self.metric_names = ["loss", *towers[0].tower.tracked]
+        self.metric_names = towers[0].metric_names
         self.step_metrics, self.votes = sums[0][-1][:-VOTE_SIZE], sums[0][-1][-VOTE_SIZE:]
 
         self._averages = None
         if self._settings.moving_average_decay is not None:
             floats = [variable for variable in variables if variable.dtype.is_floating]
             self._averages = MovingAverages(floats, self._settings.moving_average_decay)
-        updates = [self._update(copy, towers[copy], sums[copy]) for copy in range(len(sums))]
+        with randomness.keying_new_ops(towers[0].tower.blank(offset=0)):  # alike on all hosts
+            updates = [self._update(copy, towers[copy], sums[copy]) for copy in range(len(sums))]
         with tf.control_dependencies(updates), tf.device(placement.cpu):
-            if self._has_own_optimizer:  # it has updated only the saved copy
-                resets += _copy_variables(towers[0], towers[1 : len(sums)])
+            resets += self._copy_own_updates(towers[: len(sums)])
             counted = self.global_step.assign(self.step + 1)
             self.train_op = tf.group(counted, resets, source.with_each_micro_step, name="train_op")
         with tf.device(placement.cpu):
             randomness.key_by_name(variables, self._settings.seed)
+        randomness.warn_of_nested_ops(tfv1.get_default_graph())
 
     def _add_inputs(self) -> None:
         # Tensorpack's getter of the global step would keep every graph alive.
@@ -130,43 +138,32 @@ class Step:
                 variable = state_variable(hyperparameter_variable(name), value=first)
                 self._hyperparameters[name] = variable.read_value()
 
-    def _make_optimizers(self) -> list[Optimizer | OwnOptimizer]:
-        """Make an optimiser for each copy of the variables or, of the model's own, just one."""
-        devices = self._placement.variable_devices()
-        if self._has_own_optimizer:
-            with tf.device(devices[0]):
-                return [OwnOptimizer(self._settings, self._model.optimizer())]
-        optimizers: list[Optimizer | OwnOptimizer] = []
-        for copy, device in enumerate(devices):
-            with tf.device(device):
-                rate = tf.identity(self._hyperparameters["learning_rate"])
-                optimizers.append(Optimizer(self._settings, rate, f"tower{copy}/" if copy else ""))
-        return optimizers
-
     def _build_tower(self) -> TowerGraph:
         index = get_current_tower_context().index
         tower = self._make_tower(index)
-        cost = self._build_cost(tower)
+        objectives = self._build_objectives(tower)
+        metrics = named_losses(objectives)
+        names, values = [*metrics, *tower.tracked], [*metrics.values(), *tower.tracked.values()]
+        values = [tf.cast(value, tf.float32) for value in values]
         statistics = [statistic for update in tower.updates for statistic in update.statistics]
-        randomness.key_by_step([cost, *statistics], tower)
-        loss_scale = self._optimizers[index if index < len(self._optimizers) else 0].loss_scale
-        gradients, variables = _gradients(cost * (loss_scale / tower.num_microbatches), tower)
-        metrics = [tf.cast(value, tf.float32) for value in (cost, *tower.tracked.values())]
-        metrics_and_vote = tf.concat([tf.stack(metrics) / tower.num_microbatches, self.vote], 0)
+        randomness.key_by_step([*values, *statistics], tower)
+        with randomness.keying_new_ops(tower):
+            trained, gradients = self._optimizers.gradients(objectives, tower)
+        metrics_and_vote = tf.concat([tf.stack(values) / tower.num_microbatches, self.vote], 0)
         device = self._placement.tower_devices[index]
-        return TowerGraph(tower, device, variables, [*gradients, *statistics, metrics_and_vote])
+        return TowerGraph(
+            tower, device, trained, names, [*gradients, *statistics, metrics_and_vote]
+        )
 
-    def _build_cost(self, tower: Tower) -> tf.Tensor:
-        inputs = self._source.get_input_tensors()
+    def _build_objectives(self, tower: Tower) -> list[Objective]:
+        inputs, model = self._source.get_input_tensors(), self._model
         compiled: Any = contextlib.nullcontext()
         if self._settings.xla:
             compiled = tf.xla.experimental.jit_scope(determinism.compiles)
         with tower.active(), self._placement.variable_scope(), compiled:
-            cost = self._get_cost(*inputs)
-            if not isinstance(cost, tf.Tensor) or cost.shape.rank != 0:
-                name = type(self._model).__name__
-                raise InputError(f"{name}.build_graph must return the loss as a scalar tensor.")
-            return with_teacher_loss(self._model, cost, inputs)
+            with refusing_stray_variables(type(model).__name__, tower), collected_summaries():
+                result = self._get_cost(*inputs)
+            return with_teacher_loss(model, objectives_of(result, model, tower), inputs)
 
     def _make_tower(self, local_index: int) -> Tower:
         layout, settings = self._source.layout, self._settings
@@ -190,21 +187,6 @@ class Step:
             recompute=settings.recompute,
             hyperparameters=self._hyperparameters,
         )
-
-    def _warn_of_idle_options(self) -> None:
-        """Warn if recompute or precision is set but the model does not use it."""
-        if self._settings.recompute and not tfv1.get_collection(RECOMPUTED_COLLECTION):
-            log.warning(
-                "trainer.recompute has no effect: this model has none of the launcher's residual "
-                "blocks."
-            )
-        precision, ops = self._settings.precision, tfv1.get_default_graph().get_operations()
-        dtypes = (tensor.dtype for op in ops for tensor in op.outputs)
-        if precision != "float32" and all(dtype != precision for dtype in dtypes):
-            log.warning(
-                "trainer.precision has no effect: this model casts nothing to "
-                "current_tower().dtype."
-            )
 
     def _is_frozen(self, update: Any) -> bool:
         """Tell whether one of a stock BatchNorm's UPDATE_OPS would change a frozen variable."""
@@ -233,7 +215,8 @@ class Step:
 
     def _update(self, copy: int, built: TowerGraph, sums: list[tf.Tensor]) -> tf.Operation:
         """Update one copy of the variables: by the optimiser, and then by the tower's updates."""
-        gradients, statistics = sums[: len(built.variables)], sums[len(built.variables) : -1]
+        count = sum(len(variables) for _, variables in built.trained)
+        gradients, statistics = sums[:count], sums[count:-1]
         is_saved = copy == 0
 
         def afterwards() -> tf.Operation:
@@ -246,40 +229,17 @@ class Step:
             # Nothing changes until every tower has read everything.
             barrier = tf.group(sums, self._stock_updates if is_saved else [])
             with tf.control_dependencies([barrier]):
-                if copy < len(self._optimizers):
-                    return self._optimizers[copy].apply(gradients, built.variables, afterwards)
-                return afterwards()
+                return self._optimizers.apply(copy, built.trained, gradients, self.step, afterwards)
 
-
-def _gradients(cost: tf.Tensor, tower: Tower) -> tuple[list[tf.Tensor], list[tf.Variable]]:
-    """Give dense gradients of known shape, and the tower's variables that have one."""
-    context, key = get_current_tower_context(), tfv1.GraphKeys.TRAINABLE_VARIABLES
-    if context.has_own_variables:
-        trainable = context.get_collection_in_tower(key)
-    else:
-        trainable = tfv1.get_collection(key)
-    candidates = [variable for variable in trainable if not tower.is_frozen(variable)]
-    gradients, variables = [], []
-    for gradient, variable in zip(tf.gradients(cost, candidates) if candidates else [], candidates):
-        if gradient is not None:
-            dense = tf.convert_to_tensor(gradient)
-            is_known = dense.shape.is_fully_defined()
-            gradients.append(dense if is_known else tf.ensure_shape(dense, variable.shape))
-            variables.append(variable)
-    if not variables:
-        raise InputError(
-            "The loss depends on no variable that may change. Check trainer.freeze and "
-            "trainer.phases."
-        )
-    return gradients, variables
-
-
-def _copy_variables(source: TowerGraph, targets: list[TowerGraph]) -> list[tf.Operation]:
-    return [
-        copy.assign(original, read_value=False)
-        for target in targets
-        for copy, original in zip(target.variables, source.variables)
-    ]
+    def _copy_own_updates(self, copies: list[TowerGraph]) -> list[tf.Operation]:
+        """Give the other copies the variables that own optimisers have changed in the saved one."""
+        return [
+            copy.assign(original, read_value=False)
+            for target in copies[1:]
+            for (objective, originals), (_, own) in zip(copies[0].trained, target.trained)
+            for copy, original in zip(own, originals)
+            if self._optimizers.is_own(objective)
+        ]
 
 
 def _apply_updates(updates: Sequence[Update], statistics: Iterator[tf.Tensor]) -> tf.Operation:
