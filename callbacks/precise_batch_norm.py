@@ -32,8 +32,8 @@ class PreciseBatchNorm(Callback):
     def _setup_graph(self) -> None:
         if not tf.compat.v1.get_collection(BATCH_NORMS):
             raise InputError(
-                "trainer.precise_batch_norm_steps needs a model that uses the launcher's "
-                "batch_norm layer."
+                "trainer.precise_batch_norm_steps needs a model that uses "
+                "launcher.layers.batch_norm."
             )
         names = (variable.name for variable in tf.compat.v1.global_variables())
         self._prefix = AVERAGE if any(name.startswith(AVERAGE) for name in names) else ""
