@@ -1,10 +1,10 @@
-"""The commands `run` and `eval` as functions, which can be called again and again."""
+"""`run`, `evaluate` and `load`, which can be called again and again."""
 
 import contextlib
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.store import RunStore, WorkerStore
@@ -15,6 +15,9 @@ from launcher.core import console, signals
 from launcher.core.paths import local_path
 from launcher.distributed.membership import membership
 from launcher.models import registry
+
+if TYPE_CHECKING:
+    from launcher.inference.serving import LoadedModel
 
 PathLike = str | Path
 
@@ -111,6 +114,30 @@ def evaluate(
 
         name = registry.canonical(target) if isinstance(target, type) else str(target)
         return evaluate_trained(name, Request(config, set, data, load, gpus=gpus), table)
+
+
+def load(
+    target: PathLike | type,
+    *,
+    config: PathLike | Mapping[str, Any] | None = None,
+    set: Sequence[str] = (),
+    load: PathLike | None = None,
+    gpus: str | Sequence[int] | None = None,
+) -> "LoadedModel":
+    """Load a trained model as a function from arrays to a dict of arrays.
+
+    The arguments are those of `evaluate`. A run gives its best checkpoint. No data is read.
+
+    Raises:
+        InputError: An argument, a key or a file is wrong.
+    """
+    with _borrowed_process():
+        start_tensorflow()
+        from launcher.inference.serving import LoadedModel
+        from launcher.inference.trained import open_trained
+
+        name = registry.canonical(target) if isinstance(target, type) else str(target)
+        return LoadedModel(open_trained(name, Request(config, set, None, load, gpus=gpus)))
 
 
 def _open_store(place: PathLike) -> RunStore:

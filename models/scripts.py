@@ -2,7 +2,7 @@
 
 import ast
 
-_LAUNCHING = {"run", "evaluate"}
+_LAUNCHING = {"run", "evaluate", "load"}
 _IMPORTS = (ast.Import, ast.ImportFrom)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 

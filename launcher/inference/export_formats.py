@@ -14,7 +14,7 @@ from launcher.core.arrays import Array
 from launcher.core.errors import InputError
 from launcher.distributed.devices import Devices
 
-Network = Callable[[Array], dict[str, Array]]
+Network = Callable[..., dict[str, Array]]  # takes an array for each input
 
 _ONNX_OPSET = 17
 
@@ -24,7 +24,7 @@ class Served:
     """A graph to export, with the names of its input and output ops and its JSON description."""
 
     graph: tfv1.GraphDef
-    input: str
+    inputs: list[str]
     outputs: list[str]
     description: dict[str, Any]
 
@@ -44,9 +44,9 @@ def _open_frozen(served: Served, path: Path, devices: Devices) -> Network:
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(tfv1.GraphDef.FromString(path.read_bytes()), name="")
     session = tfv1.Session(graph=graph, config=devices.session_config())
-    return lambda x: session.run(
-        {name: f"{name}:0" for name in served.outputs}, {f"{served.input}:0": x}
-    )
+    fetches = {name: f"{name}:0" for name in served.outputs}
+    feeds = [f"{name}:0" for name in served.inputs]
+    return lambda *arrays: session.run(fetches, dict(zip(feeds, arrays)))
 
 
 def _write_saved_model(served: Served, path: Path) -> None:
@@ -55,7 +55,7 @@ def _write_saved_model(served: Served, path: Path) -> None:
         tfv1.Session(config=tfv1.ConfigProto(device_count={"GPU": 0})) as session,
     ):
         tf.import_graph_def(served.graph, name="")
-        inputs = {served.input: graph.get_tensor_by_name(f"{served.input}:0")}
+        inputs = {name: graph.get_tensor_by_name(f"{name}:0") for name in served.inputs}
         outputs = {name: graph.get_tensor_by_name(f"{name}:0") for name in served.outputs}
         tfv1.saved_model.simple_save(session, str(path), inputs, outputs)
 
@@ -65,7 +65,8 @@ def _open_saved_model(served: Served, path: Path, devices: Devices) -> Network:
     meta_graph = tfv1.saved_model.load(session, ["serve"], str(path))
     signature = meta_graph.signature_def["serving_default"]
     fetches = {name: tensor.name for name, tensor in signature.outputs.items()}
-    return lambda x: session.run(fetches, {signature.inputs[served.input].name: x})
+    feeds = [signature.inputs[name].name for name in served.inputs]
+    return lambda *arrays: session.run(fetches, dict(zip(feeds, arrays)))
 
 
 def _write_onnx(served: Served, path: Path) -> None:
@@ -75,17 +76,27 @@ def _write_onnx(served: Served, path: Path) -> None:
         )
     import tf2onnx
 
-    names = {f"{name}:0": name for name in (served.input, *served.outputs)}
-    inputs, *outputs = names
     model, _ = tf2onnx.convert.from_graph_def(
         served.graph,
-        input_names=[inputs],
-        output_names=outputs,
+        input_names=[f"{name}:0" for name in served.inputs],
+        output_names=[f"{name}:0" for name in served.outputs],
         opset=_ONNX_OPSET,
-        tensors_to_rename=names,
+        tensors_to_rename={f"{name}:0": name for name in (*served.inputs, *served.outputs)},
     )
+    # The converter leaves what it cannot convert as it is, and only logs that.
+    if unknown := sorted({node.op_type for node in model.graph.node if not _in_onnx(node)}):
+        raise InputError(
+            f"--format onnx cannot express these ops of the model: {', '.join(unknown)}. Use "
+            "--format saved-model, or leave them out of serve()."
+        )
     model.metadata_props.add(key="description", value=json.dumps(served.description))
     path.write_bytes(model.SerializeToString())
+
+
+def _in_onnx(node: Any) -> bool:
+    import onnx
+
+    return onnx.defs.has(node.op_type, node.domain)
 
 
 def _open_onnx(served: Served, path: Path, devices: Devices) -> Network:
@@ -96,7 +107,12 @@ def _open_onnx(served: Served, path: Path, devices: Devices) -> Network:
     session = onnxruntime.InferenceSession(
         path.read_bytes(), options, providers=["CPUExecutionProvider"]
     )
-    return lambda x: dict(zip(served.outputs, session.run(served.outputs, {served.input: x})))
+
+    def network(*arrays: Array) -> dict[str, Array]:
+        feeds = dict(zip(served.inputs, arrays))
+        return dict(zip(served.outputs, session.run(served.outputs, feeds)))
+
+    return network
 
 
 FORMATS = {

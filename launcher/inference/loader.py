@@ -132,7 +132,7 @@ class DataLoader:
         if isinstance(model, TiledEvaluator) and not self._settings.eval_batch_size:
             size = min(size, model.max_eval_batch_size())
         if isinstance(self._source, PlainFlow):
-            batches = self._source.once(size)
+            batches: Iterator = self._source.once(size)
         else:
             own = range(len(self._source) * rank // hosts, len(self._source) * (rank + 1) // hosts)
             batches = in_order(self._source, own, size, self._workers)

@@ -1,0 +1,95 @@
+"""The graph of an export, with the weights as constants, and its description."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+import tensorflow.compat.v1 as tfv1
+from tensorpack.tfutils.tower import PredictTowerContext
+
+from launcher.compat.tensorflow_internals import fold_batch_norms
+from launcher.core.errors import InputError
+from launcher.dataflows.datasets.wnids import english_names
+from launcher.inference.export_formats import Served
+from launcher.inference.trained import Trained
+from launcher.models import registry
+from launcher.models.base.predictor import TowerFunction, refuse_stray_variables
+from launcher.models.base.tower import Tower
+from launcher.models.base.weight_slots import constant_weights
+
+
+def serving_graph(
+    trained: Trained, specs: Sequence[tf.TensorSpec], function: TowerFunction
+) -> Served:
+    """Build `function` on inputs of these `specs`, and describe the result."""
+    model, seed = trained.model, trained.model.config.trainer.seed
+    takes_pixels = specs[0].dtype == tf.uint8 and specs[0].shape.rank == 4
+    if takes_pixels and specs[0].shape[-1] is None:
+        raise InputError(
+            f"{trained.name}: the last dimension of its input is unknown. Set model.image_shape."
+        )
+    with tf.Graph().as_default() as graph:
+        tfv1.set_random_seed(seed)
+        inputs = [tfv1.placeholder(s.dtype, [None, *s.shape[1:]], s.name) for s in specs]
+        with PredictTowerContext("model"), constant_weights(trained.pretrained.values):
+            ids = tf.range(tf.shape(inputs[0], tf.int64)[0])
+            with Tower(seed, example_ids=ids).active():
+                results = function(*inputs)
+        refuse_stray_variables()
+        outputs = {name: tf.identity(tensor, name) for name, tensor in results.items()}
+    input_names = [tensor.op.name for tensor in inputs]
+    names = [tensor.op.name for tensor in outputs.values()]
+    description = {
+        "experiment": registry.short_name(trained.name),
+        "inputs": {tensor.op.name: _describe_tensor(tensor) for tensor in inputs},
+        "outputs": {tensor.op.name: _describe_tensor(tensor) for tensor in outputs.values()},
+        "class_names": english_names(model.class_names),
+    }
+    if takes_pixels:
+        description["pixels"] = (
+            "[batch, height, width, channels] of 0 to 255, grey or RGB. null is any size."
+        )
+    crop = model.crop() if hasattr(model, "crop") else None
+    if crop:
+        description["preparation"] = {"resize": crop.interpolation, "centre_crop_share": crop.share}
+    compact = _compact(_with_filled_tables(graph), [*input_names, *names])
+    return Served(compact, input_names, names, description)
+
+
+def _with_filled_tables(graph: tf.Graph) -> tfv1.GraphDef:
+    """Make each lookup wait for its table's initialiser, which no one would run in an export."""
+    definition, waits = graph.as_graph_def(), {}
+    for fill in graph.get_collection(tfv1.GraphKeys.TABLE_INITIALIZERS):
+        for reader in fill.inputs[0].consumers() if fill.inputs else ():
+            if reader is not fill:
+                waits[reader.name] = f"^{fill.name}"
+    for node in definition.node:
+        if node.name in waits:
+            node.input.append(waits[node.name])
+    return definition
+
+
+def _compact(graph: tfv1.GraphDef, outputs: list[str]) -> tfv1.GraphDef:
+    """Prune the graph to `outputs`, and fold tensorpack's BatchNorm; ours is folded already."""
+    graph = tfv1.graph_util.extract_sub_graph(graph, outputs)
+    norms = [node for node in graph.node if node.op.startswith("FusedBatchNorm")]
+    if not norms:
+        return graph
+    # Tensorpack ends each layer with an Identity, which hides the convolution from the folding.
+    # Bypass it, unless another op reads it too.
+    readers = collections.Counter(name for node in graph.node for name in node.input)
+    sources = {
+        node.name: node.input[0]
+        for node in graph.node
+        if node.op == "Identity" and readers[node.name] == 1
+    }
+    for node in norms:
+        while node.input[0] in sources:
+            node.input[0] = sources[node.input[0]]
+    folded = fold_batch_norms(tfv1.graph_util.extract_sub_graph(graph, outputs))
+    return tfv1.graph_util.extract_sub_graph(folded, outputs)
+
+
+def _describe_tensor(tensor: tf.Tensor) -> dict[str, Any]:
+    return {"dtype": tensor.dtype.name, "shape": tensor.shape.as_list() if tensor.shape else None}
