@@ -135,6 +135,12 @@ def find(name: str) -> type["Experiment"]:
         for attribute, value in vars(module).items()
         if isinstance(value, type) and issubclass(value, Experiment)
     }
+    if class_name not in classes and module_name == "__main__":
+        raise InputError(
+            f"{class_name} was defined in a notebook or at a prompt, so no other process can "
+            "import it. Define it here first; or save it in a file, and in place of the run give "
+            f"FILE.py:{class_name} with --load RUN."
+        )
     if class_name not in classes:
         own = [
             attribute for attribute, value in classes.items() if value.__module__ == module.__name__

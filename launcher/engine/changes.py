@@ -104,7 +104,8 @@ def _changes(job: Job, previous: ResumeState) -> list[str]:
     for role in set(previous.manifest["upstream"]) ^ set(model.upstream):
         changes.append(f"the {role} is {'new' if role in model.upstream else 'gone'}")
     changes += [f"{key}: names other weights than the run was built on" for key in job.swapped]
-    if previous.manifest.get("source") != source_fingerprint(type(model)):
+    recorded = previous.manifest.get("source")
+    if recorded != source_fingerprint(type(model), recorded):
         changes.append(f"the code of {job.name} has changed since the last start")
     return changes
 

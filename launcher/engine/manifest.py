@@ -44,7 +44,7 @@ def new_manifest(
     return {
         "launcher_format": FORMAT,
         "experiment": job.name,
-        "source": source_fingerprint(type(model)),
+        "source": source_fingerprint(type(model), previous.manifest.get("source")),
         "data": job.fingerprint(),
         "class_names": model.class_names,
         "best": {"metric": model.best_metric, "mode": model.best_mode},

@@ -178,7 +178,7 @@ def trained_context(
 
     It warns if the experiment's source is not the source that trained them.
     """
-    if pretrained.source and pretrained.source != source_fingerprint(experiment):
+    if pretrained.source and pretrained.source != source_fingerprint(experiment, pretrained.source):
         log.warning(
             "The source of %s has changed since %s was trained, so its results may differ from "
             "the run's. Undo the edit to get those.",

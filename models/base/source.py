@@ -5,8 +5,10 @@ import inspect
 import sys
 
 from launcher.core.arrays import digest
+from launcher.models.base.live_source import describe
 
 _OURS = ("launcher", "tensorpack", "builtins", "abc")
+_IN_MEMORY = "live-"
 
 
 def is_built_in(experiment: type) -> bool:
@@ -14,15 +16,27 @@ def is_built_in(experiment: type) -> bool:
     return not _own_classes(experiment)
 
 
-def source_fingerprint(experiment: type) -> str | None:
+def source_fingerprint(experiment: type, recorded: str | None = None) -> str | None:
     """Return a digest of an experiment's source, or None if the experiment is built in.
 
     It covers each of the user's classes in the ancestry, with what they name in their own files.
     Comments, layout and the rest of those files do not count, nor does a function from another
-    file.
+    file. A class that is no top-level statement of a file, as in a notebook, is read from memory.
+
+    Args:
+        experiment: The class.
+        recorded: What a run has recorded. It is returned if it fits in either way, so that a class
+            may move from a notebook into a file, and a run of release 0.1.0 stays valid.
     """
-    classes = _own_classes(experiment)
-    return digest(*(line for cls in classes for line in _definitions(cls))) if classes else None
+    if not (classes := _own_classes(experiment)):
+        return None
+    definitions = [_definitions(cls) for cls in classes]
+    of_files = digest(*(line for lines in definitions for line in lines))
+    is_in_files = all(lines not in ([], [cls.__name__]) for cls, lines in zip(classes, definitions))
+    if recorded == of_files or (is_in_files and not (recorded or "").startswith(_IN_MEMORY)):
+        return of_files
+    in_memory = _IN_MEMORY + digest(*describe(classes))
+    return of_files if is_in_files and in_memory != recorded else in_memory
 
 
 def _own_classes(experiment: type) -> list[type]:
