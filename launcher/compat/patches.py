@@ -1,10 +1,11 @@
-"""Replacements for the parts of tensorpack 0.11 that fail with today's libraries."""
+"""Replacements for the parts of tensorpack 0.11, and one of TensorFlow, that would only fail."""
 
 import io
 from typing import Any
 
 import tensorflow as tf
 from PIL import Image
+from tensorflow.python.framework.ops import _EagerTensorBase
 from tensorpack.callbacks import hooks, monitor, prof
 from tensorpack.dataflow import imgaug, parallel
 from tensorpack.input_source import input_source
@@ -15,15 +16,33 @@ from launcher.core.console import log
 
 # These use names that TensorFlow 2 has only under compat.v1.
 _WRITTEN_FOR_V1 = (gradproc, hooks, input_source, optimizer, predict_base, prof, symbolic_functions)
+_eager_to_tensor = _EagerTensorBase.__tf_tensor__
 
 
-def patch_tensorpack() -> None:
-    """Make `Monitors.put_image`, `imgaug.Affine` and the modules written for TensorFlow 1 work."""
+def patch_libraries() -> None:
+    """Mend `put_image`, `imgaug.Affine`, the modules for TensorFlow 1, and eager constants."""
     monitor.create_image_summary = _image_summary
     imgaug.Affine._rand_range = _scalar_range
     for module in _WRITTEN_FOR_V1:
-        module.tf = tf.compat.v1
+        module.tf = _WithV1Names()
+    _EagerTensorBase.__tf_tensor__ = _as_constant_in_a_graph
     parallel.print = log.debug  # its DataFlows say goodbye on stdout, where `eval --json` prints
+
+
+class _WithV1Names:
+    """Stands in for the module `tensorflow`: compat.v1, but with a `Variable` that all are."""
+
+    Variable = tf.Variable
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(tf.compat.v1, name)
+
+
+def _as_constant_in_a_graph(tensor: Any, dtype: Any = None, name: Any = None) -> tf.Tensor:
+    """Let a graph read an eager tensor, as a tf.function can. Keras's layers keep such constants."""
+    if tf.executing_eagerly() or tf.inside_function() or tensor.dtype in (tf.resource, tf.variant):
+        return _eager_to_tensor(tensor, dtype, name)
+    return tf.convert_to_tensor(tf.constant(tensor.numpy(), tensor.dtype), dtype, name=name)
 
 
 def _image_summary(name: str, images: Any) -> Any:

@@ -41,10 +41,10 @@ def _import_tensorflow() -> None:
     # The import makes millions of objects and no garbage. Collecting costs a fifth of its time.
     gc.disable()
     try:
-        from launcher.compat.patches import patch_tensorpack
+        from launcher.compat.patches import patch_libraries
     finally:
         gc.freeze()
         gc.enable()
     console.quiet_libraries()
     allocator.keep_freed_memory()
-    patch_tensorpack()
+    patch_libraries()
