@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from launcher.compat import single_images
 from launcher.core.arrays import Array, generator
 from launcher.core.errors import Failure
 from launcher.inference.export_formats import Network
@@ -28,7 +29,7 @@ def verify(
     """
     for seed in range(_TRIES):
         differences: list[float] = []
-        for count in (1, 3):
+        for count in (2 if single_images.are_slow() else 1, 3):
             arrays = [_test_input(spec, count, seed) for spec in specs]
             wanted, exported = reference(*arrays).values(), network(*arrays)
             differences += map(_difference, (exported[name] for name in names), wanted)

@@ -8,6 +8,7 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 from tensorpack.tfutils.tower import PredictTowerContext
 
+from launcher.compat import single_images
 from launcher.core.arrays import Array, Numbered, Weights
 from launcher.core.errors import InputError, listing
 from launcher.distributed import determinism
@@ -45,6 +46,7 @@ class Predictor:
         self._graph: tf.Graph | None = None
         self._towers: list[tuple[list[tf.Tensor], Mapping[str, tf.Tensor]]] = []
         self._session: tfv1.Session | None = None
+        self._doubles_single_examples = False
 
     def __call__(self, *arrays: Array) -> dict[str, Array]:
         """Return the outputs for one batch, whose examples are numbered from 0."""
@@ -58,13 +60,17 @@ class Predictor:
         remaining = iter(batches)
         while group := list(itertools.islice(remaining, len(self.devices.names))):
             session = self._session or self._open([_spec(array) for array in group[0][1]])
+            twice = [self._doubles_single_examples and len(numbers) == 1 for numbers, _ in group]
             feeds = {
-                placeholder: value
-                for (placeholders, _), (numbers, arrays) in zip(self._towers, group)
+                placeholder: np.concatenate([value, value]) if is_twice else value
+                for (placeholders, _), (numbers, arrays), is_twice in zip(
+                    self._towers, group, twice
+                )
                 for placeholder, value in zip(placeholders, [numbers, *arrays])
             }
-            results = session.run([outputs for _, outputs in self._towers[: len(group)]], feeds)
-            yield from zip((numbers for numbers, _ in group), results)
+            fetches = [outputs for _, outputs in self._towers[: len(group)]]
+            for (numbers, _), found, is_twice in zip(group, session.run(fetches, feeds), twice):
+                yield numbers, _first_halves(found, fetches[0]) if is_twice else found
 
     def build(self, signature: Sequence[tf.TensorSpec] = ()) -> None:
         """Build the graph, unless that is done. The constructor's signature comes first."""
@@ -77,6 +83,9 @@ class Predictor:
                 with tf.device(device), PredictTowerContext(f"predict{number}"):
                     self._towers.append(self._build_tower(self._signature or signature))
             refuse_stray_variables()
+            single_images.double_known_ones(graph)
+            is_slow = bool(single_images.slow_convolutions(graph))
+            self._doubles_single_examples = is_slow and not self._tower.training
             # It takes another copy of the weights, which several towers would multiply.
             if self.devices.names == ["/device:CPU:0"]:
                 keep_precomputed_filters()
@@ -125,6 +134,15 @@ def refuse_stray_variables() -> None:
             "These variables cannot be given their trained values. Make them with "
             f"tf.compat.v1.get_variable, or in a launcher.KerasModel:{listing(stray)}"
         )
+
+
+def _first_halves(found: dict[str, Array], tensors: Mapping[str, tf.Tensor]) -> dict[str, Array]:
+    """Give the outputs for one example from those for two copies of it."""
+    halves = dict(found)
+    for name, array in found.items():
+        if np.ndim(array) and not tensors[name].shape[:1].is_fully_defined():  # it has their rows
+            halves[name] = array[: len(array) // 2]
+    return halves
 
 
 def _spec(array: Array) -> tf.TensorSpec:

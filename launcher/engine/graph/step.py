@@ -10,6 +10,7 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 from tensorpack.tfutils.tower import get_current_tower_context
 
+from launcher.compat import single_images
 from launcher.compat.summaries import collected_summaries
 from launcher.core.variables import HYPERPARAMETER, matches, plain_name
 from launcher.distributed import determinism
@@ -123,6 +124,7 @@ class Step:
         with tf.device(placement.cpu):
             randomness.key_by_name(variables, self._settings.seed)
         randomness.warn_of_nested_ops(tfv1.get_default_graph())
+        single_images.double_known_ones(tfv1.get_default_graph())
 
     def _add_inputs(self) -> None:
         # Tensorpack's getter of the global step would keep every graph alive.
