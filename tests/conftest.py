@@ -97,6 +97,24 @@ def stop_after(monkeypatch):
     return lambda *more: steps.update(more)
 
 
+@pytest.fixture
+def resumes_exactly(stop_after):
+    """Trains into run/ with a stop after each of `steps`, and compares with an undisturbed run."""
+    import launcher
+    from tests.harness.compare_runs import differences
+
+    def check(experiment, *steps, **options):
+        launcher.run(experiment, dir="undisturbed", **options)
+        stop_after(*steps)
+        for _ in steps:
+            with pytest.raises(launcher.Stopped):
+                launcher.run(experiment, dir="run", **options)
+        launcher.run(experiment, dir="run", **options)
+        assert differences(Path("run"), Path("undisturbed")) == []
+
+    return check
+
+
 @pytest.fixture(scope="session")
 def public_data():
     if not (folder := os.environ.get("LAUNCHER_TEST_DATA")):

@@ -10,6 +10,7 @@ import signal
 import sys
 import tarfile
 import termios
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -113,6 +114,12 @@ def assert_close(ours, theirs, tolerance=1e-5):
         np.testing.assert_allclose(
             ours[name], theirs[name], rtol=tolerance, atol=tolerance, err_msg=name
         )
+
+
+def eagerly(function):
+    """Call `function` as a user's eager code, which this thread, in graph mode, cannot."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
 
 
 def picture(seed=0, size=(12, 12), channels=3):

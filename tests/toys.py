@@ -10,7 +10,7 @@ import tensorflow as tf
 import tensorpack
 from tensorpack.tfutils.summary import add_moving_summary
 
-from launcher import Examples, Experiment, Mean, ModelSettings, current_tower
+from launcher import Examples, Experiment, Mean, ModelSettings, Objective, current_tower
 from launcher.models.layers.batch_norm import batch_norm
 from launcher.models.layers.linear import dense
 from launcher.models.layers.recompute import recompute_grad
@@ -273,3 +273,81 @@ class Gated(Linear):
         gate = tensorpack.CallbackFactory()
         gate._trigger_step = wait
         return [gate]
+
+
+W0 = np.array([[0.5, -0.25], [0.1, 0.3], [-0.4, 0.2]], np.float32)
+TRAINERS = {
+    "simple": [],
+    "replicated": ["trainer.type=replicated", "trainer.cpu_towers=2"],
+    "parameter-server": ["trainer.type=parameter-server", "trainer.cpu_towers=2"],
+}
+
+
+class Known(Linear):
+    """The mean square of x w - y, from w = W0."""
+
+    def build_graph(self, x, y):
+        logits = x @ tfv1.get_variable("w", initializer=W0)
+        loss = tf.reduce_mean(tf.square(logits - y), axis=1)
+        current_tower().report(loss=loss, logits=logits)
+        return tf.reduce_mean(loss)
+
+
+def known_gradient(w, rows):
+    return X[rows].T @ (X[rows] @ w - Y[rows]) / len(rows)
+
+
+D0 = np.array([0.3, -0.6], np.float32)
+
+
+class GAN(Linear):
+    """The generator makes x g of x, and the critic scores v d, to tell that from y."""
+
+    def losses(self, x, y):
+        fake = x @ tfv1.get_variable("generator/g", initializer=W0)
+        d = tfv1.get_variable("critic/d", initializer=D0)
+        on_real, on_fake = (tf.reduce_sum(v * d, axis=1) for v in (y, fake))
+        critic = tf.reduce_mean(tf.nn.softplus(-on_real) + tf.nn.softplus(on_fake))
+        return critic, tf.reduce_mean(tf.nn.softplus(-on_fake))
+
+    def build_graph(self, x, y):
+        critic, generator = self.losses(x, y)
+        return [
+            Objective("critic", critic, "^critic/", self.critics_optimizer()),
+            Objective(
+                "generator", generator, ["^generator/"], self.generators_optimizer(), every=2
+            ),
+        ]
+
+    def critics_optimizer(self):
+        return None
+
+    generators_optimizer = critics_optimizer
+
+    def metrics(self):
+        return [Mean("loss", "critic_loss")]
+
+
+class NoisyGAN(GAN):
+    def losses(self, x, y):
+        return super().losses(x + current_tower().noise("z", [3]), tf.nn.dropout(y, 0.1))
+
+    def generators_optimizer(self):
+        return tfv1.train.AdamOptimizer(0.01)
+
+
+class ShuffledGAN(NoisyGAN):
+    """Its validation data is a DataFlow whose order differs between hosts."""
+
+    def dataflow(self, training):
+        return Rows(64, True) if training else tensorpack.DataFromList(list(zip(X[:29], Y[:29])))
+
+    def build_graph(self, x, y):
+        current_tower().report(first=x[:, 0])
+        return super().build_graph(x, y)
+
+    def losses(self, x, y):
+        return GAN.losses(self, x + current_tower().noise("z", [3]), y)
+
+    def metrics(self):
+        return [tensorpack.ScalarStats(["loss", "first"])]

@@ -15,10 +15,13 @@ from tensorpack.callbacks import monitor
 from tensorpack.dataflow import imgaug
 from tensorpack.utils import logger
 
-from launcher.compat import onednn
+from launcher.compat import onednn, single_images
 from launcher.compat import tensorflow_internals as of_tensorflow
 from launcher.compat import tensorpack_internals as of_tensorpack
-from tests.support import picture
+from launcher.distributed.devices import Devices
+from launcher.models.base.predictor import Predictor
+from launcher.models.base.tower import Tower
+from tests.support import eagerly, picture
 
 
 @pytest.fixture
@@ -197,3 +200,28 @@ def test_tensorflow_still_describes_a_gpu_by_its_name_and_pci_address():
     assert b", name: \0" in content
     assert b", pci bus id: \0" in content
     assert of_tensorflow.gpu_descriptions(tfv1.ConfigProto(device_count={"GPU": 0})) == []
+
+
+def test_a_graph_reads_an_eager_tensor_as_a_constant(session):
+    assert session.run(eagerly(lambda: tf.constant([2.0])) * tf.ones([1])) == [2]
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_single_image_is_convolved_twice_with_the_same_result(known, session, monkeypatch):
+    monkeypatch.setattr(single_images, "are_slow", lambda: True)
+    image = picture(size=(5, 5))[None].astype(np.float32)
+    expected = np.add.reduceat(np.add.reduceat(image[:, :4, :4], [0, 2], 1), [0, 2], 2).sum(3)
+
+    def pooled(x):
+        y = tf.nn.conv2d(x, tf.ones([2, 2, 3, 1]), 2, "VALID")[..., 0]
+        return {"rows": y, "mean": tf.reduce_mean(y), "table": tf.range(2)}
+
+    if known:
+        outputs = pooled(tf.constant(image))
+        single_images.double_known_ones(session.graph)
+        assert outputs["rows"].op.inputs[0].op.inputs[0].shape[0] == 2
+        found = session.run(outputs)
+    else:
+        found = Predictor(pooled, {}, Devices(), Tower())(image)
+    assert found["rows"].tolist() == expected.tolist()
+    assert (found["mean"], found["table"].tolist()) == (expected.mean(), [0, 1])

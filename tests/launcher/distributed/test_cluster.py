@@ -25,6 +25,7 @@ from tests.support import (
     variables,
     write_config,
 )
+from tests.toys import X
 
 
 @pytest.fixture
@@ -100,6 +101,14 @@ def test_several_hosts_agree_with_one_and_count_every_image_once(
     assert json.loads(cli("eval", "run", "--json").out) == pytest.approx(
         own | {"count": 499}, rel=1e-6
     )
+
+
+def test_hosts_train_a_gan_as_one_does_and_count_a_shuffled_dataflows_examples_once(cluster, cli):
+    hosts = cluster(2, *toy("ShuffledGAN"))
+    cli(*toy("ShuffledGAN", dir="alone"))
+    assert_end(hosts, 0, 0)
+    assert_close(variables("run"), variables("alone"))
+    assert stats("run", "validation_first") == pytest.approx([X[:29, 0].mean()] * 2)
 
 
 def test_after_any_kill_of_any_host_the_run_ends_bit_identical(cluster, cli):

@@ -1,0 +1,165 @@
+"""An existing ModelDesc: its constructor, its ScalarStats, its summaries, its use of the step."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow.compat.v1 as tfv1
+import tensorpack
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorpack.tfutils import get_global_step_var
+
+import launcher
+from launcher import Experiment, current_tower
+from tests.support import logged_steps, stats, stream_order
+from tests.toys import Known, Rows, X, Y
+
+
+class Scaled(tensorpack.ModelDesc):
+    gain = 1
+
+    def __init__(self, gain=3, learning_rate=7):
+        super().__init__()
+        self.gain, self.offset = gain, learning_rate
+
+    def inputs(self):
+        return [tf.TensorSpec([None, 3], name="x"), tf.TensorSpec([None, 2], name="y")]
+
+    def build_graph(self, x, y):
+        tf.reduce_mean(self.gain * y + getattr(self, "offset", 0), name="score")
+        tf.reduce_mean(x**2, name="power")
+        return tf.reduce_mean(tensorpack.FullyConnected("linear", x, 1), name="cost")
+
+
+class Port:
+    defaults = {"trainer": {"batch_size": 8, "steps_per_epoch": 1, "max_epochs": 1}}
+    best_metric = "score"
+
+    def dataflow(self, training):
+        return Rows(13, training)
+
+    def metrics(self):
+        return [tensorpack.ScalarStats("score"), tensorpack.ScalarStats(["power:0"], prefix="val")]
+
+
+class Gain(launcher.ModelSettings):
+    gain: int = 5
+
+
+class Plain(Port, Experiment, Scaled):
+    pass
+
+
+class Reversed(Port, Scaled, Experiment):
+    pass
+
+
+class Configured(Plain):
+    Settings = Gain
+
+
+class Extended(Plain):
+    def __init__(self, config):
+        super().__init__(config)
+        self.gain *= 2
+
+
+class Explicit(Plain):
+    def __init__(self, config):
+        Scaled.__init__(self, 4)
+        super().__init__(config)
+
+
+@pytest.mark.parametrize(
+    ("model", "gain"), [(Plain, 3), (Reversed, 3), (Configured, 5), (Extended, 6), (Explicit, 4)]
+)
+def test_an_existing_constructor_is_called_with_the_settings_that_it_names(model, gain):
+    (row,) = launcher.run(model, dir="run")
+    expected = pytest.approx(gain * Y[:13].mean() + 7)
+    assert row["validation_score"] == expected
+    assert launcher.evaluate("run")["score"] == expected
+
+
+def test_a_constructor_whose_argument_is_unknown_is_refused():
+    needy = type("Needy", (Scaled,), {"__init__": lambda self, depth: None})
+    with pytest.raises(launcher.InputError, match="Needy.__init__ needs depth. Declare that"):
+        launcher.run(type("Mine", (Port, Experiment, needy), {}))
+
+
+class WithAStockRunner(Plain):
+    def callbacks(self):
+        points = tensorpack.DataFromList(list(zip(X[:13], Y[:13])), shuffle=False)
+        mapped = tensorpack.MultiThreadMapData(points, 2, list, buffer_size=4)
+        batches = tensorpack.BatchData(mapped, 6, remainder=True)
+        return [tensorpack.InferenceRunner(batches, tensorpack.ScalarStats("power", "stock"))]
+
+
+def test_scalar_stats_are_exact_at_any_batch_size_under_their_own_names():
+    power = pytest.approx(np.mean(X[:13] ** 2))
+    launcher.run(WithAStockRunner, dir="run", set=["trainer.max_epochs=2"])
+    assert stats("run", "validation_val_power") + stats("run", "stock_power") == [power] * 4
+    for size in (1, 6, 12):
+        scores = launcher.evaluate("run", set=[f"trainer.eval_batch_size={size}"])
+        score = pytest.approx(3 * Y[:13].mean() + 7)
+        assert scores == {"count": 13, "score": score, "val_power": power}
+
+
+class Summarising(Known):
+    def build_graph(self, x, y):
+        tf.summary.scalar("highest", tf.reduce_max(x), step=tfv1.train.get_global_step())
+        tf.summary.histogram("inputs", x)
+        tf.summary.image("picture", x[None, :, :, None])
+        return super().build_graph(x, y)
+
+
+def test_tensorflow_2s_summaries_reach_tensorboard():
+    write = tf.summary.write
+    launcher.run(Summarising, dir="run", set=["trainer.cpu_towers=2"])
+    first_tower = stream_order(64, 64).reshape(8, 8)[[3, 7], :4]
+    assert stats("run", "highest") == pytest.approx(X[first_tower].max((1, 2)))
+    assert len(logged_steps("run", "highest")) == 2
+    events = EventAccumulator("run").Reload()
+    assert tf.make_ndarray(events.Tensors("inputs")[-1].tensor_proto)[:, 2].sum() == 12
+    assert events.SummaryMetadata("picture").plugin_data.plugin_name == "images"
+    assert tf.summary.write is write
+
+
+class Timed(Known):
+    best_metric = "step"
+    served_outputs = ("step", "word")
+
+    def build_graph(self, x, y):
+        train = tfv1.train
+        steps = [train.get_global_step(), train.get_or_create_global_step(), get_global_step_var()]
+        words = tf.lookup.KeyValueTensorInitializer([0, 1], [10.0, 20.0])
+        word = tf.lookup.StaticHashTable(words, -1).lookup(tf.cast(x[:, 0] > 0, tf.int32))
+        current_tower().report(step=tf.cast(sum(steps), tf.float32) / 3 + 0 * word, word=word)
+        return super().build_graph(x, y)
+
+    def metrics(self):
+        return [launcher.Mean("step", "word")]
+
+
+def test_evaluation_and_export_have_the_checkpoints_global_step_and_their_tables(cli):
+    words = np.where(X[:13, 0] > 0, 20, 10)
+    launcher.run(Timed, dir="run", set=["trainer.cpu_towers=2"])
+    assert stats("run", "validation_step") == [4, 8]
+    assert launcher.evaluate("run") == {"count": 13, "step": 4, "word": pytest.approx(words.mean())}
+    cli("export", "run/model-8", "--format", "npz", "--out", "weights.npz")
+    assert launcher.load(Timed, load="weights.npz")(X[:1])["step"] == [8]
+    cli("export", "run", "--format", "frozen", "--out", "model.pb")
+    with tf.Graph().as_default(), tfv1.Session() as session:
+        tf.import_graph_def(tfv1.GraphDef.FromString(Path("model.pb").read_bytes()), name="")
+        step, word = session.run(["step:0", "word:0"], {"x:0": X[:13]})
+    assert (step.tolist(), word.tolist()) == ([4] * 13, words.tolist())
+
+
+def test_a_mistake_in_the_evaluation_graph_is_found_before_the_first_step(tmp_path):
+    class Mine(Known):
+        def metrics(self):
+            return [launcher.Mean("accuracy")]
+
+    with pytest.raises(launcher.InputError, match="Mine has no output accuracy"):
+        launcher.run(Mine)
+    assert not list(tmp_path.iterdir())
