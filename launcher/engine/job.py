@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tensorpack import ModelDesc
+
 from launcher.checkpoint.provenance import begun_by_0_1_0
 from launcher.checkpoint.resume_state import ResumeState
 from launcher.checkpoint.weights import assemble
@@ -144,6 +146,8 @@ def prepare(
     begun = begun_by_0_1_0(previous.manifest)
     if begun:  # that release recorded the default rate as if the user had given it
         config = with_values(config, "model", learning_rate=config.model.learning_rate)
+        if experiment.get_optimizer is not ModelDesc.get_optimizer:
+            log.warning("Release 0.1.0 began this run without get_optimizer(), which is now used.")
     fake_data = fake and config.dataset.path is not None and not config.dataset.path.exists()
     with run_folders.as_data_if_begun_before(begun):
         context = Context(devices, upstream, as_0_1_0=bool(begun))
