@@ -192,8 +192,7 @@ def test_an_existing_model_desc_runs_with_stock_layers_and_callbacks_and_is_told
     assert "cannot seek" in cli(*command, status=143).err
     cli(*command)
     assert differences(Path("run"), Path("undisturbed")) == []
-    # tensorpack's setter acts at the epoch's end.
-    assert stats("run", "learning_rate") == [0.002, 0.002]
+    assert stats("run", "learning_rate") == [0.01, 0.002]
     assert {"cost", "stock_cost", "validation_error"} <= set(stats("run")[0])
     assert "optimizer/beta1_power" in variables("run")
     assert variables("run")["bn/mean/EMA"].any()

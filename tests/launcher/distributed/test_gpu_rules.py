@@ -2,12 +2,14 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 
 import pytest
 import tensorflow as tf
 
 import launcher
+from launcher.compat.stock_dataflows import ending_workers
 from launcher.compat.tensorflow_internals import set_determinism
 from launcher.config.request import Request
 from launcher.distributed.devices import Devices
@@ -117,10 +119,12 @@ def experiment_of(name):
     return name if name in EXAMPLES else name.split("/")[0]
 
 
-def test_the_examples_here_are_all_that_there_are():
-    assert {name.partition(":")[0] for name in EXAMPLES} == set(
-        map(str, ROOT.glob("examples/*.py"))
-    )
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@ending_workers()
+def test_every_example_builds_for_gpus_under_determinism(path, determinism):
+    (name,) = re.findall(r"launcher run examples/\w+\.py:(\w+)", path.read_text())
+    with built_trainer(f"{path}:{name}", Request(), Devices(gpus=(0, 1)), fake=False) as built:
+        assert len(built[1].tower_devices) == 2
 
 
 @pytest.mark.parametrize("name", [*registry.BUILTIN, *VARIANTS, *EXAMPLES])

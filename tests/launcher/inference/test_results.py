@@ -161,7 +161,7 @@ def test_an_exported_npz_evaluates_as_its_run_does(name, trained, cli):
 
 
 def test_the_benchmark_times_the_export_at_one_image_and_at_32(trained, cli, monkeypatch):
-    from launcher.inference import export, export_formats
+    from launcher.inference import export_check, export_formats
 
     write, open_frozen = export_formats.FORMATS["frozen"]
     clock = SimpleNamespace(seconds=0.0)
@@ -176,7 +176,7 @@ def test_the_benchmark_times_the_export_at_one_image_and_at_32(trained, cli, mon
         return call
 
     monkeypatch.setitem(export_formats.FORMATS, "frozen", export_formats.Format(write, open_timed))
-    monkeypatch.setattr(export, "time", SimpleNamespace(perf_counter=lambda: clock.seconds))
+    monkeypatch.setattr(export_check, "time", SimpleNamespace(perf_counter=lambda: clock.seconds))
     command = ["export", trained("vae"), "--benchmark", "--format"]
     assert cli(*command, "frozen", "--out", "model.pb").out.splitlines()[1:] == [
         "latency: 190.00 ms at batch 1",
