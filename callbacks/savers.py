@@ -28,6 +28,8 @@ class CheckpointSink(Protocol):
 
     def confirm_first_step(self) -> None: ...
 
+    def check(self) -> None: ...
+
 
 class ModelSaver(Callback, tensorpack.ModelSaver):
     """Commits snapshots to a store in the background, so training waits only for a copy in memory.
@@ -101,6 +103,7 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
             self._has_stepped = True
         elif self._writing and self._writing.done():
             self.wait()
+        self._store.check()
         state = self.trainer.train_state
         if state.stopped_early or state.step_in_epoch == self.trainer.steps_per_epoch:
             if self.trainer.evaluation_is_due():

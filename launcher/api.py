@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.store import RunStore, WorkerStore
+from launcher.checkpoint.stores import store_at
 from launcher.compat.startup import restoring_eager_mode, start_tensorflow
 from launcher.compat.stock_dataflows import ending_workers
 from launcher.config.request import Request
 from launcher.core import console, signals
-from launcher.core.paths import local_path
+from launcher.core.paths import local_path, place_of
 from launcher.distributed.membership import membership
 from launcher.models import registry
 
@@ -44,7 +44,7 @@ def run(
         config: A JSON or YAML file, or its content as a mapping.
         set: Assignments such as "trainer.seed=1", which override `config`.
         data: The data's folder or file, or a built-in name.
-        dir: The run folder. By default, runs/EXPERIMENT.
+        dir: The run folder, or an s3://, gs:// or az:// URL. By default, runs/EXPERIMENT.
         load: Weights to start from: a run, a checkpoint, an .npz, a .safetensors or hf:OWNER/NAME.
         trainer: auto, simple, replicated or parameter-server.
         gpus: The GPUs to use. By default, all.
@@ -140,9 +140,11 @@ def load(
         return LoadedModel(open_trained(name, Request(config, set, None, load, gpus=gpus)))
 
 
-def _open_store(place: PathLike) -> RunStore:
-    path = local_path(place, "--dir")
-    return LocalStore(path) if membership().rank == 0 else WorkerStore(str(path))
+def _open_store(given: PathLike) -> RunStore:
+    place = place_of(given, "--dir")
+    if membership().rank == 0:
+        return store_at(place)
+    return WorkerStore(str(place), str(place) if isinstance(place, Path) else tempfile.gettempdir())
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from launcher.compat.startup import start_tensorflow
 from launcher.core.arrays import Array, Weights
 
 INDEX, DATA = ".index", ".data-00000-of-00001"
+CHECKPOINT_PART = re.compile(r"\.(index|meta|state\.json|data-[0-9]{5}-of-[0-9]{5})$")
 
 
 class Damaged(Exception):

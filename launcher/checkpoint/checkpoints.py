@@ -16,6 +16,7 @@ from launcher.checkpoint.bundle import (
     read_bundle,
     write_bundle,
 )
+from launcher.checkpoint.stubs import fetched
 from launcher.core.arrays import Array, Weights, digest
 from launcher.core.errors import Failure
 from launcher.core.files import sync
@@ -193,6 +194,8 @@ def _checksum(prefix: Path, state: dict[str, Any]) -> str:
 
 
 def _verified(prefix: Path) -> Saved:
+    for suffix in PARTS:
+        fetched(checkpoint_file(prefix, suffix))
     try:
         record = json.loads(checkpoint_file(prefix, STATE).read_bytes())
         if record["checksum"] != _checksum(prefix, record["state"]):

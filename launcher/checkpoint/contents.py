@@ -12,10 +12,11 @@ from typing import Any
 from launcher.checkpoint.checkpoints import ANY_PART, PARTS, SPARE, Checkpoints
 from launcher.checkpoint.folder import STATUS, RunFolder, progress_of
 from launcher.checkpoint.provenance import FROM_0_1_0
+from launcher.checkpoint.stubs import fetched
 from launcher.core.console import log
 from launcher.core.errors import Failure
 from launcher.core.files import replacing
-from launcher.core.run_files import EVENTS, MANIFEST, PICTURE, PICTURES, events_name
+from launcher.core.run_files import EVENTS, INDEX, MANIFEST, PICTURE, PICTURES, events_name
 
 ZIP, DAMAGED, SUPERSEDED = "images.zip", "damaged", "superseded"
 PARTIAL = re.compile(r"\.partial-[0-9a-f]{32}(\.\w+)?")
@@ -53,6 +54,7 @@ def is_reserved(name: str) -> bool:
     others = (
         rf"(min|max)-[^/]+{ANY_PART}|{PICTURES}/{PICTURE.pattern}|{re.escape(ZIP)}"
         r"|\.lock|\.(commit|staging)(/.*)?"
+        rf"|{re.escape(INDEX)}"
     )
     return bool(_FIXED_NAMES.fullmatch(name) or re.fullmatch(others, name))
 
@@ -77,7 +79,7 @@ def commit_time(folder: RunFolder, state: dict[str, Any]) -> float:
     progress = progress_of(state)
     name = events_name(progress["global_step"], progress["epochs"])
     try:
-        with (folder.path / name).open("rb") as file:
+        with fetched(folder.path / name).open("rb") as file:
             return _FIRST_WALL_TIME.unpack(file.read(_FIRST_WALL_TIME.size))[0]
     except (OSError, struct.error):
         return 0.0
@@ -86,7 +88,7 @@ def commit_time(folder: RunFolder, state: dict[str, Any]) -> float:
 def has_own_zip(folder: RunFolder) -> bool:
     """Tell whether images.zip is there and holds nothing but a run's pictures."""
     try:
-        with zipfile.ZipFile(folder.path / ZIP) as archive:
+        with zipfile.ZipFile(fetched(folder.path / ZIP)) as archive:
             members = archive.namelist()
     except (OSError, zipfile.BadZipFile):
         return False
@@ -108,6 +110,6 @@ def zip_pictures(folder: RunFolder) -> None:
     try:
         with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
             for name in names:
-                archive.writestr(name.as_posix(), (folder.path / name).read_bytes())
+                archive.writestr(name.as_posix(), fetched(folder.path / name).read_bytes())
     except OSError as error:
         raise Failure(f"{path}: cannot be written ({error.strerror}).") from error

@@ -1,6 +1,7 @@
 """The run folder: whose it is, what it holds, and how its run is doing."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import time
@@ -10,10 +11,10 @@ from typing import Any
 
 import filelock
 
-from launcher.checkpoint import journal
+from launcher.checkpoint import file_system, journal
 from launcher.core.errors import Failure, InputError
 from launcher.core.files import to_json, write_file
-from launcher.core.run_files import LOCK, MANIFEST, read_manifest
+from launcher.core.run_files import INDEX, LOCK, MANIFEST, read_manifest
 
 FORMAT = 1
 CONFIG, STATS, STATUS, LOG = "config.json", "stats.json", "status.json", "log.log"
@@ -39,7 +40,17 @@ class RunFolder:
         self._lock: filelock.BaseFileLock | None = None
 
     def is_run(self) -> bool:
-        return bool(read_manifest(self.path / journal.COMMIT) or read_manifest(self.path))
+        manifest = read_manifest(self.path / journal.COMMIT) or read_manifest(self.path)
+        return bool(manifest) or self.is_packed()
+
+    def is_packed(self) -> bool:
+        """Tell whether the folder was copied from a bucket, and still has a bucket's layout."""
+        try:
+            return bool(json.loads(journal.read(self.path, INDEX))["files"])
+        except OSError:
+            return False
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return True  # and reading it will name the damage
 
     def manifest(self) -> dict[str, Any]:
         """Give the manifest. Raises `InputError` if there is none, or it is of a newer format."""
@@ -128,15 +139,19 @@ class RunFolder:
             self._lock.release()
         self._lock = None
 
-    def is_live(self) -> bool:
-        """Tell whether a process holds the lock, which the system frees however it dies."""
+    def is_live(self) -> bool | None:
+        """Tell whether a process holds the lock, which the system frees however it dies.
+
+        None where this machine cannot lock files there.
+        """
         try:
             with (self.path / LOCK).open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
-        except OSError:
-            pass
+        except OSError as error:
+            if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                return None
         return False
 
     def set_status(self, state: str, reason: str = "", **progress: Any) -> None:
@@ -152,6 +167,7 @@ class RunFolder:
     def _acquire(self) -> None:
         lock = filelock.FileLock(self.path / LOCK, thread_local=False)
         try:
+            file_system.check_locking(self.path)
             lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
         except filelock.Timeout:
             raise InputError(
@@ -162,3 +178,4 @@ class RunFolder:
                 f"{self.path}: cannot be locked ({error.strerror}). Choose another --dir."
             ) from error
         self._lock = lock
+        file_system.check_commits(self.path)

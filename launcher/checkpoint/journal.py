@@ -11,13 +11,14 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from launcher.checkpoint.stubs import fetched
 from launcher.core.files import sync
 
 STAGING, COMMIT = ".staging", ".commit"
 # Goes into place last, so that other programs never follow it to files that are not there yet.
 POINTER = "checkpoint"
 
-_REMOVALS = ".removals.json"
+REMOVALS = ".removals.json"
 
 
 class Change:
@@ -50,7 +51,7 @@ def transaction(folder: Path) -> Iterator[Change]:
     try:
         yield change
         if removals := sorted(name for name in change.removals if not (staging / name).exists()):
-            change.write(_REMOVALS, json.dumps(removals).encode())
+            change.write(REMOVALS, json.dumps(removals).encode())
         for path in [*sorted(staging.rglob("*"), reverse=True), staging]:
             sync(path)
     except Exception:
@@ -78,7 +79,7 @@ def recover(folder: Path) -> None:
         for parent in Path(name).parents[:-1]:
             with contextlib.suppress(OSError):  # it holds other files
                 (folder / parent).rmdir()
-    sources = (path for path in commit.rglob("*") if path.is_file() and path.name != _REMOVALS)
+    sources = (path for path in commit.rglob("*") if path.is_file() and path.name != REMOVALS)
     for source in sorted(sources, key=lambda path: (path.name == POINTER, path)):
         target = folder / source.relative_to(commit)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -95,10 +96,10 @@ def recover(folder: Path) -> None:
 def read(folder: Path, name: str) -> bytes:
     """Give a file as it will be once a change that was cut short is finished."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return (folder / COMMIT / name).read_bytes()
+        return fetched(folder / COMMIT / name).read_bytes()
     if name in _pending_removals(folder):
         raise FileNotFoundError(f"{folder / name} has been removed")
-    return (folder / name).read_bytes()
+    return fetched(folder / name).read_bytes()
 
 
 def names(folder: Path) -> set[str]:
@@ -123,7 +124,7 @@ def link(source: Path, target: Path) -> None:
 
 def _pending_removals(folder: Path) -> set[str]:
     try:
-        listed = json.loads((folder / COMMIT / _REMOVALS).read_bytes())
+        listed = json.loads((folder / COMMIT / REMOVALS).read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return set()
     return {

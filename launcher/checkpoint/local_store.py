@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint import contents, journal
+from launcher.checkpoint.bucket import reading
+from launcher.checkpoint.bucket.unpack import unpack
 from launcher.checkpoint.checkpoints import Checkpoints, add_checkpoint, read_newest
 from launcher.checkpoint.folder import CONFIG, LOG, STATUS, RunFolder, progress_of
 from launcher.checkpoint.repair import replace_best, resume
@@ -22,10 +24,10 @@ class LocalStore:
     """Keeps a run in the folder `path`. `RunStore` documents the methods."""
 
     def __init__(self, path: Path) -> None:
-        self.location = str(path)
+        self.location = self.workspace = str(path)
         self._folder = RunFolder(path)
         self._pictures: set[str] = set()
-        self._is_open = False
+        self.is_open = False  # whether this start has written
         # A commit that came while the folder still held the run to be replaced.
         self._held: tuple[Snapshot, dict[str, bytes]] | None = None
 
@@ -33,6 +35,8 @@ class LocalStore:
     def claim(self, lock: bool) -> Iterator[None]:
         try:
             self._folder.claim(lock)
+            if lock and self._folder.is_packed():
+                unpack(self._folder)
             yield
         finally:
             self._folder.release()
@@ -44,6 +48,8 @@ class LocalStore:
         folder = self._folder
         if not folder.is_run():
             return ResumeState()
+        if folder.is_packed():  # under the lock it would have been unpacked
+            return reading.read(folder.path, lambda run: LocalStore(run.path).restore(False))
         manifest = folder.manifest()
         saved = resume(folder) if repair else read_newest(folder.path)
         if not saved:
@@ -57,11 +63,14 @@ class LocalStore:
             self._open()
 
     def confirm_first_step(self) -> None:
-        if not self._is_open:
+        if not self.is_open:
             self._open()
 
+    def check(self) -> None:
+        pass
+
     def commit(self, snapshot: Snapshot, files: dict[str, bytes]) -> None:
-        if not self._is_open:
+        if not self.is_open:
             self._held = snapshot, files
             return
         arrays, state = snapshot
@@ -74,7 +83,7 @@ class LocalStore:
         return self._folder.best()
 
     def finish(self, start: Start) -> bool:
-        if not self._is_open and self._folder.read(STATUS, {}).get("state") == "finished":
+        if not self.is_open and self._folder.read(STATUS, {}).get("state") == "finished":
             return False
         Checkpoints(self._folder.path).prune(_keep(start))
         contents.zip_pictures(self._folder)
@@ -82,9 +91,9 @@ class LocalStore:
         return True
 
     def abort(self, state: str, reason: str) -> bool:
-        if self._is_open:
+        if self.is_open:
             self._folder.set_status(state, reason)
-        return self._is_open
+        return self.is_open
 
     def _open(self) -> None:
         """Write the manifest, the config and the status. A new run also removes an earlier one."""
@@ -106,7 +115,7 @@ class LocalStore:
             files[STATUS] = self._status(start.state)
             for name, content in files.items():
                 change.write(name, content)
-        self._held, self._is_open = None, True
+        self._held, self.is_open = None, True
         console.attach_log(folder.path / LOG)
 
     def _status(self, state: dict[str, Any]) -> bytes:

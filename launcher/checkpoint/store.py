@@ -28,6 +28,7 @@ class RunStore(Protocol):
     """
 
     location: str  # as the user gave it
+    workspace: str  # the local folder, once claimed, whose files are kept with the run
 
     def claim(self, lock: bool) -> contextlib.AbstractContextManager[None]:
         """Hold the run for the block. Raises `InputError` if it is held or is someone's data."""
@@ -43,6 +44,9 @@ class RunStore(Protocol):
 
     def confirm_first_step(self) -> None:
         """Note that the start has taken a step, so that the run that it replaces can go."""
+
+    def check(self) -> None:
+        """Raise `Failure` if no more can be committed. It is called after every step."""
 
     def commit(self, snapshot: Snapshot, files: dict[str, bytes]) -> None:
         """Add a checkpoint and `files`, all or none. If it set the best score, keep a copy."""
@@ -62,6 +66,7 @@ class WorkerStore:
     """The store of a host that is not the chief. It holds nothing, and keeps nothing."""
 
     location: str
+    workspace: str
 
     def claim(self, lock: bool) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -76,6 +81,9 @@ class WorkerStore:
         pass
 
     def confirm_first_step(self) -> None:
+        pass
+
+    def check(self) -> None:
         pass
 
     def commit(self, snapshot: Snapshot, files: dict[str, bytes]) -> None:

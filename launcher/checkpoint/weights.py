@@ -4,13 +4,15 @@ import dataclasses
 import json
 import re
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from launcher.checkpoint import provenance
-from launcher.checkpoint.bundle import INDEX, Damaged, checkpoint_file, read_bundle
+from launcher.checkpoint.bucket import reading
+from launcher.checkpoint.bundle import CHECKPOINT_PART, INDEX, Damaged, checkpoint_file, read_bundle
 from launcher.checkpoint.checkpoints import (
     STATE,
     Checkpoints,
@@ -26,6 +28,7 @@ from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
+from launcher.core.paths import place_of
 from launcher.core.variables import GLOBAL_STEP, UPSTREAM, evaluation_weights, with_prefix
 from launcher.dataflows.formats.arrays import read_npz
 from launcher.models.base.pretrained import Pretrained
@@ -34,7 +37,6 @@ from launcher.models.registry import BUILTIN
 ABOUT = "launcher/about"  # in an exported .npz: the config, as the bytes of JSON
 
 _TRIES = 3
-_CHECKPOINT_PART = re.compile(r"\.(index|meta|state\.json|data-[0-9]{5}-of-[0-9]{5})$")
 # In stock tensorpack's files.
 _OPTIMISER_SLOT = re.compile(r"/(Momentum|Adam(_1)?|RMSProp(_1)?)$|beta[12]_power$")
 
@@ -43,39 +45,7 @@ def load_weights(source: str | Path) -> Pretrained:
     """Read the weights at `source`, with what came with them. Raises `InputError` if it cannot."""
     if str(source).startswith("hf:"):
         return _from_safetensors(_download(str(source)[3:]), str(source))
-    path = Path(source).expanduser()
-    if RunFolder(path).is_run():
-        return _from_run(path)
-    if path.is_dir() and (path / "model.safetensors").is_file():
-        path /= "model.safetensors"
-    if path.is_file() and path.suffix.lower() == ".safetensors":
-        return _from_safetensors(path, str(path))
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return _from_npz(path)
-    prefix = path.parent / _CHECKPOINT_PART.sub("", path.name)
-    if prefix.name and checkpoint_file(prefix, INDEX).is_file():
-        try:
-            if RunFolder(prefix.parent).is_run():
-                return _from_checkpoint(RunFolder(prefix.parent), prefix, read_checkpoint(prefix))
-            arrays = (
-                read_checkpoint(prefix)[0]
-                if checkpoint_file(prefix, STATE).exists()
-                else read_bundle(prefix)
-            )
-        except Damaged as error:
-            raise InputError(
-                f"{prefix}: the checkpoint is damaged ({error}). Use another."
-            ) from error
-        return Pretrained(str(prefix), "checkpoint", _foreign(arrays))
-    pickled = (
-        " PyTorch's .pth is a pickle, which is never loaded."
-        if path.suffix in (".pth", ".pt", ".bin")
-        else ""
-    )
-    raise InputError(
-        f"{path}: {'is not' if path.exists() else 'does not exist. It should be'} a run folder, a "
-        f"checkpoint prefix, an .npz or a .safetensors file, or hf:OWNER/NAME.{pickled}"
-    )
+    return reading.read(place_of(source, "--load"), _from_opened)
 
 
 def assemble(name: str, arrays: Weights, about: dict[str, Any]) -> Pretrained:
@@ -103,6 +73,50 @@ def upstream_arrays(upstream: dict[str, Pretrained]) -> dict[str, Array]:
         for role, model in upstream.items()
         for name, array in (model.weights | upstream_arrays(model.upstream)).items()
     }
+
+
+def _from_opened(opened: reading.Opened) -> Pretrained:
+    return _renamed(_from_path(opened.path), opened.renamed)
+
+
+def _renamed(pretrained: Pretrained, rename: Callable[[str], str]) -> Pretrained:
+    upstream = {role: _renamed(inner, rename) for role, inner in pretrained.upstream.items()}
+    return dataclasses.replace(pretrained, name=rename(pretrained.name), upstream=upstream)
+
+
+def _from_path(path: Path) -> Pretrained:
+    if RunFolder(path).is_run():
+        return _from_run(path)
+    if path.is_dir() and (path / "model.safetensors").is_file():
+        path /= "model.safetensors"
+    if path.is_file() and path.suffix.lower() == ".safetensors":
+        return _from_safetensors(path, str(path))
+    if path.is_file() and path.suffix.lower() == ".npz":
+        return _from_npz(path)
+    prefix = path.parent / CHECKPOINT_PART.sub("", path.name)
+    if prefix.name and checkpoint_file(prefix, INDEX).is_file():
+        try:
+            if RunFolder(prefix.parent).is_run():
+                return _from_checkpoint(RunFolder(prefix.parent), prefix, read_checkpoint(prefix))
+            arrays = (
+                read_checkpoint(prefix)[0]
+                if checkpoint_file(prefix, STATE).exists()
+                else read_bundle(prefix)
+            )
+        except Damaged as error:
+            raise InputError(
+                f"{prefix}: the checkpoint is damaged ({error}). Use another."
+            ) from error
+        return Pretrained(str(prefix), "checkpoint", _foreign(arrays))
+    pickled = (
+        " PyTorch's .pth is a pickle, which is never loaded."
+        if path.suffix in (".pth", ".pt", ".bin")
+        else ""
+    )
+    raise InputError(
+        f"{path}: {'is not' if path.exists() else 'does not exist. It should be'} a run folder, a "
+        f"checkpoint prefix, an .npz or a .safetensors file, or hf:OWNER/NAME.{pickled}"
+    )
 
 
 def _from_run(path: Path) -> Pretrained:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.compat.startup import start_tensorflow
 from launcher.config.request import Request
-from launcher.core.paths import local_path
+from launcher.core.paths import local_path, place_of
 
 if TYPE_CHECKING:
     from launcher.inference.trained import Trained
@@ -67,7 +67,11 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     """Add the arguments that `run` and `submit` share."""
     add_experiment(parser)
     add_model_flags(parser)
-    parser.add_argument("--dir", metavar="RUN", help="the run folder (default: runs/EXPERIMENT)")
+    parser.add_argument(
+        "--dir",
+        metavar="RUN",
+        help="the run folder, or an s3://, gs:// or az:// URL (default: runs/EXPERIMENT)",
+    )
     parser.add_argument(
         "--trainer", metavar="TYPE", help="auto, simple, replicated or parameter-server"
     )
@@ -103,7 +107,7 @@ def add_runs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "runs",
         nargs="*",
-        type=path_of("RUN"),
+        type=lambda text: place_of(text, "RUN"),
         default=[Path("runs")],
         metavar="RUN",
         help="runs, or folders of them (default: runs)",

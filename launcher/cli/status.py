@@ -30,7 +30,10 @@ def status(arguments: argparse.Namespace) -> None:
     configs = [{key: summary.config.get(key) for key in keys} for summary in summaries]
     runs = list(zip(records, configs))
     if arguments.json:
-        objects = [record | {"config": config} for record, config in runs]
+        objects = [
+            record | {"config": config, "slurm_jobs": summary.slurm_jobs}
+            for (record, config), summary in zip(runs, summaries)
+        ]
         sys.stdout.write(to_json(objects).decode())
     elif arguments.csv:
         rows = [_csv_cells(record | config) for record, config in runs]

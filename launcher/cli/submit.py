@@ -12,7 +12,7 @@ from typing import Any
 from launcher.cli import flags
 from launcher.core.console import log
 from launcher.core.errors import Failure, InputError
-from launcher.core.paths import local_path
+from launcher.core.paths import place_of
 from launcher.core.run_files import MANIFEST
 from launcher.models import registry
 
@@ -30,6 +30,12 @@ export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # some versions of srun do not i
 _FORCE = """\
 # Pass --force only until this job has claimed the run folder, so that a requeue resumes the run.
 grep -qsF "\\"slurm_job\\": \\"$SLURM_JOB_ID\\"" -- {manifest} || command+=(--force)
+"""
+_FORCE_IN_A_BUCKET = """\
+# Pass --force only until this job has claimed the run, so that a requeue resumes it.
+# Status 2 means that there is no run yet; 1, that the store did not answer.
+found=$({status}) || [ $? -eq 2 ] || exit 1
+sed -n '/"slurm_jobs"/,$p' <<<"$found" | grep -qF "\\"$SLURM_JOB_ID\\"" || command+=(--force)
 """
 _SCRIPT = """\
 #!/bin/bash
@@ -108,12 +114,15 @@ def submit(arguments: argparse.Namespace) -> None:
 def batch_script(arguments: argparse.Namespace) -> str:
     """Return the shell script that sbatch gets for the parsed `submit` arguments."""
     directives = [f"#SBATCH {option}" for option in _sbatch_options(arguments)]
-    run_folder = local_path(
+    place = place_of(
         arguments.dir or Path("runs", registry.short_name(arguments.experiment)), "--dir"
     )
     setup = ""
-    if arguments.force:
-        setup += _FORCE.format(manifest=shlex.quote(str(run_folder / MANIFEST)))
+    if arguments.force and isinstance(place, Path):
+        setup += _FORCE.format(manifest=shlex.quote(str(place / MANIFEST)))
+    elif arguments.force:
+        status = [sys.executable, "-m", "launcher", "status", "--json", str(place)]
+        setup += _FORCE_IN_A_BUCKET.format(status=shlex.join(status))
     if arguments.cpus_per_task:
         setup += _EXPORT_CPUS
     return _SCRIPT.format(

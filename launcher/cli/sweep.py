@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import launcher
-from launcher.checkpoint.folder import RunFolder
-from launcher.checkpoint.local_store import LocalStore
+from launcher.checkpoint import sweep_root
+from launcher.checkpoint.bucket.reading import is_run
+from launcher.checkpoint.stores import store_at
 from launcher.cli import flags
 from launcher.config.request import Request
 from launcher.config.search_space import Trial, trials
@@ -21,8 +22,8 @@ from launcher.config.trees import Tree, merge
 from launcher.core import console, signals
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.core.files import to_csv, to_json, write_output
-from launcher.core.run_files import RANKING
+from launcher.core.files import to_csv, to_json
+from launcher.core.paths import Place, below, place_of
 from launcher.distributed.membership import membership
 from launcher.distributed.slots import Slot, divide_machine
 from launcher.models import registry
@@ -57,8 +58,8 @@ def add_command(commands: Any) -> None:
     )
     parser.add_argument(
         "--dir",
-        type=flags.path_of("--dir"),
-        help="the folder of the trials (default: sweeps/EXPERIMENT)",
+        type=lambda text: place_of(text, "--dir"),
+        help="the folder or URL of the trials (default: sweeps/EXPERIMENT)",
     )
     parser.add_argument(
         "--parallel",
@@ -74,10 +75,10 @@ def sweep(arguments: argparse.Namespace) -> int:
     planned = trials(
         arguments.grid, arguments.random, arguments.trials, arguments.random_seed, arguments.seeds
     )
-    root = RunFolder(arguments.dir or Path("sweeps", registry.short_name(name)))
-    if root.is_run() or membership().count > 1:
+    root = arguments.dir or Path("sweeps", registry.short_name(name))
+    if is_run(root) or membership().count > 1:
         raise InputError(
-            f"A sweep runs on one host, and needs a --dir that is not itself a run: {root.path}."
+            f"A sweep runs on one host, and needs a --dir that is not itself a run: {root}."
         )
     swept_keys = {key for key, _ in planned[0].values}
     if request.data and swept_keys & {"dataset.path", "dataset.name"}:
@@ -85,17 +86,13 @@ def sweep(arguments: argparse.Namespace) -> int:
     slots = divide_machine(request.gpu_ids(), arguments.parallel)
     _refuse_key_with_its_alias(name, planned[0])
     dry_run = _on_the_cpu(request, slots[0])
-    waiting = [trial for trial in planned if _needs_running(name, dry_run, trial, root.path)]
-    log.info("%d trials, %d to run, in %s", len(planned), len(waiting), root.path)
-    root.create()
-    try:
-        with signals.deferred():
-            failed = _run_all(arguments, waiting, slots, root.path)
-    finally:
-        root.release()
-    ranking = _ranking(planned, root.path, registry.find(name).best_mode)
+    waiting = [trial for trial in planned if _needs_running(name, dry_run, trial, root)]
+    log.info("%d trials, %d to run, in %s", len(planned), len(waiting), root)
+    with sweep_root.held(root) as logs, signals.deferred():
+        failed = _run_all(arguments, waiting, slots, root, logs)
+    ranking = _ranking(planned, root, registry.find(name).best_mode)
     rows = [list(ranking[0]), *(list(row.values()) for row in ranking)]
-    write_output(root.path / RANKING, to_csv(rows))
+    sweep_root.write_ranking(root, to_csv(rows))
     print(to_json(ranking).decode() if arguments.json else text_table(rows))
     return 1 if failed else 0
 
@@ -121,26 +118,26 @@ def _on_the_cpu(request: Request, slot: Slot) -> Request:
     return dataclasses.replace(request, set=assignments, gpus=())
 
 
-def _needs_running(name: str, request: Request, trial: Trial, root: Path) -> bool:
+def _needs_running(name: str, request: Request, trial: Trial, root: Place) -> bool:
     """Check the trial's config, data and graph, and return whether it is unfinished."""
     from launcher.engine.run import RunRequest
     from launcher.engine.train import has_work_left
 
-    folder = RunFolder(root / trial.name)
+    place = below(root, trial.name)
     try:
         layers = dataclasses.replace(request, set=[*request.set, *trial.assignments]).layers()
         with console.quietly():
             run_request = RunRequest(name, layers, request.load, request.gpu_ids())
-            left = has_work_left(run_request, LocalStore(folder.path))
+            left = has_work_left(run_request, store_at(place))
     except InputError as error:
         raise InputError(
             f"No trial was started, because {trial.name} cannot run: {error}"
         ) from error
-    return left or summarise(folder.path).state != "finished"
+    return left or summarise(place).state != "finished"
 
 
 def _run_all(
-    arguments: argparse.Namespace, waiting: list[Trial], slots: list[Slot], root: Path
+    arguments: argparse.Namespace, waiting: list[Trial], slots: list[Slot], root: Place, logs: Path
 ) -> int:
     """Run the waiting trials, one in each slot at a time, and return how many failed."""
     running: dict[int, tuple[Trial, subprocess.Popen]] = {}
@@ -154,12 +151,12 @@ def _run_all(
                     if process.returncode:
                         failed += 1
                         outcome = f"ended with status {process.returncode}"
-                        log.info("%s: %s; see %s", trial.name, outcome, _log_file(root, trial))
+                        log.info("%s: %s; see %s", trial.name, outcome, _log_file(logs, trial))
                     else:
                         log.info("%s: finished", trial.name)
                 if slot not in running and waiting and not signals.received():
                     trial = waiting.pop(0)
-                    running[slot] = trial, _start(arguments, trial, slots[slot], root)
+                    running[slot] = trial, _start(arguments, trial, slots[slot], root, logs)
             time.sleep(0.05)
     finally:
         for _, process in running.values():
@@ -169,14 +166,16 @@ def _run_all(
     return failed
 
 
-def _log_file(root: Path, trial: Trial) -> Path:
-    return root / f"{trial.name}.log"
+def _log_file(logs: Path, trial: Trial) -> Path:
+    return logs / f"{trial.name}.log"
 
 
-def _start(arguments: argparse.Namespace, trial: Trial, slot: Slot, root: Path) -> subprocess.Popen:
+def _start(
+    arguments: argparse.Namespace, trial: Trial, slot: Slot, root: Place, logs: Path
+) -> subprocess.Popen:
     log.info("%s: starting", trial.name)
     command = [sys.executable, "-m", launcher.__name__, "run", arguments.experiment]
-    command += [f"--dir={root / trial.name}", *slot.flags()]
+    command += [f"--dir={below(root, trial.name)}", *slot.flags()]
     command += flags.forwarded(arguments, ("config", "data", "load"))
     command += [f"--set={assignment}" for assignment in (*arguments.set, *trial.assignments)]
 
@@ -184,7 +183,7 @@ def _start(arguments: argparse.Namespace, trial: Trial, slot: Slot, root: Path) 
         signals.when_orphaned(signal.SIGTERM)  # the trial then saves and stops
         os.sched_setaffinity(0, slot.cpus)
 
-    with _log_file(root, trial).open("ab") as output:
+    with _log_file(logs, trial).open("ab") as output:
         return subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -195,11 +194,11 @@ def _start(arguments: argparse.Namespace, trial: Trial, slot: Slot, root: Path) 
         )
 
 
-def _ranking(planned: list[Trial], root: Path, mode: str) -> list[dict[str, Any]]:
+def _ranking(planned: list[Trial], root: Place, mode: str) -> list[dict[str, Any]]:
     """Rank the swept values by their finished trials' best score, averaged over the seeds."""
     groups: dict[tuple, list] = {}
     for trial in planned:
-        groups.setdefault(trial.values, []).append(summarise(root / trial.name))
+        groups.setdefault(trial.values, []).append(summarise(below(root, trial.name)))
     rows = []
     for values, runs in groups.items():
         best = [run.best for run in runs if run.state == "finished" and run.best]

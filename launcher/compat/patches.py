@@ -39,7 +39,7 @@ class _WithV1Names:
 
 
 def _as_constant_in_a_graph(tensor: Any, dtype: Any = None, name: Any = None) -> tf.Tensor:
-    """Let a graph read an eager tensor, as a tf.function can. Keras's layers keep such constants."""
+    """Let a graph read an eager tensor, as a tf.function can. Keras's layers keep some."""
     if tf.executing_eagerly() or tf.inside_function() or tensor.dtype in (tf.resource, tf.variant):
         return _eager_to_tensor(tensor, dtype, name)
     return tf.convert_to_tensor(tf.constant(tensor.numpy(), tensor.dtype), dtype, name=name)

@@ -2,12 +2,12 @@
 
 import math
 import re
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from launcher.config.settings import MUTABLE_ON_RESUME, Count, NonNegative, Positive, Settings
+from launcher.core.paths import Place
 
 
 def _compiles(pattern: str) -> str:
@@ -146,7 +146,7 @@ class Phase(Settings):
 class Distillation(Settings):
     """Distillation trains on the logits of a frozen teacher (Hinton et al. 2015)."""
 
-    teacher: Annotated[Path | None, MUTABLE_ON_RESUME] = None
+    teacher: Annotated[Place | None, MUTABLE_ON_RESUME] = None
     """The teacher's run folder or checkpoint, which is copied into this run. null: no teacher."""
     temperature: Positive = 4.0
     """Both models' logits are divided by this."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.config.trees import Tree
 from launcher.core.errors import InputError
-from launcher.core.paths import local_path
+from launcher.core.paths import local_path, place_of
 
 _BUILTIN_DATA = ("photos", "fashion-mnist", "mnist", "cifar10")
 
@@ -29,8 +29,8 @@ class Request:
         # This import is late so that `status` does not wait for pydantic.
         from launcher.config.files import read_assignment, read_config
 
-        for flag, place in (("--data", self.data), ("--load", self.load)):
-            local_path(place or "", flag)
+        local_path(self.data or "", "--data")
+        place_of(self.load or "", "--load")
         layers: list[Tree] = []
         if isinstance(self.config, Mapping):
             layers.append(dict(self.config))

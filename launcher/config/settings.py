@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
-from launcher.core.paths import is_url
+from launcher.core.paths import BucketUrl, Place, is_url, place_of
 
 Count = Annotated[int, Field(ge=1, le=2**53)]
 Natural = Annotated[int, Field(ge=0, le=2**53)]
@@ -121,7 +121,7 @@ def _read(value: Any, kinds: set[Any]) -> Any:
         nested = any(section_in(kind) for kind in kinds)
         return value if nested else {name: _read(item, kinds) for name, item in value.items()}
     if Path in kinds and isinstance(value, RawValue | str | Path):
-        return _read_path(value)
+        return _read_path(value, takes_urls=BucketUrl in kinds)
     if isinstance(value, RawValue):
         value = _interpret(value, kinds)
     if isinstance(value, bool) and kinds & {int, float} and bool not in kinds:
@@ -129,15 +129,19 @@ def _read(value: Any, kinds: set[Any]) -> Any:
     return value
 
 
-def _read_path(value: RawValue | str | Path) -> Path:
+def _read_path(value: RawValue | str | Path, takes_urls: bool) -> Place:
     """Make a path absolute. One from a file is relative to that file."""
     folder, text = (
         (value.folder, value.text) if isinstance(value, RawValue) else (Path(), str(value))
     )
     if not text.strip() or "\0" in text:
         raise ValueError("is not a path")
+    if is_url(text) and not takes_urls:
+        raise ValueError(
+            "should be a local path, and not a URL; mount a bucket to read data from it"
+        )
     if is_url(text):
-        raise ValueError("should be a local path, and not a URL")
+        return place_of(text, "The config's")
     if "\\" in text and not (folder / text).exists():  # It was written on Windows.
         text = text.replace("\\", "/")
     if text == "~" or text.startswith("~/"):

@@ -1,7 +1,6 @@
 """The `trainer` section, composed from one class for each subject. Its keys stay flat."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
@@ -25,6 +24,7 @@ from launcher.config.settings import (
     Positive,
     Settings,
 )
+from launcher.core.paths import Place
 
 
 class _Loop(Settings):
@@ -171,7 +171,7 @@ class _Weights(Settings):
 class _CodeModels(Settings):
     """These keys are for pixelcnn and embedding, which train on a VQ-VAE's codes."""
 
-    vqvae_checkpoint_path: Annotated[Path | None, MUTABLE_ON_RESUME] = None
+    vqvae_checkpoint_path: Annotated[Place | None, MUTABLE_ON_RESUME] = None
     """The VQ-VAE that pixelcnn and embedding build on: a run or a checkpoint. null: runs/vqvae."""
     items_per_batch: Annotated[Count | None, Alias("classes_per_batch")] = None
     """Classes in a triplet batch. null: as many as fit into batch_size."""

@@ -6,6 +6,10 @@ from pathlib import Path
 from typing import Any
 
 MANIFEST, LOCK, PICTURES = "manifest.json", ".lock", "images"
+# A run in a bucket: the list of its files, and the folder of their contents.
+INDEX, OBJECTS = "launcher-index.json", "objects"
+# The index of a folder that was unpacked. Copied back, it replaces the bucket's outdated one.
+NO_INDEX = b'{"files": null}\n'
 RANKING = "ranking.csv"  # of a sweep
 PICTURE = re.compile(r"epoch-([0-9]{4,})-([\w.-]+)\.png")  # the epoch, and the picture's name
 EVENTS = re.compile(r"events\.out\.tfevents\.([0-9]{12})\.([0-9]{6})")  # the step, and the epochs

@@ -43,7 +43,7 @@ def built_phase(
     """Move `run` to `phase`, and yield its TrainConfig and a trainer whose graph is built."""
     job = run.job
     run.train_state.phase = phase.index
-    with phase_graph(run):
+    with phase_graph(run, store):
         train_config = build_train_config(run, phase, store, Webhook("", enabled=False))
         with run.trainer.trainer_class(job.model, phase, job.hosts, run.train_state) as trainer:
             trainer.build(train_config)

@@ -13,7 +13,7 @@ import tensorflow as tf
 from launcher.callbacks.schedules import EarlyStopping
 from launcher.checkpoint import provenance
 from launcher.checkpoint.resume_state import ResumeState
-from launcher.checkpoint.store import Start
+from launcher.checkpoint.store import RunStore, Start
 from launcher.compat.tensorflow_internals import determinism_is_on, seeded_random_ops
 from launcher.compat.tensorpack_internals import logger_dir
 from launcher.config.trees import Tree
@@ -86,14 +86,14 @@ def check_run(
 
 
 @contextlib.contextmanager
-def phase_graph(run: Run) -> Iterator[None]:
+def phase_graph(run: Run, store: RunStore) -> Iterator[None]:
     """Give a phase a graph of its own, with static shapes and no gradients for what is frozen."""
     if run.train_state.phase:
         gc.collect()  # the graph of the phase before
     random_state = random.getstate()
     random.seed(run.job.settings.seed)  # Keras's initialisers draw their seeds from it
     try:
-        with tf.Graph().as_default(), logger_dir(run.location), _seeded_if_need_be(run):
+        with tf.Graph().as_default(), logger_dir(store.workspace), _seeded_if_need_be(run):
             yield
     finally:
         random.setstate(random_state)

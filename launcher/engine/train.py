@@ -52,7 +52,7 @@ def train(request: RunRequest, store: RunStore) -> list[dict[str, Any]]:
         if run.has_work_left():
             job.start_loading(held)
         while phase := job.plan.next_phase(run.train_state):
-            with phase_graph(run):
+            with phase_graph(run, store):
                 train_config = build_train_config(run, phase, store, outcome.webhook)
                 with choice.trainer_class(job.model, phase, hosts, run.train_state) as trainer:
                     trainer.build(train_config)

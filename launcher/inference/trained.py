@@ -17,7 +17,7 @@ from launcher.config.trees import Tree, flatten
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import to_csv
-from launcher.core.paths import local_path
+from launcher.core.paths import is_url, place_of
 from launcher.dataflows.datasets import run_folders
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.distributed import determinism
@@ -166,7 +166,7 @@ class _Loaded:
 
 
 def _load(target: str, request: Request) -> _Loaded:
-    local_path(target, "RUN")
+    place_of(target, "RUN")
     layers: list[Tree] = [_ANY_MACHINE, *request.layers()]
     name, experiment, pretrained = _read_weights(target, request)
     config = loading.configure_over(experiment, pretrained.config, layers)
@@ -177,8 +177,9 @@ def _load(target: str, request: Request) -> _Loaded:
 
 def _read_weights(target: str, request: Request) -> tuple[str, type[Experiment], Pretrained]:
     """Return the name and the class of the experiment that `target` means, and its weights."""
-    is_experiment = target in registry.entries() or (":" in target and not Path(target).exists())
-    is_run = RunFolder(Path(target)).is_run()
+    names_a_class = ":" in target and not is_url(target) and not Path(target).exists()
+    is_experiment = target in registry.entries() or names_a_class
+    is_run = is_url(target) or RunFolder(Path(target)).is_run()
     if not request.load and (is_run or not is_experiment):
         pretrained = load_weights(target)
         if not pretrained.experiment:

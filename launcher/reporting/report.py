@@ -13,8 +13,10 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.contents import own_pictures
 from launcher.checkpoint.folder import RunFolder
+from launcher.checkpoint.stubs import fetched
 from launcher.core.run_files import PICTURES
 from launcher.reporting.summary import Summary, as_text, differing_keys
 
@@ -176,8 +178,15 @@ def _time_table(summaries: Sequence[Summary], labels: list[Markup]) -> Markup:
 
 def _latest_images(summary: Summary, label: Markup) -> Iterator[Markup]:
     """Yield a figure for the newest image of each name that the run has saved."""
-    matches = sorted(own_pictures(RunFolder(summary.path)), key=lambda match: int(match[1]))
-    latest = {match[2]: (int(match[1]), match[0]) for match in matches}
-    for name, (epoch, file) in sorted(latest.items()):
+
+    def read(opened: reading.Opened) -> dict[str, tuple[int, bytes]]:
+        matches = sorted(own_pictures(RunFolder(opened.path)), key=lambda match: int(match[1]))
+        latest = {match[2]: match for match in matches}
+        return {
+            name: (int(match[1]), fetched(opened.path / PICTURES / match[0]).read_bytes())
+            for name, match in latest.items()
+        }
+
+    for name, (epoch, content) in sorted(reading.read(summary.path, read).items()):
         caption = Markup("{}: {}, epoch {}").format(label, name, epoch)
-        yield _figure(caption, "png", (summary.path / PICTURES / file).read_bytes(), "picture")
+        yield _figure(caption, "png", content, "picture")

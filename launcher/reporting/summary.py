@@ -10,9 +10,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.checkpoint.bucket import reading
+from launcher.checkpoint.bucket.client import Bucket
+from launcher.checkpoint.bucket.lease import is_beating
+from launcher.checkpoint.bucket.transfer import in_parallel
 from launcher.checkpoint.folder import CONFIG, STATS, STATUS, RunFolder
 from launcher.config.trees import flatten
 from launcher.core.errors import InputError
+from launcher.core.paths import Place, below
 
 _SEARCH_DEPTH = 4  # how many levels of folders below a given one are searched for runs
 
@@ -21,7 +26,7 @@ _SEARCH_DEPTH = 4  # how many levels of folders below a given one are searched f
 class Summary:
     """What a run's JSON files say about it. `rows` holds stats.json, one row for each epoch."""
 
-    path: Path
+    path: Place
     state: str  # running, stopped, failed or finished
     reason: str
     manifest: dict[str, Any]
@@ -33,6 +38,12 @@ class Summary:
     def best(self) -> dict[str, Any]:
         """The best score's `stat`, `value` and `epoch_num`, or {} before the first evaluation."""
         return self.status.get("best") or {}
+
+    @property
+    def slurm_jobs(self) -> list[str]:
+        """The ids of the Slurm jobs that have started the run."""
+        jobs = (start.get("slurm_job") for start in self.manifest.get("starts", []))
+        return list(dict.fromkeys(filter(None, jobs)))
 
     def record(self) -> dict[str, Any]:
         """Return the flat fields that `status --json` and `--csv` print for this run."""
@@ -49,41 +60,42 @@ class Summary:
         }
 
 
-def summarise(path: Path) -> Summary:
-    """Summarise the run in `path`. A run that says "running" but has no process was killed."""
-    folder = RunFolder(path)
-    is_live, status = folder.is_live(), folder.read(STATUS, {})
-    try:
-        manifest = folder.manifest()
-        state, reason = status.get("state", "running"), status.get("reason", "")
-    except InputError as error:
-        manifest, state, reason = {}, "failed", str(error)
-    if is_live:
-        state, reason = "running", ""
-    elif state == "running":
-        state, reason = "stopped", "killed"
-    return Summary(
-        path,
-        state,
-        reason,
-        manifest,
-        status,
-        flatten(folder.read(CONFIG, {})),
-        folder.read(STATS, []),
-    )
+def summarise(place: Place) -> Summary:
+    """Summarise the run at `place`. A run that says "running" but has no process was killed."""
+    is_live = _is_live(place)
+
+    def read(opened: reading.Opened) -> Summary:
+        folder = RunFolder(opened.path)
+        status = folder.read(STATUS, {})
+        try:
+            manifest = folder.manifest()
+            state, reason = status.get("state", "running"), status.get("reason", "")
+        except InputError as error:
+            manifest, state, reason = {}, "failed", opened.renamed(str(error))
+        if is_live:
+            state, reason = "running", ""
+        elif state == "running" and is_live is None:
+            reason = "or killed: no flock here to tell"
+        elif state == "running":
+            state, reason = "stopped", "killed"
+        config, rows = flatten(folder.read(CONFIG, {})), folder.read(STATS, [])
+        return Summary(place, state, reason, manifest, status, config, rows)
+
+    return reading.read(place, read)
 
 
-def summarise_all(paths: Iterable[Path]) -> list[Summary]:
-    """Summarise each run once. Each path is a run, or a folder with runs below it."""
-    found: dict[Path, Path] = {}
-    for path in paths:
-        runs = list(_runs_below(path, _SEARCH_DEPTH))
+def summarise_all(places: Iterable[Place]) -> list[Summary]:
+    """Summarise each run once. Each place is a run, or has runs below it."""
+    found: dict[Place, Place] = {}
+    for place in places:
+        runs = list(_runs_below(place, _SEARCH_DEPTH))
         if not runs:
-            problem = "holds no runs" if path.exists() else "does not exist"
-            raise InputError(f"{path}: {problem}. Give a run or its parent.")
+            is_missing = isinstance(place, Path) and not place.exists()
+            problem = "does not exist" if is_missing else "holds no runs"
+            raise InputError(f"{place}: {problem}. Give a run or its parent.")
         for run in runs:
-            found.setdefault(run.resolve(), run)
-    return [summarise(run) for run in found.values()]
+            found.setdefault(run.resolve() if isinstance(run, Path) else run, run)
+    return list(in_parallel(summarise, found.values()))
 
 
 def differing_keys(summaries: Sequence[Summary]) -> list[str]:
@@ -115,10 +127,23 @@ def as_text(value: Any) -> str:
     return f"{value:.5g}" if isinstance(value, float) else json.dumps(value)
 
 
-def _runs_below(path: Path, depth: int) -> Iterator[Path]:
-    if RunFolder(path).is_run():
-        yield path
-    elif depth and os.access(path, os.R_OK) and path.is_dir():
-        for child in sorted(path.iterdir()):
-            if not child.name.startswith(".") and child.is_dir():
-                yield from _runs_below(child, depth - 1)
+def _is_live(place: Place) -> bool | None:
+    if isinstance(place, Path):
+        return RunFolder(place).is_live()
+    return is_beating(Bucket(place))
+
+
+def _runs_below(place: Place, depth: int) -> Iterator[Place]:
+    if reading.is_run(place):
+        yield place
+    elif depth:
+        for name in sorted(_folders_in(place)):
+            if not name.startswith("."):
+                yield from _runs_below(below(place, name), depth - 1)
+
+
+def _folders_in(place: Place) -> list[str]:
+    if not isinstance(place, Path):
+        return Bucket(place).top_level()[1]
+    is_readable = os.access(place, os.R_OK) and place.is_dir()
+    return [child.name for child in place.iterdir() if child.is_dir()] if is_readable else []

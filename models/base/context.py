@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import tensorflow as tf
 
+from launcher.core.paths import Place
 from launcher.dataflows.datasets.probe import ImageInfo
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose
 from launcher.dataflows.masks.scan import MaskContents
@@ -22,7 +22,7 @@ Value = TypeVar("Value")
 class Dependency(NamedTuple):
     """Another run that an experiment builds on."""
 
-    path: Path
+    path: Place
     key: str  # the config key that names it
     protocol: type | None = None  # what its experiment must implement
     example: str | None = None  # a built-in experiment that does, for messages

@@ -1,0 +1,1 @@
+"""Runs in object storage. docs/object-storage.md describes the layout and the protocol."""

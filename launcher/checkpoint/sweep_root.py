@@ -1,0 +1,41 @@
+"""The folder, or the prefix in a bucket, that holds a sweep's trials."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from launcher.checkpoint.bucket.client import Bucket
+from launcher.checkpoint.bucket.lease import Lease, read_index
+from launcher.checkpoint.folder import RunFolder
+from launcher.core.arrays import digest
+from launcher.core.environment import cache_folder
+from launcher.core.files import write_output
+from launcher.core.paths import Place
+from launcher.core.run_files import RANKING
+
+_LEASE = ".sweep.json"
+
+
+@contextlib.contextmanager
+def held(root: Place) -> Iterator[Path]:
+    """Keep a second sweep out of `root`, and yield a local folder for the trials' output."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(root, Path):
+            folder = RunFolder(root)
+            stack.callback(folder.release)
+            folder.create()
+            yield root
+        else:
+            bucket, logs = Bucket(root), cache_folder() / "sweeps" / digest(root)
+            lease = Lease(bucket, _LEASE)
+            stack.callback(lease.release)
+            lease.acquire(read_index(bucket, _LEASE))
+            logs.mkdir(parents=True, exist_ok=True)
+            yield logs
+
+
+def write_ranking(root: Place, table: bytes) -> None:
+    if isinstance(root, Path):
+        write_output(root / RANKING, table)
+    else:
+        Bucket(root).put(RANKING, table)
