@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from launcher.cli.main import main
 from launcher.compat.startup import start_tensorflow
+from tests.harness import buckets
 from tests.harness.forked import Forked
 
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
@@ -29,6 +30,8 @@ settings.load_profile("quick")
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 for name in ("TF_CONFIG", "LAUNCHER_WEBHOOK_URL", "SLURM_STEP_NUM_TASKS"):
     os.environ.pop(name, None)
+# Outside the `bucket` fixture, an S3 client finds a closed port on loopback.
+os.environ.update(buckets.environment(port=1))
 
 
 def pytest_collection_finish():
@@ -113,6 +116,27 @@ def resumes_exactly(stop_after):
         assert differences(Path("run"), Path("undisturbed")) == []
 
     return check
+
+
+@pytest.fixture(scope="session")
+def running_s3():
+    with buckets.Server().running() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(running_s3, monkeypatch):
+    """The server behind `bucket`. Leases last 1 s."""
+    for name, value in (running_s3.environment | {"LAUNCHER_LEASE_SECONDS": "1"}).items():
+        monkeypatch.setenv(name, value)
+    running_s3.requests.clear()
+    yield running_s3
+    running_s3.interfere = lambda _: None
+
+
+@pytest.fixture
+def bucket(s3):
+    return buckets.Client(s3.environment)
 
 
 @pytest.fixture(scope="session")

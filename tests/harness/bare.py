@@ -12,9 +12,13 @@ from launcher.models import registry
 
 
 @contextlib.contextmanager
-def built_trainer(name, flags, devices=None, fake=True):
+def built_trainer(name, flags, devices=None, fake=True, store=None):
     """Yield the first phase's TrainConfig, and a trainer that has its graph but no session."""
-    with console.captured(), tempfile.TemporaryDirectory() as folder:
+    with (
+        console.captured(),
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.ExitStack() as held,
+    ):
         experiment = registry.find(name)
         from launcher.distributed.devices import choose_devices
         from launcher.engine.dry_run import built_phase
@@ -23,7 +27,8 @@ def built_trainer(name, flags, devices=None, fake=True):
         from launcher.engine.trainers.choice import choose_trainer
         from launcher.inference.loading import configure
 
-        layers, store, nothing = flags.layers(), LocalStore(Path(folder)), ResumeState()
+        layers, store, nothing = flags.layers(), store or LocalStore(Path(folder)), ResumeState()
+        held.enter_context(store.claim(lock=True))
         config = configure(experiment, layers)
         devices = devices or choose_devices(config.trainer, flags.gpu_ids())
         job = prepare(name, experiment, config, layers, flags.load, nothing, devices, Hosts(), fake)

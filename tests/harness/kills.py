@@ -3,13 +3,16 @@ undisturbed run.
 """
 
 import collections
+import functools
 import json
 import os
 import random
 import signal
+import tempfile
 import time
 from pathlib import Path
 
+from tests.harness.buckets import Client
 from tests.harness.compare_runs import differences
 from tests.harness.forked import Forked
 
@@ -35,10 +38,13 @@ CONFIG = {
 
 
 def harass(
-    trainer: str, stops: int, seed: int, folder: Path
+    trainer: str, stops: int, seed: int, folder: Path, bucket: Client | None = None
 ) -> tuple[collections.Counter, list[str]]:
     """How often each signal stopped an unfinished run, and all that differed from the undisturbed
     one.
+
+    With `bucket`, the disturbed runs are kept there, and each start has a new, empty working
+    folder, cache and temporary folder.
     """
     rng, counts, problems = (
         random.Random(f"{seed} {trainer}"),
@@ -54,15 +60,20 @@ def harass(
             "--set",
             f"trainer.cpu_towers={TRAINERS[trainer]}",
             "--dir",
-            folder / name,
+            bucket.url(name) if bucket and name != trainer else folder / name,
         ]
-        return Forked(
-            ["run", "vqvae", "--config", folder / "config.json", *flags], folder / "output"
-        )
+        command = ["run", "vqvae", "--config", folder / "config.json", *flags]
+        if not bucket:
+            return Forked(command, folder / "output")
+        machine = tempfile.mkdtemp(dir=folder, prefix="machine-")
+        places = dict.fromkeys(("LAUNCHER_CACHE", "TMPDIR"), machine)
+        return Forked(command, folder / "output", places, functools.partial(_move_to, machine))
 
     process, started = start(trainer), time.monotonic()
     process.wait_until(lambda: "epoch 2/" in process.output)
     window = time.monotonic() - started  # start-up and two epochs, with their evaluations and saves
+    if bucket:
+        window += float(os.environ["LAUNCHER_LEASE_SECONDS"])
     if process.wait():
         raise RuntimeError(process.output)
     while counts.total() < stops:
@@ -81,7 +92,14 @@ def harass(
                         f"{name}: status {status} after {number!r}\n{process.output}"
                     )
                 counts[number.name] += 1
+        if bucket:
+            bucket.as_folder(folder / name, name)
         problems += [
             f"{name}: {difference}" for difference in differences(folder / trainer, folder / name)
         ]
     return counts, problems
+
+
+def _move_to(folder: str) -> None:
+    os.chdir(folder)
+    tempfile.tempdir = None  # so that TMPDIR is read again

@@ -244,24 +244,23 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped():
 @pytest.mark.parametrize(
     "command",
     [
-        "run vae --dir s3://bucket/x",
-        "run vae --dir=gs://bucket/x --dry-run",
+        "run vae --dir ftp://127.0.0.1/x",
+        "run vae --dir s3://key:secret@bucket/x",
         "run vae --data az://bucket/x",
         "run vae --set dataset.path=s3://bucket/x",
         "run vae --load https://127.0.0.1/weights.npz",
-        "sweep vae --seeds 0,1 --dir s3://bucket/x",
-        "submit vae --print --dir s3://bucket/x",
-        "eval s3://bucket/x",
         "eval RUN --predictions s3://bucket/x.csv",
-        "status s3://bucket/x",
         "report RUN --out s3://bucket/x.html",
         "sample RUN --out s3://bucket/x.png",
         "export RUN --format npz --out s3://bucket/x.npz",
         "predict RUN RUN/images/epoch-0001-samples.png --out s3://bucket/x",
     ],
 )
-def test_a_url_is_refused_and_makes_no_local_folder(command, cli, trained):
-    assert "URL" in cli(*command.replace("RUN", str(trained("vae"))).split(), status=2).err
+def test_a_url_that_cannot_be_used_is_refused_and_makes_no_local_folder(command, cli, trained):
+    error = cli(*command.replace("RUN", str(trained("vae"))).split(), status=2).err
+    assert "URL" in error
+    assert "secret" not in error
+    assert "data" not in command or "mount" in error.lower()
     assert not list(Path().iterdir())
 
 
