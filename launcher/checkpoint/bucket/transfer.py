@@ -63,7 +63,7 @@ def upload(
     entries: dict[str, Entry] = {}
     by_content: dict[tuple[str, ...], Entry] = {}
     tasks: list[tuple[str, Callable[[], bytes]]] = []
-    for name, path in paths.items():
+    for name, path in sorted(paths.items(), reverse=True):  # model-N names what its copy shares
         readers = _part_readers(path)
         digests = tuple(digest(read()) for read in readers)
         if digests != known.get(name):
