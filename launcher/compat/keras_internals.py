@@ -57,3 +57,21 @@ def as_global_seed_generator(generator: Any) -> Iterator[None]:
 def all_layers(model: Any) -> list[Any]:
     """Give a Keras 3 model and the layers in it, however deeply nested."""
     return model._flatten_layers()
+
+
+def with_mask_of(source: Any, tensor: Any) -> Any:
+    """Give `tensor`, with the mask that Keras 3 has attached to `source`."""
+    from keras.src.backend.common import masking
+
+    masking.set_keras_mask(tensor, masking.get_keras_mask(source))
+    return tensor
+
+
+def as_keras_variable(variable: Any) -> Any:
+    """Give a Keras 3 variable whose value is the `tf.Variable` itself, under the same path."""
+    import keras
+
+    wrapped = keras.Variable(variable, name=variable.op.name.replace("/", "_"))
+    wrapped._path, wrapped._constraint = variable.op.name, variable.constraint
+    assert wrapped.value is variable
+    return wrapped

@@ -8,7 +8,8 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 from tensorpack import ModelDesc
 
-from launcher.compat.keras_internals import is_of_keras, variable_maker
+from launcher.compat.keras_internals import as_keras_variable, is_of_keras, variable_maker
+from launcher.compat.tensor_equality import comparing_elements
 from launcher.compat.tensorpack_internals import computes_own_gradients, forget_optimizer
 from launcher.config.schema import TrainerSettings
 from launcher.core.errors import InputError
@@ -73,11 +74,14 @@ class OwnOptimizer:
     ) -> tf.Operation:
         """Keras's optimisers return no op, and count on the order that a tf.function keeps."""
         with tf.init_scope(), _keras_variables_in(self._scope):
+            if any(kind.__module__.startswith("keras.") for kind in type(self._optimizer).__mro__):
+                variables = list(map(as_keras_variable, variables))
             self._optimizer.build(variables)
 
         @tf.function(autograph=False)
         def update(gradients: list[tf.Tensor]) -> tf.Tensor:
-            self._optimizer.apply_gradients(zip(gradients, variables))
+            with comparing_elements():
+                self._optimizer.apply_gradients(zip(gradients, variables))
             return tf.constant(True)
 
         return update(gradients).op

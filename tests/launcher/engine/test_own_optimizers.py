@@ -9,7 +9,7 @@ import tensorpack
 from tensorpack.tfutils import gradproc, optimizer
 
 import launcher
-from tests.support import stats, stream_order, variables
+from tests.support import eagerly, stats, stream_order, variables
 from tests.toys import TRAINERS, W0, Known, known_gradient
 
 BATCHES = stream_order(64, 64).reshape(8, 8)
@@ -188,3 +188,28 @@ def test_under_a_stock_setter_an_epoch_logs_the_rate_that_it_used(setter, rates,
     resumes_exactly(Mine, 4, 6)
     assert stats("run", "learning_rate") == rates
     np.testing.assert_allclose(variables("run")["w"], adam(np.repeat(rates, 4)), atol=2e-5)
+
+
+def test_an_optimiser_that_reads_its_variables_names_takes_kerass_own_steps():
+    def in_keras():
+        w, own = keras.Variable(W0), keras.optimizers.Adafactor(0.1)
+        for rows in BATCHES:
+            own.apply([tf.constant(known_gradient(w.numpy(), rows))], [w])
+        return w.numpy()
+
+    class Scoped(with_optimizer(lambda: keras.optimizers.Adafactor(0.1))):
+        def build_graph(self, x, y):
+            with tfv1.variable_scope("layer"):
+                return super().build_graph(x, y)
+
+    launcher.run(Scoped, dir="run")
+    np.testing.assert_allclose(variables("run")["layer/w"], eagerly(in_keras), atol=1e-5)
+
+
+def test_kerass_gradient_accumulation_updates_every_second_step(resumes_exactly):
+    model = with_optimizer(lambda: keras.optimizers.SGD(0.1, gradient_accumulation_steps=2))
+    resumes_exactly(model, 3)
+    w = W0.astype(float)
+    for pair in BATCHES.reshape(4, 16):
+        w = w - 0.1 * known_gradient(w, pair)
+    np.testing.assert_allclose(variables("run")["w"], w, atol=1e-5)
