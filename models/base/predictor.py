@@ -9,7 +9,9 @@ import tensorflow.compat.v1 as tfv1
 from tensorpack.tfutils.tower import PredictTowerContext
 
 from launcher.compat import single_images
+from launcher.compat.tensorflow_internals import is_random
 from launcher.core.arrays import Array, Numbered, Weights
+from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.distributed import determinism
 from launcher.distributed.devices import Devices
@@ -89,7 +91,11 @@ class Predictor:
             # It takes another copy of the weights, which several towers would multiply.
             if self.devices.names == ["/device:CPU:0"]:
                 keep_precomputed_filters()
-        determinism.check_graph(tensor.op for tensor in self._towers[0][1].values())
+        ends = [tensor.op for tensor in self._towers[0][1].values()]
+        determinism.check_graph(ends)
+        draws = [op for op in determinism.needed_ops(ends) if is_random(op.type)]
+        if draws and not self._tower.training:
+            warn_of_noise_in_evaluation(min(op.name for op in draws).partition("/")[2])
         self._graph = graph
 
     def load(self, weights: Weights) -> None:
@@ -125,6 +131,14 @@ class Predictor:
             outputs = self._function(*inputs)
         # An output may be a weight itself, whose slot is filled only if an op reads it.
         return [numbers, *inputs], {name: tf.identity(value) for name, value in outputs.items()}
+
+
+def warn_of_noise_in_evaluation(source: str) -> None:
+    log.warning(
+        "%s draws random numbers outside training, so results depend on the batch size. "
+        "current_tower().noise does not.",
+        source,
+    )
 
 
 def refuse_stray_variables() -> None:

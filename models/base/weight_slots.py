@@ -116,8 +116,17 @@ def _given(weights: Weights, make: Callable[[str], tf.Tensor]) -> Iterator[set[s
         tensors[GLOBAL_STEP] = make(GLOBAL_STEP)
         tfv1.add_to_collection(tfv1.GraphKeys.GLOBAL_STEP, tensors[GLOBAL_STEP])
     scope = tfv1.VariableScope(False, custom_getter=getter)
-    with tfv1.variable_scope(scope, auxiliary_name_scope=False):
-        yield asked
+    try:
+        with tfv1.variable_scope(scope, auxiliary_name_scope=False):
+            yield asked
+    except AttributeError as error:
+        used = [name for name, tensor in tensors.items() if tensor is error.obj]
+        if not used:
+            raise
+        raise InputError(
+            f"Outside training, the variable {used[0]} is a plain tensor. Call its methods, such "
+            "as assign, only under `if self.training:`."
+        ) from error
     if problems:
         raise InputError(f"The weights do not fit the model. Check its config:{listing(problems)}")
 

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 
-from launcher.compat.keras_internals import all_layers, as_global_seed_generator
+from launcher.compat.keras_internals import all_layers, as_global_seed_generator, with_mask_of
+from launcher.compat.tensor_equality import comparing_elements
 from launcher.compat.tensorflow_internals import eager_value
 from launcher.core.arrays import derive_seed
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.graph_keys import FIRST_VALUES
 from launcher.core.variables import plain_name
+from launcher.models.base.predictor import warn_of_noise_in_evaluation
 from launcher.models.base.tower import AddedLoss, Assignments, Tower, current_tower
 
 if TYPE_CHECKING:
@@ -28,10 +30,15 @@ class _State:
     """A KerasModel in one tower. The dicts are by the names of `built.weights`."""
 
     built: "Built"
-    scope: str  # without the tower's prefix
+    variable_scope: tfv1.VariableScope
     variables: dict[str, tf.Variable]  # or, outside training, their values
     values: dict[str, tf.Tensor]  # as the calls so far have left them
     calls: int = 0
+
+    @property
+    def scope(self) -> str:
+        """The start of the variables' names, without the tower's prefix."""
+        return plain_name(self.variable_scope.name)
 
 
 class KerasModel:
@@ -52,7 +59,7 @@ class KerasModel:
     """
 
     def __init__(self, build: Callable[[], Any], name: str | None = None) -> None:
-        if not callable(build) or hasattr(build, "trainable_weights"):
+        if not callable(build) or hasattr(type(build), "trainable_weights"):
             raise InputError(
                 "KerasModel takes a function that makes the model, as in KerasModel(lambda: "
                 "keras.Sequential(...))."
@@ -74,55 +81,137 @@ class KerasModel:
         import keras
 
         tower = current_tower()
-        is_training = tower.training if training is None else training
-        state = tower.keras_states.get(self) or self._enter(tower, (args, kwargs))
-        built = state.built
-        given = [(built.weights[name], value) for name, value in state.values.items()]
-        given += zip(built.seed_states, _seeds(state, tower))
-        with (
-            as_global_seed_generator(built.seed_generator),
-            _frozen_layers(state, tower),
-            keras.StatelessScope(given, collect_losses=True, initialize_variables=False) as scope,
-        ):
-            before = {name: scope.get_current_value(w) for name, w in built.weights.items()}
-            outputs = built.model(*args, training=is_training, **kwargs)
-            after = {name: scope.get_current_value(w) for name, w in built.weights.items()}
-            losses = [*scope.losses, *(_penalties(state) if not state.calls else ())]
-        changed = {name: value for name, value in after.items() if value is not before[name]}
+        kwargs["training"] = tower.training if training is None else training
+        state = self._state_for(tower, args, kwargs)
+        outputs, losses, changed = _call(state, tower, args, kwargs)
         changed = _register_updates(changed, state, tower) if tower.training else {}
         tower.keras_states[self] = dataclasses.replace(
             state, values=state.values | changed, calls=state.calls + 1
         )
         if losses:
             total = tf.add_n([tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in losses])
-            names = [f"{state.scope}/{name}" for name in built.weights]
+            names = [f"{state.scope}/{name}" for name in state.variables]
             tower.added_losses.append(AddedLoss(total, names))
         return keras.tree.map_structure(lambda x: _as_float32(x, tower), outputs)
 
-    def _enter(self, tower: Tower, arguments: Any) -> _State:
-        """Make the model if need be, and its variables in this tower."""
-        from launcher.models.layers.keras_build import build_eagerly
+    def _state_for(self, tower: Tower, args: Any, kwargs: Any) -> _State:
+        """Make the model if need be, and in this tower the variables that the call may use."""
+        from launcher.models.layers.keras_build import build_eagerly, with_weights_for
 
         if (key := (tower.seed, tower.dtype)) not in self._built:
-            seed = derive_seed("keras", tower.seed, self._name or len(tower.keras_states))
-            self._built[key] = build_eagerly(self._build, self._name, seed, tower.dtype, arguments)
-        built, reuses = self._built[key], tfv1.get_variable_scope().reuse
-        with tfv1.variable_scope(built.name, auxiliary_name_scope=False) as scope:
-            name = plain_name(scope.name)
-            if not reuses and any(other.scope == name for other in tower.keras_states.values()):
-                raise InputError(
-                    f"Two KerasModels are called {name}. Name each, as in KerasModel(build, "
-                    'name="critic"), or call one twice to share its weights.'
-                )
-            trainable = set(map(id, built.model.trainable_weights))
-            variables = {
-                path: _variable(path, weight, id(weight) in trainable)
-                for path, weight in built.weights.items()
+            # Twins from one function must start apart, whatever other models the tower has.
+            twins = sum(other._label() == self._label() for other in tower.keras_states)
+            seed = derive_seed("keras", tower.seed, self._label(), twins)
+            self._built[key] = build_eagerly(self._build, self._name, seed, tower.dtype)
+        built = self._built[key] = with_weights_for(self._built[key], args, kwargs)
+        state = tower.keras_states.get(self) or _first_state(built, tower)
+        trainable = set(map(id, built.model.trainable_weights))
+        with tfv1.variable_scope(state.variable_scope, auxiliary_name_scope=False):
+            new = {
+                name: _variable(name, weight, id(weight) in trainable)
+                for name, weight in built.weights.items()
+                if name not in state.variables
             }
-        if tower.index == 0 and tower.count > 1:
-            _warn_if_synchronized(built)
-        values = {path: tf.convert_to_tensor(variable) for path, variable in variables.items()}
-        return _State(built, name, variables, values)
+        values = {name: tf.convert_to_tensor(variable) for name, variable in new.items()}
+        return dataclasses.replace(
+            state, built=built, variables=state.variables | new, values=state.values | values
+        )
+
+    def _label(self) -> object:
+        """Give what tells this model from the others before it is built."""
+        build = getattr(self._build, "func", self._build)
+        name = getattr(build, "__name__", "")
+        if self._name or name != "<lambda>":
+            return self._name or name
+        plain = [
+            value for value in build.__code__.co_consts if isinstance(value, str | int | float)
+        ]
+        return build.__code__.co_names, plain
+
+
+def _first_state(built: "Built", tower: Tower) -> _State:
+    reuses = tfv1.get_variable_scope().reuse
+    with tfv1.variable_scope(built.name, auxiliary_name_scope=False) as scope:
+        state = _State(built, scope, {}, {})
+    own = set(map(id, built.weights.values()))
+    for other in tower.keras_states.values():
+        if other.scope == state.scope and not reuses:
+            raise InputError(
+                f"Two KerasModels are called {state.scope}. Name each, as in KerasModel(build, "
+                'name="critic"), or call one twice to share its weights.'
+            )
+        if other.scope != state.scope and own & set(map(id, other.built.weights.values())):
+            raise InputError(
+                f"The KerasModels {other.scope} and {state.scope} share a layer, whose weights "
+                "would drift apart. Make that layer a KerasModel of its own, and call it twice."
+            )
+    if tower.index == 0 and tower.count > 1:
+        _warn_if_synchronized(built)
+    return state
+
+
+def _call(
+    state: _State, tower: Tower, args: Any, kwargs: Any
+) -> tuple[Any, list[tf.Tensor], dict[str, tf.Tensor]]:
+    """Call the Keras model on our values. Give its outputs, losses, and the values it changed."""
+    import keras
+
+    built, model = state.built, state.built.model
+    given = [(built.weights[name], value) for name, value in state.values.items()]
+    given += zip(built.seed_states, _seeds(state, tower))
+    given += [(found, tf.zeros(found.shape, found.dtype)) for found in model.metrics_variables]
+    with (
+        as_global_seed_generator(built.seed_generator),
+        _frozen_layers(state, tower),
+        keras.StatelessScope(given, collect_losses=True, initialize_variables=False) as scope,
+        _normalising_by_weights(model),
+        _refusing_other_state(state),
+        comparing_elements(),
+    ):
+        before = {id(variable): scope.get_current_value(variable) for variable, _ in given}
+        outputs = model(*args, **kwargs)
+        after = {id(variable): scope.get_current_value(variable) for variable, _ in given}
+        losses = [*scope.losses, *(() if state.calls else _penalties(state))]
+    changed = {key: value for key, value in after.items() if value is not before[key]}
+    if not tower.training and any(id(seeds) in changed for seeds in built.seed_states):
+        warn_of_noise_in_evaluation(f"The KerasModel {state.scope}")
+    weights = built.weights.items()
+    return outputs, losses, {name: changed[id(w)] for name, w in weights if id(w) in changed}
+
+
+@contextlib.contextmanager
+def _refusing_other_state(state: _State) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "capture an EagerTensor" not in str(error):
+            raise
+        raise InputError(
+            f"The KerasModel {state.scope} keeps state outside its weights, as a lookup layer, a "
+            "stateful RNN or a tf.Variable does. Use add_weight, and look tokens up in "
+            "Examples.load or with a tf.lookup.StaticHashTable in build_graph."
+        ) from error
+    if len(state.built.model.weights) > len(state.built.weights):
+        raise InputError(
+            f"The KerasModel {state.scope} creates weights in a call after it was built. Create "
+            "them in __init__ or build."
+        )
+
+
+@contextlib.contextmanager
+def _normalising_by_weights(model: Any) -> Iterator[None]:
+    """Make each Normalization read our values. It has cached those that it was adapted to."""
+    import keras
+
+    layers = [found for found in all_layers(model) if isinstance(found, keras.layers.Normalization)]
+    cached = [(layer, layer.mean, layer.variance) for layer in layers if layer.built]
+    try:
+        for layer, _, _ in cached:
+            layer.finalize_state()
+        yield
+    finally:
+        for layer, mean, variance in cached:
+            layer.mean, layer.variance = mean, variance
 
 
 def was_inside_a_keras_model(error: Exception) -> bool:
@@ -219,8 +308,9 @@ def _rounded(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 def _as_float32(value: Any, tower: Tower) -> Any:
-    is_reduced = tf.is_tensor(value) and value.dtype == tower.dtype != tf.float32
-    return tf.cast(value, tf.float32) if is_reduced else value
+    if not (tf.is_tensor(value) and value.dtype == tower.dtype != tf.float32):
+        return value
+    return with_mask_of(value, tf.cast(value, tf.float32))
 
 
 def _warn_if_synchronized(built: "Built") -> None:

@@ -1,5 +1,7 @@
 """`KerasModel`, against Keras itself."""
 
+import os
+
 import keras
 import numpy as np
 import onnxruntime
@@ -182,6 +184,72 @@ def test_a_keras_model_computes_in_the_configs_precision(capfd):
     assert "warning" not in capfd.readouterr().err
 
 
+class Lazy(keras.Model):
+    """Is built before its sublayers are. One of those is used only in training."""
+
+    def __init__(self):
+        super().__init__()
+        self.main, self.auxiliary = layers.Dense(2, name="main"), layers.Dense(2, name="auxiliary")
+        self.seen = keras.metrics.Mean()
+        self.build((None, 3))
+
+    def build(self, shape):
+        pass
+
+    def call(self, x, training=False):
+        self.seen.update_state(x)
+        return self.main(x) + (self.auxiliary(x) if training else 0)
+
+
+def with_network(network):
+    return type("Mine", (Linear,), {"network": staticmethod(network)})
+
+
+def test_weights_that_a_call_creates_are_trained_and_saved():
+    launcher.run(with_network(lambda x: KerasModel(Lazy)(x)), dir="run")
+    found = {
+        name.split("/")[1]: value
+        for name, value in variables("run").items()
+        if name.endswith("bias")
+    }
+    assert found.keys() == {"main", "auxiliary"}
+    assert all(bias.all() for bias in found.values())
+
+
+def test_evaluation_builds_the_same_model_and_normalises_by_the_checkpoint(monkeypatch):
+    def features():
+        directions = np.random.normal(size=(3, 2)).astype(np.float32)  # which are no weights
+        normalise = layers.Normalization()
+        normalise.adapt(X * float(os.environ["SCALE"]))
+        return keras.Sequential([normalise, layers.Lambda(lambda x: x @ directions)])
+
+    def network(x):
+        if current_tower().training:
+            x = KerasModel(lambda: layers.Identity())(x)
+        return KerasModel(features)(x) + 0 * KerasModel(dense)(x)
+
+    monkeypatch.setenv("SCALE", "1")
+    keys = [*ONE_STEP, "trainer.batch_size=64"]
+    (row,) = launcher.run(with_network(network), dir="run", set=keys)
+    monkeypatch.setenv("SCALE", "5")
+    logits = launcher.load("run")(X)["logits"]
+    assert np.mean((logits - Y) ** 2) == pytest.approx(row["loss"], rel=1e-5)
+
+
+def test_a_mask_passes_between_two_models_at_any_precision():
+    def network(x):
+        ones = keras.initializers.Constant([[100, 100], [1, 1]])
+        embed = KerasModel(
+            lambda: layers.Embedding(2, 2, embeddings_initializer=ones, mask_zero=True)
+        )
+        pooled = KerasModel(layers.GlobalAveragePooling1D)(embed(tf.constant([[1, 0]])))
+        current_tower().track(pooled=pooled[0, 0])
+        return pooled + 0 * x[:, :2]
+
+    (row,) = launcher.run(with_network(network), set=[*ONE_STEP, "trainer.precision=bfloat16"])
+    assert row["pooled"] == 1
+
+
 EAGER = eagerly(lambda: keras.Sequential([keras.Input((3,)), layers.Dense(2)]))
 
 
@@ -204,10 +272,34 @@ def dense():
             lambda x: KerasModel(lambda: layers.SpectralNormalization(layers.Dense(2)))(x),
             "assigns to its trainable weight",
         ),
+        (lambda x: sum(KerasModel(lambda: EAGER, name)(x) for name in "ab"), "share a layer"),
+        (
+            lambda x: KerasModel(lambda: layers.IntegerLookup(vocabulary=[1]))(
+                tf.cast(x, tf.int64)
+            ),
+            "keeps state outside its weights",
+        ),
         (lambda x: x @ tf.Variable(tf.ones([3, 2])), "tf.compat.v1.get_variable"),
     ],
 )
 def test_layers_whose_state_would_be_lost_are_refused_before_training(network, shown, tmp_path):
     with pytest.raises(launcher.InputError, match=shown):
-        launcher.run(type("Mine", (Linear,), {"network": staticmethod(network)}))
+        launcher.run(with_network(network))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_layers_operators_compare_values():
+    class Signs(layers.Layer):
+        def call(self, x):
+            signs = keras.ops.sign(x)
+            alike = keras.ops.cast(signs[:, :1] == signs, "float32")
+            return alike + 2 * keras.ops.cast(signs != 1, "float32")
+
+    class Comparing(Linear):
+        def network(self, x):
+            current_tower().report(signs=KerasModel(Signs)(x))
+            return super().network(x)
+
+    launcher.run(Comparing, dir="run", set=ONE_STEP)
+    expected = ((X[:, :1] > 0) == (X > 0)) + 2 * (X <= 0)
+    np.testing.assert_array_equal(launcher.load("run")(X)["signs"], expected)
