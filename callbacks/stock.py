@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import tensorflow.compat.v1 as tfv1
 import tensorpack
 from tensorpack.callbacks.inference_runner import InferenceRunnerBase
 
@@ -9,6 +10,7 @@ from launcher.callbacks.metrics.scalar_stats import ScalarStatsOfBatches, is_sca
 from launcher.callbacks.state import unwrapped
 from launcher.compat import stock_dataflows
 from launcher.compat.tensorpack_internals import dataflow_of, skip_before_train
+from launcher.core.variables import AVERAGE, plain_name
 
 
 def adapt(callbacks: Sequence[tensorpack.Callback], first_input: str, has_trained: bool) -> None:
@@ -27,10 +29,29 @@ def adapt(callbacks: Sequence[tensorpack.Callback], first_input: str, has_traine
             ]
             if (flow := dataflow_of(callback)) is not None:
                 stock_dataflows.make_passes_exact(flow)
-        elif has_trained and _changes_a_variable_by_function(callback):
-            skip_before_train(callback)  # the saved value has had the function applied already
+        elif isinstance(callback, tensorpack.HyperParamSetter):
+            _adapt_setter(callback, has_trained)
 
 
-def _changes_a_variable_by_function(callback: tensorpack.Callback) -> bool:
-    is_function = isinstance(callback, tensorpack.HyperParamSetterWithFunc)
-    return is_function and isinstance(callback.param, tensorpack.GraphVarParam)
+class _EveryCopy(tensorpack.GraphVarParam):
+    """A variable that is set on every tower, and in its moving average too."""
+
+    def setup_graph(self) -> None:
+        super().setup_graph()
+        variables = tfv1.global_variables() + tfv1.local_variables()
+        names = (plain_name(found.name).removeprefix(AVERAGE) for found in variables)
+        self._copies = [v for v, name in zip(variables, names) if name == self.readable_name]
+
+    def set_value(self, value: float) -> None:
+        super().set_value(value)
+        for copy in self._copies:
+            if copy is not self.var:
+                copy.load(value)
+
+
+def _adapt_setter(setter: tensorpack.HyperParamSetter, has_trained: bool) -> None:
+    if type(setter.param) is not tensorpack.GraphVarParam:
+        return
+    setter.param = _EveryCopy(setter.param.name, setter.param.shape)
+    if has_trained and isinstance(setter, tensorpack.HyperParamSetterWithFunc):
+        skip_before_train(setter)  # the saved value has had the function applied already

@@ -40,7 +40,7 @@ def check_graph(ends: Iterable[tf.Operation]) -> None:
     if not determinism_is_on():
         return
     found: dict[str, str] = {}  # the first place of each problem
-    for op in sorted(_needed(ends), key=lambda op: op.name):
+    for op in sorted(needed_ops(ends), key=lambda op: op.name):
         if "GPU" not in op.device:
             continue
         for node in (op.node_def, *function_nodes(op)):
@@ -94,7 +94,8 @@ def _problem(node: tfv1.NodeDef) -> str | None:
     return None
 
 
-def _needed(ends: Iterable[tf.Operation]) -> set[tf.Operation]:
+def needed_ops(ends: Iterable[tf.Operation]) -> set[tf.Operation]:
+    """Give `ends`, and all the ops that they wait for."""
     seen, waiting = set(), list(ends)
     while waiting:
         if (op := waiting.pop()) not in seen:

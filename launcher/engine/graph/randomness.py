@@ -9,6 +9,7 @@ from launcher.compat.tensorflow_internals import is_random, nodes_in_functions, 
 from launcher.core.arrays import derive_seed
 from launcher.core.console import log
 from launcher.core.variables import plain_name
+from launcher.distributed.determinism import needed_ops
 from launcher.models.base.tower import Tower
 
 _STATELESS = {
@@ -23,9 +24,9 @@ _INEXACT = (
 )
 
 
-def key_by_step(results: Sequence[tf.Tensor], tower: Tower) -> None:
+def key_by_step(results: Sequence[tf.Tensor | tf.Operation], tower: Tower) -> None:
     """Replace the stateful random ops behind `results`. Their hidden state is in no checkpoint."""
-    _key(_random_ops(tensor.op for tensor in results), tower)
+    _key(_random_ops(getattr(result, "op", result) for result in results), tower)
 
 
 @contextlib.contextmanager
@@ -70,9 +71,4 @@ def _replace(op: tf.Operation, seed: tf.Tensor) -> None:
 
 
 def _random_ops(ends: Iterable[tf.Operation]) -> list[tf.Operation]:
-    seen, waiting = set(), list(ends)
-    while waiting:
-        if (op := waiting.pop()) not in seen:
-            seen.add(op)
-            waiting += [tensor.op for tensor in op.inputs]
-    return sorted((op for op in seen if is_random(op.type)), key=lambda op: op.name)
+    return sorted((op for op in needed_ops(ends) if is_random(op.type)), key=lambda op: op.name)

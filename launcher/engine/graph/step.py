@@ -12,6 +12,7 @@ from tensorpack.tfutils.tower import get_current_tower_context
 
 from launcher.compat import single_images
 from launcher.compat.summaries import collected_summaries
+from launcher.compat.tensor_equality import naming_comparisons
 from launcher.core.variables import HYPERPARAMETER, matches, plain_name
 from launcher.distributed import determinism
 from launcher.distributed.collectives import ALL_TOWERS, Group
@@ -22,6 +23,7 @@ from launcher.engine.graph.inputs import TowerInput
 from launcher.engine.graph.objectives import Optimizers, Trained
 from launcher.engine.graph.optimizer import MovingAverages, state_variable
 from launcher.engine.graph.own_optimizer import model_variables
+from launcher.engine.graph.replicas import copies_of_written
 from launcher.engine.graph.stray_variables import refusing_stray_variables
 from launcher.engine.plan import ResolvedPhase
 from launcher.models.base.experiment import Experiment, has_own_optimizer
@@ -49,6 +51,7 @@ class TowerGraph:
     device: str
     trained: list[Trained]
     metric_names: list[str]
+    stock_updates: list[tf.Operation]  # its UPDATE_OPS
     # The gradients of `trained`, the statistics of the tower's updates, and the metrics and vote.
     tensors_to_reduce: list[tf.Tensor]
 
@@ -100,7 +103,10 @@ class Step:
         warn_of_idle_options(self._settings, towers[0].tower.count)
         if rate is not None and not rate.consumers():
             drop_idle_rate(model, phase)
-        stock_updates = tfv1.get_collection(tfv1.GraphKeys.UPDATE_OPS)
+        # Only the first tower's run, as for tensorpack's BatchNorm. Several would race, or leave
+        # the copies of a variable different.
+        others = {op for built in towers[1:] for op in built.stock_updates}
+        stock_updates = [op for op in _stock_updates() if op not in others]
         self._stock_updates = [op for op in stock_updates if not self._is_frozen(op)]
         self.has_stock_updates = bool(self._stock_updates)
         variables = model_variables()
@@ -119,6 +125,9 @@ class Step:
             updates = [self._update(copy, towers[copy], sums[copy]) for copy in range(len(sums))]
         with tf.control_dependencies(updates), tf.device(placement.cpu):
             resets += self._copy_own_updates(towers[: len(sums)])
+            if len(sums) > 1:
+                ends = [towers[0].tensors_to_reduce[-1].op, *self._stock_updates]
+                resets += copies_of_written(determinism.needed_ops(ends))
             counted = self.global_step.assign(self.step + 1)
             self.train_op = tf.group(counted, resets, source.with_each_micro_step, name="train_op")
         with tf.device(placement.cpu):
@@ -143,18 +152,20 @@ class Step:
     def _build_tower(self) -> TowerGraph:
         index = get_current_tower_context().index
         tower = self._make_tower(index)
+        earlier_updates = set(_stock_updates())
         objectives = self._build_objectives(tower)
+        updates = [op for op in _stock_updates() if op not in earlier_updates]
         metrics = named_losses(objectives)
         names, values = [*metrics, *tower.tracked], [*metrics.values(), *tower.tracked.values()]
         values = [tf.cast(value, tf.float32) for value in values]
         statistics = [statistic for update in tower.updates for statistic in update.statistics]
-        randomness.key_by_step([*values, *statistics], tower)
+        randomness.key_by_step([*values, *statistics, *updates], tower)
         with randomness.keying_new_ops(tower):
             trained, gradients = self._optimizers.gradients(objectives, tower)
         metrics_and_vote = tf.concat([tf.stack(values) / tower.num_microbatches, self.vote], 0)
         device = self._placement.tower_devices[index]
         return TowerGraph(
-            tower, device, trained, names, [*gradients, *statistics, metrics_and_vote]
+            tower, device, trained, names, updates, [*gradients, *statistics, metrics_and_vote]
         )
 
     def _build_objectives(self, tower: Tower) -> list[Objective]:
@@ -163,7 +174,11 @@ class Step:
         if self._settings.xla:
             compiled = tf.xla.experimental.jit_scope(determinism.compiles)
         with tower.active(), self._placement.variable_scope(), compiled:
-            with refusing_stray_variables(type(model).__name__, tower), collected_summaries():
+            with (
+                refusing_stray_variables(type(model).__name__, tower),
+                collected_summaries(),
+                naming_comparisons() if tower.index == 0 else contextlib.nullcontext(),
+            ):
                 result = self._get_cost(*inputs)
             return with_teacher_loss(model, objectives_of(result, model, tower), inputs)
 
@@ -190,10 +205,9 @@ class Step:
             hyperparameters=self._hyperparameters,
         )
 
-    def _is_frozen(self, update: Any) -> bool:
+    def _is_frozen(self, update: tf.Operation) -> bool:
         """Tell whether one of a stock BatchNorm's UPDATE_OPS would change a frozen variable."""
-        inputs = getattr(update, "op", update).inputs
-        names = (plain_name(tensor.name) for tensor in inputs if tensor.dtype == tf.resource)
+        names = (plain_name(tensor.name) for tensor in update.inputs if tensor.dtype == tf.resource)
         return any(matches(name, self._phase.freeze) for name in names)
 
     def _accumulate(self, towers: list[TowerGraph]) -> list[tf.Operation]:
@@ -242,6 +256,10 @@ class Step:
             for copy, original in zip(own, originals)
             if self._optimizers.is_own(objective)
         ]
+
+
+def _stock_updates() -> list[tf.Operation]:
+    return [getattr(found, "op", found) for found in tfv1.get_collection(tfv1.GraphKeys.UPDATE_OPS)]
 
 
 def _apply_updates(updates: Sequence[Update], statistics: Iterator[tf.Tensor]) -> tf.Operation:

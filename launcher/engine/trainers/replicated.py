@@ -1,12 +1,13 @@
 """The trainer that keeps a copy of the variables on every device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 import tensorpack
 from tensorpack.graph_builder.training import DataParallelBuilder, SyncMultiGPUReplicatedBuilder
 
 from launcher.distributed.collectives import all_reduce
+from launcher.engine.graph.replicas import copies_of_written
 from launcher.engine.graph.step import TowerGraph
 from launcher.engine.trainers.base import ResumableTrainer
 
@@ -15,6 +16,19 @@ class ReplicatedTrainer(ResumableTrainer, tensorpack.SyncMultiGPUTrainerReplicat
     """Gives each tower its own variables and optimiser, and all the same all-reduced gradient."""
 
     _copy_to_replicas: tf.Operation | None = None
+    _copy_after_callbacks: Sequence[tf.Operation] = ()
+
+    def setup_callbacks(self, callbacks: list, monitors: list) -> None:
+        """Also find the variables that the callbacks' ops assign to, in the saved copy alone."""
+        graph = tf.compat.v1.get_default_graph()
+        before = graph.version
+        super().setup_callbacks(callbacks, monitors)
+        self._copy_after_callbacks = copies_of_written(graph.get_operations()[before:])
+
+    def run_step(self) -> None:
+        if self._copy_after_callbacks:
+            self.sess.run(self._copy_after_callbacks)
+        super().run_step()
 
     def variable_devices(self) -> list[str]:
         return self.tower_devices

@@ -12,8 +12,8 @@ from tensorpack.tfutils import get_global_step_var
 
 import launcher
 from launcher import Experiment, current_tower
-from tests.support import logged_steps, stats, stream_order
-from tests.toys import Known, Rows, X, Y
+from tests.support import logged_steps, stats, stream_order, variables
+from tests.toys import TRAINERS, Known, Rows, X, Y
 
 
 class Scaled(tensorpack.ModelDesc):
@@ -163,3 +163,74 @@ def test_a_mistake_in_the_evaluation_graph_is_found_before_the_first_step(tmp_pa
     with pytest.raises(launcher.InputError, match="Mine has no output accuracy"):
         launcher.run(Mine)
     assert not list(tmp_path.iterdir())
+
+
+class Assigning(Known):
+    """Tracks three variables: one that an update op, one a setter, and one a callback changes."""
+
+    def build_graph(self, x, y):
+        count, beta, level, noise = (
+            tfv1.get_variable(name, initializer=1.0, trainable=False)
+            for name in ("count", "beta", "level", "noise")
+        )
+        seen = {"count": count + 0, "beta": beta + 0, "level": level + 0}
+        current_tower().track(**seen)
+        current_tower().report(**seen)
+        loss = super().build_graph(x, y)
+        if self.training:
+            with tf.control_dependencies(list(seen.values())):
+                for update in (count.assign_add(1), noise.assign_add(tf.random.normal([]))):
+                    tfv1.add_to_collection(tfv1.GraphKeys.UPDATE_OPS, update)
+        return loss
+
+    def metrics(self):
+        return [launcher.Mean("loss", "beta")]
+
+    def callbacks(self):
+        def double():
+            (level,) = tfv1.global_variables("level")
+            return level.assign(2 * level).op
+
+        setter = tensorpack.ScheduledHyperParamSetter("beta", [(1, 0)])
+        return [setter, tensorpack.RunOp(double, run_before=False)]
+
+
+def test_what_a_users_own_ops_assign_reaches_every_tower_and_resumes(resumes_exactly):
+    resumes_exactly(Assigning, 2, set=["trainer.cpu_towers=2", "trainer.moving_average_decay=0.9"])
+    assert stats("run", "count") == [2.5, 6.5]
+    assert stats("run", "beta") == stats("run", "validation_beta") == [1, 0]
+    assert stats("run", "level") == [1, 2]
+
+
+def test_on_shared_variables_only_the_first_towers_update_ops_run():
+    launcher.run(Assigning, dir="run", set=TRAINERS["parameter-server"])
+    assert variables("run")["count"] == 1 + 8
+
+
+def test_noise_and_assignments_in_evaluation_are_named_before_training(capfd):
+    class Noisy(Known):
+        def build_graph(self, x, y):
+            return super().build_graph(x + tf.random.normal([3], name="jitter"), y)
+
+    class Unguarded(Known):
+        def build_graph(self, x, y):
+            tfv1.get_variable("seen", initializer=0.0, trainable=False).assign_add(1)
+            return super().build_graph(x, y)
+
+    launcher.run(Noisy)
+    assert capfd.readouterr().err.startswith("warning: jitter/RandomStandardNormal draws random")
+    with pytest.raises(launcher.InputError, match="seen is a plain tensor"):
+        launcher.run(Unguarded)
+
+
+def test_an_operator_that_compares_tensors_as_objects_is_named(capfd):
+    class Comparing(Known):
+        def build_graph(self, x, y):
+            assert x not in [y]
+            current_tower().report(is_zero=tf.cast(x == 0, tf.float32) * x)
+            return super().build_graph(x, y)
+
+    launcher.run(Comparing, set=["trainer.cpu_towers=2"])
+    line = Comparing.build_graph.__code__.co_firstlineno + 2
+    (warning,) = (text for text in capfd.readouterr().err.splitlines() if "tf.equal" in text)
+    assert f"{__file__}, line {line}: " in warning
