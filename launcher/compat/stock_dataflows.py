@@ -21,11 +21,13 @@ def length(flow: Any) -> int | None:
 def make_passes_exact(flow: Any) -> None:
     """Make each pass of a DataFlow that has not been started hold each datapoint once.
 
-    A parallel map mixes one pass with the next and never ends, unless it is strict. Each worker of
-    a runner goes through all of the data, so only one is kept.
+    A parallel map mixes one pass with the next and never ends, unless it is strict. So do a runner,
+    each of whose workers goes through all of the data, and a local shuffle. Those are left out.
     """
     from tensorpack import dataflow
 
+    runners = (dataflow.MultiProcessRunner, dataflow.MultiProcessRunnerZMQ)
+    mixing = (*runners, dataflow.LocallyShuffleData)
     for part in _parts(flow):
         name = type(part).__name__
         is_endless = isinstance(part, dataflow.RepeatedData) and part.num == -1
@@ -39,12 +41,10 @@ def make_passes_exact(flow: Any) -> None:
         if isinstance(part, dataflow.MultiThreadMapData | dataflow.MultiProcessMapData):
             part._fill_buffer = lambda: None
             part.get_data_strict = part.get_data_non_strict = functools.partial(_mapped_pass, part)
-        elif isinstance(part, dataflow.MultiProcessRunner):
-            part.num_proc, part.procs = 1, part.procs[:1]
-        elif isinstance(part, dataflow.MultiProcessRunnerZMQ):
-            part.num_proc = 1
         elif isinstance(part, dataflow.MultiThreadRunner):
-            part.threads = part.threads[:1]
+            part.ds, part.__class__ = part.threads[0].df, dataflow.ProxyDataFlow
+        elif isinstance(part, mixing):
+            part.__class__ = dataflow.ProxyDataFlow
         elif isinstance(part, dataflow.BatchData) and not part.remainder:
             _warn_of_left_over((length(part.ds) or 0) % part.batch_size)
 

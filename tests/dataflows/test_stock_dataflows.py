@@ -22,6 +22,14 @@ def numbers():
     return df.DataFromList([[float(number)] for number in range(COUNT)], shuffle=False)
 
 
+def with_negatives():
+    return df.ConcatData([numbers(), df.DataFromList([[-1.0]] * 5)])
+
+
+def drop_negatives(point):
+    return point if point[0] >= 0 else None
+
+
 def same(point):
     time.sleep(0.002 * (point[0] % 7 == 0))  # so that workers finish out of order
     return point
@@ -68,14 +76,14 @@ FLOWS = {
     "strict threads, batched": lambda: df.BatchData(
         df.MultiThreadMapData(numbers(), 3, same, buffer_size=20, strict=True), 10, remainder=True
     ),
-    "a map that filters": lambda: df.MultiThreadMapData(
-        df.ConcatData([numbers(), df.DataFromList([[-1.0]] * 5)]),
-        2,
-        lambda point: point if point[0] >= 0 else None,
-    ),
+    "a map that filters": lambda: df.MultiThreadMapData(with_negatives(), 2, drop_negatives),
     "mapping processes": lambda: df.MultiProcessMapData(numbers(), 2, same, buffer_size=20),
     "a runner": lambda: df.MultiProcessRunner(df.MapData(numbers(), same), 8, 3),
     "a ZMQ runner": lambda: df.MultiProcessRunnerZMQ(df.MapData(numbers(), same), 3),
+    "a runner over a filter": lambda: df.MultiProcessRunnerZMQ(
+        df.MapData(with_negatives(), drop_negatives), 1
+    ),
+    "a local shuffle": lambda: df.LocallyShuffleData(numbers(), 20),
     "a thread runner": lambda: df.MultiThreadRunner(lambda: df.MapData(numbers(), same), 8, 3),
     "endless, with a length": Endless,
 }
@@ -110,7 +118,9 @@ class Forking(Counting):
     def dataflow(self, training):
         multiprocessing.set_start_method("fork", force=True)  # as outside the tests' fork server
         slow = df.MapData(numbers(), lambda point: time.sleep(0.001) or point)
-        return df.MultiProcessRunner(slow, 1, 2) if training else df.MultiProcessRunnerZMQ(slow, 2)
+        if training:
+            return df.MultiProcessRunner(slow, 1, 2)
+        return df.MultiProcessRunnerZMQ(df.MultiProcessMapData(slow, 2, same), 2)
 
 
 def test_a_command_with_workers_ends_with_0_and_prints_only_its_result(spawn):
@@ -126,7 +136,7 @@ def test_workers_feed_a_run_until_it_has_saved_and_never_outlive_it(number, spaw
     process = spawn("run", f"{__file__}:Forking", "--dir", "run", *keys)
     process.wait_until(Path("run/stats.json").exists)
     workers = psutil.Process(process.pid).children()
-    assert len(workers) == 3
+    assert len(workers) == 4
     if number == signal.SIGTERM:  # as from Slurm, which signals every process of the job
         for worker in workers:
             worker.terminate()
