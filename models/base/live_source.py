@@ -1,5 +1,6 @@
 """Describing a class that no file defines, such as a notebook's, from its objects in memory."""
 
+import argparse
 import ast
 import contextlib
 import dis
@@ -65,7 +66,8 @@ class _Reader:
             return [value.func, value.args, value.keywords]
         if isinstance(value, property):
             return [value.fget]
-        if isinstance(value, types.SimpleNamespace) or hasattr(value, "__dataclass_fields__"):
+        is_own = type(value).__module__ in self._modules and not callable(value)
+        if is_own or isinstance(value, types.SimpleNamespace | argparse.Namespace):
             return [type(value), getattr(value, "__dict__", None)]
         # A static method, a tf.function or a cache; a cached property; a KerasModel.
         wrapped = [inspect.getattr_static(value, name, None) for name in ("func", "_build")]

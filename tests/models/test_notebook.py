@@ -81,9 +81,12 @@ def test_a_notebook_trains_loads_notices_an_edit_and_stays_eager(cell, cli):
 
 PROMPT = """
 from tests.toys import Linear
-WIDTHS = {"gain": [2.0]}
+class Options:
+    def __init__(self, gain):
+        self.gain = gain
+OPTIONS = Options({"first": [2.0]})
 def scaled(x, power=1):
-    return WIDTHS["gain"][0] * x**power
+    return OPTIONS.gain["first"][0] * x**power
 class Mine(Linear):
     shift = 1
     def network(self, x):
