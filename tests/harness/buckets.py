@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import logging
+import socket
 import threading
 import urllib.parse
 import uuid
@@ -43,21 +44,22 @@ class Fault(NamedTuple):
 
 
 class Server:
-    """Answers in threads of this process, while it is `running`.
+    """Answers in threads of this process, while it is `running`. All servers share their buckets.
 
     Attributes:
         requests: All that have come.
         interfere: Sees each request first, and may wait, change it, or give a `Fault`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, listener: socket.socket | None = None) -> None:
         from moto.server import create_backend_app
         from werkzeug.serving import make_server
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self._moto, self._lock = create_backend_app("s3"), threading.Lock()
-        self._server = make_server("127.0.0.1", 0, self._answer, threaded=True)
-        self.environment = environment(self._server.server_port)
+        descriptor = listener.fileno() if listener else None
+        self._server = make_server("127.0.0.1", 0, self._answer, threaded=True, fd=descriptor)
+        self.environment = environment(self._server.port)
         self.requests: list[Request] = []
         self.interfere: Callable[[Request], Fault | None] = lambda _: None
 

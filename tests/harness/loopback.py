@@ -13,6 +13,7 @@ import signal
 import socket
 import struct
 from collections.abc import Callable, Iterator
+from multiprocessing import reduction
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,22 @@ def private_network() -> Iterator[Callable[[], None]]:
     finally:
         holder.kill()
         holder.join()
+
+
+def listener_in(enter: Callable[[], None]) -> socket.socket:
+    """Give a socket that listens in a private network, for a server in this process."""
+    ours, theirs = CONTEXT.Pipe()
+    process = CONTEXT.Process(target=_send_listener, args=(enter, theirs), daemon=True)
+    process.start()
+    listener = socket.socket(fileno=reduction.recv_handle(ours))
+    process.join()
+    return listener
+
+
+def _send_listener(enter: Callable[[], None], pipe: Any) -> None:
+    enter()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        reduction.send_handle(pipe, listener.fileno(), None)
 
 
 def tf_config(rank: int, count: int) -> dict[str, str]:

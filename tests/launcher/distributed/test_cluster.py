@@ -12,8 +12,9 @@ import pytest
 
 from launcher.distributed.cluster import slurm_addresses
 from launcher.distributed.membership import membership
+from tests.harness.buckets import Server
 from tests.harness.compare_runs import differences
-from tests.harness.loopback import private_network, tf_config
+from tests.harness.loopback import listener_in, private_network, tf_config
 from tests.harness.pretend_gpus import driver_with, pretend
 from tests.support import (
     assert_close,
@@ -29,30 +30,36 @@ from tests.toys import X
 
 
 @pytest.fixture
-def cluster(spawn):
+def enter():
+    """Takes a forked process into a private network."""
+    with contextlib.ExitStack() as stack:
+        try:
+            function = stack.enter_context(private_network())
+        except OSError as error:
+            pytest.skip(f"no private network for the cluster: {error}")
+        yield function
+
+
+@pytest.fixture
+def cluster(spawn, enter):
     """Starts a command on each of `count` hosts.
 
     Each but the chief is given a --dir that it must not touch.
     """
-    with contextlib.ExitStack() as stack:
-        try:
-            enter = stack.enter_context(private_network())
-        except OSError as error:
-            pytest.skip(f"no private network for the cluster: {error}")
 
-        def start(count, *arguments, ranks=None, extra=(), gpus=0):
-            driver = driver_with(gpus) if gpus else {}
-            return [
-                spawn(
-                    *arguments,
-                    *(["--dir", "untouched", *extra] if rank else []),
-                    env=tf_config(rank, count) | driver,
-                    first=functools.partial(pretend, gpus, after=enter) if gpus else enter,
-                )
-                for rank in (range(count) if ranks is None else ranks)
-            ]
+    def start(count, *arguments, ranks=None, extra=(), gpus=0):
+        driver = driver_with(gpus) if gpus else {}
+        return [
+            spawn(
+                *arguments,
+                *(["--dir", "untouched", *extra] if rank else []),
+                env=tf_config(rank, count) | driver,
+                first=functools.partial(pretend, gpus, after=enter) if gpus else enter,
+            )
+            for rank in (range(count) if ranks is None else ranks)
+        ]
 
-        yield start
+    yield start
     assert not Path("untouched").exists()
 
 
@@ -140,6 +147,35 @@ def test_after_any_kill_of_any_host_the_run_ends_bit_identical(cluster, cli):
     assert_end(cluster(2, *toy("Normalised", *recipe)), 0, 0)
     assert differences(Path("run"), Path("undisturbed")) == []
     assert "resuming at step 750" in cli(*toy("Normalised", *recipe, "trainer.max_epochs=6")).err
+
+
+def test_hosts_resume_from_a_bucket_to_which_the_chief_alone_writes(cluster, enter, spawn, bucket):
+    recipe = ("trainer.steps_per_epoch=150", "trainer.cluster_timeout_seconds=8")
+    with listener_in(enter) as listener, Server(listener).running() as server:
+
+        def start():
+            command = toy("Normalised", *recipe, "trainer.max_epochs=4", dir=bucket.url())
+            return [
+                spawn(
+                    *command,
+                    env=tf_config(rank, 2) | server.environment | {"AWS_ACCESS_KEY_ID": f"h{rank}"},
+                    first=enter,
+                )
+                for rank in range(2)
+            ]
+
+        hosts = start()
+        hosts[0].wait_until(lambda: "epoch 2/" in hosts[0].output)
+        hosts[0].wait_until(lambda: "stats.json" in bucket.files())
+        os.kill(hosts[0].pid, signal.SIGKILL)
+        assert_end(hosts, -9, 1)
+        hosts = start()
+        assert_end(hosts, 0, 0)
+    assert "resuming at step" in hosts[0].output
+    writes = [request for request in server.requests if request.method not in ("GET", "HEAD")]
+    assert {"Credential=h0/" in r.environ["HTTP_AUTHORIZATION"] for r in writes} == {True}
+    assert_end(cluster(2, *toy("Normalised", *recipe, "trainer.max_epochs=4")), 0, 0)
+    assert differences(bucket.as_folder("copy"), Path("run")) == []
 
 
 def test_a_hosts_threads_do_not_grow_with_its_steps(cluster):
