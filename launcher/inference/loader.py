@@ -136,7 +136,8 @@ class DataLoader:
         else:
             own = range(len(self._source) * rank // hosts, len(self._source) * (rank + 1) // hosts)
             batches = in_order(self._source, own, size, self._workers)
-        batches = tf32.unlike_training(batches)
+        if model.devices.gpus:
+            batches = tf32.unlike_training(batches)
         predictor = self.predictor(weights, names)
         with tf32.switched(False), contextlib.closing(predictor):
             predictor.load(weights)

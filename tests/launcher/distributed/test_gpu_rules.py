@@ -204,6 +204,13 @@ def test_evaluation_avoids_the_shapes_of_later_phases_too(on_a_gpu):
     assert {size for training, size, _ in switches() if not training} == {4, 5}
 
 
+def test_a_gpu_run_in_the_same_process_leaves_a_cpus_evaluation_batches_whole():
+    with built_trainer("mine.py:Switches", Request(), Devices(gpus=(0,)), fake=False):
+        pass
+    launcher.run("mine.py:Switches")
+    assert {size for training, size, _ in switches() if not training} == {8, 5}
+
+
 def test_the_key_turns_tf32_off(on_a_gpu):
     on_a_gpu("run", "mine.py:Switches", *sets("trainer.tf32=false"))
     assert {on for _, _, on in switches()} == {False}
