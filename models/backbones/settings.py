@@ -10,7 +10,7 @@ from launcher.config.schema import ModelSettings
 from launcher.config.settings import Positive
 from launcher.models.layers.linear import Padding, to_float
 
-Depth = Literal[18, 34, 50, 101, 152, 20, 32, 56, 110]
+Depth = Literal[18, 34, 50, 101, 152, 8, 20, 32, 56, 110]
 
 # The number of blocks in each group of a ResNet, by its depth.
 BLOCKS = {
@@ -19,14 +19,14 @@ BLOCKS = {
     50: (3, 4, 6, 3),
     101: (3, 4, 23, 3),
     152: (3, 8, 36, 3),
-    **{6 * n + 2: (n, n, n) for n in (3, 5, 9, 18)},  # for small images
+    **{6 * n + 2: (n, n, n) for n in (1, 3, 5, 9, 18)},  # for small images
 }
 BOTTLENECK_DEPTHS = (50, 101, 152)
 
 
 class BackboneSettings(ModelSettings):
     depth: Depth = 20
-    """18, 34, 50, 101 or 152; or, for small images, 20, 32, 56 or 110."""
+    """18, 34, 50, 101 or 152; or, for small images, 8, 20, 32, 56 or 110."""
     mode: Literal["resnet", "preact", "se", "resnext"] = "resnet"
     """resnet, preact, se, or resnext (32x4d, from depth 50)."""
     initializer: Literal["he", "xavier", "truncated-normal"] = "he"

@@ -27,7 +27,7 @@ class EncoderDecoderSettings(BackboneSettings):
     encoder: Literal["unet", "resnet"] = "unet"
     """unet, or resnet, which depth, mode, padding and --load describe."""
     depth: Depth = 18
-    """The ResNet encoder's depth: 18, 34, 50, 101 or 152; for small images, 20, 32, 56 or 110."""
+    """The ResNet's depth: 18, 34, 50, 101 or 152; for small images, 8, 20, 32, 56 or 110."""
     num_hiddens: Count = 16
     """Channels of the U-Net's finest level, and of the decoder's. They double with each level."""
     num_layers: Annotated[int, Field(ge=2, le=8)] = 4

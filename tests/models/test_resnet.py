@@ -44,6 +44,12 @@ def test_parameter_counts_equal_the_published_ones(depth, mode, count):
     assert sum(np.prod(shape) for shape in shapes(depth=depth, mode=mode)[0].values()) == count
 
 
+def test_the_depth_of_a_small_resnet_counts_its_3x3_convolutions_and_its_head():
+    for depth in (8, 20):
+        filters = [shape for shape in shapes(depth=depth)[0].values() if list(shape[:2]) == [3, 3]]
+        assert len(filters) + 1 == depth
+
+
 def zoo_weights():
     """A ResNet-18 of 6 classes, named as in the zoo without asking the launcher."""
     rng, weights = np.random.default_rng(0), {}
