@@ -34,8 +34,10 @@ for name in ("TF_CONFIG", "LAUNCHER_WEBHOOK_URL", "SLURM_STEP_NUM_TASKS"):
 os.environ.update(buckets.environment(port=1))
 
 
-def pytest_collection_finish():
-    # The launcher collects garbage after each evaluation, and need not look at pytest's objects.
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """The launcher collects garbage in each run, and need not look at earlier tests' objects."""
+    gc.collect()
     gc.freeze()
 
 

@@ -44,7 +44,7 @@ _TINY = {
         "trainer": {"images_per_item": 2},
     },
     "resnet": {
-        "model": {"image_shape": [8, 8], "mixup": 0.4, "label_smoothing": 0.1},
+        "model": {"depth": 8, "image_shape": [8, 8], "mixup": 0.4, "label_smoothing": 0.1},
         "dataset": {"colour_jitter": 0.2},
     },
     "segmentation": {"model": _SMALL_NET | {"auxiliary_weight": 0.3}, "dataset": {"rotation": 20}},
