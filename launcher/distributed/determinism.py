@@ -6,7 +6,12 @@ from collections.abc import Iterable, Iterator
 import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 
-from launcher.compat.tensorflow_internals import determinism_is_on, error_reason, function_nodes
+from launcher.compat.tensorflow_internals import (
+    determinism_is_on,
+    error_reason,
+    function_nodes,
+    is_random,
+)
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 
@@ -102,3 +107,8 @@ def needed_ops(ends: Iterable[tf.Operation]) -> set[tf.Operation]:
             seen.add(op)
             waiting += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
     return seen
+
+
+def random_ops(ends: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """Give the stateful random ops that `ends` wait for, in the order of their names."""
+    return sorted((op for op in needed_ops(ends) if is_random(op.type)), key=lambda op: op.name)

@@ -9,7 +9,6 @@ import tensorflow.compat.v1 as tfv1
 from tensorpack.tfutils.tower import PredictTowerContext
 
 from launcher.compat import single_images
-from launcher.compat.tensorflow_internals import is_random
 from launcher.core.arrays import Array, Numbered, Weights
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
@@ -93,9 +92,8 @@ class Predictor:
                 keep_precomputed_filters()
         ends = [tensor.op for tensor in self._towers[0][1].values()]
         determinism.check_graph(ends)
-        draws = [op for op in determinism.needed_ops(ends) if is_random(op.type)]
-        if draws and not self._tower.training:
-            warn_of_noise_in_evaluation(min(op.name for op in draws).partition("/")[2])
+        if not self._tower.training and (draws := determinism.random_ops(ends)):
+            warn_of_noise_in_evaluation(draws[0].name.partition("/")[2])
         self._graph = graph
 
     def load(self, weights: Weights) -> None:

@@ -1,7 +1,7 @@
 """Making ordinary random ops, such as dropout's, functions of the seed and the step."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
@@ -9,7 +9,7 @@ from launcher.compat.tensorflow_internals import is_random, nodes_in_functions, 
 from launcher.core.arrays import derive_seed
 from launcher.core.console import log
 from launcher.core.variables import plain_name
-from launcher.distributed.determinism import needed_ops
+from launcher.distributed.determinism import random_ops
 from launcher.models.base.tower import Tower
 
 _STATELESS = {
@@ -26,7 +26,7 @@ _INEXACT = (
 
 def key_by_step(results: Sequence[tf.Tensor | tf.Operation], tower: Tower) -> None:
     """Replace the stateful random ops behind `results`. Their hidden state is in no checkpoint."""
-    _key(_random_ops(getattr(result, "op", result) for result in results), tower)
+    _key(random_ops(getattr(result, "op", result) for result in results), tower)
 
 
 @contextlib.contextmanager
@@ -59,7 +59,7 @@ def key_by_name(variables: Sequence[tf.Variable], seed: int) -> None:
     """Replace the random ops in initialisers, whose seeds would depend on the graph's size."""
     for variable in variables:
         own_seed = derive_seed(seed, plain_name(variable.name))
-        for number, op in enumerate(_random_ops([variable.initializer])):
+        for number, op in enumerate(random_ops([variable.initializer])):
             if op.type in _STATELESS:
                 _replace(op, tf.constant([own_seed, number], tf.int64))
 
@@ -68,7 +68,3 @@ def _replace(op: tf.Operation, seed: tf.Tensor) -> None:
     (output,) = op.outputs
     extra = dict(zip(("minval", "maxval"), op.inputs[1:])) or {"dtype": output.dtype}
     replace_uses(output, _STATELESS[op.type](shape=op.inputs[0], seed=seed, **extra))
-
-
-def _random_ops(ends: Iterable[tf.Operation]) -> list[tf.Operation]:
-    return sorted((op for op in needed_ops(ends) if is_random(op.type)), key=lambda op: op.name)
