@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from launcher.checkpoint.bucket.client import Bucket
-from launcher.checkpoint.bucket.index import is_own_key, keys_of
+from launcher.checkpoint.bucket.index import Files, is_own_key, keys_of
 from launcher.checkpoint.bucket.lease import Lease, read_index
 from launcher.checkpoint.bucket.mirror import Mirror, is_bulky
 from launcher.checkpoint.bucket.reading import is_record, run_files
@@ -49,7 +49,7 @@ class BucketStore:
             if lock and (files or self._seen.version):
                 self._lease.acquire(self._seen)
                 files = run_files(self._bucket, self._lease.index)  # as its last holder left them
-                self._clear_up()
+                self._clear_up(files)
             self._files = files
             folder = held.enter_context(self._mirror.open(files))
             # A callback may read or append to a file of its own, which must then be no stub.
@@ -130,14 +130,14 @@ class BucketStore:
             if not self._lease.failure:
                 self._delete_dropped(before=time.monotonic())
 
-    def _clear_up(self) -> None:
+    def _clear_up(self, files: Files) -> None:
         """Drop what earlier holders have uploaded and never committed.
 
         The list is made before a write that proves the lease, so a process that was frozen and
         replaced cannot take its successor's uploads for those.
         """
         listed = set(filter(is_own_key, self._bucket.sizes(OBJECTS)))
-        if orphans := listed - keys_of(run_files(self._bucket, self._lease.index)):
+        if orphans := listed - keys_of(files):
             self._lease.write()
             self._dropped.append((time.monotonic(), orphans))
         named = keys_of(self._lease.index.files)
