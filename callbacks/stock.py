@@ -50,8 +50,9 @@ class _EveryCopy(tensorpack.GraphVarParam):
 
 
 def _adapt_setter(setter: tensorpack.HyperParamSetter, has_trained: bool) -> None:
-    if type(setter.param) is not tensorpack.GraphVarParam:
+    if not isinstance(setter.param, tensorpack.GraphVarParam):
         return
-    setter.param = _EveryCopy(setter.param.name, setter.param.shape)
+    if type(setter.param) is tensorpack.GraphVarParam:  # a subclass keeps its own methods
+        setter.param = _EveryCopy(setter.param.name, setter.param.shape)
     if has_trained and isinstance(setter, tensorpack.HyperParamSetterWithFunc):
         skip_before_train(setter)  # the saved value has had the function applied already

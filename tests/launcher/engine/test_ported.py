@@ -234,3 +234,15 @@ def test_an_operator_that_compares_tensors_as_objects_is_named(capfd):
     line = Comparing.build_graph.__code__.co_firstlineno + 2
     (warning,) = (text for text in capfd.readouterr().err.splitlines() if "tf.equal" in text)
     assert f"{__file__}, line {line}: " in warning
+
+
+def test_a_function_setter_on_an_own_kind_of_param_is_not_applied_again(resumes_exactly):
+    class OwnParam(tensorpack.GraphVarParam):
+        pass
+
+    class Halving(Assigning):
+        def callbacks(self):
+            return [tensorpack.HyperParamSetterWithFunc(OwnParam("beta"), lambda _, x: x / 2)]
+
+    resumes_exactly(Halving, 2)
+    assert stats("run", "beta") == [0.5, 0.25]  # tensorpack also applies it before training
