@@ -30,6 +30,7 @@ CONFIG = {
         "steps_per_epoch": 30,
         "max_epochs": 4,
         "checkpoint_every_steps": 4,
+        "num_threads": 2,
         "num_examples_to_generate": 2,
         "schedule": {"type": "step", "milestones": [2]},
     },
