@@ -1,41 +1,59 @@
-"""stats.json, TensorBoard's events and images/, which are committed with the weights."""
+"""The monitor that fills stats.json, TensorBoard's events and images/."""
 
 import re
-import tempfile
 import time
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 
 from launcher.callbacks.context import Monitor
-from launcher.core.errors import Failure
-from launcher.core.files import to_json
-from launcher.core.run_files import events_name
+from launcher.core.run_files import STEP_CURVE, picture_path
+
+
+class HistorySink(Protocol):
+    """The part of a `RunHistory` that the monitor writes to."""
+
+    rows: list[dict[str, Any]]
+
+    def add_values(self, step: int, values: dict[str, float]) -> None: ...
+
+    def add_row(self, row: dict[str, Any]) -> None: ...
+
+    def add_events(self, step: int, serialised: list[bytes]) -> None: ...
+
+    def position(self) -> dict[str, Any]: ...
 
 
 class History(Monitor):
-    """Gathers what callbacks log.
+    """Gathers what callbacks log, and hands it to `sink` after each step and each epoch.
 
-    As a monitor it runs after all of them, and then closes the epoch's row.
+    As a monitor it runs after all of them, and then closes the epoch's row. Pictures appear with
+    the next checkpoint.
     """
 
     state_name = "history"
 
-    def __init__(self) -> None:
-        self.rows: list[dict[str, Any]] = []
+    def __init__(self, sink: HistorySink) -> None:
+        self._sink, self.rows = sink, sink.rows
         self._row: dict[str, Any] = {}
         self._pictures: set[str] = set()  # their names, which tell them from a user's
         self._events: list[bytes] = []
         self._files: dict[str, bytes] = {}
 
     def get_state(self) -> Any:
-        return {"rows": self.rows, "open_row": self._row, "pictures": sorted(self._pictures)}
+        self._hand_over_events()
+        return self._sink.position() | {"open_row": self._row, "pictures": sorted(self._pictures)}
 
     def set_state(self, state: Any) -> None:
-        self.rows, self._row = list(state["rows"]), dict(state["open_row"])
-        self._pictures = set(state.get("pictures", ()))
+        self._row, self._pictures = dict(state["open_row"]), set(state.get("pictures", ()))
+
+    def add_step_values(self, values: dict[str, float]) -> None:
+        """Add the last step's point to each step curve. These stay out of stats.json."""
+        self._sink.add_values(self.global_step, values)
+        summary = tfv1.Summary()
+        for name, value in values.items():
+            summary.value.add(tag=STEP_CURVE + name, simple_value=value)
+        self.process_summary(summary)
 
     def process_scalar(self, name: str, value: float) -> None:
         self._row[name] = value if isinstance(value, int) else float(value)
@@ -48,36 +66,25 @@ class History(Monitor):
             if value.HasField("image"):
                 name = re.sub(r"[^\w.-]+", "-", value.tag)
                 self._pictures.add(name)
-                self._files[f"images/epoch-{self.epoch_num:04d}-{name}.png"] = (
-                    value.image.encoded_image_string
-                )
+                self._files[picture_path(self.epoch_num, name)] = value.image.encoded_image_string
 
     def process_event(self, event: tfv1.Event) -> None:
         self._events.append(event.SerializeToString())
 
-    def _trigger_epoch(self) -> None:
-        self.rows.append({"epoch_num": self.epoch_num, "global_step": self.global_step} | self._row)
-        self._row = {}
-        self._files["stats.json"] = to_json(self.rows)
-
     def take_files(self) -> dict[str, bytes]:
         files, self._files = self._files, {}
-        if self._events:
-            state = self.trainer.train_state
-            files[events_name(state.global_step, state.epochs)] = _event_file(self._events)
-            self._events = []
         return files
 
+    def _trigger_step(self) -> None:
+        self._hand_over_events()
 
-def _event_file(events: list[bytes]) -> bytes:
-    version = tfv1.Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
-    try:
-        with tempfile.NamedTemporaryFile() as file:  # TensorFlow writes records only to a path
-            with tf.io.TFRecordWriter(file.name) as writer:
-                for event in [version, *events]:
-                    writer.write(event)
-            return Path(file.name).read_bytes()
-    except (OSError, tf.errors.OpError) as error:
-        raise Failure(
-            f"Cannot write in {tempfile.gettempdir()} ({error}). Free some space, and start again."
-        ) from error
+    def _trigger_epoch(self) -> None:
+        position = {"epoch_num": self.epoch_num, "global_step": self.global_step}
+        self._sink.add_row(position | self._row)
+        self._row = {}
+        self._hand_over_events()
+
+    def _hand_over_events(self) -> None:
+        if self._events:
+            self._sink.add_events(self.global_step, self._events)
+            self._events = []

@@ -16,7 +16,15 @@ from launcher.checkpoint.stubs import fetched
 from launcher.core.console import log
 from launcher.core.errors import Failure
 from launcher.core.files import replacing
-from launcher.core.run_files import EVENTS, INDEX, MANIFEST, PICTURE, PICTURES, events_name
+from launcher.core.run_files import (
+    COMMIT_EVENTS,
+    EVENTS,
+    HISTORY,
+    INDEX,
+    MANIFEST,
+    PICTURE,
+    PICTURES,
+)
 
 ZIP, DAMAGED, SUPERSEDED = "images.zip", "damaged", "superseded"
 PARTIAL = re.compile(r"\.partial-[0-9a-f]{32}(\.\w+)?")
@@ -26,7 +34,7 @@ _FIXED_NAMES = re.compile(
     rf"checkpoint|(manifest|config|stats|status)\.json|log\.log|({re.escape(SPARE)}/)?model-[0-9]+{ANY_PART}"
     rf"|({DAMAGED}|{SUPERSEDED})/(?P<name>[^/]+)-\w{{8}}/(?P=name){ANY_PART}"
     r"|plugins/profile/[0-9_]+/[^/]+\.xplane\.pb|events\.out\.tfevents\.[^/]+\.profile-empty"
-    rf"|{EVENTS.pattern}|{PARTIAL.pattern}"
+    rf"|{COMMIT_EVENTS.pattern}|{PARTIAL.pattern}"
 )
 _PLACES = ("*", f"{SPARE}/*", f"{DAMAGED}/*/*", f"{SUPERSEDED}/*/*", "plugins/profile/*/*")
 
@@ -42,7 +50,7 @@ def own_files(folder: RunFolder) -> set[str]:
     )
     bests = [*Checkpoints(root).best_names(), *filter(None, [(folder.best() or {}).get("name")])]
     return {
-        *filter(_FIXED_NAMES.fullmatch, listed),
+        *filter(_is_fixed_name, listed),
         *(name + suffix for name in bests for suffix in PARTS),
         *(f"{PICTURES}/{match[0]}" for match in own_pictures(folder)),
         *([ZIP] if has_own_zip(folder) else []),
@@ -56,7 +64,12 @@ def is_reserved(name: str) -> bool:
         r"|\.lock|\.(commit|staging)(/.*)?"
         rf"|{re.escape(INDEX)}"
     )
-    return bool(_FIXED_NAMES.fullmatch(name) or re.fullmatch(others, name))
+    return _is_fixed_name(name) or bool(re.fullmatch(others, name))
+
+
+def is_segment(name: str) -> bool:
+    """Tell the files that a run appends to."""
+    return bool(EVENTS.fullmatch(name) or HISTORY.fullmatch(name))
 
 
 def own_pictures(folder: RunFolder) -> list[re.Match[str]]:
@@ -75,9 +88,9 @@ def own_pictures(folder: RunFolder) -> list[re.Match[str]]:
 
 
 def commit_time(folder: RunFolder, state: dict[str, Any]) -> float:
-    """Give the time in the event file that was committed with `state`, or 0 if there is none."""
+    """Give the time in the event file that format 1 committed with `state`, or 0."""
     progress = progress_of(state)
-    name = events_name(progress["global_step"], progress["epochs"])
+    name = f"events.out.tfevents.{progress['global_step']:012d}.{progress['epochs']:06d}"
     try:
         with fetched(folder.path / name).open("rb") as file:
             return _FIRST_WALL_TIME.unpack(file.read(_FIRST_WALL_TIME.size))[0]
@@ -113,3 +126,7 @@ def zip_pictures(folder: RunFolder) -> None:
                 archive.writestr(name.as_posix(), fetched(folder.path / name).read_bytes())
     except OSError as error:
         raise Failure(f"{path}: cannot be written ({error.strerror}).") from error
+
+
+def _is_fixed_name(name: str) -> bool:
+    return bool(_FIXED_NAMES.fullmatch(name)) or is_segment(name)

@@ -16,7 +16,7 @@ from launcher.core.errors import Failure, InputError
 from launcher.core.files import to_json, write_file
 from launcher.core.run_files import INDEX, LOCK, MANIFEST, read_manifest
 
-FORMAT = 1
+FORMAT = 2
 CONFIG, STATS, STATUS, LOG = "config.json", "stats.json", "status.json", "log.log"
 
 _LOCK_PATIENCE_SECONDS = 1  # `status` holds the lock for an instant
@@ -60,7 +60,7 @@ class RunFolder:
                 "path."
             )
         manifest = self.read(MANIFEST)
-        if manifest["launcher_format"] != FORMAT:
+        if manifest["launcher_format"] not in range(1, FORMAT + 1):
             raise InputError(
                 f"{self.path}: has format {manifest['launcher_format']}, not {FORMAT}. Upgrade "
                 "launcher."

@@ -11,6 +11,7 @@ from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.bucket.unpack import unpack
 from launcher.checkpoint.checkpoints import Checkpoints, add_checkpoint, read_newest
 from launcher.checkpoint.folder import CONFIG, LOG, STATUS, RunFolder, progress_of
+from launcher.checkpoint.history import with_rows
 from launcher.checkpoint.repair import replace_best, resume
 from launcher.checkpoint.resume_state import ResumeState
 from launcher.checkpoint.store import Start
@@ -21,9 +22,13 @@ from launcher.core.train_state import Snapshot
 
 
 class LocalStore:
-    """Keeps a run in the folder `path`. `RunStore` documents the methods."""
+    """Keeps a run in the folder `path`. `RunStore` documents the methods.
 
-    def __init__(self, path: Path) -> None:
+    The history and the events each begin another file after `segment_bytes`.
+    """
+
+    def __init__(self, path: Path, segment_bytes: int = 32 << 20) -> None:
+        self._segment_bytes = segment_bytes
         self.location = self.workspace = str(path)
         self._folder = RunFolder(path)
         self._pictures: set[str] = set()
@@ -55,7 +60,7 @@ class LocalStore:
         if not saved:
             return ResumeState()
         arrays, state = saved
-        return ResumeState(manifest, folder.read(CONFIG), state, arrays)
+        return ResumeState(manifest, folder.read(CONFIG), with_rows(folder, state), arrays)
 
     def begin(self, start: Start) -> None:
         self._start = start
@@ -76,7 +81,7 @@ class LocalStore:
         arrays, state = snapshot
         best, step = state["best"], progress_of(state)["global_step"]
         best_name = best["name"] if best and best["global_step"] == step else None
-        files = files | {STATUS: self._status(state)}
+        files = files | self._start.history.files_for_commit(state) | {STATUS: self._status(state)}
         Checkpoints(self._folder.path).commit(arrays, state, files, best_name, _keep(self._start))
 
     def best(self) -> dict[str, Any] | None:
@@ -116,6 +121,7 @@ class LocalStore:
             for name, content in files.items():
                 change.write(name, content)
         self._held, self.is_open = None, True
+        start.history.open(folder.path, self._segment_bytes)
         console.attach_log(folder.path / LOG)
 
     def _status(self, state: dict[str, Any]) -> bytes:

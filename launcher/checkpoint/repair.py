@@ -4,7 +4,7 @@ import json
 import uuid
 from typing import Any
 
-from launcher.checkpoint import contents, journal
+from launcher.checkpoint import contents, history, journal
 from launcher.checkpoint.bundle import Damaged
 from launcher.checkpoint.checkpoints import (
     PARTS,
@@ -20,7 +20,7 @@ from launcher.checkpoint.provenance import scores_still_count
 from launcher.core.console import log
 from launcher.core.errors import Failure, listing
 from launcher.core.files import to_json
-from launcher.core.run_files import EVENTS, PICTURES
+from launcher.core.run_files import COMMIT_EVENTS, PICTURES
 
 
 def resume(folder: RunFolder) -> Saved | None:
@@ -37,7 +37,7 @@ def resume(folder: RunFolder) -> Saved | None:
         except Damaged as error:
             damaged[f"model-{step}"] = error
         else:
-            return arrays, _repair(folder, state, damaged)
+            return arrays, _repair(folder, history.with_rows(folder, state), damaged)
     if damaged or checkpoints.best_names() or (folder.path / STATS).exists():
         reasons = [f"{name}: {reason}" for name, reason in damaged.items()]
         raise Failure(
@@ -97,7 +97,8 @@ def _repair(
     files_are_right = (
         status and folder.best() == best and folder.read(STATS, []) == json.loads(rows)
     )
-    if copy_is_right and files_are_right and not rolls_back:
+    logs_are_right = not history.goes_beyond(folder.path, state)
+    if copy_is_right and files_are_right and logs_are_right and not rolls_back:
         return state
     with folder.changing() as change:
         for name, reason in damaged.items():
@@ -109,6 +110,7 @@ def _repair(
                 step,
             )
             _set_aside(change, name, contents.DAMAGED)
+        history.withdraw(change, state)
         if rolls_back:
             _forget_what_follows(change, folder, progress["global_step"], progress["epochs"])
             status |= {
@@ -128,8 +130,8 @@ def _repair(
 
 
 def _forget_what_follows(change: journal.Change, folder: RunFolder, step: int, epochs: int) -> None:
-    """Remove the events and pictures of the steps that will be trained again."""
-    events = filter(None, map(EVENTS.fullmatch, journal.names(folder.path)))
+    """Remove the pictures, and the events of format 1, of the steps that will be trained again."""
+    events = filter(None, map(COMMIT_EVENTS.fullmatch, journal.names(folder.path)))
     change.remove(match[0] for match in events if (int(match[1]), int(match[2])) > (step, epochs))
     change.remove(
         f"{PICTURES}/{match[0]}"

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from typing import Any, Protocol
 
+from launcher.checkpoint.history import RunHistory
 from launcher.checkpoint.resume_state import ResumeState
 from launcher.config.trees import Tree
 from launcher.core.train_state import Snapshot
@@ -17,6 +18,7 @@ class Start:
     config: Tree
     max_epochs: int
     state: dict[str, Any]  # that it resumes from; empty for a new run
+    history: RunHistory  # which the store opens with its first write
     force: bool  # whether it replaces the run that the store holds
 
 

@@ -10,14 +10,19 @@ MANIFEST, LOCK, PICTURES = "manifest.json", ".lock", "images"
 INDEX, OBJECTS = "launcher-index.json", "objects"
 # The index of a folder that was unpacked. Copied back, it replaces the bucket's outdated one.
 NO_INDEX = b'{"files": null}\n'
+STEP_CURVE = "step/"  # begins the name of a step curve, to tell it from the epochs' curve
 RANKING = "ranking.csv"  # of a sweep
 PICTURE = re.compile(r"epoch-([0-9]{4,})-([\w.-]+)\.png")  # the epoch, and the picture's name
-EVENTS = re.compile(r"events\.out\.tfevents\.([0-9]{12})\.([0-9]{6})")  # the step, and the epochs
+# The segments of the two logs that only grow.
+HISTORY = re.compile(r"history-(?P<number>[0-9]{4,})\.jsonl")
+EVENTS = re.compile(r"events\.out\.tfevents\.(?P<stamp>[0-9]{10})\.launcher-(?P<number>[0-9]{4,})")
+# Format 1 wrote an event file with each commit, and named it by the step and the epochs.
+COMMIT_EVENTS = re.compile(r"events\.out\.tfevents\.([0-9]{12})\.([0-9]{6})")
 
 
-def events_name(global_step: int, epochs: int) -> str:
-    """Give the name of the event file of a commit, which `EVENTS` matches."""
-    return f"events.out.tfevents.{global_step:012d}.{epochs:06d}"
+def picture_path(epoch: int, name: str) -> str:
+    """Give the relative path of a picture, whose last part `PICTURE` matches."""
+    return f"{PICTURES}/epoch-{epoch:04d}-{name}.png"
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:

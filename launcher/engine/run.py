@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from launcher.callbacks.schedules import EarlyStopping
 from launcher.checkpoint import provenance
+from launcher.checkpoint.history import RunHistory
 from launcher.checkpoint.resume_state import ResumeState
 from launcher.checkpoint.store import RunStore, Start
 from launcher.compat.tensorflow_internals import determinism_is_on, seeded_random_ops
@@ -60,7 +61,7 @@ class Run:
 
     def rows(self) -> list[dict[str, Any]]:
         """Give the rows of stats.json so far."""
-        return self.latest.state.get("history", {}).get("rows", [])
+        return self.start.history.rows
 
 
 def check_run(
@@ -80,7 +81,7 @@ def check_run(
         state = state | {"best": None}
         if job.settings.early_stopping.patience:
             state.pop(EarlyStopping.state_name, None)
-    start = Start(manifest, config, job.plan.max_epochs, state, request.force)
+    start = Start(manifest, config, job.plan.max_epochs, state, RunHistory(state), request.force)
     train_state = TrainState(**state.get(TRAIN_STATE, {}))
     return Run(job, trainer, location, start, train_state, Snapshot(previous.arrays, state))
 

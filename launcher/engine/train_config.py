@@ -41,7 +41,7 @@ def build_train_config(
 ) -> TrainConfig:
     """Give tensorpack's TrainConfig for what is left of `phase`."""
     job, notifications = run.job, run.job.settings.notifications
-    history = History()
+    history = History(run.start.history)
     own = job.model.callbacks()
     stock.adapt(own, job.model.input_names[0], has_trained=run.train_state.global_step > 0)
     epoch_stats = _epoch_stats(job, phase)

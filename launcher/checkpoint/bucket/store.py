@@ -10,6 +10,7 @@ from launcher.checkpoint.bucket.index import Files, is_own_key, keys_of
 from launcher.checkpoint.bucket.lease import Lease, read_index
 from launcher.checkpoint.bucket.mirror import Mirror, is_bulky
 from launcher.checkpoint.bucket.reading import is_record, run_files
+from launcher.checkpoint.contents import is_segment
 from launcher.checkpoint.folder import progress_of
 from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.resume_state import ResumeState
@@ -20,6 +21,7 @@ from launcher.core.paths import BucketUrl
 from launcher.core.run_files import INDEX, MANIFEST, OBJECTS, PICTURES
 from launcher.core.train_state import Snapshot
 
+_SEGMENT_BYTES = 2 << 20  # small, because each commit uploads the last segment again
 _READERS_SECONDS = 10  # for which a dropped object stays, since `status` may be about to read it
 
 
@@ -53,8 +55,8 @@ class BucketStore:
             self._files = files
             folder = held.enter_context(self._mirror.open(files))
             # A callback may read or append to a file of its own, which must then be no stub.
-            self._mirror.fetch_all(lambda name: not is_bulky(name) if lock else is_record(name))
-            self._local, self.workspace = LocalStore(folder), str(folder)
+            self._mirror.fetch_all(_is_needed_at_once if lock else is_record)
+            self._local, self.workspace = LocalStore(folder, _SEGMENT_BYTES), str(folder)
             with self._local.claim(lock):
                 yield
 
@@ -165,3 +167,7 @@ class BucketStore:
                 f"{self.location}: is neither empty nor a run, so it is left alone. Choose another "
                 "--dir."
             )
+
+
+def _is_needed_at_once(name: str) -> bool:
+    return not is_bulky(name) and not is_segment(name)

@@ -64,11 +64,12 @@ def upload(
     by_content: dict[tuple[str, ...], Entry] = {}
     tasks: list[tuple[str, Callable[[], bytes]]] = []
     for name, path in sorted(paths.items(), reverse=True):  # model-N names what its copy shares
-        readers = _part_readers(path)
+        size = path.stat().st_size
+        readers = _part_readers(path, size)
         digests = tuple(digest(read()) for read in readers)
         if digests != known.get(name):
             if digests not in by_content:
-                by_content[digests] = Entry(new_key(name), path.stat().st_size, digests)
+                by_content[digests] = Entry(new_key(name), size, digests)
                 tasks += zip(by_content[digests].objects(), readers)
             entries[name] = by_content[digests]
     collections.deque(in_parallel(lambda task: bucket.put(task[0], task[1]()), tasks), 0)
@@ -87,11 +88,10 @@ def in_parallel(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[An
             yield pending.popleft().result()
 
 
-def _part_readers(path: Path) -> list[Callable[[], bytes]]:
+def _part_readers(path: Path, size: int) -> list[Callable[[], bytes]]:
     """Give a function for each part. Each gives the same bytes twice, even if the file grows."""
-    size = path.stat().st_size
     if size <= PART_BYTES:
-        content = path.read_bytes()
+        content = path.read_bytes()[:size]
         return [lambda: content]
 
     def reader(start: int) -> Callable[[], bytes]:

@@ -105,5 +105,5 @@ def test_saving_works_on_a_file_system_without_hard_links(tmp_path, monkeypatch)
 
 def test_a_folder_from_a_newer_release_is_refused(cli):
     Path("run").mkdir()
-    RunFolder(Path("run")).write("manifest.json", {"launcher_format": 2})
+    RunFolder(Path("run")).write("manifest.json", {"launcher_format": 3})
     assert "Upgrade" in cli("run", "vqvae", "--dir", "run", status=2).err

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -24,7 +25,8 @@ from tests.support import (
 
 
 def names(folder):
-    return {path.relative_to(folder).as_posix() for path in Path(folder).rglob("*")}
+    found = (path.relative_to(folder).as_posix() for path in Path(folder).rglob("*"))
+    return sorted(re.sub(r"tfevents\.[0-9]{10}", "tfevents.TIME", name) for name in found)
 
 
 def test_force_keeps_a_users_files_and_none_of_the_old_runs(cli):
