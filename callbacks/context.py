@@ -39,6 +39,7 @@ class TrainerContext(Protocol):
 
     # About the last step
     step_metrics: dict[str, float]  # the loss, and what the model tracks
+    gradient_norm: float  # over all trained variables, before clipping
     replaced_examples: int  # that stood in for unreadable ones
     input_wait_seconds: float
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorpack
 
-from launcher.callbacks.context import Callback, Monitor
+from launcher.callbacks.context import Callback, Monitor, TrainerContext
 from launcher.callbacks.history import History
 from launcher.core.console import Progress, log
 
@@ -57,11 +57,8 @@ class EpochStats(Callback):
         return _AtLastStep(self._read_variables)
 
     def _read_variables(self) -> None:
-        arrays = self.trainer.variables(self._variables.values())
-        for stat, name in self._variables.items():
-            if name in arrays:
-                # Through text, so that it is 0.0003, and not the float32's 0.00030000001.
-                self._sums.setdefault(f"last/{stat}", float(str(arrays[name])))
+        for stat, value in read_scalars(self.trainer, self._variables).items():
+            self._sums.setdefault(f"last/{stat}", value)
 
     def _before_epoch(self) -> None:
         self._clock = time.perf_counter()
@@ -153,6 +150,13 @@ class TerminalReport(Monitor):
             speed = f"  {shown_speed(row['images_per_second'])} images/s"
         figures = "  ".join(f"{name} {value:.4g}" for name, value in headline(row).items())
         log.info("epoch %d/%d  %s%s", self.epoch_num, self._last_epoch, figures, speed)
+
+
+def read_scalars(trainer: TrainerContext, variables: dict[str, str]) -> dict[str, float]:
+    """Give the values of those scalar `variables` that exist, under their keys."""
+    arrays = trainer.variables(variables.values())
+    # Through text, so that it is 0.0003, and not the float32's 0.00030000001.
+    return {key: float(str(arrays[name])) for key, name in variables.items() if name in arrays}
 
 
 def headline(row: dict[str, Any]) -> dict[str, float]:

@@ -61,7 +61,7 @@ def is_reserved(name: str) -> bool:
     """Tell whether a run may write, or take for its own, the file at this relative path."""
     others = (
         rf"(min|max)-[^/]+{ANY_PART}|{PICTURES}/{PICTURE.pattern}|{re.escape(ZIP)}"
-        r"|\.lock|\.(commit|staging)(/.*)?"
+        r"|\.lock|\.progress\.json|\.(commit|staging)(/.*)?"
         rf"|{re.escape(INDEX)}"
     )
     return _is_fixed_name(name) or bool(re.fullmatch(others, name))

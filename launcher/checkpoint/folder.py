@@ -14,11 +14,12 @@ import filelock
 from launcher.checkpoint import file_system, journal
 from launcher.core.errors import Failure, InputError
 from launcher.core.files import to_json, write_file
-from launcher.core.run_files import INDEX, LOCK, MANIFEST, read_manifest
+from launcher.core.run_files import INDEX, LOCK, MANIFEST, PROGRESS, read_manifest
 
 FORMAT = 2
 CONFIG, STATS, STATUS, LOG = "config.json", "stats.json", "status.json", "log.log"
 
+_PROGRESS_DRAFT = ".partial-progress"
 _LOCK_PATIENCE_SECONDS = 1  # `status` holds the lock for an instant
 
 
@@ -136,6 +137,7 @@ class RunFolder:
 
     def release(self) -> None:
         if self._lock:
+            self._forget_progress()
             self._lock.release()
         self._lock = None
 
@@ -164,6 +166,17 @@ class RunFolder:
                 | {"state": state, "reason": reason, "time": time.time()},
             )
 
+    def show_progress(self, progress: dict[str, Any]) -> None:
+        """Replace the file of live progress. It need not survive a crash, so nothing is synced."""
+        with contextlib.suppress(OSError):
+            (draft := self.path / _PROGRESS_DRAFT).write_bytes(to_json(progress))
+            draft.replace(self.path / PROGRESS)
+
+    def _forget_progress(self) -> None:
+        for name in (PROGRESS, _PROGRESS_DRAFT):
+            with contextlib.suppress(OSError):
+                (self.path / name).unlink()
+
     def _acquire(self) -> None:
         lock = filelock.FileLock(self.path / LOCK, thread_local=False)
         try:
@@ -178,4 +191,5 @@ class RunFolder:
                 f"{self.path}: cannot be locked ({error.strerror}). Choose another --dir."
             ) from error
         self._lock = lock
+        self._forget_progress()  # that a killed start has left
         file_system.check_commits(self.path)

@@ -84,6 +84,10 @@ class LocalStore:
         files = files | self._start.history.files_for_commit(state) | {STATUS: self._status(state)}
         Checkpoints(self._folder.path).commit(arrays, state, files, best_name, _keep(self._start))
 
+    def show_progress(self, progress: dict[str, Any]) -> None:
+        if self.is_open:
+            self._folder.show_progress(progress)
+
     def best(self) -> dict[str, Any] | None:
         return self._folder.best()
 

@@ -53,6 +53,9 @@ class RunStore(Protocol):
     def commit(self, snapshot: Snapshot, files: dict[str, bytes]) -> None:
         """Add a checkpoint and `files`, all or none. If it set the best score, keep a copy."""
 
+    def show_progress(self, progress: dict[str, Any]) -> None:
+        """Let `status` see `progress` for as long as this start holds the run. It never raises."""
+
     def best(self) -> dict[str, Any] | None:
         """Give the record of the best score, as `MinSaver` made it."""
 
@@ -89,6 +92,9 @@ class WorkerStore:
         pass
 
     def commit(self, snapshot: Snapshot, files: dict[str, bytes]) -> None:
+        pass
+
+    def show_progress(self, progress: dict[str, Any]) -> None:
         pass
 
     def best(self) -> dict[str, Any] | None:

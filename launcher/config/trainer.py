@@ -182,6 +182,8 @@ class _CodeModels(Settings):
 class _Monitoring(Settings):
     """These keys watch the run without changing it."""
 
+    log_every_steps: Annotated[Natural | None, MUTABLE_ON_RESUME] = 50
+    """Add a point to the step curves at this interval of steps. 0 or null: no step curves."""
     notifications: Annotated[Notifications, MUTABLE_ON_RESUME] = Notifications()
     """Messages to a webhook."""
     profile_steps: Annotated[tuple[Count, Count] | None, MUTABLE_ON_RESUME] = None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 MANIFEST, LOCK, PICTURES = "manifest.json", ".lock", "images"
+PROGRESS = ".progress.json"  # of a live run, between its checkpoints
 # A run in a bucket: the list of its files, and the folder of their contents.
 INDEX, OBJECTS = "launcher-index.json", "objects"
 # The index of a folder that was unpacked. Copied back, it replaces the bucket's outdated one.

@@ -57,6 +57,17 @@ class Plan:
             state.finish_phase()
         return None
 
+    def examples_left(self, state: TrainState) -> int:
+        """Count the examples from `state` to the run's end, if no phase stops early."""
+        current = self.phases[state.phase]
+        examples = -min(state.step_in_epoch, current.steps_per_epoch) * current.batch_size
+        epochs_left, done = self.max_epochs - state.epochs, state.epochs_in_phase
+        for phase in self.phases[state.phase :]:
+            epochs = min(phase.epochs - done, epochs_left)
+            examples += epochs * phase.steps_per_epoch * phase.batch_size
+            epochs_left, done = epochs_left - epochs, 0
+        return max(examples, 0)
+
     def last_epoch(self, state: TrainState) -> int:
         """Give the number of the epoch with which the current phase ends."""
         before = state.epochs - state.epochs_in_phase

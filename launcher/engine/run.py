@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import random
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,13 @@ class Run:
 
     def has_work_left(self) -> bool:
         return self.job.plan.next_phase(dataclasses.replace(self.train_state)) is not None
+
+    def seconds_left(self, state: TrainState, images_per_second: float) -> float:
+        """Estimate the time from `state` to the end, with evaluations as long as the latest."""
+        plan, latest = self.job.plan, self.rows()[-self.job.settings.eval_every_epochs :]
+        an_epoch = statistics.fmean([row.get("evaluation_seconds", 0) for row in latest] or [0])
+        evaluating = an_epoch * (plan.max_epochs - state.epochs)
+        return plan.examples_left(state) / images_per_second + evaluating
 
     def rows(self) -> list[dict[str, Any]]:
         """Give the rows of stats.json so far."""

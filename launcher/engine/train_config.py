@@ -8,6 +8,7 @@ import numpy as np
 from tensorpack import Callback, HyperParamSetter, TrainConfig
 
 from launcher.callbacks import stock
+from launcher.callbacks.heartbeat import Heartbeat
 from launcher.callbacks.history import History
 from launcher.callbacks.image_summary import ImageSummary
 from launcher.callbacks.inference_runner import InferenceRunner, stat_name
@@ -18,6 +19,7 @@ from launcher.callbacks.progress import EpochStats, TerminalReport
 from launcher.callbacks.savers import MaxSaver, MinSaver, ModelSaver
 from launcher.callbacks.schedules import EarlyStopping, ScheduledHyperParamSetter
 from launcher.callbacks.state import CheckpointMetadata, check_state_names, unwrapped
+from launcher.callbacks.step_curves import StepCurves
 from launcher.checkpoint import provenance
 from launcher.checkpoint.store import RunStore
 from launcher.checkpoint.weights import upstream_arrays
@@ -49,6 +51,8 @@ def build_train_config(
     # After a step or an epoch, the callbacks run in this order.
     callbacks = [
         CheckpointMetadata(provenance.MADE_UNDER, facts),
+        Heartbeat(store.show_progress, run.seconds_left),
+        *_step_curves(job, phase, history),
         epoch_stats.before_setters(),
         *_schedule_setters(job, phase, own),
         *_evaluation(job, phase),
@@ -135,12 +139,22 @@ def _measuring(job: Job) -> list[Callback]:
     return callbacks
 
 
+def _step_curves(job: Job, phase: ResolvedPhase, history: History) -> list[Callback]:
+    if not (every := job.settings.log_every_steps):
+        return []
+    return [StepCurves(history, every, phase.batch_size, _reported_variables(job, phase))]
+
+
 def _epoch_stats(job: Job, phase: ResolvedPhase) -> EpochStats:
+    counts_replaced = job.model.config.dataset.on_unreadable == "replace"
+    return EpochStats(phase.batch_size, _reported_variables(job, phase), counts_replaced)
+
+
+def _reported_variables(job: Job, phase: ResolvedPhase) -> dict[str, str]:
     reported = {name: hyperparameter_variable(name) for name in phase.hyperparameters}
     if job.settings.precision == "float16":
         reported |= {name: OPTIMIZER + name for name in ("loss_scale", "updates")}
-    counts_replaced = job.model.config.dataset.on_unreadable == "replace"
-    return EpochStats(phase.batch_size, reported, counts_replaced)
+    return reported
 
 
 def _model_saver(run: Run, store: RunStore) -> ModelSaver:

@@ -6,20 +6,23 @@ It needs no TensorFlow, and is safe on a live run.
 import dataclasses
 import json
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.bucket.client import Bucket
-from launcher.checkpoint.bucket.lease import is_beating
+from launcher.checkpoint.bucket.lease import live_index
 from launcher.checkpoint.bucket.transfer import in_parallel
 from launcher.checkpoint.folder import CONFIG, STATS, STATUS, RunFolder
 from launcher.config.trees import flatten
 from launcher.core.errors import InputError
 from launcher.core.paths import Place, below
+from launcher.core.run_files import PROGRESS
 
 _SEARCH_DEPTH = 4  # how many levels of folders below a given one are searched for runs
+_SILENT_SECONDS = 60  # after which a run's progress is no sign of life
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Summary:
     status: dict[str, Any]
     config: dict[str, Any]  # by dotted name
     rows: list[dict[str, Any]]
+    progress: dict[str, Any]  # what a live run has last said of itself
 
     @property
     def best(self) -> dict[str, Any]:
@@ -47,22 +51,27 @@ class Summary:
 
     def record(self) -> dict[str, Any]:
         """Return the flat fields that `status --json` and `--csv` print for this run."""
+        position = self.status | self.progress
+        last_speed = self.rows[-1].get("images_per_second") if self.rows else None
         return {
             "run": str(self.path),
             "experiment": self.manifest.get("experiment", "").rpartition(":")[2],
             "state": self.state,
             "reason": self.reason,
-            **{name: self.status.get(name) for name in ("epochs", "max_epochs", "global_step")},
+            **{name: position.get(name) for name in ("epochs", "max_epochs", "global_step")},
             "best_metric": self.best.get("stat"),
             "best_value": self.best.get("value"),
             "best_epoch": self.best.get("epoch_num"),
-            "images_per_second": self.rows[-1].get("images_per_second") if self.rows else None,
+            "images_per_second": self.progress.get("images_per_second") or last_speed,
+            "seconds_left": self.progress.get("seconds_left"),
+            "saved_step": self.status.get("global_step"),
         }
 
 
 def summarise(place: Place) -> Summary:
     """Summarise the run at `place`. A run that says "running" but has no process was killed."""
-    is_live = _is_live(place)
+    is_live, progress = _signs_of_life(place)
+    silence = time.time() - progress.get("time", 0)
 
     def read(opened: reading.Opened) -> Summary:
         folder = RunFolder(opened.path)
@@ -72,14 +81,16 @@ def summarise(place: Place) -> Summary:
             state, reason = status.get("state", "running"), status.get("reason", "")
         except InputError as error:
             manifest, state, reason = {}, "failed", opened.renamed(str(error))
-        if is_live:
-            state, reason = "running", ""
+        if is_live or (is_live is None and state == "running" and silence < _SILENT_SECONDS):
+            is_silent = progress and silence > _SILENT_SECONDS and isinstance(place, Path)
+            state, reason = "running", f"silent for {silence:.0f} s" if is_silent else ""
         elif state == "running" and is_live is None:
             reason = "or killed: no flock here to tell"
         elif state == "running":
             state, reason = "stopped", "killed"
         config, rows = flatten(folder.read(CONFIG, {})), folder.read(STATS, [])
-        return Summary(place, state, reason, manifest, status, config, rows)
+        live = progress if state == "running" else {}
+        return Summary(place, state, reason, manifest, status, config, rows, live)
 
     return reading.read(place, read)
 
@@ -127,10 +138,13 @@ def as_text(value: Any) -> str:
     return f"{value:.5g}" if isinstance(value, float) else json.dumps(value)
 
 
-def _is_live(place: Place) -> bool | None:
+def _signs_of_life(place: Place) -> tuple[bool | None, dict[str, Any]]:
+    """Tell whether a process holds the run, if that can be known, and give its progress."""
     if isinstance(place, Path):
-        return RunFolder(place).is_live()
-    return is_beating(Bucket(place))
+        folder = RunFolder(place)
+        return folder.is_live(), folder.read(PROGRESS, {})
+    index = live_index(Bucket(place))
+    return bool(index), (index and index.progress) or {}
 
 
 def _runs_below(place: Place, depth: int) -> Iterator[Place]:

@@ -6,7 +6,7 @@ import re
 import uuid
 from collections.abc import Mapping
 from pathlib import PurePosixPath
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from launcher.core.arrays import digest
 from launcher.core.errors import InputError
@@ -48,11 +48,13 @@ class Index:
         files: The run's files, or None where the objects are laid out as a run folder is.
         holder: The id of the start that holds the lease, or "".
         lease_seconds: For how long an unchanged index must be watched before its holder is dead.
+        progress: How far the holder has trained, for `status`.
     """
 
     files: Files | None = None
     holder: str = ""
     lease_seconds: float = 0.0
+    progress: dict[str, Any] | None = None
 
     @classmethod
     def parse(cls, content: bytes, name: str) -> Self:
@@ -69,7 +71,9 @@ class Index:
             paths = [path for n, entry in (files or {}).items() for path in (n, entry.key)]
             if not all(map(stays_inside, paths)):
                 raise ValueError("it names a file outside the run")
-            return cls(files, record["holder"], float(record["lease_seconds"]))
+            return cls(
+                files, record["holder"], float(record["lease_seconds"]), record.get("progress")
+            )
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(
                 f"{name}: is damaged ({error}). Restore it from a copy or an earlier version."

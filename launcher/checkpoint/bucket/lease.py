@@ -10,6 +10,7 @@ import dataclasses
 import threading
 import time
 import uuid
+from typing import Any
 
 from launcher.checkpoint.bucket.client import (
     Bucket,
@@ -43,12 +44,12 @@ def read_index(bucket: Bucket, key: str = INDEX) -> Seen:
     return Seen(Index.parse(found[0], f"{bucket.url}/{key}"), found[1])
 
 
-def is_beating(bucket: Bucket) -> bool:
-    """Tell whether the run has a live holder, by watching the index for up to three beats."""
+def live_index(bucket: Bucket) -> Index | None:
+    """Give the index if the run has a live holder, by watching it for up to three beats."""
     if not (seen := read_index(bucket)).index.holder:
-        return False
+        return None
     later = _next_change(bucket, INDEX, seen, 3 * seen.index.lease_seconds / _BEATS_A_LEASE)
-    return bool(later and later.index.holder)
+    return later.index if later and later.index.holder else None
 
 
 class Lease:
@@ -56,6 +57,7 @@ class Lease:
 
     Attributes:
         index: What was written last.
+        progress: What the next write says of the holder's progress.
         failure: Why the lease is lost, once it is.
     """
 
@@ -67,6 +69,7 @@ class Lease:
         self._lock, self._is_over = threading.Lock(), threading.Event()
         self.index = Index()
         self.is_held = False
+        self.progress: dict[str, Any] | None = None
         self.failure: Failure | None = None
 
     def acquire(self, seen: Seen) -> None:
@@ -77,7 +80,7 @@ class Lease:
                 not keep two holders apart.
         """
         seen = self._wait_until_free(seen)
-        self.index = dataclasses.replace(seen.index, holder=self._id, lease_seconds=self._seconds)
+        self.index = Index(seen.index.files, self._id, self._seconds)
         self._version = seen.version
         if not self._swap(self.index):
             raise self._taken()
@@ -90,9 +93,11 @@ class Lease:
         with self._lock:
             if self.failure:
                 raise self.failure
-            index = self.index if files is None else dataclasses.replace(self.index, files=files)
+            index = dataclasses.replace(self.index, progress=self.progress)
+            if files is not None:
+                index = dataclasses.replace(index, files=files)
             if releases:
-                index = dataclasses.replace(index, holder="")
+                index = dataclasses.replace(index, holder="", progress=None)
             try:
                 if self.is_held and not self._swap(index):
                     raise Failure(

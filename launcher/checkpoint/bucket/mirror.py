@@ -23,7 +23,7 @@ from launcher.checkpoint.bucket.transfer import Source, download, in_parallel, u
 from launcher.checkpoint.journal import STAGING
 from launcher.core.console import log
 from launcher.core.errors import Failure
-from launcher.core.run_files import LOCK
+from launcher.core.run_files import LOCK, PROGRESS
 
 _PREFIX = "launcher-mirror-"
 _STUB = b"\0launcher stub\0"
@@ -141,7 +141,7 @@ def is_bulky(name: str) -> bool:
 
 def is_kept(name: str) -> bool:
     """Tell a file of the run from those that only a process at work in a folder needs."""
-    return name != LOCK and not name.startswith((f"{STAGING}/", ".partial-"))
+    return name not in (LOCK, PROGRESS) and not name.startswith((f"{STAGING}/", ".partial-"))
 
 
 def _stub_at(path: Path) -> Entry | None:

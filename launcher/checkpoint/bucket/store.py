@@ -92,6 +92,10 @@ class BucketStore:
                 "checkpoint there is whole, and the same command resumes."
             ) from None
 
+    def show_progress(self, progress: dict[str, Any]) -> None:
+        if self._folder.is_open:
+            self._lease.progress = progress
+
     def best(self) -> dict[str, Any] | None:
         return self._folder.best()
 

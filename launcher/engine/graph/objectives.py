@@ -105,6 +105,10 @@ class Optimizers:
         with tf.control_dependencies(done):
             return afterwards()
 
+    def loss_scale(self, objective: Objective, copy: int) -> tf.Variable | float:
+        """Give the factor that the gradients of `objective` carry."""
+        return self._of(objective, copy).loss_scale
+
     def is_own(self, objective: Objective) -> bool:
         """Tell whether a user's optimiser, and not the config's, serves `objective`."""
         return objective.optimizer is not None or has_own_optimizer(type(self._model))

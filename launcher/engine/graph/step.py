@@ -55,6 +55,10 @@ class TowerGraph:
     # The gradients of `trained`, the statistics of the tower's updates, and the metrics and vote.
     tensors_to_reduce: list[tf.Tensor]
 
+    @property
+    def num_gradients(self) -> int:
+        return sum(len(variables) for _, variables in self.trained)
+
 
 class Placement(Protocol):
     """What a trainer decides about a step."""
@@ -79,7 +83,7 @@ class Step:
     """Builds the ops of a step in the default graph.
 
     Feed `step` and `micro_step`. Run `accumulate` for each micro-step but the last, and then
-    `train_op`, with `step_metrics` and `votes`.
+    `train_op`, with `step_metrics`, `gradient_norm` and `votes`.
     """
 
     def __init__(
@@ -116,6 +120,8 @@ class Step:
         self.reduced_bytes = sum(4 * tensor.shape.num_elements() for tensor in sums[0])
         self.metric_names = towers[0].metric_names
         self.step_metrics, self.votes = sums[0][-1][:-VOTE_SIZE], sums[0][-1][-VOTE_SIZE:]
+
+        self.gradient_norm = self._gradient_norm(0, towers[0], sums[0])
 
         self._averages = None
         if self._settings.moving_average_decay is not None:
@@ -229,10 +235,15 @@ class Step:
         )
         return resets
 
+    def _gradient_norm(self, copy: int, built: TowerGraph, sums: list[tf.Tensor]) -> tf.Tensor:
+        gradients = [tf.cast(found, tf.float32) for found in sums[: built.num_gradients]]
+        with tf.device(self._placement.variable_devices()[copy]):
+            scale = self._optimizers.loss_scale(built.trained[0].objective, copy)
+            return tf.linalg.global_norm(gradients) / scale
+
     def _update(self, copy: int, built: TowerGraph, sums: list[tf.Tensor]) -> tf.Operation:
         """Update one copy of the variables: by the optimiser, and then by the tower's updates."""
-        count = sum(len(variables) for _, variables in built.trained)
-        gradients, statistics = sums[:count], sums[count:-1]
+        gradients, statistics = sums[: built.num_gradients], sums[built.num_gradients : -1]
         is_saved = copy == 0
 
         def afterwards() -> tf.Operation:
@@ -243,7 +254,7 @@ class Step:
 
         with tf.device(self._placement.variable_devices()[copy]):
             # Nothing changes until every tower has read everything.
-            barrier = tf.group(sums, self._stock_updates if is_saved else [])
+            barrier = tf.group(sums, [self._stock_updates, self.gradient_norm] if is_saved else [])
             with tf.control_dependencies([barrier]):
                 return self._optimizers.apply(copy, built.trained, gradients, self.step, afterwards)
 

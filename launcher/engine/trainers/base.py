@@ -52,6 +52,7 @@ class ResumableTrainer(SeekableTrainer):
         self.devices = list(range(len(self.tower_devices)))
         self.cpu = hosts.device_prefix + "/device:CPU:0"
         self.step_metrics: dict[str, float] = {}
+        self.gradient_norm = 0.0
         self.replaced_examples = 0
         self.input_wait_seconds = 0.0
         self.stopped_between_steps = False
@@ -149,9 +150,10 @@ class ResumableTrainer(SeekableTrainer):
         with self.hosts.collective_timeout():
             for feed in feeds[:-1]:
                 self.sess.run(step.accumulate, feed, options)
-            fetches = [step.train_op, step.step_metrics, step.votes]
-            _, metrics, votes = self.hooked_sess.run(fetches, feeds[-1], options)
+            fetches = [step.train_op, step.step_metrics, step.gradient_norm, step.votes]
+            _, metrics, norm, votes = self.hooked_sess.run(fetches, feeds[-1], options)
         self.step_metrics = dict(zip(step.metric_names, metrics.tolist()))
+        self.gradient_norm = float(norm)
         self._voted_to_stop = bool(votes.any())
         if not math.isfinite(self.step_metrics["loss"]):
             raise Failure(
