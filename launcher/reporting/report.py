@@ -18,12 +18,16 @@ from launcher.checkpoint.contents import own_pictures
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.stubs import fetched
 from launcher.core.run_files import PICTURES
+from launcher.reporting.curves import MOST_POINTS, Curves, epoch_curves, step_curves
 from launcher.reporting.summary import Summary, as_text, differing_keys
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999933")
 _DASHES = ("-", "--", "-.")
-_NOT_CURVES = {"epoch_num", "global_step", "train_seconds", "evaluation_seconds"}
 _TIME_COLOURS = {"computing": "#0072b2", "waiting for input": "#d55e00", "evaluating": "#009e73"}
+_ABOUT_CURVES = (
+    "The x axis is the step. A dotted line marks where the run of its colour resumed. A curve of "
+    f"more than {MOST_POINTS} points shows the lowest and the highest of each stretch."
+)
 _HEAD = Markup("""\
 <!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width">
@@ -62,15 +66,11 @@ def render_report(summaries: Sequence[Summary]) -> str:
     if keys:
         rows = ([key, *(summary.config.get(key) for summary in summaries)] for key in keys)
         parts += [_tag("h2", "Where the configs differ"), _table(["key", *labels], rows)]
-    parts += [
-        _tag("h2", "Curves"),
-        _tag(
-            "p", "The x axis is the step. A dotted line marks where the run of its colour resumed."
-        ),
-        *(_curve(name, summaries) for name in _curve_names(summaries)),
-        _tag("h2", "Where the time went"),
-        _time_table(summaries, labels),
-    ]
+    by_epoch, by_step = (list(map(read, summaries)) for read in (epoch_curves, step_curves))
+    parts += [_tag("h2", "Curves"), _tag("p", _ABOUT_CURVES), *_plots(summaries, by_epoch)]
+    if any(by_step):
+        parts += [_tag("h2", "Step curves"), *_plots(summaries, by_step)]
+    parts += [_tag("h2", "Where the time went"), _time_table(summaries, labels)]
     images = [
         figure
         for summary, label in zip(summaries, labels)
@@ -122,29 +122,26 @@ def _restarts(summary: Summary) -> list[dict[str, Any]]:
     return summary.manifest.get("starts", [])[1:]
 
 
-def _curve_names(summaries: Sequence[Summary]) -> list[str]:
-    """Return the statistics to plot: validation first, then the loss, and per-class ones last."""
-    names = {name for summary in summaries for row in summary.rows for name in row} - _NOT_CURVES
-    return sorted(
-        names,
+def _plots(summaries: Sequence[Summary], curves: Sequence[Curves]) -> list[Markup]:
+    """Plot each statistic: validation first, then the loss, and per-class ones last."""
+    names = sorted(
+        {name for of_a_run in curves for name in of_a_run},
         key=lambda name: ("/" in name, not name.startswith("validation_"), name != "loss", name),
     )
+    return [_plot(name, summaries, curves) for name in names]
 
 
-def _curve(name: str, summaries: Sequence[Summary]) -> Markup:
+def _plot(name: str, summaries: Sequence[Summary], curves: Sequence[Curves]) -> Markup:
     """Plot one statistic of all runs."""
     figure = Figure(figsize=(3.1, 2.0), layout="constrained")
     axes = figure.subplots()
-    for index, summary in enumerate(summaries):
-        rows = [row for row in summary.rows if row.get(name) is not None]
-        if not rows:
+    for index, (summary, of_the_run) in enumerate(zip(summaries, curves)):
+        if not (points := of_the_run.get(name)):
             continue
         colour, dashes = _line_style(index)
-        steps, values = [row["global_step"] for row in rows], [row[name] for row in rows]
-        marker = "." if len(rows) < 40 else ""
-        axes.plot(steps, values, color=colour, linestyle=dashes, marker=marker, linewidth=1.2)
-        for restart in _restarts(summary):
-            step = restart["global_step"]
+        marker = "." if len(points) < 40 else ""
+        axes.plot(*zip(*points), color=colour, linestyle=dashes, marker=marker, linewidth=1.2)
+        for step in sorted({restart["global_step"] for restart in _restarts(summary)}):
             axes.axvline(step, color=colour, linestyle=":", linewidth=0.9, gid="restart")
     axes.spines[["top", "right"]].set_visible(False)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
