@@ -40,6 +40,7 @@ class TrainerContext(Protocol):
     # About the last step
     step_metrics: dict[str, float]  # the loss, and what the model tracks
     gradient_norm: float  # over all trained variables, before clipping
+    was_skipped: bool  # whether it changed nothing, because it was not finite
     replaced_examples: int  # that stood in for unreadable ones
     input_wait_seconds: float
 

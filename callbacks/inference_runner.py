@@ -11,6 +11,7 @@ from tensorpack import Inferencer
 from launcher.callbacks.context import Callback
 from launcher.callbacks.metrics.base import Metric
 from launcher.callbacks.metrics.scalar_stats import exact
+from launcher.callbacks.out_of_memory import OUT_OF_MEMORY
 from launcher.compat.tensorpack_internals import inferencer_scores
 from launcher.core import signals
 from launcher.core.arrays import Array, Weights
@@ -32,35 +33,24 @@ def evaluate(
     metrics: Sequence[Inferencer],
     size: int | None,
     hosts: Hosts,
+    shrink_batches: Callable[[int], bool] = lambda _: False,
 ) -> tuple[int, dict[str, float]]:
     """Run `metrics` over the `outputs` of `weights`, on `size` examples if that is known.
 
     Returns the number of examples, and every score by name. A signal on any host raises `Stopped`
-    on all.
+    on all. A host that runs out of memory starts again if `shrink_batches(hosts)` is true.
     """
     metrics = exact(metrics)
     # A stock Inferencer cannot be merged.
     shared = all(isinstance(metric, Metric) for metric in metrics)
     share = (hosts.rank, hosts.count) if shared else (0, 1)
-    fetches = [[name.removesuffix(":0") for name in metric.get_fetches()] for metric in metrics]
-    wanted = sorted({name for names in fetches for name in names})
-    for metric in metrics:
-        metric.before_epoch()
-    count = 0
-    with contextlib.closing(Progress("evaluating", size and -(-size // share[1]))) as progress:
-        for numbers, found in outputs(weights, wanted, share):
-            for metric, names in zip(metrics, fetches):
-                values = [found[name] for name in names]
-                if isinstance(metric, Metric):
-                    values = [
-                        np.full(len(numbers), value) if np.ndim(value) == 0 else value
-                        for value in values
-                    ]
-                metric.on_fetches(values)
-            count += len(numbers)
-            progress.advance(len(numbers))
-            if signals.received():
-                break
+    while True:
+        try:
+            count = _measure(outputs, weights, metrics, size, share)
+            break
+        except OUT_OF_MEMORY:
+            if not shrink_batches(share[1]):
+                raise
     own = {"signal": np.array(signals.received()), "count": np.array(count)}
     everyone = hosts.gather(own | (_totals(metrics) if shared and hosts.count > 1 else {}))
     if number := max(int(part["signal"]) for part in everyone):
@@ -80,8 +70,15 @@ class InferenceRunner(Callback, tensorpack.InferenceRunner):
 
     _chief_only = False
 
-    def __init__(self, outputs: Outputs, metrics: Sequence[Inferencer], size: int | None) -> None:
+    def __init__(
+        self,
+        outputs: Outputs,
+        metrics: Sequence[Inferencer],
+        size: int | None,
+        shrink_batches: Callable[[int], bool],
+    ) -> None:
         self._outputs, self.infs, self._size = outputs, metrics, size
+        self._shrink_batches = shrink_batches
 
     # The stock class uses these three hooks for a tower and an input queue in the training graph.
     # Here evaluation has a graph of its own, the same one as `eval`.
@@ -98,7 +95,14 @@ class InferenceRunner(Callback, tensorpack.InferenceRunner):
     def _trigger(self) -> None:
         if self.trainer.evaluation_is_due():
             weights = self.trainer.evaluation_weights(from_chief=True)
-            _, scores = evaluate(self._outputs, weights, self.infs, self._size, self.trainer.hosts)
+            _, scores = evaluate(
+                self._outputs,
+                weights,
+                self.infs,
+                self._size,
+                self.trainer.hosts,
+                self._shrink_batches,
+            )
             for name, value in scores.items():
                 self.trainer.monitors.put_scalar(stat_name(name), value)
 
@@ -106,6 +110,36 @@ class InferenceRunner(Callback, tensorpack.InferenceRunner):
 def stat_name(metric: str) -> str:
     """Give a metric's name in stats.json."""
     return "validation_" + metric.removeprefix("validation_")
+
+
+def _measure(
+    outputs: Outputs,
+    weights: Weights,
+    metrics: Sequence[Inferencer],
+    size: int | None,
+    share: tuple[int, int],
+) -> int:
+    """Show this host's examples to `metrics`, from the start, and give their number."""
+    fetches = [[name.removesuffix(":0") for name in metric.get_fetches()] for metric in metrics]
+    wanted = sorted({name for names in fetches for name in names})
+    for metric in metrics:
+        metric.before_epoch()
+    count = 0
+    with contextlib.closing(Progress("evaluating", size and -(-size // share[1]))) as progress:
+        for numbers, found in outputs(weights, wanted, share):
+            for metric, names in zip(metrics, fetches):
+                values = [found[name] for name in names]
+                if isinstance(metric, Metric):
+                    values = [
+                        np.full(len(numbers), value) if np.ndim(value) == 0 else value
+                        for value in values
+                    ]
+                metric.on_fetches(values)
+            count += len(numbers)
+            progress.advance(len(numbers))
+            if signals.received():
+                break
+    return count
 
 
 def _totals(metrics: Sequence[Any]) -> dict[str, Array]:

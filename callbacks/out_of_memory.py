@@ -8,13 +8,15 @@ import tensorflow as tf
 from launcher.core.console import log
 from launcher.core.errors import Failure
 
+OUT_OF_MEMORY = (tf.errors.ResourceExhaustedError, MemoryError)
+
 
 @contextlib.contextmanager
 def out_of_memory(when: str, cure: str) -> Iterator[None]:
     """Turn TensorFlow's or NumPy's error into a `Failure` that gives `when` and `cure`."""
     try:
         yield
-    except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+    except OUT_OF_MEMORY as error:
         log.debug("%s", error)
         raise Failure(f"Out of memory {when}. {cure}") from error
 

@@ -31,6 +31,8 @@ _NOTE_SECONDS = 0.2
 class EpochStats(Callback):
     """Logs the epoch's mean of each step metric, its speed, and where its time went.
 
+    The means leave out the steps that were skipped.
+
     Args:
         batch_size: The examples of a step.
         variables: The scalars to log as the epoch's last step had them, by name in stats.json.
@@ -73,8 +75,11 @@ class EpochStats(Callback):
             "seconds": now - self._clock,
             "waited": self.trainer.input_wait_seconds,
             "replaced": self.trainer.replaced_examples,
-            **{f"mean/{name}": value for name, value in self.trainer.step_metrics.items()},
         }
+        if self.trainer.was_skipped:
+            step["skipped"] = 1
+        else:
+            step |= {f"mean/{name}": value for name, value in self.trainer.step_metrics.items()}
         for name, value in step.items():
             self._sums[name] = self._sums.get(name, 0) + value
         self._clock = now
@@ -88,7 +93,7 @@ class EpochStats(Callback):
             return
         for name, total in sums.items():
             if name.startswith("mean/"):
-                put(name.removeprefix("mean/"), total / sums["steps"])
+                put(name.removeprefix("mean/"), total / (sums["steps"] - sums.get("skipped", 0)))
         if self._count_replaced:
             put("replaced_images", int(sums["replaced"]))
         share = sums["waited"] / sums["seconds"]

@@ -7,12 +7,11 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
-import numpy as np
 import tensorpack
 
 from launcher.callbacks.context import Callback, TrainerContext
 from launcher.callbacks.state import WritesFiles, take_snapshot
-from launcher.core.arrays import Weights
+from launcher.core.arrays import Weights, first_not_finite
 from launcher.core.console import log
 from launcher.core.errors import Failure
 from launcher.core.train_state import TRAIN_STATE, Snapshot, TrainState
@@ -42,6 +41,7 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
         every_seconds: Also save when the last save is this old.
         constants: Arrays that every checkpoint holds beside the variables.
         save_first: Whether to save before the first step.
+        may_roll_back: Whether weights that are not finite are just left unsaved, and end no run.
     """
 
     runs_last = True  # after the monitors too, so that a snapshot holds what every hook has done
@@ -53,12 +53,13 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
         every_seconds: float | None = None,
         constants: Weights | None = None,
         save_first: bool = False,
+        may_roll_back: bool = False,
     ) -> None:
         self._store = store
         self._every_steps = every_steps
         self._every_seconds = every_seconds or math.inf
         self._constants = dict(constants or {})
-        self._save_first = save_first
+        self._save_first, self._may_roll_back = save_first, may_roll_back
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future | None = None
         self._saved: TrainState | None = None
@@ -68,11 +69,20 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
 
     def save(self) -> None:
         """Start writing a snapshot, unless nothing has happened since the last one."""
-        if self.trainer.train_state == self._saved:
-            return
+        if self.trainer.train_state != self._saved:
+            self._start_saving()
+
+    def save_now(self) -> None:
+        """Commit a snapshot, even of a step that is saved already, and wait for that."""
+        self._start_saving()
+        self.wait()
+
+    def _start_saving(self) -> None:
         self.wait()
         started = time.monotonic()
         arrays, state = take_snapshot(self.trainer)
+        if self._may_roll_back and first_not_finite(arrays):
+            return
         files: dict[str, bytes] = {}
         for callback in self.trainer.callbacks:
             if isinstance(callback, WritesFiles):
@@ -140,12 +150,11 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
 
     def _write(self, snapshot: Snapshot, files: dict[str, bytes], started: float) -> None:
         step = snapshot.state[TRAIN_STATE]["global_step"]
-        for name, array in snapshot.arrays.items():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                raise Failure(
-                    f"{name} is not finite at step {step}, so it was not saved. Lower the "
-                    "learning rate."
-                )
+        if name := first_not_finite(snapshot.arrays):
+            raise Failure(
+                f"{name} is not finite at step {step}, so it was not saved. Lower the learning "
+                "rate."
+            )
         self._store.commit(snapshot, files)
         self._seconds_a_save = time.monotonic() - started
         log.debug("Saved step %d", step)

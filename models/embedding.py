@@ -175,7 +175,7 @@ class Embedding(CodeExperiment):
             return
         per_class = self.per_class
         classes, usable = batch_size // per_class, _usable_classes(_training_labels(self.data))
-        if trainer.accumulation_steps > 1:
+        if trainer.accumulation_steps != 1:
             raise InputError(
                 f"model.mode {self.settings.mode} mines the total batch, which "
                 "trainer.accumulation_steps would cut. Keep one."

@@ -18,6 +18,7 @@ from launcher.checkpoint.bundle import (
 )
 from launcher.checkpoint.stubs import fetched
 from launcher.core.arrays import Array, Weights, digest
+from launcher.core.decisions import DECISIONS
 from launcher.core.errors import Failure
 from launcher.core.files import sync
 
@@ -123,7 +124,8 @@ class Checkpoints:
         found = {
             match[1] for name in journal.names(self.folder) if (match := _BEST.fullmatch(name))
         }
-        return sorted(name for name in found if (self._best_as_of(name) or {}).get("name") == name)
+        records = {name: self._state_of(name).get("best") or {} for name in found}
+        return sorted(name for name, record in records.items() if record.get("name") == name)
 
     def commit(
         self,
@@ -155,13 +157,17 @@ class Checkpoints:
             ) from error
 
     def prune(self, keep: int) -> None:
-        """Drop all but the `keep` newest checkpoints, and spare the best that a rollback needs."""
+        """Drop all but the `keep` newest checkpoints, and those that going back needs."""
         whole = self.whole_steps()
         old = [step for step in self.steps() if whole and step < whole[:keep][-1]]
         if not old:
             return
-        bests = (self._best_as_of(f"model-{step}") for step in reversed(whole[:keep]))
-        needed = next(filter(None, bests), {}).get("global_step")
+        kept = [self._state_of(f"model-{step}") for step in reversed(whole[:keep])]
+        starts = {state.get(DECISIONS, {}).get("epoch_start") for state in kept} - {None}
+        firsts = {min((step for step in whole if step >= start), default=0) for start in starts}
+        old = [step for step in old if step not in firsts]
+        bests = (state.get("best") for state in kept)
+        needed = next((best.get("global_step") for best in bests if best), None)
         if needed in old and needed in whole:
             for suffix in PARTS:
                 journal.link(
@@ -176,12 +182,12 @@ class Checkpoints:
             for suffix in reversed(PARTS):
                 (self.folder / f"model-{step}{suffix}").unlink(missing_ok=True)
 
-    def _best_as_of(self, name: str) -> dict[str, Any] | None:
-        """Give the best score that a checkpoint records, without verifying it."""
+    def _state_of(self, name: str) -> dict[str, Any]:
+        """Give the state that a checkpoint records, without verifying it."""
         try:
-            return json.loads(journal.read(self.folder, name + STATE))["state"]["best"]
+            return dict(json.loads(journal.read(self.folder, name + STATE))["state"])
         except (OSError, ValueError, KeyError, TypeError):
-            return None
+            return {}
 
 
 def _checksum(prefix: Path, state: dict[str, Any]) -> str:

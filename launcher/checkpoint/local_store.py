@@ -9,13 +9,20 @@ from typing import Any
 from launcher.checkpoint import contents, journal
 from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.bucket.unpack import unpack
-from launcher.checkpoint.checkpoints import Checkpoints, add_checkpoint, read_newest
+from launcher.checkpoint.bundle import Damaged
+from launcher.checkpoint.checkpoints import (
+    Checkpoints,
+    add_checkpoint,
+    read_checkpoint,
+    read_newest,
+)
 from launcher.checkpoint.folder import CONFIG, LOG, STATUS, RunFolder, progress_of
 from launcher.checkpoint.history import with_rows
-from launcher.checkpoint.repair import replace_best, resume
+from launcher.checkpoint.repair import go_back, replace_best, resume
 from launcher.checkpoint.resume_state import ResumeState
 from launcher.checkpoint.store import Start
 from launcher.core import console
+from launcher.core.errors import Failure
 from launcher.core.files import to_json
 from launcher.core.run_files import MANIFEST
 from launcher.core.train_state import Snapshot
@@ -80,9 +87,28 @@ class LocalStore:
             return
         arrays, state = snapshot
         best, step = state["best"], progress_of(state)["global_step"]
-        best_name = best["name"] if best and best["global_step"] == step else None
+        is_new_best = best and best["global_step"] == step and best != self._folder.best()
+        best_name = best["name"] if is_new_best else None
         files = files | self._start.history.files_for_commit(state) | {STATUS: self._status(state)}
         Checkpoints(self._folder.path).commit(arrays, state, files, best_name, _keep(self._start))
+
+    def checkpoint_from(self, step: int) -> Snapshot:
+        for later in reversed(Checkpoints(self._folder.path).steps()):
+            if later >= step:
+                with contextlib.suppress(Damaged):
+                    return Snapshot(*read_checkpoint(self._folder.path / f"model-{later}"))
+        raise Failure(
+            f"{self._folder.path}: has no good checkpoint of this epoch to go back to. Start the "
+            "same command again."
+        )
+
+    def roll_back(self, snapshot: Snapshot) -> None:
+        folder, history = self._folder, self._start.history
+        with folder.changing() as change:
+            go_back(change, folder, snapshot)
+            change.write(STATUS, self._status(snapshot.state))
+        history.rewind(snapshot.state)
+        history.open(folder.path, self._segment_bytes)
 
     def show_progress(self, progress: dict[str, Any]) -> None:
         if self.is_open:

@@ -10,6 +10,7 @@ from launcher.checkpoint.checkpoints import (
     PARTS,
     Checkpoints,
     Saved,
+    add_checkpoint,
     copy_checkpoint,
     pointer,
     read_best,
@@ -21,6 +22,7 @@ from launcher.core.console import log
 from launcher.core.errors import Failure, listing
 from launcher.core.files import to_json
 from launcher.core.run_files import COMMIT_EVENTS, PICTURES
+from launcher.core.train_state import Snapshot
 
 
 def resume(folder: RunFolder) -> Saved | None:
@@ -46,6 +48,18 @@ def resume(folder: RunFolder) -> Saved | None:
             "--load in another --dir, or start over with --force."
         )
     return None
+
+
+def go_back(change: journal.Change, folder: RunFolder, snapshot: Snapshot) -> None:
+    """Make `snapshot` the newest checkpoint, and remove all that came after its step."""
+    arrays, state = snapshot
+    progress = progress_of(state)
+    step = progress["global_step"]
+    add_checkpoint(change, arrays, state, [step])
+    later = (later for later in Checkpoints(folder.path).steps() if later > step)
+    change.remove(f"model-{number}{suffix}" for number in later for suffix in PARTS)
+    history.withdraw(change, state)
+    _forget_what_follows(change, folder, step, progress["epochs"])
 
 
 def replace_best(change: journal.Change, folder: RunFolder, best: dict[str, Any] | None) -> None:

@@ -53,6 +53,12 @@ class RunStore(Protocol):
     def commit(self, snapshot: Snapshot, files: dict[str, bytes]) -> None:
         """Add a checkpoint and `files`, all or none. If it set the best score, keep a copy."""
 
+    def checkpoint_from(self, step: int) -> Snapshot:
+        """Read the oldest good checkpoint of `step` or later."""
+
+    def roll_back(self, snapshot: Snapshot) -> None:
+        """Commit `snapshot`, which is of the current epoch, and withdraw all that followed it."""
+
     def show_progress(self, progress: dict[str, Any]) -> None:
         """Let `status` see `progress` for as long as this start holds the run. It never raises."""
 
@@ -92,6 +98,12 @@ class WorkerStore:
         pass
 
     def commit(self, snapshot: Snapshot, files: dict[str, bytes]) -> None:
+        pass
+
+    def checkpoint_from(self, step: int) -> Snapshot:
+        return Snapshot({}, {})
+
+    def roll_back(self, snapshot: Snapshot) -> None:
         pass
 
     def show_progress(self, progress: dict[str, Any]) -> None:

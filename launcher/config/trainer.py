@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from launcher.config.aliases import Alias
 from launcher.config.recipes import (
@@ -137,8 +137,10 @@ class _Schedules(Settings):
 class _Performance(Settings):
     """These keys trade memory, speed and precision."""
 
-    accumulation_steps: Annotated[Count, MUTABLE_ON_RESUME] = 1
-    """Split each batch into this many micro-batches and accumulate gradients, to save memory."""
+    accumulation_steps: Annotated[Count | Literal["auto"], MUTABLE_ON_RESUME] = 1
+    """Split each batch into this many micro-batches and accumulate gradients, to save memory.
+    auto: into more whenever a step runs out of memory.
+    """
     precision: Literal["float32", "float16", "bfloat16"] = "float32"
     """The dtype of activations in training. Weights and evaluation stay float32."""
     tf32: Annotated[bool, MUTABLE_ON_RESUME] = True
@@ -153,6 +155,21 @@ class _Performance(Settings):
     """Recompute residual blocks in the backward pass (gradient checkpointing), to save memory."""
     xla: Annotated[bool, MUTABLE_ON_RESUME] = False
     """Compile the towers with XLA."""
+
+
+class _Recovery(Settings):
+    """These keys say what follows a step whose loss or gradient is not finite."""
+
+    on_non_finite: Literal["fail", "skip", "rollback"] = "fail"
+    """fail: end the run. skip: leave out that step's update. rollback: go back to the start of the
+    epoch, with a lower learning rate.
+    """
+    max_skipped_steps: Annotated[Count, MUTABLE_ON_RESUME] = 100
+    """How many updates skip may leave out in the whole run."""
+    max_rollbacks: Annotated[Count, MUTABLE_ON_RESUME] = 3
+    """How often rollback may go back in the whole run."""
+    rollback_factor: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """Each rollback multiplies the learning rate by this, for the rest of the run."""
 
 
 class _Weights(Settings):
@@ -195,6 +212,7 @@ class TrainerSettings(
     _Monitoring,
     _CodeModels,
     _Weights,
+    _Recovery,
     _Performance,
     _Schedules,
     _Optimizer,

@@ -35,3 +35,9 @@ def digest(*parts: Array | bytes | str) -> str:
             state.update(f"{len(part)}:".encode())
             state.update(part.encode(errors="surrogateescape") if isinstance(part, str) else part)
     return state.hexdigest()[:20]
+
+
+def first_not_finite(arrays: Weights) -> str | None:
+    """Give the name of an array that holds a NaN or an infinity, if there is one."""
+    floats = (name for name, array in arrays.items() if array.dtype.kind == "f")
+    return next((name for name in floats if not np.isfinite(arrays[name]).all()), None)

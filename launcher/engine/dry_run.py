@@ -9,12 +9,15 @@ from tensorpack import TrainConfig
 from launcher.callbacks.notifications import Webhook
 from launcher.callbacks.out_of_memory import out_of_memory_in_evaluation
 from launcher.checkpoint.store import RunStore
+from launcher.core.console import log
 from launcher.engine.description import header, size_and_plan
 from launcher.engine.job import Job
 from launcher.engine.plan import ResolvedPhase
+from launcher.engine.recovery import check_rollback
 from launcher.engine.run import Run, phase_graph
 from launcher.engine.train_config import build_train_config
 from launcher.engine.trainers.base import ResumableTrainer
+from launcher.engine.trainers.guard import NeedsRollback, NeedsSmallerBatches
 from launcher.models.base.source import is_built_in
 
 
@@ -27,7 +30,10 @@ def dry_run(run: Run, store: RunStore) -> None:
         trainer.restore(train_config, {})
         lines = [*header(run), "", *size_and_plan(run.job)]
         train_config.data.reset_state()
-        trainer.run_step()
+        try:
+            trainer.run_step()
+        except (NeedsRollback, NeedsSmallerBatches) as cause:
+            log.warning("%s The run would try to recover.", cause)
         if validation := run.job.val:
             names = _evaluated_outputs(run.job)
             with out_of_memory_in_evaluation():
@@ -41,13 +47,23 @@ def built_phase(
     run: Run, store: RunStore, phase: ResolvedPhase
 ) -> Iterator[tuple[TrainConfig, ResumableTrainer]]:
     """Move `run` to `phase`, and yield its TrainConfig and a trainer whose graph is built."""
-    job = run.job
     run.train_state.phase = phase.index
     with phase_graph(run, store):
         train_config = build_train_config(run, phase, store, Webhook("", enabled=False))
-        with run.trainer.trainer_class(job.model, phase, job.hosts, run.train_state) as trainer:
-            trainer.build(train_config)
+        with built_trainer(run, phase, train_config) as trainer:
             yield train_config, trainer
+
+
+@contextlib.contextmanager
+def built_trainer(
+    run: Run, phase: ResolvedPhase, train_config: TrainConfig
+) -> Iterator[ResumableTrainer]:
+    """Yield the trainer of `phase`, with its graph built and checked."""
+    job, kind = run.job, run.trainer.trainer_class
+    with kind(job.model, phase, job.hosts, run.train_state, job.decisions) as trainer:
+        trainer.build(train_config)
+        check_rollback(trainer, train_config)
+        yield trainer
 
 
 def check_graphs(run: Run, store: RunStore, phases: list[ResolvedPhase]) -> None:

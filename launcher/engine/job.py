@@ -14,6 +14,7 @@ from launcher.checkpoint.weights import assemble
 from launcher.config.schema import Config, TrainerSettings
 from launcher.config.trees import Tree, merge
 from launcher.core.console import log
+from launcher.core.decisions import Decisions
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import run_folders
 from launcher.dataflows.datasets.decoded_cache import CachedSource
@@ -49,6 +50,7 @@ class Job:
         swapped: The config keys that now name another teacher or tokenizer.
         as_0_1_0: Whether that release began the run, so that its rules for the learning rate of a
             model's own optimiser still hold.
+        decisions: What the run has decided so far in order to recover. They change as it trains.
     """
 
     name: str
@@ -62,22 +64,28 @@ class Job:
     fake: bool
     swapped: tuple[str, ...]
     as_0_1_0: bool
+    decisions: Decisions
 
     @property
     def settings(self) -> TrainerSettings:
         """The config's `trainer` section."""
         return self.model.config.trainer
 
-    def layout(self, stage: ResolvedPhase) -> BatchLayout:
+    def layout(self, phase: ResolvedPhase) -> BatchLayout:
         """Return how a phase's total batch is divided among steps, hosts and towers."""
+        decisions, steps = self.decisions, self.settings.accumulation_steps
+        if steps == "auto":
+            is_decided = decisions.accumulation_phase == phase.index
+            least = decisions.accumulation_steps if is_decided else 1
+            choices = self.accumulation_choices(phase)
+            steps = next((choice for choice in choices if choice >= least), choices[-1])
         towers = len(self.model.devices.names)
-        return BatchLayout(
-            stage.batch_size,
-            self.settings.accumulation_steps,
-            self.hosts.count,
-            self.hosts.rank,
-            towers,
-        )
+        return BatchLayout(phase.batch_size, steps, self.hosts.count, self.hosts.rank, towers)
+
+    def accumulation_choices(self, phase: ResolvedPhase) -> list[int]:
+        """Return the numbers of micro-steps that split a tower's share of the batch evenly."""
+        share = phase.batch_size // (self.hosts.count * len(self.model.devices.names))
+        return [steps for steps in range(1, share + 1) if share % steps == 0]
 
     def start_loading(self, held: contextlib.ExitStack) -> None:
         """Fill dataset.cache, and fork the loader's workers, which end with `held`."""
@@ -159,7 +167,7 @@ def prepare(
         raise InputError(
             f"{experiment.__name__}.dataflow(training=True) gives nothing to train on."
         )
-    _check_recipe(model, train, can_validate=fake or val is not None)
+    _check_recipe(model, train, hosts, can_validate=fake or val is not None)
     job = Job(
         name=name,
         model=model,
@@ -172,7 +180,10 @@ def prepare(
         fake=fake,
         swapped=tuple(swapped.values()),
         as_0_1_0=bool(begun),
+        decisions=Decisions.of(previous.state),
     )
+    if val:
+        val.decisions = job.decisions
     if devices.gpus and job.settings.tf32:
         tf32.reserve(job.layout(phase).microbatch_size for phase in job.plan.phases)
     return job
@@ -184,8 +195,13 @@ def _decoded_cache(model: Experiment) -> CachedSource | None:
     return source if isinstance(source, CachedSource) else None
 
 
-def _check_recipe(model: Experiment, train: DataLoader, can_validate: bool) -> None:
+def _check_recipe(model: Experiment, train: DataLoader, hosts: Hosts, can_validate: bool) -> None:
     settings = model.config.trainer
+    if settings.accumulation_steps == "auto" and hosts.count > 1:
+        raise InputError(
+            "trainer.accumulation_steps auto needs one host, because the others would wait for the "
+            "one that ran out of memory. Give a number."
+        )
     if model.config.dataset.cache and _decoded_cache(model) is None:
         log.warning("dataset.cache has no effect: the launcher decodes no files in this training.")
     if settings.worker_processes and not train.is_seekable:

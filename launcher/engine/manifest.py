@@ -66,7 +66,7 @@ def rounding_conditions(job: Job, trainer: TrainerChoice) -> dict[str, Any]:
     devices = job.model.devices
     kind = "GPU" if devices.gpus else "CPU"
     layout = f"{trainer.name}, {job.hosts.count} x {len(devices.names)} {kind}"
-    if job.settings.accumulation_steps > 1:
+    if job.settings.accumulation_steps != 1:
         layout += f", {job.settings.accumulation_steps} rounds"
     conditions = {"versions": versions, "threads": devices.threads, "trainer": layout}
     if devices.gpus:

@@ -61,12 +61,15 @@ class Outcome:
         self.has_begun = True
 
     def announce_start(self, run: Run) -> None:
+        self._phase = run.train_state.phase
         if run.job.hosts.is_chief:
             for line in header(run):
                 log.info("%s", line)
 
     def announce_phase(self, run: Run) -> None:
-        log.info("Phase %d of %d", run.train_state.phase + 1, len(run.job.plan.phases))
+        if run.train_state.phase != self._phase:  # and not the same one, built again
+            self._phase = run.train_state.phase
+            log.info("Phase %d of %d", self._phase + 1, len(run.job.plan.phases))
 
     def finish(self, run: Run) -> None:
         """Mark the run as finished, and announce its best score."""
@@ -87,7 +90,8 @@ class Outcome:
         log.debug("%s", error)
         return Failure(
             f"Out of memory at step {self._run.train_state.global_step + 1}. Lower "
-            "trainer.batch_size, or use trainer.accumulation_steps or trainer.recompute."
+            "trainer.batch_size, or use trainer.accumulation_steps (a number, or auto) or "
+            "trainer.recompute."
         )
 
     def _record(self, error: BaseException) -> None:

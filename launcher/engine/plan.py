@@ -33,10 +33,11 @@ class ResolvedPhase:
     hyperparameters: dict[str, Hyperparameter]  # learning_rate among them
     sets_learning_rate: bool  # false where a model's own optimiser keeps its own
 
-    def value(self, name: str, step: int) -> float:
-        """Give a hyperparameter's value after `step` steps of this phase."""
+    def value(self, name: str, step: int, factor: float = 1.0) -> float:
+        """Give `factor` times a hyperparameter's value after `step` steps of this phase."""
         found, steps = self.hyperparameters[name], self.steps_per_epoch
-        return found.scale * found.schedule.value(step, found.base, steps, steps * self.epochs)
+        scheduled = found.schedule.value(step, found.base, steps, steps * self.epochs)
+        return factor * found.scale * scheduled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +157,8 @@ def _scheduled_hyperparameters(model: Experiment) -> dict[str, Hyperparameter]:
 
 
 def _check_batch(model: Experiment, key: str, batch_size: int, towers: int) -> None:
-    accumulation_steps = model.config.trainer.accumulation_steps
+    given = model.config.trainer.accumulation_steps
+    accumulation_steps = 1 if given == "auto" else given
     microbatches = towers * accumulation_steps
     if batch_size % microbatches:
         over = "1 tower" if towers == 1 else f"{towers} towers"

@@ -20,6 +20,7 @@ from launcher.compat.tensorflow_internals import determinism_is_on, seeded_rando
 from launcher.compat.tensorpack_internals import logger_dir
 from launcher.config.trees import Tree
 from launcher.core.arrays import derive_seed
+from launcher.core.decisions import DECISIONS
 from launcher.core.train_state import TRAIN_STATE, Snapshot, TrainState
 from launcher.engine.changes import check_changes, check_gpus_are_not_shared, check_hosts_agree
 from launcher.engine.job import Job
@@ -97,8 +98,8 @@ def check_run(
 @contextlib.contextmanager
 def phase_graph(run: Run, store: RunStore) -> Iterator[None]:
     """Give a phase a graph of its own, with static shapes and no gradients for what is frozen."""
-    if run.train_state.phase:
-        gc.collect()  # the graph of the phase before
+    if run.train_state.phase or DECISIONS in run.latest.state:
+        gc.collect()  # the graph that came before
     random_state = random.getstate()
     random.seed(run.job.settings.seed)  # Keras's initialisers draw their seeds from it
     try:

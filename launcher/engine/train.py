@@ -12,9 +12,10 @@ from launcher.distributed.cluster import join_cluster
 from launcher.distributed.devices import Devices, choose_devices
 from launcher.distributed.hosts import Hosts
 from launcher.engine.changes import check_experiment
-from launcher.engine.dry_run import check_evaluation, check_graphs, dry_run
+from launcher.engine.dry_run import built_trainer, check_evaluation, check_graphs, dry_run
 from launcher.engine.job import Job, prepare
 from launcher.engine.outcome import Outcome
+from launcher.engine.recovery import train_or_recover
 from launcher.engine.run import Run, RunRequest, check_run, phase_graph
 from launcher.engine.train_config import build_train_config
 from launcher.engine.trainers.choice import choose_trainer
@@ -54,12 +55,11 @@ def train(request: RunRequest, store: RunStore) -> list[dict[str, Any]]:
         while phase := job.plan.next_phase(run.train_state):
             with phase_graph(run, store):
                 train_config = build_train_config(run, phase, store, outcome.webhook)
-                with choice.trainer_class(job.model, phase, hosts, run.train_state) as trainer:
-                    trainer.build(train_config)
+                with built_trainer(run, phase, train_config) as trainer:
                     trainer.restore(train_config, run.hand_over_state())
                     check_evaluation(job, trainer)
                     _begin(run, store, outcome)
-                    run.latest = trainer.train_phase(train_config)
+                    run.latest = train_or_recover(run, store, trainer, train_config)
             del train_config, trainer  # so that the next phase's graph can take their memory
 
         outcome.finish(run)

@@ -16,6 +16,7 @@ from launcher.callbacks.machine import GPUUse, Profiler
 from launcher.callbacks.notifications import EpochNotifier, Webhook
 from launcher.callbacks.precise_batch_norm import PreciseBatchNorm
 from launcher.callbacks.progress import EpochStats, TerminalReport
+from launcher.callbacks.recovery import RecoveryRecord
 from launcher.callbacks.savers import MaxSaver, MinSaver, ModelSaver
 from launcher.callbacks.schedules import EarlyStopping, ScheduledHyperParamSetter
 from launcher.callbacks.state import CheckpointMetadata, check_state_names, unwrapped
@@ -60,6 +61,7 @@ def build_train_config(
         *_judging(job),
         *_measuring(job),
         epoch_stats,
+        _recovery_record(job, phase),
         _model_saver(run, store),
     ]
     check_state_names([history, *(callback for callback in callbacks if callback not in own), *own])
@@ -91,9 +93,9 @@ def _schedule_setters(job: Job, phase: ResolvedPhase, own: Sequence[Callback]) -
         if is_rate and not phase.sets_learning_rate:
             continue
         if variable not in taken:
-            setters.append(
-                ScheduledHyperParamSetter(variable, functools.partial(phase.value, name))
-            )
+            factor = job.decisions.rate_factor if is_rate else 1.0
+            value_at = functools.partial(phase.value, name, factor=factor)
+            setters.append(ScheduledHyperParamSetter(variable, value_at))
         elif hyperparameter.schedule != Schedule():
             key = "trainer.schedule" if is_rate else f"trainer.schedules.{name}"
             raise InputError(
@@ -109,8 +111,9 @@ def _evaluation(job: Job, phase: ResolvedPhase) -> list[Callback]:
     callbacks: list[Callback] = []
     if job.settings.precise_batch_norm_steps:
         callbacks.append(PreciseBatchNorm(functools.partial(batch_moments, job, phase)))
-    if job.val:
-        callbacks.append(InferenceRunner(job.val.outputs, job.model.metrics(), job.val.size))
+    if val := job.val:
+        metrics = job.model.metrics()
+        callbacks.append(InferenceRunner(val.outputs, metrics, val.size, val.shrink_batches))
     return callbacks
 
 
@@ -157,16 +160,24 @@ def _reported_variables(job: Job, phase: ResolvedPhase) -> dict[str, str]:
     return reported
 
 
+def _recovery_record(job: Job, phase: ResolvedPhase) -> RecoveryRecord:
+    is_chosen = job.settings.accumulation_steps == "auto"
+    steps = job.layout(phase).accumulation_steps if is_chosen else None
+    return RecoveryRecord(job.decisions, job.settings.on_non_finite, steps)
+
+
 def _model_saver(run: Run, store: RunStore) -> ModelSaver:
     job = run.job
+    may_roll_back = job.settings.on_non_finite == "rollback"
     frozen = {role: upstream.pretrained for role, upstream in job.model.upstream.items()}
     return ModelSaver(
         store,
         job.settings.checkpoint_every_steps,
         job.settings.checkpoint_every_seconds,
         constants=upstream_arrays(frozen),
-        # Once that save is made, the run needs no other folder.
-        save_first=not run.latest.state and bool(job.start_from or frozen),
+        # Once that save is made, the run needs no other folder, and has a step to go back to.
+        save_first=not run.latest.state and bool(job.start_from or frozen or may_roll_back),
+        may_roll_back=may_roll_back,
     )
 
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from launcher.core import signals
 from launcher.core.arrays import Array, Weights, digest
+from launcher.core.console import log
+from launcher.core.decisions import Decisions
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
 from launcher.dataflows.collate import FittedExamples
@@ -32,6 +34,7 @@ class DataLoader:
         size: The number of examples, if it is known.
         size_is_exact: False if `size` takes the last of a DataFlow's batches to be full.
         used: The names of the weights that the last evaluation read.
+        decisions: Has the limit that `shrink_batches` sets.
     """
 
     def __init__(self, model: Experiment, source: Examples | PlainFlow) -> None:
@@ -44,6 +47,7 @@ class DataLoader:
         self.size = len(source) if isinstance(source, Examples) else source.size
         self.size_is_exact = isinstance(source, Examples) or source.size_is_exact
         self.used: set[str] = set()
+        self.decisions = Decisions()
         self._pool: WorkerPool | None = None
         self._predictor: Predictor | None = None
         self._built_for: object = None
@@ -127,10 +131,7 @@ class DataLoader:
             The example numbers and the named outputs of each batch, in order.
         """
         model, (rank, hosts) = self._model, share
-        total = self._settings.eval_batch_size or max(self._settings.batch_size // hosts, 1)
-        size = -(-total // len(model.devices.names))
-        if isinstance(model, TiledEvaluator) and not self._settings.eval_batch_size:
-            size = min(size, model.max_eval_batch_size())
+        size = self._eval_batch_size(hosts)
         if isinstance(self._source, PlainFlow):
             batches: Iterator = self._source.once(size)
         else:
@@ -151,6 +152,35 @@ class DataLoader:
                 for _ in predictor.map(batches):
                     if signals.received():
                         break
+
+    def shrink_batches(self, hosts: int) -> bool:
+        """Halve the batches of `outputs` after it ran out of memory. False if they must stay."""
+        size = self._eval_batch_size(hosts)
+        if size == 1 or not self._may_shrink:
+            return False
+        self.decisions.eval_batch_size = size // 2
+        log.warning(
+            "Out of memory in evaluation. It starts again with batches of %d, not %d.",
+            size // 2,
+            size,
+        )
+        return True
+
+    def _eval_batch_size(self, hosts: int) -> int:
+        """Give the number of examples that one device evaluates at once."""
+        model, given = self._model, self._settings.eval_batch_size
+        total = given or max(self._settings.batch_size // hosts, 1)
+        size = -(-total // len(model.devices.names))
+        if isinstance(model, TiledEvaluator) and not given:
+            size = min(size, model.max_eval_batch_size())
+        return min(size, self.decisions.eval_batch_size or size) if self._may_shrink else size
+
+    @property
+    def _may_shrink(self) -> bool:
+        """False for a size that the user insists on, and a DataFlow, whose pass cannot restart."""
+        settings = self._settings
+        is_free = not settings.eval_batch_size or settings.accumulation_steps == "auto"
+        return is_free and self.is_seekable
 
     def predictor(self, weights: Weights, names: Sequence[str]) -> Predictor:
         """Return the predictor of these outputs.

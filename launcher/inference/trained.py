@@ -129,7 +129,9 @@ def evaluate_trained(target: str, request: Request, predictions: Path | None) ->
 
     metrics = [*model.metrics(), table] if table else model.metrics()
     with out_of_memory_in_evaluation(), determinism.explained():
-        count, scores = evaluate(outputs, weights, metrics, loader.size, Hosts())
+        count, scores = evaluate(
+            outputs, weights, metrics, loader.size, Hosts(), loader.shrink_batches
+        )
     if predictions and table:
         names = [loader.name(index) for index in range(count)]
         guard.write(predictions, to_csv(_rows(table, names)))

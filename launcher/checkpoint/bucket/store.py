@@ -83,14 +83,14 @@ class BucketStore:
 
     def commit(self, snapshot: Snapshot, files: dict[str, bytes]) -> None:
         self._folder.commit(snapshot, files)
-        try:
-            self._publish()
-        except Failure as error:
-            step = progress_of(snapshot.state)["global_step"]
-            raise Failure(
-                f"The upload of step {step} did not land, or was not confirmed. {error} The last "
-                "checkpoint there is whole, and the same command resumes."
-            ) from None
+        self._publish_checkpoint(snapshot)
+
+    def checkpoint_from(self, step: int) -> Snapshot:
+        return self._folder.checkpoint_from(step)
+
+    def roll_back(self, snapshot: Snapshot) -> None:
+        self._folder.roll_back(snapshot)
+        self._publish_checkpoint(snapshot)
 
     def show_progress(self, progress: dict[str, Any]) -> None:
         if self._folder.is_open:
@@ -117,6 +117,16 @@ class BucketStore:
     def _folder(self) -> LocalStore:
         assert self._local, "The run is not claimed."
         return self._local
+
+    def _publish_checkpoint(self, snapshot: Snapshot) -> None:
+        try:
+            self._publish()
+        except Failure as error:
+            step = progress_of(snapshot.state)["global_step"]
+            raise Failure(
+                f"The upload of step {step} did not land, or was not confirmed. {error} The last "
+                "checkpoint there is whole, and the same command resumes."
+            ) from None
 
     def _publish(self) -> None:
         self._has_failed = True

@@ -11,7 +11,7 @@ from tensorpack.tfutils.tower import get_current_tower_context
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.variables import OPTIMIZER, matches, plain_name
-from launcher.engine.graph.optimizer import Optimizer
+from launcher.engine.graph.optimizer import Optimizer, only_if
 from launcher.engine.graph.own_optimizer import (
     OwnOptimizer,
     made_by,
@@ -177,10 +177,4 @@ def _dense(gradient: tf.Tensor | tf.IndexedSlices, variable: tf.Variable) -> tf.
 def _at_every(every: int, step: tf.Tensor, update: Callable[[], tf.Operation]) -> tf.Operation:
     if every == 1:
         return update()
-
-    def update_and_confirm() -> tf.Tensor:
-        with tf.control_dependencies([update()]):
-            return tf.constant(True)
-
-    is_due = tf.equal((step + 1) % every, 0)
-    return tf.cond(is_due, update_and_confirm, lambda: tf.constant(False)).op
+    return only_if(tf.equal((step + 1) % every, 0), update).op

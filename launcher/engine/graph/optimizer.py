@@ -91,17 +91,8 @@ class Optimizer:
         if self._settings.precision != "float16":
             return update(gradients)
         unscaled = [gradient / self.loss_scale for gradient in gradients]
-        finite = tf.reduce_all(
-            [tf.reduce_all(tf.math.is_finite(gradient)) for gradient in unscaled]
-        )
-
-        def update_and_confirm() -> tf.Tensor:
-            with tf.control_dependencies([update(unscaled)]):
-                return tf.constant(True)
-
-        return self._adjust_loss_scale(
-            tf.cond(finite, update_and_confirm, lambda: tf.constant(False))
-        )
+        finite = all_finite(unscaled)
+        return self._adjust_loss_scale(only_if(finite, lambda: update(unscaled)))
 
     def _update(
         self,
@@ -196,6 +187,20 @@ class MovingAverages:
                 for mean, weight in self._pairs
             ]
         )
+
+
+def all_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.reduce_all([tf.reduce_all(tf.math.is_finite(tensor)) for tensor in tensors])
+
+
+def only_if(condition: tf.Tensor, update: Callable[[], tf.Operation]) -> tf.Tensor:
+    """Run `update` if `condition` holds. Give a tensor that waits for it, and tells if it ran."""
+
+    def update_and_confirm() -> tf.Tensor:
+        with tf.control_dependencies([update()]):
+            return tf.constant(True)
+
+    return tf.cond(condition, update_and_confirm, lambda: tf.constant(False))
 
 
 def clipped(gradients: Sequence[tf.Tensor], settings: TrainerSettings) -> Sequence[tf.Tensor]:

@@ -10,9 +10,14 @@ from launcher.core.variables import plain_name
 _WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign")
 
 
+def written_by(ops: Iterable[tf.Operation]) -> set[str]:
+    """Give the names of the variables that `ops` assign to."""
+    return {op.inputs[0].op.name for op in ops if op.type.startswith(_WRITES) and op.inputs}
+
+
 def copies_of_written(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
     """Give ops that copy, to the other towers, each saved variable that one of `ops` changes."""
-    written = {op.inputs[0].op.name for op in ops if op.type.startswith(_WRITES) and op.inputs}
+    written = written_by(ops)
     variables = tfv1.global_variables() + tfv1.local_variables()  # the copies are local
     by_name = {variable.op.name: variable for variable in variables}
     written &= by_name.keys()

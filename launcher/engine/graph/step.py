@@ -21,7 +21,7 @@ from launcher.engine.graph.distillation import with_teacher_loss
 from launcher.engine.graph.idle_options import drop_idle_rate, warn_of_idle_options
 from launcher.engine.graph.inputs import TowerInput
 from launcher.engine.graph.objectives import Optimizers, Trained
-from launcher.engine.graph.optimizer import MovingAverages, state_variable
+from launcher.engine.graph.optimizer import MovingAverages, all_finite, only_if, state_variable
 from launcher.engine.graph.own_optimizer import model_variables
 from launcher.engine.graph.replicas import copies_of_written
 from launcher.engine.graph.stray_variables import refusing_stray_variables
@@ -83,7 +83,7 @@ class Step:
     """Builds the ops of a step in the default graph.
 
     Feed `step` and `micro_step`. Run `accumulate` for each micro-step but the last, and then
-    `train_op`, with `step_metrics`, `gradient_norm` and `votes`.
+    `train_op`, with `step_metrics`, `gradient_norm`, `is_finite` and `votes`.
     """
 
     def __init__(
@@ -122,6 +122,9 @@ class Step:
         self.step_metrics, self.votes = sums[0][-1][:-VOTE_SIZE], sums[0][-1][-VOTE_SIZE:]
 
         self.gradient_norm = self._gradient_norm(0, towers[0], sums[0])
+        self.is_finite = self._is_finite(0, towers[0], sums[0])
+        self.ends_of_the_towers = [towers[0].tensors_to_reduce[-1].op, *self._stock_updates]
+        self.follows_the_rate = all(own.optimizer is None for own, _ in towers[0].trained)
 
         self._averages = None
         if self._settings.moving_average_decay is not None:
@@ -132,8 +135,7 @@ class Step:
         with tf.control_dependencies(updates), tf.device(placement.cpu):
             resets += self._copy_own_updates(towers[: len(sums)])
             if len(sums) > 1:
-                ends = [towers[0].tensors_to_reduce[-1].op, *self._stock_updates]
-                resets += copies_of_written(determinism.needed_ops(ends))
+                resets += copies_of_written(determinism.needed_ops(self.ends_of_the_towers))
             counted = self.global_step.assign(self.step + 1)
             self.train_op = tf.group(counted, resets, source.with_each_micro_step, name="train_op")
         with tf.device(placement.cpu):
@@ -148,6 +150,9 @@ class Step:
         self.step = tfv1.placeholder(tf.int64, [], "step")
         self.micro_step = tfv1.placeholder(tf.int32, [], "round")
         self.vote = tfv1.placeholder_with_default(tf.zeros(VOTE_SIZE), [VOTE_SIZE], "stop_vote")
+        self.last_update = None  # the step whose update began last
+        if self._settings.accumulation_steps == "auto":
+            self.last_update = state_variable("last_update", dtype=tf.int64, saved=False)
         self._hyperparameters = {}
         for name in self._phase.hyperparameters:
             if name != "learning_rate" or not self._has_own_optimizer:
@@ -241,6 +246,20 @@ class Step:
             scale = self._optimizers.loss_scale(built.trained[0].objective, copy)
             return tf.linalg.global_norm(gradients) / scale
 
+    def _is_finite(self, copy: int, built: TowerGraph, sums: list[tf.Tensor]) -> tf.Tensor:
+        """Judge the loss and, if the run is to recover, all that the update is made of.
+
+        The gradients of float16 are left to its loss scale.
+        """
+        settings = self._settings
+        with tf.device(self._placement.variable_devices()[copy]):
+            judged = [sums[-1][built.metric_names.index("loss")]]
+            if settings.on_non_finite != "fail":
+                judged += sums[built.num_gradients : -1]
+                if settings.precision != "float16":
+                    judged.append(self._gradient_norm(copy, built, sums))
+            return all_finite(judged)
+
     def _update(self, copy: int, built: TowerGraph, sums: list[tf.Tensor]) -> tf.Operation:
         """Update one copy of the variables: by the optimiser, and then by the tower's updates."""
         gradients, statistics = sums[: built.num_gradients], sums[built.num_gradients : -1]
@@ -252,11 +271,20 @@ class Step:
                     return self._averages.update(self.step)
                 return tf.no_op()
 
+        def update() -> tf.Operation:
+            return self._optimizers.apply(copy, built.trained, gradients, self.step, afterwards)
+
         with tf.device(self._placement.variable_devices()[copy]):
             # Nothing changes until every tower has read everything.
             barrier = tf.group(sums, [self._stock_updates, self.gradient_norm] if is_saved else [])
+            if self.last_update is not None:
+                with tf.control_dependencies([barrier]), tf.device(self._placement.cpu):
+                    barrier = self.last_update.assign(self.step + 1, read_value=False)
             with tf.control_dependencies([barrier]):
-                return self._optimizers.apply(copy, built.trained, gradients, self.step, afterwards)
+                if self._settings.on_non_finite == "fail":
+                    return update()
+                is_finite = self.is_finite if is_saved else self._is_finite(copy, built, sums)
+                return only_if(is_finite, update).op
 
     def _copy_own_updates(self, copies: list[TowerGraph]) -> list[tf.Operation]:
         """Give the other copies the variables that own optimisers have changed in the saved one."""

@@ -1,7 +1,6 @@
 """The main loop that the three trainers share. It can stop, and resume, at any step."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -18,7 +17,8 @@ from launcher.compat import allocator
 from launcher.compat.tensorpack_internals import SeekableTrainer
 from launcher.core import signals
 from launcher.core.arrays import Array, Weights
-from launcher.core.errors import Failure, Stopped
+from launcher.core.decisions import Decisions
+from launcher.core.errors import Stopped
 from launcher.core.train_state import Snapshot, TrainState
 from launcher.core.variables import GLOBAL_STEP, MOVING_SUMMARY, evaluation_weights
 from launcher.dataflows.formats.images import UnreadableImage
@@ -29,6 +29,7 @@ from launcher.engine.graph.inputs import TowerInput
 from launcher.engine.graph.session import initializer_feeds, model_shapes
 from launcher.engine.graph.step import VOTE_SIZE, Step, TowerGraph
 from launcher.engine.plan import ResolvedPhase, check_patterns
+from launcher.engine.trainers.guard import StepGuard
 from launcher.models.base.experiment import Experiment
 
 _WARM_STEPS = 2  # after which a step has all the memory that it needs
@@ -42,10 +43,16 @@ class ResumableTrainer(SeekableTrainer):
     """
 
     def __init__(
-        self, model: Experiment, phase: ResolvedPhase, hosts: Hosts, train_state: TrainState
+        self,
+        model: Experiment,
+        phase: ResolvedPhase,
+        hosts: Hosts,
+        train_state: TrainState,
+        decisions: Decisions,
     ) -> None:
         super().__init__()
         self.model, self.phase, self.hosts, self.train_state = model, phase, hosts, train_state
+        self.decisions = decisions
         self.is_chief = hosts.is_chief
         self.uses_gpus = bool(model.devices.gpus)
         self.tower_devices = [hosts.device_prefix + name for name in model.devices.names]
@@ -53,6 +60,7 @@ class ResumableTrainer(SeekableTrainer):
         self.cpu = hosts.device_prefix + "/device:CPU:0"
         self.step_metrics: dict[str, float] = {}
         self.gradient_norm = 0.0
+        self.was_skipped = False
         self.replaced_examples = 0
         self.input_wait_seconds = 0.0
         self.stopped_between_steps = False
@@ -79,6 +87,7 @@ class ResumableTrainer(SeekableTrainer):
         determinism.check_graph([self.train_op])
         check_patterns(self.model.config.trainer, list(model_shapes()))
         self._variables = {variable.op.name: variable for variable in tfv1.global_variables()}
+        self._guard = StepGuard(self, self.model.config.trainer, self.decisions)
         self._last = [found for found in self.callbacks if getattr(found, "runs_last", False)]
         self._first = [found for found in self.callbacks if found not in self._last]
 
@@ -128,6 +137,7 @@ class ResumableTrainer(SeekableTrainer):
                 state.stopped_early |= self._asked_to_stop
             self._trigger(self._last, "trigger_step")
         self._stop_if_signalled()
+        self._guard.check_weights()
         for callback in self.callbacks:
             callback.after_epoch()
         with out_of_memory_in_evaluation():
@@ -147,20 +157,23 @@ class ResumableTrainer(SeekableTrainer):
             feed |= {step.step: state.global_step, step.micro_step: micro_step}
         if self.hosts.count > 1:
             feeds[-1][step.vote] = np.full(VOTE_SIZE, bool(signals.received()))
-        with self.hosts.collective_timeout():
+        with self._guard.step(), self.hosts.collective_timeout():
             for feed in feeds[:-1]:
                 self.sess.run(step.accumulate, feed, options)
-            fetches = [step.train_op, step.step_metrics, step.gradient_norm, step.votes]
-            _, metrics, norm, votes = self.hooked_sess.run(fetches, feeds[-1], options)
+            fetches = [
+                step.train_op,
+                step.step_metrics,
+                step.gradient_norm,
+                step.is_finite,
+                step.votes,
+            ]
+            _, metrics, norm, is_finite, votes = self.hooked_sess.run(fetches, feeds[-1], options)
         self.step_metrics = dict(zip(step.metric_names, metrics.tolist()))
         self.gradient_norm = float(norm)
         self._voted_to_stop = bool(votes.any())
-        if not math.isfinite(self.step_metrics["loss"]):
-            raise Failure(
-                f"The loss is {self.step_metrics['loss']} at step {state.global_step + 1}. No "
-                "checkpoint was touched. Lower model.learning_rate or set trainer.clip_norm, and "
-                "resume with --allow-changes."
-            )
+        self.was_skipped = not is_finite
+        if self.was_skipped:
+            self._guard.skip_or_raise()
         state.finish_step(self.phase.batch_size)
         self._show_position()
         if state.global_step == self._warm_at and not self.uses_gpus:

@@ -1,0 +1,126 @@
+"""Going on after a step that was not finite, or that ran out of memory.
+
+Each way commits its decision, and gives the snapshot from which the phase is built again.
+"""
+
+import dataclasses
+import re
+
+from tensorpack import HyperParamSetter, TrainConfig
+
+from launcher.callbacks.savers import MinSaver, ModelSaver
+from launcher.callbacks.schedules import EarlyStopping, ScheduledHyperParamSetter
+from launcher.callbacks.state import take_snapshot, unwrapped
+from launcher.checkpoint.resume_state import ResumeState
+from launcher.checkpoint.store import RunStore
+from launcher.core.console import log
+from launcher.core.decisions import DECISIONS, Decisions
+from launcher.core.errors import Failure, InputError
+from launcher.core.train_state import TRAIN_STATE, Snapshot
+from launcher.distributed import tf32
+from launcher.engine.graph.session import model_shapes
+from launcher.engine.run import Run
+from launcher.engine.trainers.base import ResumableTrainer
+from launcher.engine.trainers.guard import NeedsRollback, NeedsSmallerBatches
+
+_OF_BATCH_NORM = re.compile(r"(moving_variance|variance/EMA)$")
+# Only an epoch's end changes these, but a start may have reset them since.
+_OF_THE_SCORES = (MinSaver.state_name, EarlyStopping.state_name)
+
+
+def train_or_recover(
+    run: Run, store: RunStore, trainer: ResumableTrainer, config: TrainConfig
+) -> Snapshot:
+    """Train until the phase ends or must be built again, and give the snapshot to go on from."""
+    try:
+        return trainer.train_phase(config)
+    except NeedsRollback as cause:
+        return _roll_back(run, store, trainer, cause)
+    except NeedsSmallerBatches as cause:
+        return _split_batches(run, trainer, cause)
+
+
+def check_rollback(trainer: ResumableTrainer, config: TrainConfig) -> None:
+    """Refuse `on_non_finite: rollback` where the launcher does not set the learning rate."""
+    settings = trainer.model.config.trainer
+    if settings.on_non_finite != "rollback" or settings.rollback_factor == 1:
+        return
+    setters = [
+        callback
+        for callback in unwrapped(config.callbacks)
+        if isinstance(callback, HyperParamSetter)
+        and callback.param.readable_name == "learning_rate"
+    ]
+    is_ours = [isinstance(setter, ScheduledHyperParamSetter) for setter in setters]
+    if not (is_ours and all(is_ours) and trainer.step.follows_the_rate):
+        raise InputError(
+            "trainer.on_non_finite rollback lowers the learning rate, but the model's own "
+            "optimiser or callback sets it. Let model.learning_rate set it, set "
+            "trainer.rollback_factor to 1, or choose skip."
+        )
+
+
+def _roll_back(
+    run: Run, store: RunStore, trainer: ResumableTrainer, cause: NeedsRollback
+) -> Snapshot:
+    settings, decisions, hosts = run.job.settings, run.job.decisions, run.job.hosts
+    if decisions.rollbacks >= settings.max_rollbacks:
+        raise Failure(
+            f"{cause} The run has already gone back {decisions.rollbacks} times. Raise "
+            "trainer.max_rollbacks, or lower model.learning_rate and resume with --allow-changes."
+        )
+    decisions.rollbacks += 1
+    decisions.rolled_back_from.append(cause.step)
+    decisions.rate_factor *= settings.rollback_factor
+    now, target = take_snapshot(trainer).state, ResumeState()
+    store.confirm_first_step()
+    with hosts.propagate_errors():
+        if hosts.is_chief:
+            arrays, state = store.checkpoint_from(Decisions.of(now).epoch_start or 0)
+            then = Decisions.of(state)  # the steps that were skipped since then come again
+            again = {"skipped_steps": then.skipped_steps, "skipped_in_epoch": then.skipped_in_epoch}
+            state |= {name: now[name] for name in _OF_THE_SCORES if name in now}
+            state[DECISIONS] = now[DECISIONS] | again
+            store.roll_back(Snapshot(arrays, state))
+            target = ResumeState(state=state, arrays=arrays)
+    target = target.shared(hosts)
+    # In place, because others hold these two.
+    vars(decisions).update(dataclasses.asdict(Decisions.of(target.state)))
+    vars(run.train_state).update(target.state[TRAIN_STATE])
+    log.warning(
+        "%s The run goes back to step %d, at %g times the scheduled learning rate.",
+        cause,
+        run.train_state.global_step,
+        decisions.rate_factor,
+    )
+    return Snapshot(target.arrays, target.state)
+
+
+def _split_batches(run: Run, trainer: ResumableTrainer, cause: NeedsSmallerBatches) -> Snapshot:
+    job, phase = run.job, trainer.phase
+    before = job.layout(phase)
+    if before.microbatch_size == 1:
+        raise Failure(
+            f"{cause} A tower takes only one example at a time already. Set trainer.recompute, or "
+            "use a smaller model or smaller images."
+        )
+    job.decisions.accumulation_steps = 2 * before.accumulation_steps
+    job.decisions.accumulation_phase = phase.index
+    layout = job.layout(phase)
+    try:
+        job.model.check_batch(layout.batch_size, layout.microbatch_size)
+    except InputError as error:
+        raise Failure(f"{cause} The batch cannot be split further: {error}") from error
+    if job.model.devices.gpus and job.settings.tf32:
+        tf32.reserve([layout.microbatch_size])
+    effect = ""
+    if any(map(_OF_BATCH_NORM.search, model_shapes())):
+        effect = (
+            f" BatchNorm now sees {layout.microbatch_size} examples of a tower at a time, not "
+            f"{before.microbatch_size}, which changes the result."
+        )
+    log.warning(
+        "%s Each batch is now taken in %d parts.%s", cause, layout.accumulation_steps, effect
+    )
+    next(found for found in trainer.callbacks if isinstance(found, ModelSaver)).save_now()
+    return take_snapshot(trainer)
