@@ -1,4 +1,4 @@
-"""Replacements for the parts of tensorpack 0.11, and one of TensorFlow, that would only fail."""
+"""Replacements for the parts of tensorpack 0.11, and one of TensorFlow, that fail or race."""
 
 import io
 from typing import Any
@@ -17,12 +17,14 @@ from launcher.core.console import log
 # These use names that TensorFlow 2 has only under compat.v1.
 _WRITTEN_FOR_V1 = (gradproc, hooks, input_source, optimizer, predict_base, prof, symbolic_functions)
 _eager_to_tensor = _EagerTensorBase.__tf_tensor__
+_stock_accumulate = optimizer.AccumGradOptimizer.apply_gradients
 
 
 def patch_libraries() -> None:
-    """Mend `put_image`, `imgaug.Affine`, the modules for TensorFlow 1, and eager constants."""
+    """Mend `put_image`, `Affine`, `AccumGradOptimizer`, the v1 modules and eager constants."""
     monitor.create_image_summary = _image_summary
     imgaug.Affine._rand_range = _scalar_range
+    optimizer.AccumGradOptimizer.apply_gradients = _accumulate_in_order
     for module in _WRITTEN_FOR_V1:
         module.tf = _WithV1Names()
     _EagerTensorBase.__tf_tensor__ = _as_constant_in_a_graph
@@ -36,6 +38,19 @@ class _WithV1Names:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(tf.compat.v1, name)
+
+
+def _accumulate_in_order(*arguments: Any, **options: Any) -> tf.Operation:
+    """Have `AccumGradOptimizer` test its counter after the increment. The stock method races."""
+    graph = tf.compat.v1.get_default_graph()
+    before = len(graph.get_operations())
+    update = _stock_accumulate(*arguments, **options)
+    made = graph.get_operations()[before:]
+    additions = (op for op in made if op.type == "AssignAddVariableOp")
+    increment = next(op for op in additions if op.get_attr("dtype") == tf.int32)
+    remainder = next(op for op in made if op.type == "FloorMod")
+    remainder.inputs[0].op._add_control_input(increment)
+    return update
 
 
 def _as_constant_in_a_graph(tensor: Any, dtype: Any = None, name: Any = None) -> tf.Tensor:

@@ -139,6 +139,19 @@ def test_no_variable_of_an_own_optimiser_counts_as_a_weight(cli):
     assert variables("tuned")["beta1_power"] >= np.float32(0.9) ** 2  # and not 0.9 to the 5th
 
 
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_accumulated_gradients_are_applied_at_every_third_step_and_no_other(trainer):
+    def accumulating():
+        return optimizer.AccumGradOptimizer(tfv1.train.GradientDescentOptimizer(0.001), 3)
+
+    length = ["trainer.max_epochs=1", "trainer.steps_per_epoch=200"]
+    launcher.run(with_optimizer(accumulating), dir="run", set=[*length, *TRAINERS[trainer]])
+    w = W0
+    for three_batches in stream_order(64, 198 * 8).reshape(-1, 3, 8):
+        w = w - 0.001 * sum(known_gradient(w, rows) for rows in three_batches)
+    np.testing.assert_allclose(variables("run")["w"], w, atol=2e-6)
+
+
 class Centring(tf.keras.optimizers.legacy.SGD):
     def get_gradients(self, loss, params):
         return [g - tf.reduce_mean(g) for g in super().get_gradients(loss, params)]
