@@ -12,6 +12,7 @@ from launcher.compat.startup import restoring_eager_mode, start_tensorflow
 from launcher.compat.stock_dataflows import ending_workers
 from launcher.config.request import Request
 from launcher.core import console, signals
+from launcher.core.errors import InputError
 from launcher.core.paths import local_path, place_of
 from launcher.distributed.membership import membership
 from launcher.models import registry
@@ -36,6 +37,7 @@ def run(
     dry_run: bool = False,
     force: bool = False,
     allow_changes: bool = False,
+    fork: PathLike | None = None,
 ) -> list[dict[str, Any]]:
     """Train an experiment, or resume the run in `dir`.
 
@@ -52,6 +54,7 @@ def run(
         dry_run: Whether to only check everything and print the plan.
         force: Whether to replace the run in `dir`.
         allow_changes: Whether to resume although the config, the data or the code differ.
+        fork: A run or one of its checkpoints, as which a new run in `dir` begins.
 
     Returns:
         The rows of stats.json, one for each epoch.
@@ -65,6 +68,8 @@ def run(
         name = registry.canonical(experiment)
         flags = Request(config, set, data, load, trainer, gpus)
         layers = flags.layers()  # a file's mistakes need not wait for TensorFlow
+        if fork is not None and (load or not str(fork)):
+            raise InputError("--fork should name a run or a checkpoint, and cannot go with --load.")
         if fake and dir is None:
             dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="launcher-fake-"))
         store = _open_store(dir or Path("runs", registry.short_name(name)))
@@ -73,7 +78,7 @@ def run(
         from launcher.engine.train import train
 
         request = RunRequest(
-            name, layers, load, flags.gpu_ids(), fake, force, allow_changes, dry_run
+            name, layers, load, flags.gpu_ids(), fake, force, allow_changes, dry_run, fork
         )
         return train(request, store)
 

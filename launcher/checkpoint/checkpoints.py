@@ -54,6 +54,15 @@ def read_newest(folder: Path) -> Saved | None:
     return None
 
 
+def read_oldest(folder: Path, first_step: int) -> Saved | None:
+    """Give the oldest checkpoint of `first_step` or later that can be read, or None."""
+    for step in reversed(Checkpoints(folder).steps()):
+        if step >= first_step:
+            with contextlib.suppress(Damaged):
+                return read_checkpoint(folder / f"model-{step}")
+    return None
+
+
 def read_best(folder: Path, best: dict[str, Any]) -> tuple[Path, Saved] | None:
     """Give the prefix and content of the checkpoint that scored `best`, or of its copy."""
     original = f"model-{best['global_step']}"
@@ -73,12 +82,16 @@ def add_checkpoint(
     `kept` are the steps of the run's checkpoints.
     """
     prefix = change.staging / f"model-{state['cursor']['global_step']}"
+    write_checkpoint(prefix, arrays, state)
+    change.write(journal.POINTER, pointer(kept))
+    return prefix
+
+
+def write_checkpoint(prefix: Path, arrays: Weights, state: dict[str, Any]) -> None:
     write_bundle(prefix, arrays)
     checkpoint_file(prefix, STATE).write_text(
         json.dumps({"checksum": _checksum(prefix, state), "state": state})
     )
-    change.write(journal.POINTER, pointer(kept))
-    return prefix
 
 
 def copy_checkpoint(source: Path, target: Path) -> None:

@@ -156,6 +156,15 @@ def withdraw(change: journal.Change, state: dict[str, Any]) -> None:
         LOGS[name].withdraw(change, mark)
 
 
+def copy_logs(folder: Path, state: dict[str, Any], target: Path) -> None:
+    """Copy into `target` what was logged up to the checkpoint with `state`."""
+    for log_name, mark in _marks(state).items():
+        for number, name in LOGS[log_name].names(folder).items():
+            if number <= mark.number:
+                size = mark.size if number == mark.number else None
+                (target / name).write_bytes(journal.read(folder, name)[:size])
+
+
 def _marks(state: dict[str, Any]) -> dict[str, Mark]:
     ends = state.get("history", {}).get("ends", {})
     return {name: Mark(*ends.get(name, ())) for name in LOGS}

@@ -9,17 +9,17 @@ from typing import Any
 from launcher.checkpoint import contents, journal
 from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.bucket.unpack import unpack
-from launcher.checkpoint.bundle import Damaged
 from launcher.checkpoint.checkpoints import (
     Checkpoints,
     add_checkpoint,
-    read_checkpoint,
     read_newest,
+    read_oldest,
 )
 from launcher.checkpoint.folder import CONFIG, LOG, STATUS, RunFolder, progress_of
+from launcher.checkpoint.fork import inherit
 from launcher.checkpoint.history import with_rows
 from launcher.checkpoint.repair import go_back, replace_best, resume
-from launcher.checkpoint.resume_state import ResumeState
+from launcher.checkpoint.resume_state import ResumeState, run_id_of
 from launcher.checkpoint.store import Start
 from launcher.core import console
 from launcher.core.errors import Failure
@@ -56,6 +56,11 @@ class LocalStore:
     def holds_a_run(self) -> bool:
         return self._folder.is_run()
 
+    def manifest(self) -> dict[str, Any]:
+        if not self._folder.is_run():
+            return {}
+        return reading.read(self._folder.path, lambda run: RunFolder(run.path).manifest())
+
     def restore(self, repair: bool) -> ResumeState:
         folder = self._folder
         if not folder.is_run():
@@ -65,9 +70,10 @@ class LocalStore:
         manifest = folder.manifest()
         saved = resume(folder) if repair else read_newest(folder.path)
         if not saved:
-            return ResumeState()
+            return ResumeState(run_id=run_id_of(manifest))
         arrays, state = saved
-        return ResumeState(manifest, folder.read(CONFIG), with_rows(folder, state), arrays)
+        config, state = folder.read(CONFIG), with_rows(folder, state)
+        return ResumeState(manifest, config, state, arrays, run_id_of(manifest))
 
     def begin(self, start: Start) -> None:
         self._start = start
@@ -93,10 +99,8 @@ class LocalStore:
         Checkpoints(self._folder.path).commit(arrays, state, files, best_name, _keep(self._start))
 
     def checkpoint_from(self, step: int) -> Snapshot:
-        for later in reversed(Checkpoints(self._folder.path).steps()):
-            if later >= step:
-                with contextlib.suppress(Damaged):
-                    return Snapshot(*read_checkpoint(self._folder.path / f"model-{later}"))
+        if saved := read_oldest(self._folder.path, step):
+            return Snapshot(*saved)
         raise Failure(
             f"{self._folder.path}: has no good checkpoint of this epoch to go back to. Start the "
             "same command again."
@@ -135,7 +139,10 @@ class LocalStore:
         folder, start = self._folder, self._start
         folder.create()
         with folder.changing() as change:
-            if start.state:
+            if start.inherited:
+                change.remove(contents.own_files(folder))
+                inherit(change, start.inherited, keeps_best=bool(start.state["best"]))
+            elif start.state:
                 change.remove(filter(contents.PARTIAL.fullmatch, journal.names(folder.path)))
                 self._pictures = {match[2] for match in contents.own_pictures(folder)}
                 if start.state["best"] != folder.best():
@@ -145,7 +152,7 @@ class LocalStore:
             files = {MANIFEST: to_json(start.manifest), CONFIG: to_json(start.config)}
             if self._held:
                 snapshot, held_files = self._held
-                add_checkpoint(change, snapshot.arrays, snapshot.state, kept=[0])
+                add_checkpoint(change, *snapshot, kept=[progress_of(snapshot.state)["global_step"]])
                 files |= held_files
             files[STATUS] = self._status(start.state)
             for name, content in files.items():

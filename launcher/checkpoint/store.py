@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from pathlib import Path
 from typing import Any, Protocol
 
 from launcher.checkpoint.history import RunHistory
@@ -20,6 +21,7 @@ class Start:
     state: dict[str, Any]  # that it resumes from; empty for a new run
     history: RunHistory  # which the store opens with its first write
     force: bool  # whether it replaces the run that the store holds
+    inherited: Path | None = None  # the files that a new fork begins with
 
 
 class RunStore(Protocol):
@@ -37,6 +39,9 @@ class RunStore(Protocol):
 
     def holds_a_run(self) -> bool:
         """Tell whether any start has begun here."""
+
+    def manifest(self) -> dict[str, Any]:
+        """Give the manifest of the run that is here, or {}."""
 
     def restore(self, repair: bool) -> ResumeState:
         """Read the newest good checkpoint. With `repair`, roll back all that came after it."""
@@ -84,6 +89,9 @@ class WorkerStore:
 
     def holds_a_run(self) -> bool:
         return False
+
+    def manifest(self) -> dict[str, Any]:
+        return {}
 
     def restore(self, repair: bool) -> ResumeState:
         return ResumeState()

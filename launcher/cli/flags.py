@@ -73,6 +73,11 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
         help="the run folder, or an s3://, gs:// or az:// URL (default: runs/EXPERIMENT)",
     )
     parser.add_argument(
+        "--fork",
+        metavar="RUN_OR_CHECKPOINT",
+        help="begin with that run's config, weights, optimiser, place in the data and history",
+    )
+    parser.add_argument(
         "--trainer", metavar="TYPE", help="auto, simple, replicated or parameter-server"
     )
     parser.add_argument(

@@ -41,12 +41,13 @@ def run(arguments: argparse.Namespace) -> None:
         dry_run=arguments.dry_run,
         force=arguments.force,
         allow_changes=arguments.allow_changes,
+        fork=arguments.fork,
     )
 
 
 def _evaluate_instead(arguments: argparse.Namespace) -> None:
     """Handle `run --eval`, which evaluates the weights of --load, or else the run in --dir."""
-    for name in ("fake", "force", "dry_run"):
+    for name in ("fake", "force", "dry_run", "fork"):
         if getattr(arguments, name):
             flag = flags.flag_of(name)
             raise InputError(f"--eval cannot be combined with {flag}. Leave one out.")

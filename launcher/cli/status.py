@@ -50,7 +50,8 @@ def _text(arguments: argparse.Namespace) -> str:
     configs = [{key: summary.config.get(key) for key in keys} for summary in summaries]
     if arguments.json:
         objects = [
-            record | {"config": config, "slurm_jobs": summary.slurm_jobs}
+            record
+            | {"config": config, "slurm_jobs": summary.slurm_jobs, "lineage": summary.lineage}
             for record, config, summary in zip(records, configs, summaries)
         ]
         return to_json(objects).decode()

@@ -91,9 +91,12 @@ def submit(arguments: argparse.Namespace) -> None:
     script = batch_script(arguments)
     layers = flags.request_of(arguments).layers()
     experiment = registry.find(arguments.experiment)
+    from launcher.engine.fork import visible_config
     from launcher.inference.loading import configure
 
-    config = configure(experiment, layers)  # Report errors now, not after a day in the queue.
+    inherited = visible_config(experiment, arguments.fork, arguments.dir or ".")
+    # Report errors now, not after a day in the queue.
+    config = configure(experiment, [inherited, *layers])
     _check_resources(arguments, config.trainer.num_gpus)
     if arguments.print:
         sys.stdout.write(script)
@@ -197,7 +200,8 @@ def _sbatch_options(arguments: argparse.Namespace) -> list[str]:
 
 def _run_command(arguments: argparse.Namespace) -> list[str]:
     command = [sys.executable, "-m", "launcher", "run", arguments.experiment]
-    command += flags.forwarded(arguments, ("config", "data", "dir", "load", "trainer", "gpus"))
+    names = ("config", "data", "dir", "load", "fork", "trainer", "gpus")
+    command += flags.forwarded(arguments, names)
     command += [f"--set={assignment}" for assignment in arguments.set]
     if arguments.fake:
         command.append("--fake")

@@ -91,6 +91,20 @@ def check_changes(
     return changes
 
 
+def check_fork(job: Job, trainer: TrainerChoice, parent: ResumeState) -> list[str]:
+    """Give a line for each way in which a new fork differs from its parent."""
+    if tuple(parent.facts()["class_names"] or ()) != tuple(job.model.class_names):
+        raise InputError(
+            "--fork: the data has other classes than the parent's weights were trained for. Start "
+            "from them with --load, which makes a new head."
+        )
+    if changes := _changes(job, parent):
+        log.info("The fork differs from its parent:%s", listing(changes))
+        _warn_of_mixed_scores(changes, parent)
+    _warn_of_inexactness(job, trainer, parent)
+    return changes
+
+
 def _changes(job: Job, previous: ResumeState) -> list[str]:
     model = job.model
     changes = differences(configure_over(type(model), previous.config, []), model.config)

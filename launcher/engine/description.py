@@ -24,7 +24,10 @@ def header(run: Run) -> list[str]:
         "data: constant input (--fake)" if job.fake else f"data: {job.model.data_layout}; {sizes}",
         f"trainer: {run.trainer.name} ({run.trainer.reason}); {steps}",
     ]
-    if state.global_step:
+    if run.is_new_fork:
+        parent = run.start.manifest["fork"]["lineage"][-1]["run"]
+        lines.append(f"forking {parent} at step {state.global_step:,}, in epoch {state.epochs + 1}")
+    elif state.global_step:
         lines.append(f"resuming at step {state.global_step:,}, in epoch {state.epochs + 1}")
     elif job.start_from:
         lines.append(f"starting from {job.start_from.name}")

@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import time
+import uuid
 from typing import Any
 
 import launcher
@@ -43,6 +44,7 @@ def new_manifest(
         earlier["dependencies"] = dependencies  # which that release did not record
     return {
         "launcher_format": FORMAT,
+        "run_id": previous.run_id or uuid.uuid4().hex,
         "experiment": job.name,
         "source": source_fingerprint(type(model), previous.manifest.get("source")),
         "data": job.fingerprint(),

@@ -22,7 +22,13 @@ from launcher.config.trees import Tree
 from launcher.core.arrays import derive_seed
 from launcher.core.decisions import DECISIONS
 from launcher.core.train_state import TRAIN_STATE, Snapshot, TrainState
-from launcher.engine.changes import check_changes, check_gpus_are_not_shared, check_hosts_agree
+from launcher.engine.changes import (
+    check_changes,
+    check_fork,
+    check_gpus_are_not_shared,
+    check_hosts_agree,
+)
+from launcher.engine.fork import Fork
 from launcher.engine.job import Job
 from launcher.engine.manifest import new_manifest
 from launcher.engine.trainers.choice import TrainerChoice
@@ -40,6 +46,7 @@ class RunRequest:
     force: bool = False
     allow_changes: bool = False
     dry_run: bool = False
+    fork: str | Path | None = None
 
 
 @dataclasses.dataclass
@@ -52,6 +59,7 @@ class Run:
     start: Start
     train_state: TrainState
     latest: Snapshot  # what the next phase starts from; empty for a new run
+    is_new_fork: bool
 
     def hand_over_state(self) -> dict[str, Any]:
         """Give the callbacks' latest state, and drop the arrays, which a TrainConfig holds now."""
@@ -74,7 +82,12 @@ class Run:
 
 
 def check_run(
-    request: RunRequest, job: Job, trainer: TrainerChoice, previous: ResumeState, location: str
+    request: RunRequest,
+    job: Job,
+    trainer: TrainerChoice,
+    previous: ResumeState,
+    location: str,
+    fork: Fork,
 ) -> Run:
     """Compare `job` with the other hosts' and with the earlier starts, and give the run.
 
@@ -82,17 +95,23 @@ def check_run(
     """
     check_hosts_agree(job, trainer)
     check_gpus_are_not_shared(job)
-    changes = check_changes(job, trainer, previous, location, request.allow_changes)
-    manifest = new_manifest(job, trainer, previous, changes)
+    if fork.is_new:
+        changes = check_fork(job, trainer, dataclasses.replace(previous, config=fork.config))
+    else:
+        changes = check_changes(job, trainer, previous, location, request.allow_changes)
+    manifest = new_manifest(job, trainer, previous, changes) | fork.for_manifest()
     config = job.model.config.model_dump(mode="json")
     state = previous.state
     if state and not provenance.scores_still_count(state, manifest, config):
         state = state | {"best": None}
         if job.settings.early_stopping.patience:
             state.pop(EarlyStopping.state_name, None)
-    start = Start(manifest, config, job.plan.max_epochs, state, RunHistory(state), request.force)
+    history, inherited = RunHistory(state), fork.parent.files if fork.parent else None
+    start = Start(manifest, config, job.plan.max_epochs, state, history, request.force, inherited)
     train_state = TrainState(**state.get(TRAIN_STATE, {}))
-    return Run(job, trainer, location, start, train_state, Snapshot(previous.arrays, state))
+    return Run(
+        job, trainer, location, start, train_state, Snapshot(previous.arrays, state), fork.is_new
+    )
 
 
 @contextlib.contextmanager

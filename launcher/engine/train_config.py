@@ -30,7 +30,13 @@ from launcher.core.errors import InputError
 from launcher.core.train_state import TRAIN_STATE
 from launcher.core.variables import OPTIMIZER, is_optimizer_state
 from launcher.engine.graph.inputs import StagedTowerInput, TowerInput
-from launcher.engine.graph.session import FromCheckpoint, FromScratch, FromWeights, SessionCreator
+from launcher.engine.graph.session import (
+    FromCheckpoint,
+    FromParent,
+    FromScratch,
+    FromWeights,
+    SessionCreator,
+)
 from launcher.engine.graph.step import hyperparameter_variable
 from launcher.engine.job import Job
 from launcher.engine.moments import batch_moments
@@ -205,6 +211,8 @@ def _session_init(run: Run, phase: ResolvedPhase) -> FromScratch:
         arrays = {name: array for name, array in arrays.items() if name != "learning_rate"}
         if phase.sets_learning_rate:
             arrays["learning_rate"] = np.array(phase.value("learning_rate", 0), np.float32)
+    if run.is_new_fork:
+        return FromParent(arrays, facts.get("optimizer_state", ()))
     return FromCheckpoint(arrays)
 
 

@@ -62,6 +62,8 @@ def render_report(summaries: Sequence[Summary]) -> str:
     """Return the HTML page that compares the runs in `summaries`."""
     labels = [_label(summary, index) for index, summary in enumerate(summaries)]
     parts = [_HEAD, _overview(summaries, labels)]
+    if forks := [[label, _lineage(run)] for run, label in zip(summaries, labels) if run.lineage]:
+        parts += [_tag("h2", "Lineage"), _table(["run", "forked from"], forks)]
     keys = differing_keys(summaries)
     if keys:
         rows = ([key, *(summary.config.get(key) for summary in summaries)] for key in keys)
@@ -116,6 +118,11 @@ def _overview(summaries: Sequence[Summary], labels: list[Markup]) -> Markup:
         best = record["best_metric"], record["best_value"]
         rows.append([label, record["experiment"], state, progress, len(_restarts(summary)), *best])
     return _table(["run", "experiment", "state", "epochs", "restarts", "metric", "best"], rows)
+
+
+def _lineage(summary: Summary) -> str:
+    links = (f"{link['run']} at step {link['global_step']:,}" for link in summary.lineage[::-1])
+    return ", which was forked from ".join(links)
 
 
 def _restarts(summary: Summary) -> list[dict[str, Any]]:

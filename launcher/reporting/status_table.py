@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from launcher.reporting.summary import Summary, as_text, differing_keys
@@ -27,6 +28,9 @@ def status_table(summaries: Sequence[Summary], width: int) -> str:
         {key: summary.config.get(key) for key in keys_of[name]}
         for summary, name in zip(summaries, names)
     ]
+    for config, record in zip(configs, records):
+        if record["forked_from"]:
+            config["forked_from"] = f"{_short(record['forked_from'])}@{record['forked_at_step']}"
     rows = [list(_HEADER), *map(_cells, records)]
     if not any(record["seconds_left"] for record in records):
         rows = [row[:-1] for row in rows]
@@ -61,6 +65,11 @@ def _cells(record: dict[str, Any]) -> list[Any]:
     left = record["seconds_left"] and _duration(record["seconds_left"])
     about = [record[name] for name in ("run", "experiment", "state")]
     return [*about, epochs, record["global_step"], best, speed, left]
+
+
+def _short(location: str) -> str:
+    """Give a path below the working folder as a relative one."""
+    return location.removeprefix(f"{Path.cwd()}/")
 
 
 def _duration(seconds: float) -> str:

@@ -49,8 +49,15 @@ class Summary:
         jobs = (start.get("slurm_job") for start in self.manifest.get("starts", []))
         return list(dict.fromkeys(filter(None, jobs)))
 
+    @property
+    def lineage(self) -> list[dict[str, Any]]:
+        """The `run` and the `global_step` of each fork that led to this run, its own last."""
+        links = self.manifest.get("fork", {}).get("lineage", [])
+        return [{name: link[name] for name in ("run", "global_step")} for link in links]
+
     def record(self) -> dict[str, Any]:
         """Return the flat fields that `status --json` and `--csv` print for this run."""
+        parent = self.lineage[-1] if self.lineage else {}
         position = self.status | self.progress
         last_speed = self.rows[-1].get("images_per_second") if self.rows else None
         return {
@@ -65,6 +72,8 @@ class Summary:
             "images_per_second": self.progress.get("images_per_second") or last_speed,
             "seconds_left": self.progress.get("seconds_left"),
             "saved_step": self.status.get("global_step"),
+            "forked_from": parent.get("run"),
+            "forked_at_step": parent.get("global_step"),
         }
 
 

@@ -22,6 +22,7 @@ def built_trainer(name, flags, devices=None, fake=True, store=None):
         experiment = registry.find(name)
         from launcher.distributed.devices import choose_devices
         from launcher.engine.dry_run import built_phase
+        from launcher.engine.fork import Fork
         from launcher.engine.job import prepare
         from launcher.engine.run import RunRequest, check_run
         from launcher.engine.trainers.choice import choose_trainer
@@ -33,7 +34,7 @@ def built_trainer(name, flags, devices=None, fake=True, store=None):
         devices = devices or choose_devices(config.trainer, flags.gpu_ids())
         job = prepare(name, experiment, config, layers, flags.load, nothing, devices, Hosts(), fake)
         choice = choose_trainer(job.settings, devices, 1)
-        run = check_run(RunRequest(name, layers), job, choice, nothing, folder)
+        run = check_run(RunRequest(name, layers), job, choice, nothing, folder, Fork())
         store.begin(run.start)
         with built_phase(run, store, job.plan.phases[0]) as built:
             yield built

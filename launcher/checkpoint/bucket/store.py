@@ -63,6 +63,9 @@ class BucketStore:
     def holds_a_run(self) -> bool:
         return bool(self._local and self._files)
 
+    def manifest(self) -> dict[str, Any]:
+        return self._folder.manifest()
+
     def restore(self, repair: bool) -> ResumeState:
         return self._folder.restore(repair)
 

@@ -12,7 +12,7 @@ from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.graph_keys import FIRST_VALUES, OPTIMIZER_STATE
-from launcher.core.variables import AVERAGE, matches
+from launcher.core.variables import AVERAGE, is_model_variable, matches
 from launcher.distributed.devices import Devices
 from launcher.distributed.hosts import Hosts
 from launcher.engine.graph.own_optimizer import model_variables
@@ -87,6 +87,26 @@ class FromCheckpoint(FromScratch):
     def _run_init(self, session: tfv1.Session) -> None:
         super()._run_init(session)
         self._arrays = {}  # they are as large as the model
+
+
+class FromParent(FromCheckpoint):
+    """Restores the checkpoint that a fork begins with. The model must have just its variables."""
+
+    def __init__(self, arrays: Weights, optimizer_state: Sequence[str]) -> None:
+        super().__init__(arrays)
+        self._optimizer_state = optimizer_state
+
+    def first_values(self) -> Weights:
+        shapes = model_shapes()
+        known = {*shapes, *self._optimizer_state, *tfv1.get_collection(OPTIMIZER_STATE)}
+        unknown = [name for name in self._arrays if is_model_variable(name) and name not in known]
+        problems = _mismatches(self._arrays, shapes)
+        if problems := problems + [f"{name} is not in the model" for name in unknown]:
+            raise InputError(
+                "--fork: the parent's weights do not fit the changed model. Undo the change, or "
+                f"take what fits with --load and trainer.strict_load=false:{listing(problems)}"
+            )
+        return self._arrays
 
 
 class FromWeights(FromScratch):
