@@ -28,5 +28,5 @@ $(VENV)/installed: setup.cfg constraints.txt
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,cloud,onnx]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,cloud,mlflow,onnx,wandb]'
 	touch $@

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -37,6 +38,7 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
 
     Args:
         store: Where the snapshots go.
+        on_commit: Is given the state of each, once it is safe there.
         every_steps: Also save whenever the step is a multiple of this.
         every_seconds: Also save when the last save is this old.
         constants: Arrays that every checkpoint holds beside the variables.
@@ -49,13 +51,14 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
     def __init__(
         self,
         store: CheckpointSink,
+        on_commit: Callable[[dict[str, Any]], None],
         every_steps: int | None = None,
         every_seconds: float | None = None,
         constants: Weights | None = None,
         save_first: bool = False,
         may_roll_back: bool = False,
     ) -> None:
-        self._store = store
+        self._store, self._on_commit = store, on_commit
         self._every_steps = every_steps
         self._every_seconds = every_seconds or math.inf
         self._constants = dict(constants or {})
@@ -156,6 +159,7 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
                 "rate."
             )
         self._store.commit(snapshot, files)
+        self._on_commit(snapshot.state)
         self._seconds_a_save = time.monotonic() - started
         log.debug("Saved step %d", step)
 

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from launcher.cli.main import main
 from launcher.compat.startup import start_tensorflow
-from tests.harness import buckets
+from tests.harness import buckets, trackers
 from tests.harness.forked import Forked
 
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
@@ -31,7 +31,7 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 for name in ("TF_CONFIG", "LAUNCHER_WEBHOOK_URL", "SLURM_STEP_NUM_TASKS"):
     os.environ.pop(name, None)
 # Outside the `bucket` fixture, an S3 client finds a closed port on loopback.
-os.environ.update(buckets.environment(port=1))
+os.environ.update(buckets.environment(port=1) | trackers.ENVIRONMENT)
 
 
 @pytest.fixture(scope="module", autouse=True)

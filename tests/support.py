@@ -18,6 +18,7 @@ import tensorflow as tf
 from PIL import Image
 
 from launcher.config.trees import merge
+from tests.harness.compare_runs import TIMINGS
 
 ROOT = Path(__file__).parents[1]
 TOYS = Path(__file__).with_name("toys.py")
@@ -102,6 +103,20 @@ def logged_steps(run, tag):
         event.step
         for event in EventAccumulator(str(run), purge_orphaned_data=False).Reload().Scalars(tag)
     ]
+
+
+def curves(run):
+    """Each scalar's (step, value) pairs in the event files, none purged, less the timings."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(run), {"scalars": 0}, purge_orphaned_data=False).Reload()
+    tags = (tag for tag in events.Tags()["scalars"] if not tag.endswith(TIMINGS))
+    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
+
+
+def saved_step(run):
+    found = Path(run).glob("model-*.index")
+    return max((int(path.stem.removeprefix("model-")) for path in found), default=0)
 
 
 def contents(folder):

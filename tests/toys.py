@@ -1,5 +1,6 @@
 """Experiments so small that NumPy can follow them, written as a user would."""
 
+import contextlib
 import os
 import signal
 import time
@@ -238,6 +239,16 @@ class StoppedByTheChief(Linear):
         return [tensorpack.CallbackFactory(trigger=stop)]
 
 
+class Hold(tensorpack.Callback):
+    """Makes the file `holding`, and waits, while the file `hold` names this step or an earlier."""
+
+    def _trigger_step(self):
+        with contextlib.suppress(FileNotFoundError):
+            while int(Path("hold").read_text()) <= self.global_step:
+                Path("holding").touch()
+                time.sleep(0.01)
+
+
 class BumpySettings(ToySettings):
     learning_rate: float = 0.7
     val_rows: int = 13
@@ -258,7 +269,7 @@ class Bumpy(Linear):
             callback.trainer.monitors.put_image("grey", np.full((1, 2, 2, 1), 9, np.uint8))
             callback.trainer.monitors.put_scalar("val_rows", self.settings.val_rows)
 
-        return [tensorpack.CallbackFactory(trigger=log)]
+        return [tensorpack.CallbackFactory(trigger=log), Hold()]
 
 
 class Gated(Linear):

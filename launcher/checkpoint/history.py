@@ -16,8 +16,10 @@ from launcher.checkpoint.folder import STATS, RunFolder, progress_of
 from launcher.checkpoint.segments import Appender, Mark, Segments
 from launcher.checkpoint.stubs import fetched
 from launcher.core.console import log
+from launcher.core.decisions import Decisions
 from launcher.core.files import to_json
 from launcher.core.run_files import EVENTS, HISTORY
+from launcher.core.train_state import TRAIN_STATE, TrainState
 
 Row = dict[str, Any]
 # A line of the history: `step`, `time`, and either an epoch's `row` or a step's `values`.
@@ -33,16 +35,23 @@ class RunHistory:
     """Records what a run logs, from the checkpoint with `state` on. `with_rows` gives that state.
 
     Nothing is written before `open`.
+
+    Attributes:
+        rows: Those of stats.json.
+        settled_step: The last step to which nothing will be added, and that no kill withdraws.
+        picture_names: Those of the pictures up to there.
     """
 
     def __init__(self, state: dict[str, Any]) -> None:
         self.rows: list[Row] = []
+        self.is_open = False
         self._texts: list[bytes] = []  # of the rows, as stats.json has them
         self._checksum = 0
         for row in state.get("history", {}).get("rows", ()):
             self._keep(row)
         self._rows_in_stats = len(self.rows)
         self.rewind(state)
+        self.note_commit(state)
 
     def rewind(self, state: dict[str, Any]) -> None:
         """Go on from a checkpoint of the current epoch. Call `open` next."""
@@ -58,6 +67,7 @@ class RunHistory:
         if not has_history:  # the run is of format 1, or the files were deleted
             for row in self.rows:
                 self._add_entry(row["global_step"], row=row)
+        self.is_open = True
 
     def add_values(self, step: int, values: dict[str, float]) -> None:
         self._add_entry(step, values=values)
@@ -83,6 +93,15 @@ class RunHistory:
             return {}
         self._rows_in_stats = count
         return {STATS: b"[\n%s\n]\n" % b",\n".join(self._texts[:count])}
+
+    def note_commit(self, state: dict[str, Any]) -> None:
+        """Note that the checkpoint with `state` is safe in the store."""
+        position = TrainState(**state.get(TRAIN_STATE, {}))
+        epoch_start = Decisions.of(state).epoch_start
+        self.picture_names: list[str] = state.get("history", {}).get("pictures", [])
+        # Within an epoch, the step may still get that epoch's row.
+        last_whole = position.global_step - bool(position.step_in_epoch)
+        self.settled_step = last_whole if epoch_start is None else epoch_start
 
     def _keep(self, row: Row) -> None:
         self.rows.append(row)

@@ -18,9 +18,9 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
-_ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Pattern = Annotated[str, AfterValidator(_compiles)]
-Patterns = Annotated[tuple[Pattern, ...], _ONE_OR_MORE]
+Patterns = Annotated[tuple[Pattern, ...], ONE_OR_MORE]
 
 _KEYS_OF_SCHEDULE = {
     "constant": (),
@@ -168,5 +168,5 @@ class Notifications(Settings):
 
     every_epochs: Count | None = None
     """Also send statistics at this interval. null: send only on finish, failure and preemption."""
-    stats: Annotated[tuple[str, ...], _ONE_OR_MORE] = ()
+    stats: Annotated[tuple[str, ...], ONE_OR_MORE] = ()
     """The names in stats.json to send. []: the loss and the validation metrics."""

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from launcher.config.aliases import Alias
 from launcher.config.recipes import (
+    ONE_OR_MORE,
     Distillation,
     EarlyStopping,
     Notifications,
@@ -201,6 +202,8 @@ class _Monitoring(Settings):
 
     log_every_steps: Annotated[Natural | None, MUTABLE_ON_RESUME] = 50
     """Add a point to the step curves at this interval of steps. 0 or null: no step curves."""
+    trackers: Annotated[tuple[Literal["mlflow", "wandb"], ...], ONE_OR_MORE, MUTABLE_ON_RESUME] = ()
+    """Also send the config, curves, pictures and scores to these: mlflow, wandb."""
     notifications: Annotated[Notifications, MUTABLE_ON_RESUME] = Notifications()
     """Messages to a webhook."""
     profile_steps: Annotated[tuple[Count, Count] | None, MUTABLE_ON_RESUME] = None

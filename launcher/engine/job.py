@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorpack import ModelDesc
 
+from launcher.callbacks.trackers.base import check_tracker
 from launcher.checkpoint.provenance import begun_by_0_1_0
 from launcher.checkpoint.resume_state import ResumeState
 from launcher.checkpoint.weights import assemble
@@ -197,6 +198,8 @@ def _decoded_cache(model: Experiment) -> CachedSource | None:
 
 def _check_recipe(model: Experiment, train: DataLoader, hosts: Hosts, can_validate: bool) -> None:
     settings = model.config.trainer
+    for name in settings.trackers if hosts.is_chief else ():
+        check_tracker(name)
     if settings.accumulation_steps == "auto" and hosts.count > 1:
         raise InputError(
             "trainer.accumulation_steps auto needs one host, because the others would wait for the "

@@ -1,4 +1,4 @@
-"""Telling the terminal, the store and the webhook how a run begins and how it ends."""
+"""Telling the terminal, the store, the trackers and the webhook how a run begins and ends."""
 
 import contextlib
 from types import TracebackType
@@ -14,6 +14,7 @@ from launcher.core.errors import Failure, Stopped
 from launcher.distributed.membership import membership
 from launcher.engine.description import header
 from launcher.engine.run import Run, RunRequest
+from launcher.engine.tracking import Tracking
 from launcher.models import registry
 
 _WEBHOOK_SECONDS = 2  # that the last message may delay the exit
@@ -29,6 +30,7 @@ class Outcome:
         self._store = store
         self._run: Run | None = None
         self._deferring = contextlib.ExitStack()
+        self._tracking: Tracking | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -42,6 +44,9 @@ class Outcome:
                 if error:
                     self._record(failure or error)
         finally:
+            if self._tracking:
+                state = "stopped" if isinstance(error, Stopped) else "failed"
+                self._tracking.end(state if error else "finished", self._store.best())
             self.webhook.close(_WEBHOOK_SECONDS)
         if failure:
             raise failure from error
@@ -60,6 +65,9 @@ class Outcome:
         self._deferring.enter_context(signals.deferred())
         self.has_begun = True
 
+    def start_tracking(self, run: Run) -> None:
+        self._tracking = self._tracking or Tracking(run, self._store)
+
     def announce_start(self, run: Run) -> None:
         self._phase = run.train_state.phase
         if run.job.hosts.is_chief:
@@ -73,7 +81,9 @@ class Outcome:
 
     def finish(self, run: Run) -> None:
         """Mark the run as finished, and announce its best score."""
-        if not self._store.finish(run.start):
+        was_unfinished = self._store.finish(run.start)
+        self.start_tracking(run)  # of a run that was finished already, too
+        if not was_unfinished:
             return
         result = ""
         if best := self._store.best():

@@ -116,3 +116,4 @@ def _begin(run: Run, store: RunStore, outcome: Outcome) -> None:
     with run.job.hosts.propagate_errors():
         store.begin(run.start)
     outcome.announce_start(run)
+    outcome.start_tracking(run)

@@ -178,6 +178,7 @@ def _model_saver(run: Run, store: RunStore) -> ModelSaver:
     frozen = {role: upstream.pretrained for role, upstream in job.model.upstream.items()}
     return ModelSaver(
         store,
+        run.start.history.note_commit,
         job.settings.checkpoint_every_steps,
         job.settings.checkpoint_every_seconds,
         constants=upstream_arrays(frozen),

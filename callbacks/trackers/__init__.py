@@ -1,0 +1,1 @@
+"""Sending what a run has committed to MLflow and to Weights & Biases."""

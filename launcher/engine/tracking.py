@@ -1,0 +1,71 @@
+"""Feeding the trackers of trainer.trackers from a run's history."""
+
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher.callbacks.trackers.base import About, Point
+from launcher.callbacks.trackers.feed import Feed
+from launcher.checkpoint.history import Entry, HistoryReader
+from launcher.checkpoint.store import RunStore
+from launcher.checkpoint.stubs import fetched
+from launcher.core.run_files import STEP_CURVE, picture_path
+from launcher.engine.run import Run
+from launcher.models import registry
+
+_PATIENCE_SECONDS = 30  # for each answer, once the run is finished
+_HURRIED_SECONDS = 3  # for all, when it is stopped or has failed
+
+
+class Tracking:
+    """Starts a `Feed` for each of a run's trackers. They get a step once it cannot be withdrawn."""
+
+    def __init__(self, run: Run, store: RunStore) -> None:
+        self._history, self._folder = run.start.history, Path(store.workspace)
+        self._replaces_a_run = run.start.force
+        about = About(
+            id=run.start.manifest["run_id"],
+            name=run.location,
+            experiment=registry.short_name(run.job.name),
+            config=run.start.config,
+        )
+        names = dict.fromkeys(run.job.settings.trackers if run.job.hosts.is_chief else ())
+        self._feeds = [Feed(name, about, self._follow) for name in names]
+
+    def end(self, state: str, best: dict[str, Any] | None) -> None:
+        """Send what is left, with the best score, and wait for that a limited time."""
+        scores = {}
+        if best and state == "finished":
+            scores = {f"best_{best['stat']}": best["value"], "best_epoch": best["epoch_num"]}
+        for feed in self._feeds:
+            feed.end(state, scores)
+        deadline = math.inf if state == "finished" else time.monotonic() + _HURRIED_SECONDS
+        for feed in self._feeds:
+            feed.wait(_PATIENCE_SECONDS, deadline)
+
+    def _follow(self, last_sent: int) -> Callable[[], Iterator[Point]]:
+        return functools.partial(self._new_points, HistoryReader(self._folder), last_sent)
+
+    def _new_points(self, reader: HistoryReader, last_sent: int) -> Iterator[Point]:
+        if self._replaces_a_run and not self._history.is_open:  # the folder still has the old one
+            return
+        entries = reader.entries(self._history.settled_step)
+        for step, of_the_step in itertools.groupby(entries, lambda entry: entry["step"]):
+            if step > last_sent:
+                yield self._point(list(of_the_step))
+
+    def _point(self, entries: list[Entry]) -> Point:
+        point = Point(step=entries[0]["step"], time=entries[0]["time"], values={}, pictures={})
+        for entry in entries:
+            values, row = entry.get("values", {}), entry.get("row", {})
+            point["values"] |= {STEP_CURVE + name: value for name, value in values.items()}
+            point["values"] |= {name: row[name] for name in row if row[name] is not None}
+            for name in self._history.picture_names if row else ():
+                if (path := self._folder / picture_path(row["epoch_num"], name)).exists():
+                    point["pictures"][name] = str(fetched(path).absolute())
+        point["values"].pop("global_step", None)
+        return point
