@@ -14,7 +14,7 @@ import tensorflow.compat.v1 as tfv1
 import launcher
 from launcher import Objective
 from tests.harness.compare_runs import differences
-from tests.support import TOYS, assert_close, sets, stats, stream_order, variables
+from tests.support import TOYS, assert_close, saved_step, sets, stats, stream_order, variables
 from tests.toys import D0, GAN, TRAINERS, W0, X, Y
 
 MOMENTUM = ["trainer.optimizer=momentum", "trainer.momentum=0.5", "model.learning_rate=0.1"]
@@ -90,14 +90,10 @@ def test_a_gan_survives_20_kills_bit_for_bit(cli, spawn):
     command = ["run", f"{TOYS}:NoisyGAN", *sets(*keys, "trainer.checkpoint_every_steps=7")]
     cli(*command, "--dir", "undisturbed")
 
-    def saved():
-        found = Path("run").glob("model-*.index")
-        return max((int(path.stem.removeprefix("model-")) for path in found), default=0)
-
     rng = random.Random(0)
     for _ in range(20):
-        target, process = saved() + rng.randrange(1, 20), spawn(*command, "--dir", "run")
-        process.wait_until(lambda target=target: saved() >= target)
+        target, process = saved_step("run") + rng.randrange(1, 20), spawn(*command, "--dir", "run")
+        process.wait_until(lambda target=target: saved_step("run") >= target)
         os.kill(process.pid, signal.SIGKILL)
         assert process.wait() == -signal.SIGKILL
     cli(*command, "--dir", "run")
