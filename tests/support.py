@@ -222,3 +222,14 @@ def stream_order(size, count, seed=0):
         rng = np.random.default_rng(int.from_bytes(hashed, "little") >> 1)
         passes.append(rng.permutation(size))
     return np.concatenate(passes)[:count]
+
+
+def kill_at(step, spawn, *arguments, **options):
+    """Start a toy that has the `Hold` callback, and kill it after `step`. Gives its output."""
+    Path("hold").write_text(str(step))
+    process = spawn(*arguments, **options)
+    process.wait_until(Path("holding").exists)
+    process.kill()
+    for name in ("hold", "holding"):
+        Path(name).unlink()
+    return process.output

@@ -308,6 +308,45 @@ def known_gradient(w, rows):
     return X[rows].T @ (X[rows] @ w - Y[rows]) / len(rows)
 
 
+def poisoned(x, bad_step):
+    """Give x, or NaN in place of the last example of the batch of `bad_step`."""
+    tower = current_tower()
+    is_last = tf.equal(tower.offset + tf.range(tf.shape(x)[0]), 7)
+    is_bad = is_last & tf.equal(tf.cast(tower.step, tf.int32) + 1, bad_step)
+    return tf.where(is_bad[:, None], np.nan, x)
+
+
+class Poisoned(Known):
+    def build_graph(self, x, y):
+        return super().build_graph(poisoned(x, self.settings.bad_step) if self.training else x, y)
+
+    def callbacks(self):
+        return [Hold()]
+
+
+class PoisonedNorms(Normalised):
+    """The bad example also reaches the launcher's BatchNorm and tensorpack's."""
+
+    def network(self, x):
+        x = poisoned(x, self.settings.bad_step) if self.training else x
+        return super().network(tensorpack.BatchNorm("stock", x))
+
+    def callbacks(self):
+        return [Hold()]
+
+
+class Hungry(Normalised):
+    """Asks for TOY_BYTES of memory for each example, and never touches them."""
+
+    def network(self, x):
+        shape = [tf.shape(x)[0], int(os.environ.get("TOY_BYTES", 4)) // 4]
+        with tf.control_dependencies([tf.raw_ops.Empty(shape=shape, dtype=tf.float32)]):
+            return super().network(tf.identity(x))
+
+    def callbacks(self):
+        return [Hold()]
+
+
 D0 = np.array([0.3, -0.6], np.float32)
 
 

@@ -75,7 +75,8 @@ def test_steps_that_cost_less_than_a_save_are_not_saved_twice(cli, monkeypatch):
 
 def test_running_out_of_memory_in_evaluation_names_it_and_its_key(cli, monkeypatch):
     monkeypatch.setenv("FAULT", "memory")
-    for command in ([*RUN, *sets("trainer.max_epochs=1")], ["eval", "run"], [*RUN, "--dry-run"]):
+    run = [*RUN, *sets("trainer.eval_batch_size=8")]
+    for command in ([*run, *sets("trainer.max_epochs=1")], ["eval", "run"], [*run, "--dry-run"]):
         message = cli(*command, status=1).err
         assert "Out of memory in evaluation. Lower trainer.eval_batch_size" in message
         assert "Traceback" not in message
