@@ -118,6 +118,18 @@ def test_hosts_train_a_gan_as_one_does_and_count_a_shuffled_dataflows_examples_o
     assert stats("run", "validation_first") == pytest.approx([X[:29, 0].mean()] * 2)
 
 
+def test_hosts_roll_back_and_skip_together_and_fork_from_mid_epoch(cluster, cli):
+    keys = ["trainer.on_non_finite=rollback", "model.bad_step=7", "trainer.max_epochs=3"]
+    saves = ["trainer.checkpoint_every_steps=5", "trainer.max_to_keep=9"]
+    hosts = cluster(2, *toy("Poisoned", *keys, *saves))
+    cli(*toy("Poisoned", *keys, dir="alone"))
+    assert_end(hosts, 0, 0)
+    assert_close(variables("run"), variables("alone"))
+    assert stats("run", "rollbacks") == stats("run", "skipped_steps") == [0, 1, 0]
+    assert_end(cluster(2, *toy("Poisoned", dir="fork"), "--fork", "run/model-5"), 0, 0)
+    assert differences(Path("fork"), Path("run")) == []
+
+
 def test_after_any_kill_of_any_host_the_run_ends_bit_identical(cluster, cli):
     recipe = (
         "trainer.phases=[{epochs: 2}, {epochs: 3, batch_size: 16}]",
