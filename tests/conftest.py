@@ -32,6 +32,7 @@ for name in ("TF_CONFIG", "LAUNCHER_WEBHOOK_URL", "SLURM_STEP_NUM_TASKS"):
     os.environ.pop(name, None)
 # Outside the `bucket` fixture, an S3 client finds a closed port on loopback.
 os.environ.update(buckets.environment(port=1) | trackers.ENVIRONMENT)
+os.environ.pop("COLUMNS", None)  # which readline sets for pytest's workers
 
 
 @pytest.fixture(scope="module", autouse=True)

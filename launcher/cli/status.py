@@ -44,7 +44,9 @@ def status(arguments: argparse.Namespace) -> None:
 def _text(arguments: argparse.Namespace) -> str:
     summaries = summarise_all(arguments.runs)
     if not (arguments.json or arguments.csv):
-        return status_table(summaries, shutil.get_terminal_size(_NO_TERMINAL).columns) + "\n"
+        width = shutil.get_terminal_size(_NO_TERMINAL).columns
+        # A program that reads the table needs each run's whole path.
+        return status_table(summaries, width, may_cut_paths=sys.stdout.isatty()) + "\n"
     keys = differing_keys(summaries)
     records = [summary.record() for summary in summaries]
     configs = [{key: summary.config.get(key) for key in keys} for summary in summaries]

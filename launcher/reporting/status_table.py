@@ -13,7 +13,7 @@ _HEADER = ("run", "experiment", "state", "epochs", "step", "best", "images/s", "
 _STATE = _HEADER.index("state")
 
 
-def status_table(summaries: Sequence[Summary], width: int) -> str:
+def status_table(summaries: Sequence[Summary], width: int, may_cut_paths: bool) -> str:
     """Give a row for each run, with the keys that differ between the runs of its experiment.
 
     If that is wider than `width`, the keys and the reasons go below their rows.
@@ -46,7 +46,7 @@ def status_table(summaries: Sequence[Summary], width: int) -> str:
     if _width(table) <= width:
         return table
 
-    header, *lines = _fitted(rows, width).splitlines()
+    header, *lines = (_fitted(rows, width) if may_cut_paths else text_table(rows)).splitlines()
     parts = [header]
     for line, record, config in zip(lines, records, configs):
         values = " ".join(f"{key}={as_text(value) or 'null'}" for key, value in config.items())

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +88,9 @@ def test_watch_refreshes_until_it_is_interrupted(cli, spawn):
 def test_status_over_different_experiments_fits_a_terminal(cli, trained, monkeypatch):
     runs = [trained(name) for name in ("vqvae", "resnet", "embedding", "embedding/triplet")]
     monkeypatch.setenv("COLUMNS", "100")
+    piped = cli("status", *runs).out
+    assert all(str(run) in piped for run in runs)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     table = cli("status", *runs).out
     assert max(map(len, table.splitlines())) <= 100
     assert table.count("finished") == 4

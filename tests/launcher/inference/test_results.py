@@ -41,6 +41,7 @@ def test_status_gives_state_progress_best_and_the_keys_that_differ(runs, cli, mo
     assert "nan at step 2" in rows[2]["reason"]
     assert rows[1]["best_value"] == min(stats("runs/=1+1", "validation_loss"))
     assert rows[0]["config"] == {"model.bad_step": -1, "trainer.seed": 1}
+    monkeypatch.setenv("COLUMNS", "250")
     assert len(cli("status").out.splitlines()) == 4
     monkeypatch.chdir("runs")
     assert [row["run"] for row in csv.DictReader(io.StringIO(cli("status", ".", "--csv").out))] == [
