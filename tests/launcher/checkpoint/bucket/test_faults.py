@@ -16,6 +16,7 @@ import pytest
 import launcher
 from launcher.checkpoint.bucket import store as store_module
 from launcher.checkpoint.bucket.store import BucketStore
+from launcher.checkpoint.history import RunHistory
 from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.store import Start
 from launcher.core.train_state import Snapshot
@@ -32,8 +33,13 @@ def commit_of_step_8(cli):
     cli(*toy("Linear", "trainer.max_epochs=1", "trainer.max_to_keep=1", dir="first"))
     cli(*toy("Linear", "trainer.max_to_keep=1", dir="second"))
     before, after = (LocalStore(Path(run)).restore(repair=False) for run in ("first", "second"))
-    files = {"stats.json": Path("second/stats.json").read_bytes(), "images/epoch-0002-a.png": b"a"}
-    start = Start(before.manifest, before.config, 2, before.state, force=False)
+    files = {"images/epoch-0002-a.png": b"a"}
+
+    def start():
+        history = RunHistory(before.state)
+        history.add_row(after.state["history"]["rows"][-1])
+        return Start(before.manifest, before.config, 2, before.state, history, force=False)
+
     return start, Snapshot(after.arrays, after.state), files
 
 
@@ -57,7 +63,7 @@ def test_a_commit_is_whole_or_absent_whichever_request_fails(
 
         with store.claim(lock=True):
             store.restore(repair=True)
-            store.begin(start)
+            store.begin(start())
             s3.interfere = interfere
             with contextlib.suppress(launcher.Failure):
                 store.commit(snapshot, files)

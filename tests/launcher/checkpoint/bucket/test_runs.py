@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -52,7 +53,10 @@ def test_a_run_resumes_in_a_bucket_with_the_files_of_a_folder_and_no_others(
     assert logged_steps(run, "loss") == [4, 8, 12, 16, 20, 24]
     files = bucket.files(key)
     local = {name.removeprefix("undisturbed/") for name in contents("undisturbed")} - {".lock"}
-    assert set(files) == local
+    stamp = re.compile(r"tfevents\.[0-9]+")
+    assert sorted(stamp.sub("", name) for name in files) == sorted(
+        stamp.sub("", name) for name in local
+    )
     assert len(zipfile.ZipFile(run / "images.zip").namelist()) == 6
     assert (run / "log.log").read_text().count("parameters, in s3://") == 3
     used = {part for parts in files.values() for part in parts}
