@@ -26,7 +26,7 @@ Row = dict[str, Any]
 Entry = dict[str, Any]
 
 LOGS = {
-    "history": Segments(HISTORY, "history-{number:04d}.jsonl"),
+    "history": Segments(HISTORY, "launcher-history-{number:04d}.jsonl"),
     "events": Segments(EVENTS, "events.out.tfevents.{stamp:010d}.launcher-{number:04d}"),
 }
 
@@ -153,8 +153,8 @@ def with_rows(folder: RunFolder, state: dict[str, Any]) -> dict[str, Any]:
         rows = [entry["row"] for entry in entries if "row" in entry][:count]
     if _checksum(rows) != recorded["checksum"]:
         log.warning(
-            "%s and history-*.jsonl are both damaged, so figures of earlier epochs may be missing "
-            "or wrong. The weights are whole.",
+            "%s and launcher-history-*.jsonl are both damaged, so figures of earlier epochs may be "
+            "missing or wrong. The weights are whole.",
             folder.path / STATS,
         )
         last_epoch = progress_of(state)["epochs"]

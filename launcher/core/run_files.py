@@ -15,7 +15,7 @@ STEP_CURVE = "step/"  # begins the name of a step curve, to tell it from the epo
 RANKING = "ranking.csv"  # of a sweep
 PICTURE = re.compile(r"epoch-([0-9]{4,})-([\w.-]+)\.png")  # the epoch, and the picture's name
 # The segments of the two logs that only grow.
-HISTORY = re.compile(r"history-(?P<number>[0-9]{4,})\.jsonl")
+HISTORY = re.compile(r"launcher-history-(?P<number>[0-9]{4,})\.jsonl")
 EVENTS = re.compile(r"events\.out\.tfevents\.(?P<stamp>[0-9]{10})\.launcher-(?P<number>[0-9]{4,})")
 # Format 1 wrote an event file with each commit, and named it by the step and the epochs.
 COMMIT_EVENTS = re.compile(r"events\.out\.tfevents\.([0-9]{12})\.([0-9]{6})")

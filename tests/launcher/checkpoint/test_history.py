@@ -14,7 +14,7 @@ from tests.support import curves, flip_a_bit, kill_at, sets, stats, toy, unpack_
 
 
 def history(run):
-    paths = sorted(Path(run).glob("history-*.jsonl"))
+    paths = sorted(Path(run).glob("launcher-history-*.jsonl"))
     return [json.loads(line) for path in paths for line in path.read_text().splitlines()]
 
 
@@ -40,7 +40,7 @@ def test_full_segments_are_followed_by_others_and_withdrawn_whole(cli, spawn, mo
     kill_at(23, spawn, *toy("Bumpy", *keys), first=use_small_segments)
     use_small_segments(monkeypatch.setattr)
     cli(*toy("Bumpy", *keys))
-    assert len(list(Path("run").glob("history-*"))) > 4
+    assert len(list(Path("run").glob("launcher-history-*"))) > 4
     assert len(list(Path("run").glob("events.*"))) > 4
     assert curves("run") == curves("undisturbed")
     assert [entry["step"] for entry in history("run") if "values" in entry] == list(range(1, 25))
@@ -86,9 +86,9 @@ def edit_a_figure(path):
 @pytest.mark.parametrize(
     ("pattern", "damage"),
     [
-        ("history-*", Path.unlink),
-        ("history-*", cut_short),
-        ("history-*", flip_a_bit),
+        ("launcher-history-*", Path.unlink),
+        ("launcher-history-*", cut_short),
+        ("launcher-history-*", flip_a_bit),
         ("events.*", Path.unlink),
         ("events.*", cut_short),
         ("stats.json", edit_a_figure),
@@ -110,7 +110,14 @@ def test_damage_to_one_copy_of_the_history_loses_no_row(pattern, damage, cli, st
 def test_the_loss_of_both_copies_is_named_and_the_run_goes_on(cli):
     cli(*toy("Linear", "trainer.max_epochs=3", dir="undisturbed"))
     cli(*toy("Linear"))
-    for path in (Path("run/stats.json"), *Path("run").glob("history-*")):
+    for path in (Path("run/stats.json"), *Path("run").glob("launcher-history-*")):
         path.unlink()
     assert "both damaged" in cli(*toy("Linear"), *sets("trainer.max_epochs=3")).err
     assert results(Path("run")) == results(Path("undisturbed"))[2:]
+
+
+def test_a_users_own_history_file_is_left_alone(cli):
+    cli(*toy("Linear"))
+    Path("run/history-2024.jsonl").write_text("{}\n")
+    cli(*toy("Linear", "trainer.max_epochs=3"))
+    assert Path("run/history-2024.jsonl").read_text() == "{}\n"
