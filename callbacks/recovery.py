@@ -25,11 +25,18 @@ class RecoveryRecord(Callback):
 
     def get_state(self) -> Any:
         state = self.trainer.train_state
-        start = state.global_step - state.step_in_epoch if self._policy == "rollback" else None
+        start = None
+        if self._policy == "rollback":
+            start = max(state.global_step - state.step_in_epoch, self._decisions.epoch_start or 0)
         return dataclasses.asdict(self._decisions) | {"epoch_start": start}
 
     def set_state(self, state: Any) -> None:
         pass
+
+    def _before_train(self) -> None:
+        # Under another policy, which checkpoints of the epoch are left depends on their cadence.
+        if self._policy == "rollback" and self._decisions.epoch_start is None:
+            self._decisions.epoch_start = self.trainer.train_state.global_step
 
     def _trigger_epoch(self) -> None:
         decisions, put = self._decisions, self.trainer.monitors.put_scalar

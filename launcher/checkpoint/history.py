@@ -101,7 +101,7 @@ class RunHistory:
         self.picture_names: list[str] = state.get("history", {}).get("pictures", [])
         # Within an epoch, the step may still get that epoch's row.
         last_whole = position.global_step - bool(position.step_in_epoch)
-        self.settled_step = last_whole if epoch_start is None else epoch_start
+        self.settled_step = last_whole if epoch_start is None else min(last_whole, epoch_start)
 
     def _keep(self, row: Row) -> None:
         self.rows.append(row)

@@ -76,7 +76,10 @@ def _roll_back(
     store.confirm_first_step()
     with hosts.propagate_errors():
         if hosts.is_chief:
-            arrays, state = store.checkpoint_from(Decisions.of(now).epoch_start or 0)
+            first_step = Decisions.of(now).epoch_start or 0
+            arrays, state = store.checkpoint_from(first_step)
+            if state[TRAIN_STATE]["global_step"] != first_step:
+                log.warning("The checkpoint of step %d is damaged or gone.", first_step)
             then = Decisions.of(state)  # the steps that were skipped since then come again
             again = {"skipped_steps": then.skipped_steps, "skipped_in_epoch": then.skipped_in_epoch}
             state |= {name: now[name] for name in _OF_THE_SCORES if name in now}

@@ -118,6 +118,18 @@ def test_a_run_that_failed_goes_on_under_another_policy(cli):
     )
 
 
+@pytest.mark.parametrize("kept", [1, 3])
+def test_a_rollback_goes_no_further_back_than_where_it_became_the_policy(kept, cli):
+    keys = ["trainer.checkpoint_every_steps=1", f"trainer.max_to_keep={kept}"]
+    command = toy("Poisoned", *MOMENTUM, *BAD_SEVENTH, *keys)
+    cli(*command, status=1)
+    messages = cli(*command, *sets("trainer.on_non_finite=rollback"), "--allow-changes").err
+    assert "goes back to step 6" in messages
+    np.testing.assert_allclose(
+        variables("run")["w"], by_hand([0.1] * 6 + [None] + [0.05] * 5)[0], rtol=1e-5
+    )
+
+
 def test_skipping_ends_at_its_limit(cli):
     keys = ["trainer.on_non_finite=skip", "trainer.max_skipped_steps=5", "model.gain=3e38"]
     message = cli(*toy("Linear", *keys), status=1).err
