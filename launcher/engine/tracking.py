@@ -12,7 +12,7 @@ from launcher.callbacks.trackers.base import About, Point
 from launcher.callbacks.trackers.feed import Feed
 from launcher.checkpoint.history import Entry, HistoryReader
 from launcher.checkpoint.store import RunStore
-from launcher.checkpoint.stubs import fetched
+from launcher.checkpoint.stubs import pinned
 from launcher.core.run_files import STEP_CURVE, picture_path
 from launcher.engine.run import Run
 from launcher.models import registry
@@ -65,7 +65,7 @@ class Tracking:
             point["values"] |= {STEP_CURVE + name: value for name, value in values.items()}
             point["values"] |= {name: row[name] for name in row if row[name] is not None}
             for name in self._history.picture_names if row else ():
-                if (path := self._folder / picture_path(row["epoch_num"], name)).exists():
-                    point["pictures"][name] = str(fetched(path).absolute())
+                if path := pinned(self._folder / picture_path(row["epoch_num"], name)):
+                    point["pictures"][name] = str(path)
         point["values"].pop("global_step", None)
         return point

@@ -149,7 +149,8 @@ def test_mlflow_never_sees_the_steps_that_a_rollback_withdraws(mlflow, bucket, s
     assert process.wait() == 0
     rates = tracked_curves(mlflow, url)["step/learning_rate"]
     assert rates == [(step, 0.7 if step <= 10 else 0.35) for step in range(2, 21, 2)]
-    assert len(mlflow.pictures(tracked(mlflow, url))) == 2
+    pictures = mlflow.pictures(tracked(mlflow, url)).values()
+    assert [content[:4] for content in pictures] == [b"\x89PNG"] * 2
 
 
 def test_wandb_offline_ends_with_one_folder_that_has_each_step_once(cli, spawn):

@@ -80,6 +80,10 @@ class Mirror:
 
     def upload(self, bucket: Bucket) -> Files:
         """Upload what has changed in the folder, and give all of its files."""
+        with stubs.swapping:  # another thread may be fetching for a tracker
+            return self._upload(bucket)
+
+    def _upload(self, bucket: Bucket) -> Files:
         files, contents = {}, {}
         for name, path in self._walk():
             if entry := _stub_at(path):
@@ -119,10 +123,12 @@ class Mirror:
         if digests is None:
             log.debug("%s is missing or altered in the store.", path)
             self.damaged.add(entry.key)
-            draft.unlink()
         else:
-            draft.replace(path)
-            self._fetched[path.relative_to(self.path).as_posix()] = entry, digests
+            with stubs.swapping:
+                if _stub_at(path) == entry:  # or else another thread was faster
+                    draft.replace(path)
+                    self._fetched[path.relative_to(self.path).as_posix()] = entry, digests
+        draft.unlink(missing_ok=True)
 
     def _write_stub(self, name: str, entry: Entry) -> None:
         path = self.path / name
