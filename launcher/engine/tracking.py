@@ -10,7 +10,9 @@ from typing import Any
 
 from launcher.callbacks.trackers.base import About, Point
 from launcher.callbacks.trackers.feed import Feed
-from launcher.checkpoint.history import Entry, HistoryReader
+from launcher.checkpoint.contents import own_pictures
+from launcher.checkpoint.folder import RunFolder
+from launcher.checkpoint.history import LOGS, Entry, HistoryReader
 from launcher.checkpoint.store import RunStore
 from launcher.checkpoint.stubs import pinned
 from launcher.core.run_files import STEP_CURVE, picture_path
@@ -27,6 +29,7 @@ class Tracking:
     def __init__(self, run: Run, store: RunStore) -> None:
         self._history, self._folder = run.start.history, Path(store.workspace)
         self._replaces_a_run = run.start.force
+        self._began = run.start.manifest["starts"][0]["time"]
         about = About(
             id=run.start.manifest["run_id"],
             name=run.location,
@@ -48,12 +51,19 @@ class Tracking:
             feed.wait(_PATIENCE_SECONDS, deadline)
 
     def _follow(self, last_sent: int) -> Callable[[], Iterator[Point]]:
-        return functools.partial(self._new_points, HistoryReader(self._folder), last_sent)
+        # A run of format 1 has pictures that no checkpoint names and, if it is finished, only rows.
+        self._earlier_names = {match[2] for match in own_pictures(RunFolder(self._folder))}
+        has_log = self._history.is_open or LOGS["history"].names(self._folder)
+        rows = () if has_log else tuple(self._history.rows)
+        unlogged = ({"step": row["global_step"], "time": self._began, "row": row} for row in rows)
+        return functools.partial(self._new_points, unlogged, HistoryReader(self._folder), last_sent)
 
-    def _new_points(self, reader: HistoryReader, last_sent: int) -> Iterator[Point]:
+    def _new_points(
+        self, unlogged: Iterator[Entry], reader: HistoryReader, last_sent: int
+    ) -> Iterator[Point]:
         if self._replaces_a_run and not self._history.is_open:  # the folder still has the old one
             return
-        entries = reader.entries(self._history.settled_step)
+        entries = itertools.chain(unlogged, reader.entries(self._history.settled_step))
         for step, of_the_step in itertools.groupby(entries, lambda entry: entry["step"]):
             if step > last_sent:
                 yield self._point(list(of_the_step))
@@ -64,7 +74,7 @@ class Tracking:
             values, row = entry.get("values", {}), entry.get("row", {})
             point["values"] |= {STEP_CURVE + name: value for name, value in values.items()}
             point["values"] |= {name: row[name] for name in row if row[name] is not None}
-            for name in self._history.picture_names if row else ():
+            for name in sorted({*self._earlier_names, *self._history.picture_names}) if row else ():
                 if path := pinned(self._folder / picture_path(row["epoch_num"], name)):
                     point["pictures"][name] = str(path)
         point["values"].pop("global_step", None)

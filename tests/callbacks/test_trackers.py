@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import launcher
 from launcher.engine import tracking
 from tests.harness.compare_runs import TIMINGS, differences
 from tests.harness.trackers import SECRET, MLflow, wandb_records, wandb_values
-from tests.support import contents, curves, saved_step, sets, stats, toy
+from tests.support import contents, curves, saved_step, sets, stats, toy, unpack_released
 
 _experiments = itertools.count()
 TO_MLFLOW = ("trainer.trackers=mlflow", "trainer.log_every_steps=2")
@@ -103,6 +104,17 @@ def test_mlflow_gets_the_config_and_scores_and_follows_an_extension_and_a_fork(m
         zip((4, 8, 12, 16), stats("fork", "loss"))
     )
     assert len(tracked_curves(mlflow, "run")["loss"]) == 3
+
+
+@pytest.mark.parametrize("name", ["vae", "vqvae"], ids=["stopped", "finished"])
+def test_a_tracker_added_to_a_run_of_format_1_gets_its_rows_and_pictures(name, mlflow):
+    started, run = unpack_released()[name], Path("runs", name)
+    assert list(run.glob("images/*.png"))
+    launcher.run(name, config=started["config"], data=started["data"], dir=run, set=TO_MLFLOW[:1])
+    expected = list(zip(stats(run, "global_step"), stats(run, "loss")))
+    assert tracked_curves(mlflow, str(run))["loss"] == expected
+    pictures = {path.name: path.read_bytes() for path in run.glob("images/*.png")}
+    assert mlflow.pictures(tracked(mlflow, str(run))) == pictures
 
 
 def test_training_goes_on_through_an_outage_and_mlflow_catches_up(mlflow, spawn):
