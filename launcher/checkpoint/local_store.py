@@ -1,6 +1,7 @@
 """The `RunStore` of a folder on a mounted disk."""
 
 import contextlib
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -158,6 +159,8 @@ class LocalStore:
             for name, content in files.items():
                 change.write(name, content)
         self._held, self.is_open = None, True
+        if start.inherited:  # TMPDIR may be memory
+            shutil.rmtree(start.inherited, ignore_errors=True)
         start.history.open(folder.path, self._segment_bytes)
         console.attach_log(folder.path / LOG)
 

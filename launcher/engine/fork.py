@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.folder import CONFIG, RunFolder, progress_of
 from launcher.checkpoint.fork import Parent, copy_parent, run_folder_of
+from launcher.checkpoint.scratch import temporary_folder
 from launcher.checkpoint.store import RunStore
 from launcher.config.trees import Tree
 from launcher.core.errors import Failure, InputError
@@ -50,7 +50,7 @@ def open_fork(
 ) -> Fork:
     """Give what the run in `store` was forked from or, if it is new, copy `source` for it.
 
-    The copy lasts as long as `held`. Raises `InputError` if `source` cannot be that run's parent.
+    The copy lasts at most as long as `held`. Raises `InputError` if `source` cannot be the parent.
     """
     experiment = registry.find(name)
     if membership().rank:  # until the chief tells it, it needs only the keys of its devices
@@ -65,7 +65,7 @@ def open_fork(
         return fork
     if not source:
         return Fork()
-    scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="launcher-fork-")))
+    scratch = held.enter_context(temporary_folder("launcher-fork-"))
     parent = copy_parent(place_of(source, "--fork"), scratch)
     manifest, state = parent.resume_state.manifest, parent.resume_state.state
     if parent.location in _names(store.location):

@@ -4,14 +4,11 @@ All that reads, repairs or prunes a run then works on it as on any folder.
 """
 
 import contextlib
-import fcntl
 import json
 import logging
 import os
 import re
-import shutil
 import tempfile
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,11 +18,11 @@ from launcher.checkpoint.bucket.client import Bucket
 from launcher.checkpoint.bucket.index import Entry, Files
 from launcher.checkpoint.bucket.transfer import Source, download, in_parallel, upload
 from launcher.checkpoint.journal import STAGING
+from launcher.checkpoint.scratch import temporary_folder
 from launcher.core.console import log
 from launcher.core.errors import Failure
 from launcher.core.run_files import LOCK, PROGRESS
 
-_PREFIX = "launcher-mirror-"
 _STUB = b"\0launcher stub\0"
 # Written once, and read through `stubs.fetched` or never. These are not kept after their upload.
 _BULKY = re.compile(
@@ -55,7 +52,7 @@ class Mirror:
     @contextlib.contextmanager
     def open(self, files: Files) -> Iterator[Path]:
         """Yield the folder. In the block, errors and the log name `location` in its place."""
-        with _temporary_folder() as folder:
+        with temporary_folder("launcher-mirror-") as folder:
             self.path = folder / "run"
             self.path.mkdir()
             for name, entry in files.items():
@@ -160,19 +157,3 @@ def _stub_at(path: Path) -> Entry | None:
 def _stamp(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
-
-
-@contextlib.contextmanager
-def _temporary_folder() -> Iterator[Path]:
-    """Yield a folder that is locked while it is in use, and remove those that kills have left."""
-    for left in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError), (left / LOCK).open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if time.time() - left.stat().st_mtime > 1:  # or else its maker may be about to lock it
-                shutil.rmtree(left)
-    with (
-        tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as name,
-        Path(name, LOCK).open("wb") as lock,
-    ):
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield Path(name)
