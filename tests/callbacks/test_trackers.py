@@ -106,11 +106,13 @@ def test_mlflow_gets_the_config_and_scores_and_follows_an_extension_and_a_fork(m
     assert len(tracked_curves(mlflow, "run")["loss"]) == 3
 
 
-@pytest.mark.parametrize("name", ["vae", "vqvae"], ids=["stopped", "finished"])
-def test_a_tracker_added_to_a_run_of_format_1_gets_its_rows_and_pictures(name, mlflow):
-    started, run = unpack_released()[name], Path("runs", name)
+@pytest.mark.parametrize("epochs", [1, 2], ids=["finished", "resumed"])
+def test_a_tracker_added_to_a_run_of_format_1_gets_its_rows_and_pictures(epochs, mlflow):
+    started, run = unpack_released()["vqvae"], Path("runs/vqvae")
     assert list(run.glob("images/*.png"))
-    launcher.run(name, config=started["config"], data=started["data"], dir=run, set=TO_MLFLOW[:1])
+    keys = ["trainer.trackers=mlflow", f"trainer.max_epochs={epochs}"]
+    launcher.run("vqvae", config=started["config"], data=started["data"], dir=run, set=keys)
+    assert json.loads((run / "manifest.json").read_text())["launcher_format"] == epochs
     expected = list(zip(stats(run, "global_step"), stats(run, "loss")))
     assert tracked_curves(mlflow, str(run))["loss"] == expected
     pictures = {path.name: path.read_bytes() for path in run.glob("images/*.png")}

@@ -150,7 +150,7 @@ def test_of_eight_starts_at_once_one_wins(state, commit_of_step_8, bucket, monke
         with contextlib.ExitStack() as held:
             try:
                 held.enter_context(store.claim(lock=True))
-                store.begin(commit_of_step_8[0])
+                store.begin(commit_of_step_8[0]())
                 return "won"
             except launcher.InputError as error:
                 return str(error)
