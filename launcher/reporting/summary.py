@@ -121,7 +121,8 @@ def summarise_all(places: Iterable[Place]) -> list[Summary]:
 def differing_keys(summaries: Sequence[Summary]) -> list[str]:
     """Return the dotted config keys whose values differ between the runs.
 
-    A key that only some experiments have is compared among those.
+    A key that only some experiments or releases have is compared among those. An entry of a
+    section's mapping or list differs from its absence.
     """
     values: dict[str, set[str]] = {}
     for summary in summaries:
@@ -136,6 +137,7 @@ def differing_keys(summaries: Sequence[Summary]) -> list[str]:
         name
         for keys in by_experiment.values()
         for name in set.union(*keys) - set.intersection(*keys)
+        if name.count(".") > 1
     }
     return [name for name, seen in values.items() if len(seen) > 1 or name in partial]
 

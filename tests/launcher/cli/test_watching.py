@@ -98,6 +98,17 @@ def test_status_over_different_experiments_fits_a_terminal(cli, trained, monkeyp
     assert "model.num_hiddens" not in table  # it differs only between experiments
 
 
+def test_a_key_that_an_older_run_lacks_is_no_difference(cli):
+    for run in ("old", "new"):
+        cli(*toy("Linear", dir=run))
+    config = json.loads(Path("old/config.json").read_text())
+    del config["trainer"]["log_every_steps"]
+    config["trainer"]["learning_rate_multipliers"] = {"bias": 2}
+    Path("old/config.json").write_text(json.dumps(config))
+    old, _ = json.loads(cli("status", "old", "new", "--json").out)
+    assert old["config"] == {"trainer.learning_rate_multipliers.bias": 2}
+
+
 def test_the_report_draws_a_long_curve_with_few_points(cli):
     cli(*toy("Linear", "trainer.log_every_steps=1", "trainer.steps_per_epoch=500"))
     cli("report", "run", "--out", "report.html")
