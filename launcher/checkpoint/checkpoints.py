@@ -20,7 +20,7 @@ from launcher.checkpoint.stubs import fetched
 from launcher.core.arrays import Array, Weights, digest
 from launcher.core.decisions import DECISIONS
 from launcher.core.errors import Failure
-from launcher.core.files import sync
+from launcher.core.files import link, sync
 
 STATE = ".state.json"
 PARTS = (DATA, INDEX, STATE)
@@ -183,7 +183,7 @@ class Checkpoints:
         needed = next((best.get("global_step") for best in bests if best), None)
         if needed in old and needed in whole:
             for suffix in PARTS:
-                journal.link(
+                link(
                     self.folder / f"model-{needed}{suffix}",
                     self.folder / SPARE / f"model-{needed}{suffix}",
                 )

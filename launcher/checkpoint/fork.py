@@ -26,7 +26,7 @@ from launcher.config.trees import Tree, merge
 from launcher.core.console import log
 from launcher.core.decisions import Decisions
 from launcher.core.errors import Failure, InputError
-from launcher.core.files import to_json
+from launcher.core.files import link, to_json
 from launcher.core.paths import Place
 from launcher.core.run_files import COMMIT_EVENTS, PICTURES
 
@@ -72,7 +72,7 @@ def inherit(change: journal.Change, files: Path, keeps_best: bool) -> None:
     """Add the `files` of a `Parent` to a new run's first change."""
     for path in files.rglob("*"):
         if path.is_file() and (keeps_best or not path.name.startswith(("min-", "max-"))):
-            journal.link(path, change.staging / path.relative_to(files))
+            link(path, change.staging / path.relative_to(files))
 
 
 def run_folder_of(path: Path) -> RunFolder:

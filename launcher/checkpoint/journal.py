@@ -6,13 +6,12 @@ change counts. They are then linked into place. If that is cut short, the next s
 
 import contextlib
 import json
-import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from launcher.checkpoint.stubs import fetched
-from launcher.core.files import sync
+from launcher.core.files import link, sync
 
 STAGING, COMMIT = ".staging", ".commit"
 # Goes into place last, so that other programs never follow it to files that are not there yet.
@@ -109,17 +108,6 @@ def names(folder: Path) -> set[str]:
         with contextlib.suppress(OSError):
             found.update(path.name for path in place.iterdir())
     return found - _pending_removals(folder)
-
-
-def link(source: Path, target: Path) -> None:
-    """Give a file a second name or, on a file system without hard links, a copy."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.unlink(missing_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
-        sync(target)
 
 
 def _pending_removals(folder: Path) -> set[str]:

@@ -4,10 +4,11 @@ Until then a stub stands in their place, which can be listed, linked, moved and 
 """
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from launcher.core.files import link
 
 _fetchers: dict[Path, Callable[[Path], None]] = {}  # by the mirror's folder
 swapping = threading.RLock()  # held while stubs and contents take each other's places
@@ -34,10 +35,8 @@ def fetched(path: Path) -> Path:
 def pinned(path: Path) -> Path | None:
     """Give a path to the content of `path` that never becomes a stub, or None if there is none."""
     for folder in filter(path.is_relative_to, list(_fetchers)):
-        link = folder.with_name("pinned") / path.name
-        link.parent.mkdir(exist_ok=True)
+        pin = folder.with_name("pinned") / path.name
         with swapping, contextlib.suppress(FileNotFoundError):
-            link.unlink(missing_ok=True)
-            os.link(fetched(path), link)
-        path = link
+            link(fetched(path), pin)
+        path = pin
     return path.absolute() if path.exists() else None
