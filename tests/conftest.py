@@ -28,11 +28,11 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
-for name in ("TF_CONFIG", "LAUNCHER_WEBHOOK_URL", "SLURM_STEP_NUM_TASKS"):
+# Readline sets COLUMNS for pytest's workers.
+for name in ("COLUMNS", "TF_CONFIG", "LAUNCHER_WEBHOOK_URL", "SLURM_STEP_NUM_TASKS"):
     os.environ.pop(name, None)
 # Outside the `bucket` fixture, an S3 client finds a closed port on loopback.
 os.environ.update(buckets.environment(port=1) | trackers.ENVIRONMENT)
-os.environ.pop("COLUMNS", None)  # which readline sets for pytest's workers
 
 
 @pytest.fixture(scope="module", autouse=True)
