@@ -126,7 +126,12 @@ def _lineage(summary: Summary) -> str:
 
 
 def _restarts(summary: Summary) -> list[dict[str, Any]]:
-    return summary.manifest.get("starts", [])[1:]
+    """Give the starts that resumed the run: all but its first and the first of each fork."""
+    starts = summary.manifest.get("starts", [])[1:]
+    for link in summary.lineage:
+        if at_fork := [start for start in starts if start["global_step"] == link["global_step"]]:
+            starts.remove(at_fork[0])
+    return starts
 
 
 def _plots(summaries: Sequence[Summary], curves: Sequence[Curves]) -> list[Markup]:

@@ -92,6 +92,14 @@ def test_status_and_the_report_show_the_lineage(cli):
     assert child in page
 
 
+def test_the_report_does_not_count_a_fork_as_a_restart(cli):
+    cli(*toy("Linear"))
+    for restarts, epochs in enumerate((2, 3)):
+        cli(*fork("Linear", "run/model-4", f"trainer.max_epochs={epochs}"))
+        cli("report", "fork", "--out", "report.html")
+        assert f"<td>{epochs}/{epochs}</td><td>{restarts}</td>" in Path("report.html").read_text()
+
+
 def test_a_fork_goes_into_a_bucket_and_out_of_one(cli, bucket):
     cli(*toy("Bumpy", *EVERY_STEP, "trainer.max_epochs=2"))
     cli(*fork("Bumpy", "run/model-5", dir=bucket.url()))
