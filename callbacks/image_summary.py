@@ -7,7 +7,7 @@ import numpy as np
 
 from launcher.callbacks.context import Callback
 from launcher.callbacks.out_of_memory import out_of_memory
-from launcher.core.arrays import Array, Weights
+from launcher.core.arrays import Array, Weights, viewable
 
 _GAP = 2
 _LEAST_SIDE = 64  # smaller images are enlarged, pixel by pixel
@@ -29,6 +29,7 @@ class ImageSummary(Callback):
 
 def grid(rows: Sequence[Sequence[Array]]) -> Array:
     """Lay out rows of [height, width, channels] uint8 images on white. An empty row is a gap."""
+    rows = [list(map(viewable, row)) for row in rows]
     images = [image for row in rows for image in row]
     height, width, channels = np.max([image.shape for image in images], axis=0)
     zoom = max(1, _LEAST_SIDE // max(height, width))

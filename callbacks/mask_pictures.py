@@ -4,7 +4,7 @@ import colorsys
 
 import numpy as np
 
-from launcher.core.arrays import Array
+from launcher.core.arrays import Array, viewable
 
 _GOLDEN_RATIO = 0.618033988749895  # Steps of this size keep nearby labels' hues far apart.
 _ROWS_AT_ONCE = 256
@@ -27,7 +27,7 @@ def coloured(mask: Array) -> Array:
 
 def overlay(image: Array, mask: Array) -> Array:
     """Return an RGB copy of `image` with the mask's colours blended over its labelled pixels."""
-    picture = np.array(np.broadcast_to(image, (*mask.shape, 3)))
+    picture = np.array(np.broadcast_to(viewable(image), (*mask.shape, 3)))
     for top in range(0, len(mask), _ROWS_AT_ONCE):
         rows, part = picture[top : top + _ROWS_AT_ONCE], mask[top : top + _ROWS_AT_ONCE]
         rows[part > 0] = rows[part > 0] // 2 + coloured(part)[part > 0] // 2

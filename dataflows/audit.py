@@ -70,7 +70,7 @@ def audit(data: DatasetSplits) -> dict[str, Any]:
 
 def _pixels_digest(split: Subset, row: int) -> str | InputError:
     try:
-        pixels = split.image_source.image(row, None)
+        pixels = split.image_source.image(row, split.decoding)
         if isinstance(split.image_source, AnnotatedSource):
             split.image_source.annotation(row)
     except InputError as error:

@@ -56,7 +56,7 @@ def encoded(
     """
     key = images.split.cache_key()
     cache = (
-        cache_path("codes", key, encoder_fingerprint, repr((images.crop, images.split.bit_depth)))
+        cache_path("codes", key, encoder_fingerprint, repr((images.crop, images.split.decoding)))
         if key
         else None
     )

@@ -8,9 +8,11 @@ import numpy as np
 from PIL import Image
 
 from launcher.core.arrays import Array
+from launcher.core.errors import InputError
 from launcher.dataflows.datasets.splits import ArraySource, Subset
 from launcher.dataflows.examples import Example, Examples
 from launcher.dataflows.targets import LABEL
+from launcher.dataflows.transforms.bands import by_bands
 from launcher.dataflows.transforms.warp import Warp, Window, window_warp
 
 Shape = tuple[int, ...]  # height, width, channels
@@ -21,15 +23,23 @@ _PILLOW = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BI
 _OPENCV = {"opencv-linear": cv2.INTER_LINEAR, "opencv-cubic": cv2.INTER_CUBIC}
 
 
+def check_channels(found: int, wanted: int) -> None:
+    """Raise `InputError` unless images of `found` bands can be converted to `wanted` channels."""
+    if found not in (1, wanted) and (found, wanted) != (3, 1):
+        raise InputError(
+            f"An image has {found} bands, but the model takes {wanted} (model.image_shape). Choose "
+            f"{wanted} of them with dataset.bands."
+        )
+
+
 def with_channels(image: Array, channels: int) -> Array:
-    """Return a grey or RGB image converted to 1 or 3 channels."""
+    """Return an image with this many channels. Grey is repeated, and RGB can become grey."""
     if image.shape[2] == channels:
         return image
-    return (
-        np.repeat(image, 3, axis=2)
-        if channels == 3
-        else cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
-    )
+    check_channels(image.shape[2], channels)
+    if image.shape[2] == 1:
+        return np.repeat(image, channels, axis=2)
+    return cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,14 +58,13 @@ class CentreCrop:
         rows, columns = image.shape[:2]
         size, top, left = self._geometry(rows, columns)
         if size != (columns, rows):
-            plane = image[..., 0] if image.shape[2] == 1 else image
-            if self.interpolation in _OPENCV:
-                image = cv2.resize(plane, size, interpolation=_OPENCV[self.interpolation])
-            else:
-                image = np.asarray(Image.fromarray(plane).resize(size, _PILLOW[self.interpolation]))
-        return with_channels(
-            np.atleast_3d(image)[top : top + height, left : left + width], channels
-        )
+            image = by_bands(image, self._resized, size)
+        return with_channels(image[top : top + height, left : left + width], channels)
+
+    def _resized(self, image: Array, size: tuple[int, int]) -> Array:
+        if self.interpolation in _OPENCV:
+            return cv2.resize(image, size, interpolation=_OPENCV[self.interpolation])
+        return np.asarray(Image.fromarray(image).resize(size, _PILLOW[self.interpolation]))
 
     def window(self, rows: int, columns: int) -> Window:
         """Return the part that is kept of an image of this size, in its own pixels."""
@@ -101,7 +110,7 @@ class ImageExamples(Examples):
         source = self.split.image_source
         if self.augmentation or self.crop.share != 1 or not isinstance(source, ArraySource):
             return None
-        if source.images.shape[1:] != self.crop.shape:
+        if source.images.shape[1:] != self.crop.shape or self.split.decoding.bands:
             return None
         return source.images[self.split.rows[indices]], self.labels(indices)
 

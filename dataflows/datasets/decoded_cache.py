@@ -28,6 +28,8 @@ from launcher.dataflows.datasets.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import ImageSource, Subset, evenly_spaced
 from launcher.dataflows.formats.images import Header, UnreadableImage, skip_unreadable
 from launcher.dataflows.formats.masks import Annotation
+from launcher.dataflows.formats.samples import Decoding
+from launcher.dataflows.transforms.bands import by_bands
 
 _FORMAT = "1"
 _ROW_BYTES = 4 * 8  # offset, height, width and channels; all 0 for an unreadable image
@@ -44,23 +46,23 @@ class CachedSource(ImageSource):
 
     def __init__(self, split: Subset, side: int | None) -> None:
         self.original, self._side = split.image_source, side
-        self._rows, self._bit_depth = split.rows, split.bit_depth
+        self._rows, self._decoding = split.rows, split.decoding
         self._pixels: mmap.mmap | None = None
         self._index = np.zeros((0, 4), np.int64)  # by the original's row
 
     def __len__(self) -> int:
         return len(self.original)
 
-    def image(self, row: int, bit_depth: int | None) -> Array:
+    def image(self, row: int, decoding: Decoding) -> Array:
         if self._pixels is not None:
             offset, *shape = self._index[row].tolist()
             if shape[0]:
                 return np.ndarray(shape, np.uint8, self._pixels, offset)
-        image = self.original.image(row, bit_depth)
+        image = self.original.image(row, decoding)
         size = self._reduced(*image.shape[:2])
         if size == image.shape[:2]:
             return image
-        return np.atleast_3d(cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA))
+        return by_bands(image, cv2.resize, size[::-1], interpolation=cv2.INTER_AREA)
 
     def header(self, row: int) -> Header:
         header = self.original.header(row)
@@ -83,7 +85,7 @@ class CachedSource(ImageSource):
     def fill(self, check: Callable[[], None] = signals.check) -> None:
         """Decode what the cache lacks, and read from it from now on. `check` may raise to stop."""
         place = os.path.abspath(self.where(int(self._rows[0])))  # noqa: PTH100
-        name = digest(_FORMAT, os.fsencode(place), self._rows, f"{self._side} {self._bit_depth}")
+        name = digest(_FORMAT, os.fsencode(place), self._rows, f"{self._side} {self._decoding}")
         folder = cache_folder() / "decoded" / name
         version = self._settled_version()
         try:
@@ -154,7 +156,7 @@ class CachedSource(ImageSource):
     def _decoded(self, row: int) -> Array:
         """Give no pixels for an unreadable image. It is reported when training asks for it."""
         try:
-            return self.image(row, self._bit_depth)
+            return self.image(row, self._decoding)
         except UnreadableImage:
             return np.zeros(0, np.uint8)
 

@@ -3,20 +3,20 @@
 import array
 import dataclasses
 import functools
-import io
 import itertools
 import json
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from launcher.core.arrays import Array, digest
 from launcher.dataflows.cache import cache_path, read_cached, write_cached
 from launcher.dataflows.datasets import run_folders
-from launcher.dataflows.datasets.splits import ImageSource, evenly_spaced
+from launcher.dataflows.datasets.splits import EncodedSource, evenly_spaced
 from launcher.dataflows.datasets.walk import normalize_nfc, size_of
 from launcher.dataflows.formats import images
 
@@ -29,7 +29,7 @@ _COLUMNS = ("text", "ends", "sizes", "labels", "archive", "offsets")
 
 
 @dataclasses.dataclass
-class FileSource(ImageSource):
+class FileSource(EncodedSource):
     """Files below `root`, each with an index into `classes` or -1.
 
     It takes 32 bytes a file, and the name.
@@ -67,16 +67,18 @@ class FileSource(ImageSource):
         except OSError as error:
             raise images.UnreadableImage(self.where(row), str(error.strerror)) from error
 
-    def image(self, row: int, bit_depth: int | None) -> Array:
-        return images.decode(self.encoded(row), self.where(row), bit_depth)
+    def open(self, row: int) -> BinaryIO:
+        if self.archive[row] >= 0:
+            return super().open(row)
+        return open(self._file(row), "rb")  # noqa: PTH123
 
-    def header(self, row: int) -> images.Header:
-        try:
-            return images.read_header(
-                io.BytesIO(self.encoded(row, _SAMPLED_BYTES)), self.where(row)
-            )
-        except images.UnreadableImage:  # a TIFF may keep its header at the end
-            return images.read_header(io.BytesIO(self.encoded(row)), self.where(row))
+    def select(self, rows: Iterable[int], labels: Iterable[str | None]) -> "FileSource":
+        """Return an index of these rows alone, with these labels."""
+        index = IndexBuilder(self.root)
+        for row, label in zip(rows, labels):
+            archive = self.archives[self.archive[row]] if self.archive[row] >= 0 else ""
+            index.add(self.name(row), self.sizes[row], label, archive, self.offsets[row])
+        return index.finish()
 
     def fingerprint(self) -> str:
         return self._fingerprint

@@ -1,6 +1,5 @@
 """Indexes folders of image files, and gives their classes the same labels in both splits."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -55,22 +54,6 @@ def index_folder(folder: Path) -> FileSource:
             "a class, or out of the folder."
         )
     return image_source
-
-
-def index_inputs(paths: Iterable[Path]) -> Subset:
-    """Return the files and folders named on the command line as one unlabelled split."""
-    index = IndexBuilder(Path())
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"{path}: no such file or folder.")
-        if not path.is_dir():
-            index.add(str(path), walk.size_of(path))
-        elif found := list(walk.images_below(path)):
-            for name, size in found:
-                index.add(str(path / name), size)
-        else:
-            raise InputError(f"{path}: holds no images.")
-    return Subset.whole(index.finish(), None)
 
 
 def from_sources(layout: str, train: FileSource | None, val: FileSource | None) -> DatasetSplits:

@@ -10,10 +10,11 @@ import numpy as np
 from launcher.core.arrays import Array, digest, generator
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.file_index import FileSource
-from launcher.dataflows.datasets.splits import ImageSource
+from launcher.dataflows.datasets.splits import EncodedSource, ImageSource
 from launcher.dataflows.formats.arrays import read_npy
 from launcher.dataflows.formats.images import Header, upright
 from launcher.dataflows.formats.masks import Annotation, Colours, decode_mask, whole_numbers
+from launcher.dataflows.formats.samples import Decoding
 
 MaskOrientation = Literal["auto", "upright", "stored"]
 
@@ -37,8 +38,8 @@ class AnnotatedSource(ImageSource):
 class PairedFiles(AnnotatedSource):
     """Image and mask files. Image `row` has the masks `starts[row]` to `starts[row + 1]`."""
 
-    images: FileSource
-    masks: FileSource
+    images: EncodedSource
+    masks: EncodedSource
     starts: Array
     file_per_instance: bool = False
     void: int | None = None
@@ -55,8 +56,8 @@ class PairedFiles(AnnotatedSource):
     def __len__(self) -> int:
         return len(self.images)
 
-    def image(self, row: int, bit_depth: int | None) -> Array:
-        return self.images.image(row, bit_depth)
+    def image(self, row: int, decoding: Decoding) -> Array:
+        return self.images.image(row, decoding)
 
     def header(self, row: int) -> Header:
         return self.images.header(row)
@@ -132,7 +133,7 @@ class Patches(AnnotatedSource):
     def __len__(self) -> int:
         return len(self.files)
 
-    def image(self, row: int, bit_depth: int | None) -> Array:
+    def image(self, row: int, decoding: Decoding) -> Array:
         return self._read(row)[..., :3].astype(np.uint8)
 
     def header(self, row: int) -> Header:
@@ -189,14 +190,14 @@ class Shapes(AnnotatedSource):
     def __len__(self) -> int:
         return self.count
 
-    def image(self, row: int, bit_depth: int | None) -> Array:
+    def image(self, row: int, decoding: Decoding) -> Array:
         return self._draw(row)[0]
 
     def header(self, row: int) -> Header:
         return Header(self.SIDE, self.SIDE, 3, False)
 
     def fingerprint(self) -> str:
-        return digest(self.split, str(self.count), self.image(0, None))
+        return digest(self.split, str(self.count), self._draw(0)[0])
 
     def annotation(self, row: int) -> Annotation:
         return self._draw(row)[1]

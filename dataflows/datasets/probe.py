@@ -1,12 +1,27 @@
-"""Estimates the size, channels and bit depth of a data set from a sample of its images."""
+"""Estimates the size, channels and scale of a data set from a sample of its images."""
 
 import dataclasses
+import io
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from launcher.dataflows.datasets.splits import Subset, evenly_spaced
-from launcher.dataflows.formats.images import bits_in_use, skip_unreadable
+from launcher.core.arrays import Array
+from launcher.core.console import log
+from launcher.core.errors import InputError
+from launcher.dataflows.datasets.splits import ImageSource, Subset, evenly_spaced
+from launcher.dataflows.formats import samples
+from launcher.dataflows.formats.images import (
+    Header,
+    opacity_of,
+    read_header,
+    read_samples,
+    skip_unreadable,
+)
+from launcher.dataflows.formats.samples import Decoding, Range, Samples
 
-_HEADERS, _DECODED = 512, 32
+_HEADERS = 512
+_DECODED = {1: 32, 2: 256}  # images that decide the scale, by dataset.reader_version
+_WITH_ALPHA = 8
 
 
 class ImageInfo(NamedTuple):
@@ -14,24 +29,122 @@ class ImageInfo(NamedTuple):
 
     size: tuple[int, int] | None  # None if they differ
     channels: int
-    bit_depth: int | None  # None if no image is deep
+    bit_depth: int | None  # None if no image has whole numbers of more than 8 bits
+    pixel_range: Range | None = None  # None if no image has floats
 
 
-def probe_images(split: Subset) -> ImageInfo:
-    """Return the size, channels and bit depth of up to 512 evenly spaced images."""
-    image_source = split.image_source
-    rows = split.rows[evenly_spaced(len(split), _HEADERS)].tolist()
-    headers = dict(skip_unreadable(lambda row: (row, image_source.header(row)), rows))
-    deep = [row for row, header in headers.items() if header.deep]
-    decoded = [deep[index] for index in evenly_spaced(len(deep), _DECODED)]
-    depths = skip_unreadable(
-        lambda row: bits_in_use(image_source.encoded(row) or b"", image_source.where(row)), decoded
+class _Image(NamedTuple):
+    source: ImageSource
+    row: int
+    header: Header
+
+
+def probe_images(splits: Sequence[Subset], decoding: Decoding) -> ImageInfo:
+    """Return the size and channels of the first split, and one scale that holds for all splits.
+
+    The parts of the scale that `decoding` already gives are kept.
+    """
+    first = _sample(splits[0], decoding)
+    sizes = {(image.header.height, image.header.width) for image in first}
+    size = sizes.pop() if len(sizes) == 1 else None
+    if decoding.version == 1:
+        channels = max((image.header.channels for image in first), default=3)
+        depths = map(_depth_or_none, (found.colour for _, found in _deep(first, decoding)))
+        return ImageInfo(size, channels, max(filter(None, depths), default=None))
+    sample = first + [image for split in splits[1:] for image in _sample(split, decoding)]
+    if decoding.bands:
+        next(skip_unreadable(with_decoding(splits[0], decoding).image, range(len(splits[0]))), None)
+    else:
+        _warn_of_false_alpha(first)
+    channels = len(decoding.bands) or _channels(first)
+    return ImageInfo(size, channels, *_scale(sample, decoding))
+
+
+def with_decoding(split: Subset, decoding: Decoding) -> Subset:
+    """Return the split with its images decoded in this way."""
+    return dataclasses.replace(split, decoding=decoding)
+
+
+def probed_decoding(splits: Sequence[Subset], decoding: Decoding) -> Decoding:
+    """Return `decoding` with the scale that the images have, where it gives none."""
+    found = probe_images(splits, decoding)
+    return dataclasses.replace(
+        decoding, bit_depth=decoding.bit_depth or found.bit_depth, pixel_range=found.pixel_range
     )
-    sizes = {(header.height, header.width) for header in headers.values()}
-    channels = max((header.channels for header in headers.values()), default=3)
-    return ImageInfo(sizes.pop() if len(sizes) == 1 else None, channels, max(depths, default=None))
 
 
-def with_bit_depth(split: Subset, bit_depth: int | None) -> Subset:
-    """Return the split with its images of more than 8 bits scaled from `bit_depth`."""
-    return dataclasses.replace(split, bit_depth=bit_depth)
+def _sample(split: Subset, decoding: Decoding) -> list[_Image]:
+    source = split.image_source
+
+    def image(row: int) -> _Image:
+        if decoding.version == 1 and (content := source.encoded(row)):
+            return _Image(source, row, read_header(io.BytesIO(content), source.where(row), 1))
+        return _Image(source, row, source.header(row))
+
+    return list(skip_unreadable(image, split.rows[evenly_spaced(len(split), _HEADERS)].tolist()))
+
+
+def _read(images: list[_Image], most: int, decoding: Decoding) -> Iterable[tuple[str, Samples]]:
+    def read(index: int) -> tuple[str, Samples]:
+        source, row, _ = images[index]
+        where = source.where(row)
+        return where, read_samples(source.encoded(row) or b"", where, decoding)
+
+    return skip_unreadable(read, evenly_spaced(len(images), most))
+
+
+def _deep(images: list[_Image], decoding: Decoding) -> Iterable[tuple[str, Samples]]:
+    deep = [image for image in images if image.header.deep]
+    return _read(deep, _DECODED[decoding.version], decoding)
+
+
+def _depth_or_none(values: Array) -> int | None:
+    return samples.least_depth(values) if values.min() >= 0 and values.max() <= 65535 else None
+
+
+def _scale(images: list[_Image], decoding: Decoding) -> tuple[int | None, Range | None]:
+    if decoding.pixel_range:
+        return decoding.bit_depth, decoding.pixel_range
+    depths, extents, where = [], {}, ""
+    try:
+        for where, found in _deep(images, decoding):
+            if found.colour.dtype.kind == "f":
+                extents[where] = samples.extent(found.colour)
+            else:
+                depths.append(samples.least_depth(found.colour))
+        where = min(extents, key=extents.__getitem__, default="")
+        of_floats = samples.float_range(extents.values(), decoding.bit_depth) if extents else None
+    except ValueError as error:
+        raise InputError(f"{where}: {error}.") from error
+    if of_floats:
+        log.info("Floats of %g to %g are black to white (dataset.pixel_range).", *of_floats)
+    return max(depths, default=None), of_floats
+
+
+def _channels(images: list[_Image]) -> int:
+    examples = {image.header.channels: image.source.where(image.row) for image in images}
+    fewest, most = min(examples, default=3), max(examples, default=3)
+    if fewest != most and set(examples) != {1, 3}:
+        raise InputError(
+            f"{examples[most]} has {most} bands, but {examples[fewest]} has {fewest}. Choose those "
+            "that all images have with dataset.bands."
+        )
+    return most
+
+
+def _warn_of_false_alpha(images: list[_Image]) -> None:
+    """Warn if alpha is nowhere opaque: programs tag a fourth band, such as infrared, as alpha."""
+    with_alpha = [image for image in images if image.header.has_alpha]
+    suspect = None
+    for where, found in _read(with_alpha, _WITH_ALPHA, Decoding()):
+        # A real band saturates here and there, but is not opaque in whole areas.
+        if found.alpha is None or (opacity_of(found.alpha) >= 1).mean() > 0.01:
+            return
+        suspect = where, list(range(found.colour.shape[2] + 1))
+    if suspect:
+        log.warning(
+            "%s: has an alpha band that is hardly anywhere opaque, so the image is laid over "
+            "white. If that band is data, such as infrared, set dataset.bands to %s to train on "
+            "it, or to %s to drop it.",
+            *(*suspect, suspect[1][:-1]),
+        )

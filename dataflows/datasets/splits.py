@@ -3,14 +3,16 @@
 import abc
 import dataclasses
 import enum
+import io
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import BinaryIO, Self
 
 import numpy as np
 
 from launcher.core.arrays import Array, digest, generator
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.formats.images import Header
+from launcher.dataflows.formats.images import Header, decode, read_header, reported
+from launcher.dataflows.formats.samples import Decoding
 
 
 class Purpose(enum.Enum):
@@ -30,8 +32,8 @@ class ImageSource(abc.ABC):
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
-    def image(self, row: int, bit_depth: int | None) -> Array:
-        """Return an image as [height, width, 1 or 3] uint8."""
+    def image(self, row: int, decoding: Decoding) -> Array:
+        """Return an image as [height, width, channels] uint8. If `is_decoded`, with all bands."""
 
     @abc.abstractmethod
     def header(self, row: int) -> Header: ...
@@ -60,6 +62,24 @@ class ImageSource(abc.ABC):
         return None
 
 
+class EncodedSource(ImageSource):
+    """Images that are the bytes of a file each."""
+
+    @abc.abstractmethod
+    def encoded(self, row: int) -> bytes: ...
+
+    def open(self, row: int) -> BinaryIO:
+        """Return an image's file, for reading a part of it."""
+        return io.BytesIO(self.encoded(row))
+
+    def image(self, row: int, decoding: Decoding) -> Array:
+        return decode(self.encoded(row), self.where(row), decoding)
+
+    def header(self, row: int) -> Header:
+        with reported(self.where(row)), self.open(row) as file:
+            return read_header(file, self.where(row))
+
+
 class ArraySource(ImageSource):
     """Images of one size in memory."""
 
@@ -71,7 +91,7 @@ class ArraySource(ImageSource):
     def __len__(self) -> int:
         return len(self.images)
 
-    def image(self, row: int, bit_depth: int | None) -> Array:
+    def image(self, row: int, decoding: Decoding) -> Array:
         return self.images[row]
 
     def header(self, row: int) -> Header:
@@ -92,7 +112,8 @@ class Subset:
     image_source: ImageSource
     rows: Array
     labels: Array | None
-    bit_depth: int | None = None
+    decoding: Decoding = dataclasses.field(default_factory=Decoding)
+    groups: Array | None = None  # examples of one group, such as a patient, stay in one split
 
     @classmethod
     def whole(cls, image_source: ImageSource, labels: Array | None) -> Self:
@@ -107,15 +128,19 @@ class Subset:
         return len(self.rows)
 
     def image(self, index: int) -> Array:
-        return self.image_source.image(int(self.rows[index]), self.bit_depth)
+        source = self.image_source
+        pixels = source.image(int(self.rows[index]), self.decoding)
+        return self.decoding.picked(pixels, "the data") if source.is_decoded else pixels
 
     def name(self, index: int) -> str:
         return self.image_source.name(int(self.rows[index]))
 
     def take(self, indices: Array) -> Self:
         """Return the examples at `indices`."""
-        labels = None if self.labels is None else self.labels[indices]
-        return dataclasses.replace(self, rows=self.rows[indices], labels=labels)
+        labels, groups = (
+            None if column is None else column[indices] for column in (self.labels, self.groups)
+        )
+        return dataclasses.replace(self, rows=self.rows[indices], labels=labels, groups=groups)
 
     def fingerprint(self) -> str:
         return digest(

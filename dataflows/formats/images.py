@@ -1,4 +1,4 @@
-"""Decodes image files to upright uint8 grey or RGB. The format is detected from the content."""
+"""Decodes image files to upright uint8 pixels. The format is detected from the content."""
 
 import contextlib
 import io
@@ -10,8 +10,10 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from launcher.core import limits
-from launcher.core.arrays import Array
+from launcher.core.arrays import Array, viewable
 from launcher.core.errors import InputError
+from launcher.dataflows.formats import tiff
+from launcher.dataflows.formats.samples import Decoding, Samples
 
 # HEIC and JPEG XL cannot be decoded, but count as images so that they are reported and not passed
 # over.
@@ -19,22 +21,13 @@ IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .tif .tiff "  # noqa: SIM905
     ".ppm .pgm .pbm .pnm .avif .heic .jxl".split()
 )
-BIT_DEPTHS = (8, 10, 12, 14, 16)
 
 # Not EPS, which would start Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
-_MAGIC = (
-    b"\xff\xd8\xff",
-    b"\x89PNG\r\n\x1a\n",
-    b"GIF87a",
-    b"GIF89a",
-    b"II*\0",
-    b"MM\0*",
-    b"II+\0",
-    b"MM\0+",
-)
+_MAGIC = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a", *tiff.MAGIC)
 _GREY_MODES = {"1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N"}
 PNG_DEPTH, _PNG_COLOUR_TYPE = 24, 25  # byte offsets in the file
+_TOO_LARGE = f"it has more than the limit of {limits.IMAGE_PIXELS:,} pixels"
 
 T = TypeVar("T")
 
@@ -48,7 +41,7 @@ class UnreadableImage(InputError):
     def __init__(
         self, name: str, reason: str, cure: str = "Replace or remove it; check-data finds all."
     ) -> None:
-        super().__init__(f"{name}: cannot be read as an image ({reason}). {cure}")
+        super().__init__(f"{name}: cannot be read as an image ({reason}). {cure}".rstrip())
         self.reason = reason
 
 
@@ -57,9 +50,12 @@ class Header(NamedTuple):
 
     height: int
     width: int
-    channels: int  # 1 or 3, as `decode` would give
+    channels: int  # as `decode` would give without dataset.bands
     deep: bool  # more than 8 bits a sample
     orientation: int = 1  # that the file asks for, and that height and width already follow
+    has_alpha: bool = False
+    slices: int = 1  # of a TIFF stack
+    unnamed_pages: int = 1  # of a TIFF that does not say what they are; they count as channels
 
 
 def skip_unreadable(read: Callable[[int], T], indices: Iterable[int]) -> Iterator[T]:
@@ -79,69 +75,92 @@ def looks_like_image(start: bytes) -> bool:
 
 
 @contextlib.contextmanager
-def opened(file: BinaryIO, name: str) -> Iterator[Image.Image]:
-    """Yield a Pillow image within the pixel limit.
-
-    Any error inside the block becomes an `UnreadableImage`.
-    """
-    too_large = UnreadableImage(
-        name, f"it has more than the limit of {limits.IMAGE_PIXELS:,} pixels"
-    )
+def reported(name: str) -> Iterator[None]:
+    """Turn any error inside the block into an `UnreadableImage`."""
     try:
-        with Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > limits.IMAGE_PIXELS:
-                raise too_large
-            yield image
+        yield
     except InputError:
         raise
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise UnreadableImage(name, _TOO_LARGE) from None
     except Image.UnidentifiedImageError:
         raise UnreadableImage(name, f"it is none of {', '.join(_FORMATS)}") from None
     except Exception as error:  # decoders raise all kinds on damaged files
         raise UnreadableImage(name, str(error) or type(error).__name__) from error
 
 
-def read_header(file: BinaryIO, name: str) -> Header:
+@contextlib.contextmanager
+def opened(file: BinaryIO, name: str) -> Iterator[Image.Image]:
+    """Yield a Pillow image within the pixel limit. Errors inside the block are `reported`."""
+    with reported(name), Image.open(file, formats=_FORMATS) as image:
+        if image.width * image.height > limits.IMAGE_PIXELS:
+            raise UnreadableImage(name, _TOO_LARGE)
+        yield image
+
+
+def read_header(file: BinaryIO, name: str, version: int = 2) -> Header:
     """Return an image's size, channels and orientation without decoding it."""
-    start = file.read(32)
+    start, slices = file.read(32), 1
     file.seek(0)
+    if start.startswith(tiff.MAGIC) and version > 1:
+        with reported(name), tiff.opened(file) as stored:
+            size, slices, asked = (stored.height, stored.width), stored.slices, stored.orientation
+            if not stored.needs_conversion:
+                height, width = size[::-1] if asked > 4 else size
+                pages = (stored.has_alpha, slices, stored.unnamed)
+                return Header(height, width, stored.bands, stored.is_deep, asked, *pages)
     with opened(file, name) as image:
         asked, left = orientations(image)
         height, width = image.size if left > 4 else image.size[::-1]
-        return Header(
-            height, width, 1 if _is_grey(image, start) else 3, is_deep(image, start), asked
-        )
+        channels, deep = 1 if _is_grey(image, start) else 3, is_deep(image, start)
+        return Header(height, width, channels, deep, asked, image.has_transparency_data, slices)
 
 
-def decode(content: bytes, name: str, bit_depth: int | None = None) -> Array:
-    """Return [height, width, 1 or 3] uint8, upright, with transparency laid over white.
+def decode(content: bytes, name: str, decoding: Decoding | None = None) -> Array:
+    """Return [height, width, channels] uint8, upright, with transparency laid over white."""
+    decoding = decoding or Decoding()
+    colour, alpha, turn, premultiplied = read_samples(content, name, decoding)
+    if colour.dtype != np.uint8:
+        try:
+            colour = decoding.to_bytes(colour, name)
+        except ValueError as error:
+            raise UnreadableImage(name, str(error), cure="") from error
+    if alpha is not None:
+        opacity = opacity_of(alpha)
+        covered = colour if premultiplied else colour * opacity
+        colour = np.rint(covered + 255 * (1 - opacity)).clip(0, 255).astype(np.uint8)
+    return upright(colour, turn)
 
-    An image of more than 8 bits is scaled from `bit_depth`, or from the least depth that holds it
-    if that is more.
-    """
+
+def read_samples(content: bytes, name: str, decoding: Decoding) -> Samples:
+    """Return the unscaled samples of the bands that `decoding` chooses."""
+    if content.startswith(tiff.MAGIC):
+        with reported(name), tiff.opened(io.BytesIO(content)) as stored:
+            if decoding.version == 1:  # which takes the first page, and at most three bands
+                is_read = stored.is_deep_planar and stored.slices == 1 and stored.bands == 3
+            else:
+                is_read = stored.slices > 1 or not stored.needs_conversion
+            if is_read:
+                return decoding.chosen(stored.samples(), name)
     with opened(io.BytesIO(content), name) as image:
-        grey, (_, turn) = _is_grey(image, content), orientations(image)
+        grey, (_, turn), alpha = _is_grey(image, content), orientations(image), None
         if is_deep(image, content):
-            colour, opacity = _deep_samples(image, content)
-            colour = _to_bytes(colour[..., :1] if grey else colour, bit_depth)
+            colour, alpha = _deep_samples(image, content)
         elif image.has_transparency_data:
             _scale_transparent_grey(image, content)
             pixels = np.asarray(image.convert("RGBA"))
-            colour, opacity = pixels[..., : 1 if grey else 3], pixels[..., 3:] / np.float32(255)
+            colour, alpha = pixels[..., :3], pixels[..., 3:]
         else:
             mode = "L" if grey else "RGB"
             colour = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
-            opacity = None
-        if opacity is not None:
-            colour = np.rint(colour * opacity + 255 * (1 - opacity)).astype(np.uint8)
-        return upright(colour, turn)
+        return decoding.chosen(Samples(colour[..., :1] if grey else colour, alpha, turn), name)
 
 
-def bits_in_use(content: bytes, name: str) -> int:
-    """Return the least of `BIT_DEPTHS` that holds an image's samples."""
-    with opened(io.BytesIO(content), name) as image:
-        return _least_depth(_deep_samples(image, content)[0])
+def opacity_of(alpha: Array) -> Array:
+    """Return an alpha band as floats of 0 to 1."""
+    if alpha.dtype.kind == "f":
+        return np.nan_to_num(alpha).clip(0, 1)
+    return alpha / np.float32(np.iinfo(alpha.dtype).max)
 
 
 def orientations(image: Image.Image) -> tuple[int, int]:
@@ -166,9 +185,9 @@ def upright(pixels: Array, exif_orientation: int) -> Array:
 
 
 def encode_png(pixels: Array) -> bytes:
-    """Return a grey or RGB uint8 image, or a grey uint16 one, as a PNG file."""
-    file = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(
+    """Return a uint8 image, or a grey uint16 one, as a PNG file of at most three bands."""
+    file, shown = io.BytesIO(), viewable(np.atleast_3d(pixels))
+    Image.fromarray(shown[..., 0] if shown.shape[2] == 1 else shown).save(
         file, "PNG", compress_level=3
     )
     return file.getvalue()
@@ -204,20 +223,4 @@ def _deep_samples(image: Image.Image, content: bytes) -> tuple[Array, Array | No
         return samples, None if transparent is None else (samples != transparent).astype(np.float32)
     image.load()  # Pillow notices damage, but drops the low byte of colour samples; OpenCV keeps it
     samples = np.atleast_3d(cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED))
-    opacity = samples[..., 3:] / np.float32(65535) if samples.shape[2] == 4 else None
-    return samples[..., 2::-1], opacity
-
-
-def _least_depth(samples: Array) -> int:
-    if not (samples.min() >= 0 and samples.max() <= 65535):
-        raise ValueError(
-            f"its values, {samples.min()} to {samples.max()}, do not lie in 0 to 65535"
-        )
-    return next(depth for depth in BIT_DEPTHS if samples.max() <= 2**depth - 1 or depth == 16)
-
-
-def _to_bytes(samples: Array, bit_depth: int | None) -> Array:
-    white = 2 ** max(_least_depth(samples), bit_depth or 8) - 1
-    if samples.dtype.kind == "f" and samples.max() <= 1:
-        white = 1
-    return np.rint(samples * (255 / white)).astype(np.uint8)
+    return samples[..., 2::-1], samples[..., 3:] if samples.shape[2] == 4 else None

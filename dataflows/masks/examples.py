@@ -15,6 +15,7 @@ from launcher.dataflows.images import with_channels
 from launcher.dataflows.targets import IGNORED as IGNORED
 from launcher.dataflows.targets import MASK
 from launcher.dataflows.transforms.augmentation import Colour
+from launcher.dataflows.transforms.bands import by_bands
 from launcher.dataflows.transforms.warp import Warp
 
 Masks = list[Array]  # int32 masks of the image's size
@@ -34,11 +35,10 @@ class RandomWarp:
     def __call__(self, image: Array, rng: np.random.Generator) -> tuple[Array, Warp]:
         matrix, size = self._to_source(image.shape[:2], rng), self.size[::-1]
         border = cv2.BORDER_REFLECT_101 if self.reflect else cv2.BORDER_CONSTANT
-        image = cv2.warpAffine(
-            image, matrix, size, flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, borderMode=border
-        )
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        image = by_bands(image, cv2.warpAffine, matrix, size, flags=flags, borderMode=border)
         to_x, to_y = map(tuple, matrix.tolist())
-        return self.colour(np.atleast_3d(image), rng), Warp((to_x, to_y), self.size, self.reflect)
+        return self.colour(image, rng), Warp((to_x, to_y), self.size, self.reflect)
 
     def _to_source(self, source: tuple[int, ...], rng: np.random.Generator) -> Array:
         """Draw the matrix that maps the crop's (x, y) to the image's."""

@@ -13,6 +13,7 @@ from launcher.core.arrays import Array
 from launcher.dataflows.datasets.splits import Subset
 from launcher.dataflows.formats import images, jpeg
 from launcher.dataflows.images import CentreCrop, Shape, with_channels
+from launcher.dataflows.transforms.bands import by_bands
 from launcher.dataflows.transforms.warp import Warp, window_warp
 
 _LUMA = np.array([0.299, 0.587, 0.114])
@@ -30,7 +31,7 @@ _CROP_TRIES = 10
 class Colour:
     """Varies brightness, contrast and saturation, and adds lighting noise.
 
-    All are affine, so they take one pass together.
+    All are affine, so they take one pass together. Other bands than RGB are treated as grey.
     """
 
     jitter: float = 0.0
@@ -49,7 +50,7 @@ class Colour:
         affine = np.column_stack(
             [brightness * contrast * matrix, brightness * (1 - contrast) * grey + light]
         )
-        return np.atleast_3d(cv2.transform(image, affine))
+        return by_bands(image, cv2.transform, affine)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +66,7 @@ class RandomShift:
         source, most = split.image(index), self.most
         image = self.crop(source)
         height, width, _ = image.shape
-        padded = np.atleast_3d(
-            cv2.copyMakeBorder(image, most, most, most, most, cv2.BORDER_CONSTANT)
-        )
+        padded = by_bands(image, cv2.copyMakeBorder, most, most, most, most, cv2.BORDER_CONSTANT)
         top, left = rng.integers(0, 2 * most + 1, 2).tolist()
         flipped = self.flip and rng.random() < 0.5
         image = _mirrored(padded[top : top + height, left : left + width], flipped)
@@ -94,12 +93,12 @@ class RandomResizedCrop:
         height, width, channels = self.shape
         row, draws = int(split.rows[index]), rng.random(2 * _CROP_TRIES + 2).tolist()
         content, part = split.image_source.encoded(row), None
-        if content and (size := jpeg.plain_size(content)):
+        if content and not split.decoding.bands and (size := jpeg.plain_size(content)):
             window = self.window(*size, draws)
             part = jpeg.decode_window(content, window, (height, width))
         if part is None:
             whole = (
-                images.decode(content, split.image_source.where(row), split.bit_depth)
+                images.decode(content, split.image_source.where(row), split.decoding)
                 if content
                 else split.image(index)
             )
@@ -107,11 +106,12 @@ class RandomResizedCrop:
             top, left, rows, columns = window
             part = whole[top : top + rows, left : left + columns]
         would_alias = part.shape[0] >= 2 * height and part.shape[1] >= 2 * width
-        image = cv2.resize(
-            part, (width, height), interpolation=cv2.INTER_AREA if would_alias else cv2.INTER_LINEAR
+        interpolation = cv2.INTER_AREA if would_alias else cv2.INTER_LINEAR
+        image = by_bands(
+            np.atleast_3d(part), cv2.resize, (width, height), interpolation=interpolation
         )
         flipped = self.flip and rng.random() < 0.5
-        image = _mirrored(with_channels(np.atleast_3d(image), channels), flipped)
+        image = _mirrored(with_channels(image, channels), flipped)
         return self.colour(image, rng), window_warp(window, (height, width), flipped)
 
     def window(self, height: int, width: int, draws: list[float]) -> jpeg.Window:
@@ -132,4 +132,4 @@ class RandomResizedCrop:
 
 
 def _mirrored(image: Array, flipped: bool) -> Array:
-    return np.atleast_3d(cv2.flip(image, 1)) if flipped else image
+    return by_bands(image, cv2.flip, 1) if flipped else image

@@ -23,17 +23,15 @@ def add_command(commands: Any) -> None:
 
 def predict(arguments: argparse.Namespace) -> None:
     """Run a trained model on image files."""
-    from launcher.dataflows.datasets.folders import index_inputs
-    from launcher.dataflows.datasets.probe import probe_images, with_bit_depth
+    from launcher.dataflows.datasets.inputs import as_trained_on, index_inputs
 
     inputs = index_inputs(arguments.inputs)
     trained = flags.open_target(arguments)
     model = trained.image_predictor()
     outputs = trained.outputs("--out", (Path(inputs.name(index)) for index in range(len(inputs))))
+    inputs = as_trained_on(inputs, trained.model.config)
     for name in model.predicted_files(inputs):
         outputs.check(arguments.out / name, (Path(name).suffix,))
-    bit_depth = trained.model.config.dataset.bit_depth or probe_images(inputs).bit_depth
-    inputs = with_bit_depth(inputs, bit_depth)
     for result in model.predict(trained.pretrained.values, inputs):
         if isinstance(result, str):
             print(result)

@@ -11,16 +11,28 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, ValidationError, WrapValidator, model_validator
 
 from launcher.config.aliases import Alias
-from launcher.config.settings import MUTABLE_ON_RESUME, Count, Fraction, Positive, Settings
+from launcher.config.settings import (
+    MUTABLE_ON_RESUME,
+    Count,
+    Formerly,
+    Fraction,
+    Natural,
+    Positive,
+    Settings,
+)
 from launcher.config.trainer import TrainerSettings
 
 
-def _grey_or_colour(shape: tuple[int, ...]) -> tuple[int, ...]:
-    if len(shape) not in (2, 3) or shape[2:] not in ((), (1,), (3,)):
-        raise ValueError(
-            "should be [height, width] or [height, width, channels], with 1 or 3 channels"
-        )
+def _two_or_three_sizes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if len(shape) not in (2, 3):
+        raise ValueError("should be [height, width] or [height, width, channels]")
     return shape
+
+
+def _ascending(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] >= ends[1]:
+        raise ValueError("should be [black, white], with the lower value first")
+    return ends
 
 
 def _switch_or_side(value: Any, validate: Callable[[Any], bool | int]) -> bool | int:
@@ -31,7 +43,7 @@ def _switch_or_side(value: Any, validate: Callable[[Any], bool | int]) -> bool |
 
 
 Byte = Annotated[int, Field(ge=0, le=255)]
-ImageShape = Annotated[tuple[Count, ...], AfterValidator(_grey_or_colour)]
+ImageShape = Annotated[tuple[Count, ...], AfterValidator(_two_or_three_sizes)]
 
 
 class DatasetSettings(Settings):
@@ -53,6 +65,18 @@ class DatasetSettings(Settings):
     """Use only this many validation examples, drawn from the whole split."""
     bit_depth: Literal[8, 10, 12, 14, 16] | None = None
     """How many bits of a 16-bit image are in use. null: inferred from a sample of the files."""
+    pixel_range: Annotated[tuple[float, float], AfterValidator(_ascending)] | None = None
+    """The values of black and white in float images and, without bit_depth, in all of more than 8
+    bits. Values beyond them are clipped. null: inferred from a sample of the files.
+    """
+    bands: tuple[Natural, ...] = ()
+    """The bands to use as channels, counted from 0. Alpha then counts as a band. []: all."""
+    tiff_pages: Literal["auto", "bands", "slices"] = "auto"
+    """What the pages of a TIFF are if it does not say: bands of one image, or slices that are an
+    example each. auto: slices if the mask has as many or, without masks, if there are more than 16.
+    """
+    reader_version: Annotated[int, Field(ge=1, le=2), Formerly(1)] = 2
+    """1 reads files as release 0.1.0 did. Runs that it began keep that, and so their examples."""
     cache: Annotated[bool | int, WrapValidator(_switch_or_side)] = False
     """Keep the decoded training images in a file that runs share. true: at full size. A number:
     reduced to a short side of at most that many pixels.

@@ -41,3 +41,10 @@ def first_not_finite(arrays: Weights) -> str | None:
     """Give the name of an array that holds a NaN or an infinity, if there is one."""
     floats = (name for name, array in arrays.items() if array.dtype.kind == "f")
     return next((name for name in floats if not np.isfinite(arrays[name]).all()), None)
+
+
+def viewable(image: Array) -> Array:
+    """Return an image as grey or RGB: its first three bands, or its two as red and green."""
+    if image.shape[2] == 2:
+        return np.pad(image, ((0, 0), (0, 0), (0, 1)))
+    return image[..., :3]

@@ -1,13 +1,14 @@
 """The config keys of models with a backbone: which ResNet, and how pixels are normalised."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 import tensorflow as tf
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from launcher.config.schema import ModelSettings
 from launcher.config.settings import Positive
+from launcher.core.errors import InputError
 from launcher.models.layers.linear import Padding, to_float
 
 Depth = Literal[18, 34, 50, 101, 152, 8, 20, 32, 56, 110]
@@ -37,10 +38,12 @@ class BackboneSettings(ModelSettings):
     """How strided layers pad: same (TensorFlow's, with more at the end) or even (PyTorch's)."""
     channel_order: Literal["rgb", "bgr"] = "rgb"
     """The order in which the first convolution takes colours. Images are always given as RGB."""
-    pixel_mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    """Subtracted from red, green and blue of 0 to 1. Grey images use the mean of the three."""
-    pixel_std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
-    """Red, green and blue are divided by these, after pixel_mean is subtracted."""
+    pixel_mean: Annotated[tuple[float, ...], Field(min_length=1)] = (0.485, 0.456, 0.406)
+    """Subtracted from each channel of 0 to 1; check-data measures it. Images with another number
+    of channels use the mean of these values.
+    """
+    pixel_std: Annotated[tuple[Positive, ...], Field(min_length=1)] = (0.229, 0.224, 0.225)
+    """Each channel is divided by its value, after pixel_mean is subtracted."""
 
     @model_validator(mode="after")
     def _resnext_has_bottlenecks(self) -> Self:
@@ -57,11 +60,17 @@ class BackboneSettings(ModelSettings):
 
 
 def normalise(images: tf.Tensor, settings: BackboneSettings) -> tf.Tensor:
-    """Convert RGB or grey pixels of 0 to 255 to the input of a backbone."""
-    mean, std = (
-        255 * np.array(values, np.float32) for values in (settings.pixel_mean, settings.pixel_std)
-    )
-    if images.shape[-1] == 1:
-        mean, std = mean.mean(), std.mean()
+    """Convert pixels of 0 to 255 to the input of a backbone."""
+
+    def for_channels(key: str) -> np.ndarray:
+        values = 255 * np.array(getattr(settings, key), np.float32)
+        if len(values) not in (1, 3, images.shape[-1]):
+            raise InputError(
+                f"model.{key} has {len(values)} values, but the images have {images.shape[-1]} "
+                "channels. Give one for each."
+            )
+        return values if len(values) == images.shape[-1] else values.mean()
+
+    mean, std = for_channels("pixel_mean"), for_channels("pixel_std")
     x = (to_float(images) - mean) * (1 / std)
     return tf.reverse(x, [3]) if settings.channel_order == "bgr" else x

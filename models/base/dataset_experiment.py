@@ -5,8 +5,9 @@ from typing import Any, ClassVar, Self
 
 from launcher.config.schema import Config
 from launcher.dataflows.datasets.decoded_cache import cached
-from launcher.dataflows.datasets.probe import with_bit_depth
+from launcher.dataflows.datasets.probe import ImageInfo, with_decoding
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose
+from launcher.dataflows.formats.samples import Decoding
 from launcher.models.base.context import Context, DatasetInfo, FromContext
 from launcher.models.base.experiment import Experiment
 
@@ -36,7 +37,8 @@ class DatasetExperiment(Experiment):
     def with_data(cls, config: Config, context: Context, info: DatasetInfo) -> Self:
         """Construct the model for opened data, with its config filled from that data."""
         config = cls.fill_config(config, info)
-        splits = info.splits.map(lambda split: with_bit_depth(split, config.dataset.bit_depth))
+        decoding = Decoding.of(config.dataset)
+        splits = info.splits.map(lambda split: with_decoding(split, decoding))
         if config.dataset.cache and cls.trains_on_pixels and splits.train is not None:
             splits = dataclasses.replace(splits, train=cached(splits.train, config.dataset.cache))
         context = dataclasses.replace(
@@ -97,3 +99,10 @@ def with_defaults(config: Config, section: str, **values: Any) -> Config:
     given = getattr(config, section)
     missing = {name: value for name, value in values.items() if getattr(given, name) is None}
     return with_values(config, section, **missing)
+
+
+def with_scale(config: Config, images: ImageInfo) -> Config:
+    """Return the config with the scale of the images' samples, where it gives none."""
+    return with_defaults(
+        config, "dataset", bit_depth=images.bit_depth, pixel_range=images.pixel_range
+    )

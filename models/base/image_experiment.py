@@ -27,11 +27,17 @@ from launcher.dataflows.datasets.splits import (
 )
 from launcher.dataflows.examples import Examples
 from launcher.dataflows.formats.images import skip_unreadable
-from launcher.dataflows.images import CentreCrop, ImageExamples
+from launcher.dataflows.formats.samples import Decoding
+from launcher.dataflows.images import CentreCrop, ImageExamples, check_channels
 from launcher.dataflows.stream import in_order
 from launcher.models.base.capabilities import Files
 from launcher.models.base.context import Context, DatasetInfo
-from launcher.models.base.dataset_experiment import DatasetExperiment, with_defaults, with_values
+from launcher.models.base.dataset_experiment import (
+    DatasetExperiment,
+    with_defaults,
+    with_scale,
+    with_values,
+)
 from launcher.models.base.predictor import TowerFunction
 
 _LARGEST_NATIVE_SIDE = 256
@@ -68,7 +74,7 @@ class ImageExperiment(DatasetExperiment):
     @classmethod
     def open_data(cls, config: Config, context: Context, purpose: Purpose) -> DatasetInfo:
         splits, classes = load_images(config.dataset, purpose), context.class_names
-        images = probe_images(splits.splits[0])
+        images = probe_images(splits.splits, Decoding.of(config.dataset))
         if classes and purpose is not Purpose.TRAIN and _uses_labels(config) and _labelled(splits):
             if cls.takes_new_classes(config.model):
                 classes += tuple(name for name in splits.class_names if name not in classes)
@@ -86,7 +92,9 @@ class ImageExperiment(DatasetExperiment):
     @classmethod
     def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
         config = with_values(config, "model", image_shape=cls._input_shape(config, info.images))
-        config = with_defaults(config, "dataset", bit_depth=info.images.bit_depth)
+        if not info.is_fake:
+            check_channels(info.images.channels, config.model.image_shape[2])
+        config = with_scale(config, info.images)
         if not _uses_labels(config):
             return config
         if info.is_fake:

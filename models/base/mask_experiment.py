@@ -32,7 +32,8 @@ from launcher.dataflows.datasets.splits import (
 from launcher.dataflows.examples import Example
 from launcher.dataflows.formats.images import encode_png, skip_unreadable
 from launcher.dataflows.formats.masks import Annotation
-from launcher.dataflows.images import with_channels
+from launcher.dataflows.formats.samples import Decoding
+from launcher.dataflows.images import check_channels, with_channels
 from launcher.dataflows.masks.examples import IGNORED, MaskExamples, Masks, RandomWarp
 from launcher.dataflows.masks.instances import connected, renumbered
 from launcher.dataflows.masks.scan import scan_masks
@@ -40,7 +41,7 @@ from launcher.dataflows.transforms.augmentation import Colour
 from launcher.models.backbones.registry import BACKBONES
 from launcher.models.base.capabilities import Files
 from launcher.models.base.context import Context, DatasetInfo
-from launcher.models.base.dataset_experiment import DatasetExperiment, with_defaults, with_values
+from launcher.models.base.dataset_experiment import DatasetExperiment, with_scale, with_values
 from launcher.models.base.image_experiment import output_stems
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.pretrained import Pretrained
@@ -111,10 +112,12 @@ class MaskExperiment(DatasetExperiment):
     def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
         images = info.images
         size = [min(side, _LARGEST_CROP) for side in images.size or (_LARGEST_CROP, _LARGEST_CROP)]
-        channels = 3 if encoder_of(config.model).pretrained_on_colour else images.channels
+        needs_colour = encoder_of(config.model).pretrained_on_colour and images.channels == 1
+        channels = 3 if needs_colour else images.channels
         shape = (*(config.model.image_shape or size), channels)[:3]
         config = with_values(config, "model", image_shape=shape)
-        config = with_defaults(config, "dataset", bit_depth=images.bit_depth)
+        check_channels(images.channels, shape[2])
+        config = with_scale(config, images)
         return cls.infer_classes(config, info)
 
     @classmethod
@@ -238,7 +241,7 @@ class MaskExperiment(DatasetExperiment):
             for example in skip_unreadable(lambda index: plain.load(index, generator()), indices):
                 image, truth = (array[:_LARGEST_SHOWN, :_LARGEST_SHOWN] for array in example[:2])
                 predicted, _ = self.segment(self.tiled(network, image))
-                rows.append([with_channels(image, 3), coloured(truth), coloured(predicted)])
+                rows.append([image, coloured(truth), coloured(predicted)])
             return grid(rows)
 
         return [ImageSummary("image-truth-prediction", draw)]
@@ -302,7 +305,7 @@ class MaskExperiment(DatasetExperiment):
 def _describe(
     splits: DatasetSplits, dataset: MaskDataset, context: Context, purpose: Purpose
 ) -> DatasetInfo:
-    images = probe_images(splits.splits[0])
+    images = probe_images(splits.splits, Decoding.of(dataset))
     masks = scan_masks(splits.splits, repr((dataset.colours, dataset.mask_orientation)))
     return DatasetInfo(splits, images, purpose, context.class_names, masks)
 

@@ -7,9 +7,10 @@ import tifffile
 from PIL import Image, ImageOps
 
 from launcher.core.arrays import generator
-from launcher.dataflows.datasets.folders import index_inputs
-from launcher.dataflows.datasets.probe import probe_images, with_bit_depth
+from launcher.dataflows.datasets.inputs import index_inputs
+from launcher.dataflows.datasets.probe import probed_decoding, with_decoding
 from launcher.dataflows.formats.images import UnreadableImage, decode, read_header
+from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.transforms.augmentation import Colour, RandomResizedCrop
 from tests.support import picture, save_image
 
@@ -41,7 +42,7 @@ def test_every_png_of_the_suite_decodes_as_pypng_does(public_data):
         samples = np.vstack(list(rows)).reshape(height, width, -1) / (2 ** info["bitdepth"] - 1)
         colour, alpha = (samples[..., :-1], samples[..., -1:]) if info["alpha"] else (samples, 1)
         expected = 255 * (colour * alpha + 1 - alpha)
-        found = decode(path.read_bytes(), path.name, 16)
+        found = decode(path.read_bytes(), path.name, Decoding(16))
         assert found.shape == expected.shape, path.name
         assert np.abs(found - expected).max() <= (1 if info["alpha"] else 0.5), path.name
 
@@ -97,7 +98,7 @@ def test_twelve_bits_in_sixteen_are_scaled_alike_in_bright_and_dim_images(
         pixels[..., 1:] = 0
         cv2.imwrite(name + suffix, pixels[..., ::-1])
     split = index_inputs([tmp_path])
-    split = with_bit_depth(split, probe_images(split).bit_depth)
+    split = with_decoding(split, probed_decoding([split], Decoding()))
     assert [split.image(index)[0, 0].tolist() for index in (0, 1)] == [
         [value, 0, 0][:channels] for value in (255, 12)
     ]
