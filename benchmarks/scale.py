@@ -14,10 +14,11 @@ from PIL import Image
 from benchmarks.measuring import LAUNCHER, linked_photos, run_chosen, sets, usage
 
 _OPEN = """
-import sys, pathlib
-from launcher.dataflows.datasets.load import open_images
+import sys
+from launcher.dataflows.datasets.load import load_images
+from launcher.config.schema import DatasetSettings
 from launcher.dataflows.datasets.splits import Purpose
-data = open_images(pathlib.Path(sys.argv[1]), Purpose.TRAIN, 0.04, (None, None))
+data = load_images(DatasetSettings(path=sys.argv[1], train_val_split=0.04), Purpose.TRAIN)
 assert sum(map(len, data.splits)) == int(sys.argv[2]) and data.train.fingerprint()
 """
 _ONE_STEP = sets(

@@ -42,7 +42,7 @@ class TargetType(Protocol):
 
 
 class Label:
-    """The index of the whole image's class, which no warp changes."""
+    """The whole image's class, row of labels or row of numbers, which no warp changes."""
 
     name = "label"
 

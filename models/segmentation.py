@@ -18,6 +18,7 @@ from launcher.config.settings import Count, Formerly, Natural, NonNegative, Posi
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.mask_sources import AnnotatedSource
+from launcher.dataflows.datasets.splits import numbered
 from launcher.dataflows.examples import Example
 from launcher.dataflows.masks.examples import IGNORED, Masks
 from launcher.dataflows.masks.instances import contour_classes, from_contours
@@ -42,6 +43,8 @@ class SegmentationDataset(MaskDataset):
 
     null: yes, if the masks hold only 0 and 255.
     """
+    first_label: Annotated[int, Field(ge=0, le=1)] | None = None
+    """The mask value of the first class. null: 1 if the masks have 1 and 2 but never 0, else 0."""
     use_ignore_label: Annotated[bool | None, Formerly(False)] = None
     """Whether model.ignore_label also holds for foreground and contours.
 
@@ -112,13 +115,23 @@ class Segmentation(MaskExperiment):
 
     @classmethod
     def default_class_names(cls, config: Config, info: DatasetInfo) -> tuple[str, ...]:
-        return mask_labels.fixed_classes(config, info) or super().default_class_names(config, info)
+        names = mask_labels.fixed_classes(config, info) or super().default_class_names(config, info)
+        return (
+            names
+            or numbered(config.model.num_labels + 1)[config.dataset.first_label or 0 :][
+                : config.model.num_labels
+            ]
+        )
 
     @property
     def ignored(self) -> int | None:
         """The ignored value for foreground and contours. Class masks follow model.ignore_label."""
         is_used = self.settings.target != "classes" and self.config.dataset.use_ignore_label
         return self.settings.ignore_label if is_used else None
+
+    @property
+    def first_label(self) -> int:
+        return self.config.dataset.first_label or 0
 
     @property
     def best_metric(self) -> str:  # type: ignore[override]
@@ -194,10 +207,10 @@ class Segmentation(MaskExperiment):
             self.config, self.dataset_info, has_types=types is not None
         ):
             return [np.where(self.is_ignored(annotation), IGNORED, values > 0).astype(np.int32)]
-        labels = values if types is None else types
-        too_high = np.unique(labels[labels >= self.settings.num_labels]).tolist()
-        mask_labels.check_labels(self.settings, image_source.mask_where(row), too_high)
-        return [np.where(labels == self.settings.ignore_label, IGNORED, labels)]
+        labels, first = values if types is None else types, self.first_label
+        odd = np.unique(labels[(labels < first) | (labels >= first + self.settings.num_labels)])
+        mask_labels.check_labels(self.config, image_source.mask_where(row), odd.tolist())
+        return [np.where(labels == self.settings.ignore_label, IGNORED, labels - first)]
 
     def targets(self, masks: Masks, training: bool) -> Example:
         if self.on_instances:

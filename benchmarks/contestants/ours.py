@@ -71,7 +71,7 @@ def load() -> None:
     from dataset.cache at a short side of 256.
     """
     from launcher.dataflows.datasets.decoded_cache import cached
-    from launcher.dataflows.datasets.registry import open_path
+    from launcher.dataflows.datasets.opening import open_path
     from launcher.dataflows.images import CentreCrop, ImageExamples
     from launcher.dataflows.stream import BatchStream
     from launcher.dataflows.transforms.augmentation import Colour, RandomResizedCrop

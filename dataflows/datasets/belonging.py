@@ -8,7 +8,9 @@ from pathlib import Path
 
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import run_folders, walk
-from launcher.dataflows.datasets.label_formats import table, tfrecord
+from launcher.dataflows.datasets.format import Location
+from launcher.dataflows.datasets.label_formats import tfrecord
+from launcher.dataflows.datasets.tables import sheet
 from launcher.dataflows.formats.images import IMAGE_SUFFIXES, looks_like_image
 
 _DATA_SUFFIXES = IMAGE_SUFFIXES | {
@@ -18,8 +20,7 @@ _DATA_SUFFIXES = IMAGE_SUFFIXES | {
     ".tar",
     ".gz",
     ".bin",
-    ".txt",
-    *table.SUFFIXES,
+    *sheet.SUFFIXES,
 }
 _LABEL_FILE = re.compile(  # these are read from beside or above the data
     r"(?i).*[-._]idx[0-9][-._]ubyte(\.gz)?|.*devkit.*\.tar(\.gz)?|meta\.mat|loc_val_solution\.csv"
@@ -62,7 +63,7 @@ class DataFiles:
         """The real paths of the data's folders, and of the files that links and tables name."""
         folders: set[Path] = set()
         files: set[Path] = set()
-        waiting, tables = ([self._real], []) if self._real.is_dir() else ([], [self.path])
+        waiting = [self._real] if self._real.is_dir() else []
         while waiting:
             folders.add(folder := waiting.pop())
             for entry in _listed(folder):
@@ -70,16 +71,13 @@ class DataFiles:
                     waiting += {Path(entry.path).resolve()} - folders
                 elif entry.is_symlink():
                     files.add(Path(entry.path).resolve())
-                if folder == self._real and entry.name.lower().endswith(table.SUFFIXES):
-                    tables.append(Path(entry.path))
-        for path in filter(table.is_label_table, tables):
-            with contextlib.suppress(InputError):
-                image_sources = [split.image_source for split in table.open_table(path).splits]
-                files |= {
-                    Path(image_source.where(row)).resolve()
-                    for image_source in image_sources
-                    for row in range(len(image_source))
-                }
+        with contextlib.suppress(InputError):
+            location = Location(self.path)
+            for table in location.sheets:
+                found = (
+                    location.finder.find(cell, table.folder, table.split) for cell in table.files()
+                )
+                files |= {(location.folder / file).resolve() for file in found if file}
         return folders, files
 
 

@@ -72,25 +72,24 @@ class FileSource(EncodedSource):
             return super().open(row)
         return open(self._file(row), "rb")  # noqa: PTH123
 
-    def select(self, rows: Iterable[int], labels: Iterable[str | None]) -> "FileSource":
+    def names(self) -> list[str]:
+        """Return the name of every file."""
+        return list(map(os.fsdecode, self._names()))
+
+    def select(
+        self, rows: Iterable[int], labels: Iterable[str | None] | None = None
+    ) -> "FileSource":
         """Return an index of these rows alone, with these labels."""
         index = IndexBuilder(self.root)
-        for row, label in zip(rows, labels):
-            archive = self.archives[self.archive[row]] if self.archive[row] >= 0 else ""
-            index.add(self.name(row), self.sizes[row], label, archive, self.offsets[row])
+        for row, label in zip(rows, itertools.repeat(None) if labels is None else labels):
+            index.copy(self, row, label)
         return index.finish()
 
     def fingerprint(self) -> str:
         return self._fingerprint
 
     def version(self) -> str | None:
-        """Return a digest of the times, size and inode of every file.
-
-        No tool can edit a file and keep its ctime.
-        """
-        files = self.archives or self._names()
-        stamps = np.fromiter(map(_stamp, self._paths(files)), np.dtype((np.int64, 4)))
-        return digest(stamps) if _is_settled(stamps[:, 0]) else None
+        return version_of(self._paths(self.archives or self._names()))
 
     def has_its_sizes(self) -> bool:
         """Return whether each loose file still has its indexed size.
@@ -150,6 +149,11 @@ class IndexBuilder:
         archive_index = self._archives.setdefault(archive, len(self._archives)) if archive else -1
         self._numbers.extend((len(self._text), size, label_index, archive_index, offset))
 
+    def copy(self, source: FileSource, row: int, label: str | None = None) -> None:
+        """Append a file of another index with the same root."""
+        archive = source.archives[source.archive[row]] if source.archive[row] >= 0 else ""
+        self.add(source.name(row), int(source.sizes[row]), label, archive, int(source.offsets[row]))
+
     def finish(self) -> FileSource:
         """Return the index of all files added."""
         ends, sizes, labels, archive, offsets = (
@@ -164,6 +168,23 @@ class IndexBuilder:
         )
         text = np.frombuffer(self._text, np.uint8)
         return FileSource(self.root, list(self._classes), list(self._archives), text, *columns)
+
+
+def version_of(paths: Iterable[str | bytes]) -> str | None:
+    """Return a digest of the times, size and inode of some files, or None if one is too new.
+
+    No tool can edit a file and keep its ctime.
+    """
+    stamps = np.fromiter(map(_stamp, paths), np.dtype((np.int64, 4)))
+    return digest(stamps) if _is_settled(stamps[:, 0]) else None
+
+
+def index_files(root: Path, names: Iterable[str]) -> FileSource:
+    """Return an index of the files with these paths relative to `root`."""
+    index = IndexBuilder(root)
+    for name in names:
+        index.add(name, size_of(os.path.join(root, name)))  # noqa: PTH118
+    return index.finish()
 
 
 def indexed(root: Path, kind: str, fill: Callable[[IndexBuilder], None]) -> FileSource:

@@ -2,12 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from launcher.dataflows.datasets import folders, walk
+from launcher.config.schema import DatasetSettings
+from launcher.core.errors import InputError
+from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets.ledger import Ledger
 from launcher.dataflows.datasets.splits import DatasetSplits
+from launcher.dataflows.datasets.splitting import names, tree
+from launcher.dataflows.datasets.tables.discovery import find_sheets
+from launcher.dataflows.datasets.tables.finder import Finder
+from launcher.dataflows.datasets.tables.sheet import Sheet
 from launcher.dataflows.targets import TargetType
+
+_SAMPLED_FOLDERS = 3
+
+
+class NothingFound(InputError):
+    """A place holds nothing that the format can read. The registry adds what it does hold."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +36,8 @@ class Location:
         with_train: False if a training split beside a validation split need not be listed.
         instances: True if masks of instances are wanted, where a format has two kinds of mask.
         is_one_split: True if `path` is the `train/` or `val/` folder of a data set with masks.
+        dataset: The config's `dataset` section.
+        ledger: Where a format notes the files and folders that it reads.
     """
 
     path: Path
@@ -30,6 +45,8 @@ class Location:
     with_train: bool = True
     instances: bool = False
     is_one_split: bool = False
+    dataset: DatasetSettings = dataclasses.field(default_factory=DatasetSettings)
+    ledger: Ledger = dataclasses.field(default_factory=Ledger)
 
     @property
     def folder(self) -> Path:
@@ -39,10 +56,7 @@ class Location:
     @functools.cached_property
     def files(self) -> list[Path]:
         """The path if it is a file, and otherwise the files directly in it that are not images."""
-        if not self.path.is_dir():
-            return [self.path]
-        entries = (entry for entry in walk.entries(self.path) if not entry.is_dir())
-        return [Path(entry.path) for entry in entries if not walk.is_image(entry)]
+        return walk.other_files(self.path) if self.path.is_dir() else [self.path]
 
     @functools.cached_property
     def subfolders(self) -> list[Path]:
@@ -50,28 +64,98 @@ class Location:
         return walk.subfolders(self.path) if self.path.is_dir() else []
 
     @functools.cached_property
-    def split_folders(self) -> tuple[Path | None, Path | None]:
-        """The training and the validation folder of images with labels, each None if missing."""
-        return folders.split_folders(self.subfolders)
+    def sheets(self) -> list[Sheet]:
+        """The tables and lists of images that the path is, or holds."""
+        return find_sheets(self.path, self.dataset, self.ledger)
 
     @functools.cached_property
-    def mask_split_folders(self) -> tuple[Path | None, Path | None]:
-        """The training and the validation folder of images with masks, each None if missing."""
-        if self.is_one_split:
-            return None, None
-        train = walk.named(self.subfolders, (*walk.TRAIN_NAMES, "stage1_train"))
-        return train, walk.named(self.subfolders, walk.VAL_NAMES)
+    def finder(self) -> Finder:
+        """Finds the images that those name."""
+        return Finder.below(self.folder)
+
+    @functools.cached_property
+    def split_folders(self) -> dict[str, Path]:
+        """The folder of each split. Empty if there is none, or if a split has several."""
+        folders = [folder for folder in self.subfolders if "devkit" not in folder.name.lower()]
+        worded = [folder for folder in folders if names.split_word(folder.name)]
+        if not worded:
+            return {}
+        others = (folder for folder in folders if folder not in worded)
+        other = next((folder for folder in others if next(walk.images_below(folder), None)), None)
+        nested = [folder.name for folder in worded if walk.subfolders(folder)]
+        siblings = [folder.name for folder in (*worded, other) if folder]
+        splits = names.splits_among(siblings, nested)
+        found = {split: self.path / name for name, split in splits.items()}
+        return found if len(found) == len(splits) else {}
+
+    @functools.cached_property
+    def mask_split_folders(self) -> dict[str, Path]:
+        """The folder of each split of images with masks."""
+        return {} if self.is_one_split else self.split_folders
 
     @functools.cached_property
     def has_class_folders(self) -> bool:
-        """Whether two or more folders of images are in the path, or in its split folders."""
-        roots = [folder for folder in self.split_folders if folder] or [self.path]
-        return self.path.is_dir() and folders.has_class_folders(roots)
+        """Whether the images are in class folders, in training and in validation alike."""
+        if not self.path.is_dir():
+            return False
+        splits = self.split_folders
+        wanted = [split for split in names.SPLITS if split in splits][:2]
+        found = [sampled_classes(splits[split], split) for split in wanted]
+        if wanted[1:] == [names.TEST] and not any(
+            sheet.split == names.TEST for sheet in self.sheets
+        ):
+            found.pop()  # which may have no labels
+        found = found or [sampled_classes(self.path, None)]
+        return all(found) and len(set().union(*found)) > 1
 
     @property
     def prefers_image_folders(self) -> bool:
         """Whether the guess takes the folders of images here rather than an archive beside them."""
-        return self.guessing and (any(self.split_folders) or self.has_class_folders)
+        return self.guessing and (bool(self.split_folders) or self.has_class_folders)
+
+    def by_split(self, files: Iterable[Path]) -> dict[str, list[Path]]:
+        """Return files by the split that their name or folder gives, and the rest under ""."""
+        said = {
+            file: names.split_word(file.name)
+            or (names.split_word(file.parent.name) if file.parent != self.folder else None)
+            for file in files
+        }
+        splits, found = names.settled(said), dict[str, list[Path]]()
+        for file in said:
+            if file in splits or not said[file]:
+                found.setdefault(splits.get(file, ""), []).append(file)
+        return found
+
+    def archives(self, matches: Callable[[Path], object]) -> list[Path]:
+        """Return the files that match: those in the path or else, if no image is, just below it."""
+        if found := list(filter(matches, self.files)):
+            return [] if self.prefers_image_folders and self._has_images else found
+        if not self.subfolders or (self.guessing and self._has_images):
+            return []
+        return [
+            file for folder in self.subfolders for file in walk.other_files(folder) if matches(file)
+        ]
+
+    @functools.cached_property
+    def _has_images(self) -> bool:
+        return any(next(walk.images_below(folder), None) for folder in self.subfolders)
+
+
+def sampled_classes(folder: Path, split: str | None) -> set[str]:
+    """Return the classes of the first few folders of images below a folder."""
+    places = tree.places(_some_image_folders(folder, depth=4), split).values()
+    return {place.classes[0] for place in places if place.classes}
+
+
+def _some_image_folders(folder: Path, depth: int) -> Iterator[str]:
+    entries, count = walk.entries(folder), 0
+    if any(not entry.is_dir() and walk.is_image(entry) for entry in entries):
+        yield ""
+    for entry in entries if depth else ():
+        if entry.is_dir() and (found := list(_some_image_folders(Path(entry.path), depth - 1))):
+            yield from (f"{entry.name}/{inner}".rstrip("/") for inner in found)
+            if (count := count + 1) == _SAMPLED_FOLDERS:
+                return
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +169,7 @@ class DatasetFormat:
         detect: Takes a location, and returns whether it holds this format. It decodes no image.
         open: Takes a location that `detect` accepted, and returns the splits found there. It raises
             `InputError` if the data is damaged or ambiguous.
+        clues: A pattern of the lower-case names of files and folders that hint at this format.
     """
 
     name: str
@@ -92,3 +177,4 @@ class DatasetFormat:
     expects: str
     detect: Callable[[Location], bool]
     open: Callable[[Location], DatasetSplits]
+    clues: str = ""

@@ -1,5 +1,6 @@
 """Reads the labels of a flat ILSVRC12 validation folder: the devkit's, Caffe's or Kaggle's."""
 
+import contextlib
 import dataclasses
 import io
 import re
@@ -12,19 +13,16 @@ import numpy as np
 
 from launcher.core import limits
 from launcher.core.errors import InputError, listing
-from launcher.core.files import decode_text, read_text
+from launcher.core.files import decode_text, read_first_lines, read_text
 from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.file_index import FileSource
+from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.datasets.wnids import all_wnids
 from launcher.dataflows.formats.tables import read_table
 
-ACCEPTED = (
-    "one folder for each class, or for each ImageNet wnid",
-    "a CSV or TSV with the columns file and label",
-    "ILSVRC2012_devkit_t12, unpacked or as .tar.gz (ILSVRC2012_validation_ground_truth.txt with "
-    "meta.mat)",
-    "Caffe's val.txt with synsets.txt",
-    "Kaggle's LOC_val_solution.csv",
+LABEL_FILE = re.compile(
+    r"(?i).*devkit.*|meta\.mat|loc_.*"
+    r"|(val|synsets|synset_words|ilsvrc2012_validation_ground_truth)\.txt"
 )
 
 _KAGGLE = Path("ILSVRC/Data/CLS-LOC")
@@ -49,8 +47,26 @@ def skip_kaggle_folders(path: Path) -> Path:
     return path
 
 
-def attach_labels(image_source: FileSource, folder: Path) -> tuple[FileSource, str]:
+def has_caffes_lists(folder: Path) -> bool:
+    """Return whether the val.txt and train.txt in a folder are ImageNet's, and not the user's."""
+
+    def start(name: str) -> str:
+        with contextlib.suppress(InputError):
+            return read_first_lines(folder / name, 4096).lower()
+        return ""
+
+    if _WNID.search(start("synsets.txt") + start("synset_words.txt")):
+        return True
+    train = start("train.txt")
+    return "ilsvrc2012_val" in start("val.txt") and (not train or train.startswith("n01440764/"))
+
+
+def attach_labels(
+    image_source: FileSource, folder: Path, any_val_txt: bool = False
+) -> tuple[FileSource, str]:
     """Label unlabelled images from a label file in `folder` or, for validation images, above it.
+
+    With `any_val_txt`, every val.txt is taken for Caffe's.
 
     Returns:
         The images, and a description of the label file, which is empty if none was used.
@@ -59,19 +75,19 @@ def attach_labels(image_source: FileSource, folder: Path) -> tuple[FileSource, s
         return image_source, ""
     searched = [folder]
     is_val_image = image_source.name(0).lower().startswith("ilsvrc2012_val")
-    if is_val_image or folder.name.lower() in walk.VAL_NAMES:
+    if is_val_image or names.split_word(folder.name) in (names.VAL, names.TEST):
         parents = folder.absolute().parents
         searched += parents[: 4 if parents[0].name == _KAGGLE.name else 1]
     elif not any("synset" in entry.name.lower() for entry in walk.entries(folder)):
         return image_source, ""
-    found = find_labels(searched)
+    found = find_labels(searched, any_val_txt or is_val_image)
     if not found:
         return image_source, ""
     description, labels = found
     return with_labels(image_source, description, labels), description
 
 
-def find_labels(folders: list[Path]) -> tuple[str, Labels] | None:
+def find_labels(folders: list[Path], any_val_txt: bool) -> tuple[str, Labels] | None:
     """Return the description and the labels of the first label file in `folders`, if any."""
     for folder in folders:
         paths = [
@@ -88,7 +104,7 @@ def find_labels(folders: list[Path]) -> tuple[str, Labels] | None:
         ]
         if devkits or walk.named(paths, (_GROUND_TRUTH,)):
             return "the devkit's ground truth", read_devkit(devkits[0] if devkits else folder)
-        if caffe := walk.named(paths, ("val.txt",)):
+        if (caffe := walk.named(paths, ("val.txt",))) and (any_val_txt or has_caffes_lists(folder)):
             return f"Caffe's {caffe.name}", read_caffe(
                 caffe, walk.named(paths, ("synsets.txt", "synset_words.txt"))
             )

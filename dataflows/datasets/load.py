@@ -1,16 +1,26 @@
 """Turns the `dataset` section of a config into the splits that a run uses."""
 
 import dataclasses
-from pathlib import Path
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
 
 from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.core.console import log
-from launcher.core.errors import InputError
-from launcher.dataflows.datasets import builtin, registry, wnids
-from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, Subset, hold_out, limited
+from launcher.core.errors import InputError, listing
+from launcher.dataflows.datasets import builtin, labels, opening, registry, wnids
+from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, Subset, limited
+from launcher.dataflows.datasets.splitting import folds
 from launcher.dataflows.targets import MASK
 
-Limits = tuple[int | None, int | None]  # the most training and validation examples
+# The keys that say how to read the data and how to split it, beside dataset.name and dataset.path.
+READING_KEYS = (
+    *("format", "file_column", "label_column", "split_column", "group_column", "folds", "fold"),
+    *("pixel_range", "bands", "tiff_pages", "reader_version"),
+)
+
+Settings = TypeVar("Settings", bound=DatasetSettings)
 
 
 def load_images(dataset: DatasetSettings, purpose: Purpose) -> DatasetSplits:
@@ -23,14 +33,20 @@ def load_images(dataset: DatasetSettings, purpose: Purpose) -> DatasetSplits:
     Returns:
         The splits for that purpose, cut to `dataset.limit_train` and `dataset.limit_val`.
     """
-    _check_format_has_path(dataset)
-    source = dataset.path or dataset.name or "photos"
-    if dataset.path and not dataset.format and registry.has_masks(dataset.path):
-        raise InputError(
-            f"{source}: holds images with masks. Give their images/ folder, or use segmentation."
-        )
-    limits = (dataset.limit_train, dataset.limit_val)
-    return open_images(source, purpose, dataset.train_val_split, limits, dataset.format)
+
+    def open_images(dataset: DatasetSettings, with_train: bool) -> DatasetSplits:
+        if dataset.path:
+            data = opening.open_path(dataset.path, with_train, dataset)
+        else:
+            data = builtin.open_builtin(dataset.name or "photos")
+        if dataset.task and dataset.task != data.task:
+            source = str(dataset.path or data.layout)
+            data = labels.with_task(data, dataset.task, dataset.label_separator, source)
+        if data.val is not None and _is_incomplete_ilsvrc12(data, data.val):
+            log.warning("Found %s validation images; ILSVRC12 has 50,000.", f"{len(data.val):,}")
+        return data
+
+    return _load(dataset, purpose, open_images)
 
 
 def load_masks(dataset: MaskDataset, purpose: Purpose, instances: bool) -> DatasetSplits:
@@ -44,22 +60,20 @@ def load_masks(dataset: MaskDataset, purpose: Purpose, instances: bool) -> Datas
     Returns:
         The splits for that purpose. The image source of each is an `AnnotatedSource`.
     """
-    _check_format_has_path(dataset)
     if (dataset.name or "synthetic") != "synthetic":
         raise InputError(
             f"dataset.name: {dataset.name} has no masks. Use synthetic, or give a folder with "
             "--data."
         )
-    if dataset.path:
-        data = registry.open_annotated(
-            dataset.path, instances, dataset.colours, dataset.mask_orientation, dataset.format
-        )
-    else:
-        data = builtin.synthetic_shapes()
-    limits = (dataset.limit_train, dataset.limit_val)
-    return _choose_splits(
-        data, dataset.path or "synthetic", purpose, dataset.train_val_split, limits
-    )
+    if dataset.task:
+        raise InputError("dataset.task is for labels, and not for masks. Leave it out.")
+
+    def open_masks(dataset: MaskDataset, with_train: bool) -> DatasetSplits:
+        if not dataset.path:
+            return builtin.synthetic_shapes()
+        return opening.open_annotated(dataset.path, instances, dataset)
+
+    return _load(dataset, purpose, open_masks)
 
 
 def load_whole(dataset: MaskDataset) -> DatasetSplits:
@@ -69,40 +83,45 @@ def load_whole(dataset: MaskDataset) -> DatasetSplits:
     _check_format_has_path(dataset)
     if not dataset.path:
         return builtin.open_builtin(str(dataset.name))
-    if dataset.format:
-        with_masks = registry.find_format(dataset.format).target is MASK
-    else:
-        with_masks = registry.has_masks(dataset.path)
-    if with_masks:
-        return registry.open_annotated(
-            dataset.path, False, dataset.colours, dataset.mask_orientation, dataset.format
-        )
-    return registry.open_path(dataset.path, True, dataset.format)
+    targets = (
+        {entry.target for entry in registry.formats_named(dataset.format)}
+        if dataset.format
+        else set()
+    )
+    if targets == {MASK} or (
+        len(targets) != 1 and not dataset.task and opening.has_masks(dataset.path)
+    ):
+        return opening.open_annotated(dataset.path, False, dataset)
+    return opening.open_path(dataset.path, True, dataset)
 
 
-def open_images(
-    source: str | Path,
-    purpose: Purpose,
-    val_fraction: float,
-    limits: Limits,
-    format_name: str | None = None,
+def _load(
+    dataset: Settings, purpose: Purpose, open_data: Callable[[Settings, bool], DatasetSplits]
 ) -> DatasetSplits:
-    """Do what `load_images` does, without a config.
-
-    Args:
-        source: A path, or the name of a built-in data set.
-        purpose: Decides which splits are needed.
-        val_fraction: The fraction to hold out if the data has no validation split.
-        limits: The most training and validation examples; None keeps all.
-        format_name: The format of a path. None guesses it.
-    """
-    if isinstance(source, Path):
-        data = registry.open_path(source, purpose is Purpose.TRAIN, format_name)
+    _check_format_has_path(dataset)
+    if purpose is Purpose.EVAL_EXTERNAL:
+        dataset = dataset.replace(folds=None, fold=None, group_column=None)
+    wants_folds = dataset.folds is not None or dataset.fold is not None
+    with_train = wants_folds or purpose in (Purpose.TRAIN, Purpose.EVAL_TRAIN)
+    if purpose is Purpose.EVAL_EXTERNAL and dataset.reader_version == 1:
+        # Other data is read by today's rules, but EMNIST stays as sideways as the run knows it.
+        data = open_data(dataset.replace(reader_version=2), with_train)
+        data = open_data(dataset, with_train) if data.format == "idx" else data
     else:
-        data = builtin.open_builtin(source)
-    if data.val is not None and _is_incomplete_ilsvrc12(data, data.val):
-        log.warning("Found %s validation images; ILSVRC12 has 50,000.", f"{len(data.val):,}")
-    return _choose_splits(data, source, purpose, val_fraction, limits)
+        data = open_data(dataset, with_train)
+    if data.unused:
+        lines = [f"{path}: {reason}" for path, reason in data.unused.items()]
+        log.warning("These are not used:%s", listing(lines, 8))
+    if purpose is Purpose.TEST and data.test is None and dataset.reader_version == 1:
+        data = _with_test_split(
+            open_data(dataset, True), open_data(dataset.replace(reader_version=2), True)
+        )
+    return _for_purpose(_with_validation(data, dataset, purpose), dataset, purpose)
+
+
+def _with_test_split(old: DatasetSplits, new: DatasetSplits) -> DatasetSplits:
+    """Return the data with the test split that 0.1.0 did not read, if it did not train on it."""
+    return new if len(old.train or ()) == len(new.train or ()) else old
 
 
 def _check_format_has_path(dataset: DatasetSettings) -> None:
@@ -117,35 +136,68 @@ def _is_incomplete_ilsvrc12(data: DatasetSplits, val: Subset) -> bool:
     return data.class_names == wnids.all_wnids() and len(val) != wnids.VALIDATION_IMAGES
 
 
-def _choose_splits(
-    data: DatasetSplits, source: str | Path, purpose: Purpose, val_fraction: float, limits: Limits
+def _with_validation(
+    data: DatasetSplits, dataset: DatasetSettings, purpose: Purpose
 ) -> DatasetSplits:
-    train, val, layout = data.train, data.val, data.layout
-    if train is None and purpose is Purpose.TRAIN:
+    """Take the validation split out of the training split: a fold, or a share if it has none."""
+    train = data.train
+    if train is None:
+        return data
+    if purpose is Purpose.EVAL_EXTERNAL:
+        if data.val is None and _is_incomplete_ilsvrc12(data, train):
+            log.warning("Found %s images; ILSVRC12's validation set has 50,000.", f"{len(train):,}")
+        return dataclasses.replace(data, val=data.val or train)
+    if dataset.group_column and train.groups is None:
+        raise InputError(
+            f"dataset.group_column: no table of {dataset.path or data.layout} has the column "
+            f"{dataset.group_column}. Put one beside the images, with a column of their files."
+        )
+    has_own_folds = train.folds is not None and (data.val is None or data.val is data.test)
+    if dataset.folds or dataset.fold is not None or has_own_folds:
+        is_held, what = folds.in_fold(train, dataset)
+        if data.val is not None and data.val is not data.test:
+            what += ", the data's validation split " + ("unused" if data.test else "as test")
+    elif data.val is None:
+        is_held = folds.held_out(train, dataset.train_val_split)
+        whole = "" if train.groups is None else " of the groups"
+        what = f"{dataset.train_val_split:.0%}{whole} held out"
+    else:
+        return data
+    return dataclasses.replace(
+        data,
+        layout=f"{data.layout.partition(', validation in')[0]}, {what}",
+        train=train.take(np.flatnonzero(~is_held)),
+        val=train.take(np.flatnonzero(is_held)) or None,
+        test=data.test or data.val,
+    )
+
+
+def _for_purpose(data: DatasetSplits, dataset: DatasetSettings, purpose: Purpose) -> DatasetSplits:
+    source = dataset.path or data.layout
+    if data.train is None and purpose in (Purpose.TRAIN, Purpose.EVAL_TRAIN):
         raise InputError(
             f"{source}: has validation data only. Add a training split or, to train on those "
             "images, give their own folder with --data."
         )
-    if val is None and train is not None:
-        if purpose is Purpose.EVAL_EXTERNAL:
-            val = train
-            if _is_incomplete_ilsvrc12(data, val):
-                log.warning(
-                    "Found %s images; ILSVRC12's validation set has 50,000.", f"{len(val):,}"
-                )
-        else:
-            kept, held = hold_out(len(train), val_fraction, train.labels)
-            val = train.take(held) if len(held) else None
-            train = train.take(kept)
-            layout += f", {val_fraction:.0%} held out"
-    if purpose is not Purpose.TRAIN:
-        train = None
-    if train is None and val is None:
+    train, val = _limited(data.train, dataset.limit_train), data.val
+    if purpose is Purpose.TRAIN:
+        val = _limited(val, dataset.limit_val)
+        return dataclasses.replace(
+            data, train=train, val=val, test=val if data.test is data.val else data.test
+        )
+    if purpose is Purpose.TEST:
+        if data.test is None:
+            raise InputError(
+                f"--split test: {source} has no test split with labels. Use train or val."
+            )
+        data = dataclasses.replace(data, val=None).with_validation()
+    val = train if purpose is Purpose.EVAL_TRAIN else data.val
+    if val is None:
         raise InputError(
             f"{source}: has no validation split, and dataset.train_val_split holds nothing out."
         )
-    train, val = (
-        None if split is None else split.take(limited(len(split), limit))
-        for split, limit in zip((train, val), limits)
-    )
-    return dataclasses.replace(data, layout=layout, train=train, val=val)
+    return dataclasses.replace(data, train=None, val=_limited(val, dataset.limit_val), test=None)
+
+
+def _limited(split: Subset | None, limit: int | None) -> Subset | None:
+    return None if split is None else split.take(limited(len(split), limit))

@@ -13,7 +13,13 @@ from launcher.dataflows.datasets.file_index import FileSource
 from launcher.dataflows.datasets.splits import EncodedSource, ImageSource
 from launcher.dataflows.formats.arrays import read_npy
 from launcher.dataflows.formats.images import Header, upright
-from launcher.dataflows.formats.masks import Annotation, Colours, decode_mask, whole_numbers
+from launcher.dataflows.formats.masks import (
+    Annotation,
+    Colours,
+    MaskValues,
+    decode_mask,
+    whole_numbers,
+)
 from launcher.dataflows.formats.samples import Decoding
 
 MaskOrientation = Literal["auto", "upright", "stored"]
@@ -33,6 +39,10 @@ class AnnotatedSource(ImageSource):
         """Return where a user finds the mask."""
         return self.where(row)
 
+    def reading(self) -> str:
+        """Return the settings that decide how its masks are read, for a cache key."""
+        return ""
+
 
 @dataclasses.dataclass
 class PairedFiles(AnnotatedSource):
@@ -45,6 +55,8 @@ class PairedFiles(AnnotatedSource):
     void: int | None = None
     colours: Colours = ()
     mask_orientation: MaskOrientation = "auto"
+    mask_values: MaskValues | None = None  # None: as dataset.reader_version 1 reads them
+    relabel: Array | None = None  # the label of each value; the last is also that of higher ones
 
     def __post_init__(self) -> None:
         self.holds_instances = (
@@ -74,6 +86,10 @@ class PairedFiles(AnnotatedSource):
     def mask_where(self, row: int) -> str:
         return self.masks.where(min(int(self.starts[row]), len(self.masks) - 1))
 
+    def reading(self) -> str:
+        settings = (self.colours, self.mask_orientation, self.mask_values)
+        return digest(repr(settings), "" if self.relabel is None else self.relabel)
+
     def fingerprint(self) -> str:
         return digest(self.images.fingerprint(), self.masks.fingerprint(), self.starts)
 
@@ -96,7 +112,9 @@ class PairedFiles(AnnotatedSource):
 
     def _aligned(self, file: int, row: int, header: Header) -> Annotation:
         where, size = self.masks.where(file), (header.height, header.width)
-        mask = decode_mask(self.masks.encoded(file), where, self.colours)
+        mask = decode_mask(self.masks.encoded(file), where, self.colours, self.mask_values)
+        if self.relabel is not None:
+            mask = mask._replace(values=self.relabel.take(mask.values, mode="clip"))
         if header.orientation != 1 and mask.orientation == 1:
             shape_tells = (
                 header.orientation > 4 and size[0] != size[1] and mask.values.shape == size

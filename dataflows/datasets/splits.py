@@ -4,11 +4,12 @@ import abc
 import dataclasses
 import enum
 import io
-from collections.abc import Callable, Sequence
-from typing import BinaryIO, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
+from launcher.config.schema import Task
 from launcher.core.arrays import Array, digest, generator
 from launcher.core.errors import InputError, listing
 from launcher.dataflows.formats.images import Header, decode, read_header, reported
@@ -21,6 +22,8 @@ class Purpose(enum.Enum):
     TRAIN = "both splits; validation is held out if there is none"
     VALIDATE = "the validation split that TRAIN would give"
     EVAL_EXTERNAL = "the validation split, or everything if there is none"
+    EVAL_TRAIN = "the training split that TRAIN would give, in the place of validation"
+    TEST = "the test split, in the place of validation"
 
 
 class ImageSource(abc.ABC):
@@ -107,13 +110,14 @@ class ArraySource(ImageSource):
 
 @dataclasses.dataclass(frozen=True)
 class Subset:
-    """Some rows of an image source, with a label each if the data has labels."""
+    """Some rows of an image source, with a label or a row of targets each if the data has them."""
 
     image_source: ImageSource
     rows: Array
     labels: Array | None
     decoding: Decoding = dataclasses.field(default_factory=Decoding)
     groups: Array | None = None  # examples of one group, such as a patient, stay in one split
+    folds: Array | None = None  # the number of the fold that the data puts each example in
 
     @classmethod
     def whole(cls, image_source: ImageSource, labels: Array | None) -> Self:
@@ -137,10 +141,11 @@ class Subset:
 
     def take(self, indices: Array) -> Self:
         """Return the examples at `indices`."""
-        labels, groups = (
-            None if column is None else column[indices] for column in (self.labels, self.groups)
-        )
-        return dataclasses.replace(self, rows=self.rows[indices], labels=labels, groups=groups)
+        columns = {"labels": self.labels, "groups": self.groups, "folds": self.folds}
+        taken: dict[str, Any] = {
+            name: column[indices] for name, column in columns.items() if column is not None
+        }
+        return dataclasses.replace(self, rows=self.rows[indices], **taken)
 
     def fingerprint(self) -> str:
         return digest(
@@ -155,55 +160,106 @@ class Subset:
 
 @dataclasses.dataclass(frozen=True)
 class DatasetSplits:
-    """A data set. A label is an index into `class_names`."""
+    """A data set.
 
-    layout: str  # what was found, for the log
+    Attributes:
+        layout: What was found, for the log.
+        train: The training split.
+        val: The validation split. It is `test` itself if the data has no other.
+        class_names: What a label indexes or, with several targets, what each column is.
+        test: The test split.
+        test_only_classes: The classes that only `test` has. Its labels count on through them.
+        task: single-label gives int32 indices, multi-label uint8 rows of 0 and 1, and regression
+            float32 rows.
+        format: The value of `dataset.format` that reads it.
+        unused: The files and folders beside the data that are not read, each with the reason.
+    """
+
+    layout: str
     train: Subset | None
     val: Subset | None
     class_names: tuple[str, ...] = ()
+    test: Subset | None = None
+    test_only_classes: tuple[str, ...] = ()
+    task: Task = "single-label"
+    format: str = ""
+    unused: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, layout: str, splits: Mapping[str, Subset], class_names: Sequence[str] = ()) -> Self:
+        """Return the data with the splits that are called train, val and test, unless empty."""
+        train, val, test = (splits.get(name) or None for name in ("train", "val", "test"))
+        return cls(layout, train, val, tuple(class_names), test)
 
     @property
     def splits(self) -> list[Subset]:
+        """The training and the validation split, as far as there are any."""
         return [split for split in (self.train, self.val) if split is not None]
+
+    @property
+    def by_name(self) -> dict[str, Subset]:
+        """All splits. A test split that serves as validation is listed as that alone."""
+        test = None if self.test is self.val else self.test
+        found = {"train": self.train, "val": self.val, "test": test}
+        return {name: split for name, split in found.items() if split is not None}
 
     def map(self, change: Callable[[Subset], Subset]) -> Self:
         """Return the data with `change` applied to each split."""
-        train, val = (None if split is None else change(split) for split in (self.train, self.val))
-        return dataclasses.replace(self, train=train, val=val)
+        changed = {name: change(split) for name, split in self.by_name.items()}
+        test = changed.get("val" if self.test is self.val else "test")
+        return dataclasses.replace(
+            self, train=changed.get("train"), val=changed.get("val"), test=test
+        )
+
+    def with_validation(self) -> Self:
+        """Return the data with its test split as validation too, if it has no other."""
+        if self.val is not None or self.test is None:
+            return self
+        names = self.class_names + self.test_only_classes
+        return dataclasses.replace(self, val=self.test, class_names=names, test_only_classes=())
 
     def relabelled(self, class_names: Sequence[str]) -> Self:
         """Return the same data with labels that index a model's `class_names`.
 
         If the data's classes are only numbers, its labels stay as they are.
         """
+        own = self.class_names + self.test_only_classes
         indices = {name: index for index, name in enumerate(class_names)}
-        used = sorted(
-            {
-                int(label)
-                for split in self.splits
-                if split.labels is not None
-                for label in set(split.labels)
-            }
-        )
-        if self.class_names == numbered(len(self.class_names)) and not any(
-            name.isdigit() for name in class_names
-        ):
-            indices = {name: index for index, name in enumerate(numbered(len(class_names)))}
-        if unknown := [
-            self.class_names[label] for label in used if self.class_names[label] not in indices
-        ]:
+        if self.task == "regression" and set(own) != set(class_names):
+            fits = len(own) == len(class_names)
+            return dataclasses.replace(self, class_names=tuple(class_names) if fits else own)
+        if own == numbered(len(own)):
+            numbers = {name: index for name, index in indices.items() if name.isdecimal()}
+            indices = {name.lstrip("0") or "0": index for name, index in numbers.items()} | indices
+            if not numbers:
+                indices = {name: index for index, name in enumerate(numbered(len(class_names)))}
+        columns = [split.labels for split in self.by_name.values() if split.labels is not None]
+        is_single = self.task == "single-label"
+        used = {
+            int(label)
+            for labels in columns
+            for label in (np.unique(labels) if is_single else np.flatnonzero(labels.any(0)))
+        }
+        if unknown := [own[label] for label in sorted(used) if own[label] not in indices]:
             raise InputError(
                 f"The data has classes that the model does not know:{listing(unknown)}\n"
                 f"The model's classes are:{listing(class_names, 10)}\nRename or remove them."
             )
-        table = np.array([indices.get(name, -1) for name in self.class_names], np.int32)
+        table = np.array([indices.get(name, -1) for name in own], np.int32)
 
         def relabel(split: Subset) -> Subset:
             if split.labels is None:
                 return split
-            return dataclasses.replace(split, labels=table[split.labels])
+            if is_single:
+                return dataclasses.replace(split, labels=table[split.labels])
+            rows = np.zeros((len(split), len(class_names)), split.labels.dtype)
+            known = np.flatnonzero(table[: split.labels.shape[1]] >= 0)
+            rows[:, table[known]] = split.labels[:, known]
+            return dataclasses.replace(split, labels=rows)
 
-        return dataclasses.replace(self.map(relabel), class_names=tuple(class_names))
+        return dataclasses.replace(
+            self.map(relabel), class_names=tuple(class_names), test_only_classes=()
+        )
 
 
 def numbered(count: int) -> tuple[str, ...]:

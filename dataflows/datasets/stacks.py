@@ -80,8 +80,8 @@ def with_slices(split: Subset, pages: str) -> Subset:
     by_row = stacks(split.rows.tolist())
     counts = np.array([by_row.get(row, 1) for row in split.rows.tolist()])
     log.info(
-        "%s and %d more are stacks. Each of their %d slices is an example (dataset.tiff_pages).",
-        *(images.where(min(by_row)), len(by_row) - 1, sum(by_row.values())),
+        "Each of the %d slices of TIFF stacks such as %s is an example (dataset.tiff_pages).",
+        *(sum(by_row.values()), images.where(min(by_row))),
     )
     if split.groups is None and len(split) > 1:
         split = dataclasses.replace(split, groups=split.rows)

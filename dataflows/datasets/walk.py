@@ -9,18 +9,6 @@ from launcher.core.errors import InputError
 from launcher.dataflows.datasets import run_folders
 from launcher.dataflows.formats.images import IMAGE_SUFFIXES, looks_like_image
 
-_ENDINGS = ("", "_set", "_data", "_images")
-TRAIN_NAMES = (
-    *(word + ending for ending in _ENDINGS for word in ("train", "training")),
-    "ilsvrc2012_img_train",
-)
-TEST_NAMES = tuple(word + ending for ending in _ENDINGS for word in ("test", "testing"))
-VAL_NAMES = (  # the first one found counts
-    *(word + ending for ending in _ENDINGS for word in ("val", "valid", "validation")),
-    "ilsvrc2012_img_val",
-    *TEST_NAMES,
-)
-
 _SYSTEM_FILES = {
     "__macosx",
     "thumbs.db",
@@ -61,6 +49,13 @@ def entries(folder: Path | str) -> list[os.DirEntry[str]]:
 def subfolders(folder: Path) -> list[Path]:
     """Return the folders among `entries(folder)`."""
     return [Path(entry.path) for entry in entries(folder) if entry.is_dir()]
+
+
+def other_files(folder: Path) -> list[Path]:
+    """Return the files among `entries(folder)` that are not images."""
+    return [
+        Path(entry.path) for entry in entries(folder) if not (entry.is_dir() or is_image(entry))
+    ]
 
 
 def named(paths: list[Path], names: tuple[str, ...]) -> Path | None:

@@ -66,6 +66,17 @@ def read_npy(path: Path) -> Array:
         ) from error
 
 
+def map_npy(path: Path) -> Array:
+    """Return the array in a file written by `numpy.save`, without reading it."""
+    try:
+        _check_size(path.stat().st_size, str(path))
+        return np.asarray(np.lib.format.open_memmap(path, "r"))  # which never unpickles
+    except _DAMAGE as error:
+        raise InputError(
+            f"{path}: cannot be read as a .npy file ({error}). Save it again."
+        ) from error
+
+
 def read_npz(path: Path) -> dict[str, Array]:
     """Return the arrays in a file written by `numpy.savez`, by name."""
     arrays = {}

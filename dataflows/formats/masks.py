@@ -3,16 +3,19 @@
 import io
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from launcher.core import limits
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
-from launcher.dataflows.formats import images
+from launcher.dataflows.formats import images, tiff
 
 Colours = Sequence[tuple[int, int, int]]  # the colour of each label
+MaskValues = Literal["index", "grey", "alpha"]
+
+_HIGHEST_ALPHA_LABEL = 31  # higher opacities are those of a brush
 
 
 class Annotation(NamedTuple):
@@ -23,13 +26,47 @@ class Annotation(NamedTuple):
     orientation: int = 1  # that the file's EXIF asked for, and that is applied
 
 
-def decode_mask(content: bytes, name: str, colours: Colours = ()) -> Annotation:
-    """Decode an index, palette, 1- to 16-bit, colour or .mat mask.
+class Looks(NamedTuple):
+    """What a mask file with a palette or with transparency shows."""
 
-    A colour that is not in `colours` raises `InputError`.
+    palette: dict[int, tuple[int, ...]]  # the colour of each index that is used
+    is_transparent: bool = False  # anywhere
+    visible: tuple[tuple[int, ...], ...] = ()  # up to two colours of the pixels that can be seen
+
+
+def looks_of(content: bytes, name: str) -> Looks | None:
+    """Return how a mask file looks, or None if it has neither a palette nor alpha."""
+    if name.lower().endswith(".mat") or _tiff_values(content, name, read=False) is not None:
+        return None
+    with images.opened(io.BytesIO(content), name) as image:
+        if image.mode == "P":
+            colours = np.reshape(image.getpalette() or [], (-1, 3)).tolist()
+            used = np.flatnonzero(image.histogram()[: len(colours)]).tolist()
+            return Looks({index: tuple(colours[index]) for index in used})
+        if image.mode not in ("LA", "RGBA"):
+            return None
+        pixels = np.asarray(image.convert("RGBA"))
+    seen = pixels[pixels[..., 3] > 0][:, :3]
+    two = np.concatenate([seen[:1], seen[(seen != seen[:1]).any(1)][:1]])
+    return Looks({}, bool((pixels[..., 3] < 255).any()), tuple(map(tuple, two.tolist())))
+
+
+def decode_mask(
+    content: bytes, name: str, colours: Colours = (), kind: MaskValues | None = "index"
+) -> Annotation:
+    """Decode an index, palette, 1- to 64-bit, colour or .mat mask.
+
+    Args:
+        content: The file.
+        name: Where it is, for messages.
+        colours: The colour of each label. Any other colour raises `InputError`.
+        kind: What holds the labels if the file has a palette or alpha. None is index, with a
+            TIFF's first page alone.
     """
     if name.lower().endswith(".mat"):
         return _decode_mat(content, name)
+    if kind and (found := _tiff_values(content, name, read=True)) is not None:
+        return found
     with images.opened(io.BytesIO(content), name) as image:
         if image.format in ("JPEG", "MPO"):
             raise InputError(
@@ -42,7 +79,11 @@ def decode_mask(content: bytes, name: str, colours: Colours = ()) -> Annotation:
                 f"{name}: is a 16-bit colour or a CMYK mask. Save it with one channel, or as "
                 "8-bit RGB."
             )
-        if image.mode in ("RGB", "RGBA") or (colours and image.mode in ("P", "L", "LA", "1")):
+        if kind == "alpha" and image.has_transparency_data:
+            values = _from_alpha(np.asarray(image.convert("RGBA"))[..., 3])
+        elif kind == "grey" and image.mode == "P":
+            values = np.asarray(image.convert("RGBA"))[..., 0]
+        elif image.mode in ("RGB", "RGBA") or (colours and image.mode in ("P", "L", "LA", "1")):
             values = _from_colours(np.asarray(image.convert("RGBA"))[..., :3], colours, name)
         else:
             values = np.atleast_3d(np.asarray(image.convert("L") if image.mode == "1" else image))[
@@ -72,6 +113,29 @@ def whole_numbers(values: Array, name: str) -> Array:
             f"{values.max()}."
         )
     return values.astype(np.int32)
+
+
+def _tiff_values(content: bytes, name: str, read: bool) -> Annotation | None:
+    """Return a TIFF of one band and more than 8 bits. Several pages raise `InputError`."""
+    if not content.startswith(tiff.MAGIC):
+        return None
+    with images.reported(name), tiff.opened(io.BytesIO(content)) as stored:
+        if stored.slices > 1 or stored.unnamed > 1 or stored.bands not in (1, 3):
+            raise InputError(
+                f"{name}: has several pages or bands, but its image is no stack of as many. Save "
+                "the mask as one band of labels, or set dataset.tiff_pages to slices."
+            )
+        if not stored.is_deep or stored.bands > 1 or stored.needs_conversion:
+            return None
+        values = whole_numbers(stored.samples().colour[..., 0], name) if read else np.zeros((1, 1))
+        return Annotation(images.upright(values, stored.orientation), None, stored.orientation)
+
+
+def _from_alpha(alpha: Array) -> Array:
+    """Return small values as labels. Otherwise, what is at least half drawn is 255."""
+    if alpha[alpha < 255].max(initial=0) <= _HIGHEST_ALPHA_LABEL:
+        return alpha
+    return np.where(alpha > alpha.max() // 2, 255, 0)
 
 
 def _from_colours(pixels: Array, colours: Colours, name: str) -> Array:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from launcher.core.console import Progress
+from launcher.core.console import Progress, log
 from launcher.core.environment import usable_cpus
 from launcher.dataflows.cache import cache_path, read_cached, write_cached
 from launcher.dataflows.datasets.mask_sources import AnnotatedSource
@@ -26,15 +26,32 @@ class MaskContents(NamedTuple):
     types: list[int] | None
 
 
-def scan_masks(splits: Sequence[Subset], reading: str) -> list[MaskContents]:
-    """Return the contents of each mask, and check its size against its image.
-
-    `reading` describes the settings that affect how masks are read, for the cache key.
-    """
-    return [entry for split in splits for entry in _of_split(split, reading)]
+def scan_masks(splits: Sequence[Subset]) -> list[MaskContents]:
+    """Return the contents of each mask, and check its size against its image."""
+    return [entry for split in splits for entry in _of_split(split)]
 
 
-def _of_split(split: Subset, reading: str) -> list[MaskContents]:
+def warn_of_single_values(masks: Sequence[MaskContents]) -> None:
+    """Name the masks that hold one value throughout. If all do, nothing can be learnt."""
+    plain = [mask for mask in masks if len(mask.values) == 1]
+    values = " or ".join(map(str, sorted({mask.values[0] for mask in plain})[:5]))
+    if plain and len(plain) == len(masks):
+        log.warning(
+            "Every mask holds only %s, as %s does. Check how they were saved, and "
+            "dataset.mask_values.",
+            *(values, plain[0].where),
+        )
+    elif plain:
+        log.info(
+            "%d of %d masks, such as %s, hold only %s.",
+            len(plain),
+            len(masks),
+            plain[0].where,
+            values,
+        )
+
+
+def _of_split(split: Subset) -> list[MaskContents]:
     image_source, rows = split.image_source, split.rows.tolist()
     assert isinstance(image_source, AnnotatedSource)
 
@@ -49,7 +66,7 @@ def _of_split(split: Subset, reading: str) -> list[MaskContents]:
         ]
 
     key = split.cache_key() if len(rows) >= _CACHE_FROM_IMAGES else None
-    cache = cache_path("masks", key, reading) if key else None
+    cache = cache_path("masks", key, image_source.reading()) if key else None
     if cache and (saved := read_cached(cache)):
         found = json.loads(saved["json"].tobytes())
     else:

@@ -42,6 +42,7 @@ def _switch_or_side(value: Any, validate: Callable[[Any], bool | int]) -> bool |
     raise ValueError("should be false, true, or a short side of at least 16 pixels")
 
 
+Task = Literal["single-label", "multi-label", "regression"]
 Byte = Annotated[int, Field(ge=0, le=255)]
 ImageShape = Annotated[tuple[Count, ...], AfterValidator(_two_or_three_sizes)]
 
@@ -59,6 +60,28 @@ class DatasetSettings(Settings):
     """
     train_val_split: Annotated[Fraction, Alias("val_fraction")] = 0.1
     """The fraction that is held out for validation when the data has no validation split."""
+    folds: Annotated[int, Field(ge=2, le=1000)] | None = None
+    """Cross-validate: divide the training split into this many folds. sweep runs them all."""
+    fold: Natural | None = None
+    """The fold that validates, counted from 0, of dataset.folds or of the data's own. null: 0."""
+    group_column: str | None = None
+    """A column of a table beside the images, such as patient. Examples with one value stay on one
+    side of a fold or of the held-out part.
+    """
+    file_column: str | None = None
+    """The table's column of image files. null: found by its name or its content."""
+    label_column: str | tuple[str, ...] | None = None
+    """The table's column of labels, or a list of columns of 0 and 1 or of numbers. null: found by
+    its name, or the only other one.
+    """
+    split_column: str | None = None
+    """The table's column of splits. null: found by its name or its content."""
+    task: Task | None = None
+    """single-label, multi-label or regression. null: multi-label for lists of labels and for rows
+    of 0 and 1 that have not exactly one 1, regression for fractions, and else single-label.
+    """
+    label_separator: Annotated[str, Field(min_length=1)] | None = None
+    """What separates the labels in a cell, for multi-label. null: | ; or a comma, else spaces."""
     limit_train: Count | None = None
     """Use only this many training examples, drawn from the whole split."""
     limit_val: Count | None = None
@@ -88,6 +111,8 @@ class DatasetSettings(Settings):
     def _check_one_source(self) -> Self:
         if self.name and self.path:
             raise ValueError("dataset.name and dataset.path are both given; keep one")
+        if self.folds and (self.fold or 0) >= self.folds:
+            raise ValueError(f"dataset.fold counts from 0, so it should be below {self.folds}")
         return self
 
 
@@ -98,6 +123,10 @@ class MaskDataset(DatasetSettings):
     """The name of each label, from 0. []: the labels' numbers."""
     colours: Annotated[tuple[tuple[Byte, Byte, Byte], ...], Alias("colors")] = ()
     """For colour masks: [red, green, blue] of each label, from 0."""
+    mask_values: Literal["auto", "index", "grey", "alpha"] = "auto"
+    """Where a mask file keeps its labels: in the pixels' values or palette indices, in the grey of
+    the palette, or in alpha. auto looks at all masks.
+    """
     mask_orientation: Literal["auto", "upright", "stored"] = "auto"
     """For an image with an EXIF orientation and a mask without: whether the mask matches the image
     upright or as stored. auto refuses the pair unless their sizes decide it.

@@ -11,3 +11,5 @@ IMAGE_SAMPLES = 4 * IMAGE_PIXELS  # pixels times bands
 ARRAY_BYTES = 32 << 30  # one array of an IDX, npy, npz, mat or safetensors file
 RECORD_BYTES = 256 << 20  # one TFRecord
 TABLE_BYTES = 2 << 30
+TABLE_ROWS = 1 << 27  # of one Parquet file
+ROW_GROUP_BYTES = 2 << 30  # the images of one row group of a Parquet file

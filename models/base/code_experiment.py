@@ -12,11 +12,12 @@ from launcher.config.settings import Count
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
 from launcher.dataflows.codes import CodeExamples, encoded
+from launcher.dataflows.datasets.load import READING_KEYS
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.images import ImageExamples
 from launcher.models.base.capabilities import Tokenizer
 from launcher.models.base.context import Context, DatasetInfo, Dependency, Frozen
-from launcher.models.base.dataset_experiment import with_defaults, with_values
+from launcher.models.base.dataset_experiment import with_values
 from launcher.models.base.image_experiment import ImageExperiment
 
 _KEY = "trainer.vqvae_checkpoint_path"
@@ -107,9 +108,12 @@ def _fill_from_tokenizer(config: Config, tokenizer: Any) -> Config:
     """Return the config with the tokenizer's shapes, and with its data if none is named."""
     if not (config.dataset.name or config.dataset.path):
         theirs = tokenizer.config.dataset
-        config = with_defaults(
-            config, "dataset", name=theirs.name, path=theirs.path, format=theirs.format
-        )
+        defaults = type(config.dataset)()
+        unset = [
+            key for key in READING_KEYS if getattr(config.dataset, key) == getattr(defaults, key)
+        ]
+        inherited = {key: getattr(theirs, key) for key in ("name", "path", *unset)}
+        config = with_values(config, "dataset", **inherited)
     shapes = {
         "image_shape": _image_shape(tokenizer),
         "num_embeddings": tokenizer.num_codes(),

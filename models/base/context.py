@@ -92,7 +92,9 @@ class Context:
     @property
     def data_layout(self) -> str | None:
         """How the data is laid out, in words for the log."""
-        return self.data.layout if self.data else None
+        if not self.data:
+            return None
+        return self.data.layout + (f" (format {self.data.format})" if self.data.format else "")
 
 
 class FromContext(Generic[Value]):

@@ -1,5 +1,6 @@
 """The base class of experiments whose examples are an image and its label."""
 
+import dataclasses
 import io
 import itertools
 from collections.abc import Iterator
@@ -11,11 +12,11 @@ import tensorflow as tf
 
 from launcher.config.schema import Config
 from launcher.core.arrays import Array, Weights
-from launcher.core.console import Progress
+from launcher.core.console import Progress, log
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets import imagenet_labels
 from launcher.dataflows.datasets.load import load_images
+from launcher.dataflows.datasets.opening import explain
 from launcher.dataflows.datasets.probe import ImageInfo, probe_images
 from launcher.dataflows.datasets.splits import (
     ArraySource,
@@ -54,11 +55,14 @@ class ImageExperiment(DatasetExperiment):
     Attributes:
         default_side: The side of the input where the images are large or differ in size.
         needs_labels: False if a model with a `num_labels` can also do without labels.
+        supported_tasks: The values of dataset.task that it can learn. For multi-label, labels are
+            uint8 rows of 0 and 1; for regression, float32 rows.
         predicted_file: The name of the file that `predict` writes.
     """
 
     default_side: ClassVar[int] = 64
     needs_labels: ClassVar[bool] = True
+    supported_tasks: ClassVar[tuple[str, ...]] = ("single-label",)
     predicted_file: ClassVar[str] = "outputs.npz"
 
     @classmethod
@@ -74,6 +78,7 @@ class ImageExperiment(DatasetExperiment):
     @classmethod
     def open_data(cls, config: Config, context: Context, purpose: Purpose) -> DatasetInfo:
         splits, classes = load_images(config.dataset, purpose), context.class_names
+        splits = cls._for_task(config, splits, purpose)
         images = probe_images(splits.splits, Decoding.of(config.dataset))
         if classes and purpose is not Purpose.TRAIN and _uses_labels(config) and _labelled(splits):
             if cls.takes_new_classes(config.model):
@@ -82,11 +87,34 @@ class ImageExperiment(DatasetExperiment):
         return DatasetInfo(splits, images, purpose, classes)
 
     @classmethod
+    def _for_task(cls, config: Config, splits: DatasetSplits, purpose: Purpose) -> DatasetSplits:
+        """Return the data if the model can learn its targets, or without those that it ignores."""
+        task, source = config.dataset.task, config.dataset.path or splits.layout
+        if splits.task in cls.supported_tasks:
+            if purpose is not Purpose.TRAIN and splits.task != (task or "single-label"):
+                raise InputError(
+                    f"{source}: is {splits.task} data, but the model is {task or 'single-label'} "
+                    "(dataset.task)."
+                )
+            return splits
+        if _uses_labels(config) and (cls.needs_labels or config.model.num_labels):
+            raise InputError(
+                f"{source}: is {splits.task} data, but {cls.__name__} learns one class an image. "
+                "Use resnet, or set dataset.task to single-label."
+            )
+        log.info("%s does not use the data's %s targets.", cls.__name__, splits.task)
+        unlabelled = splits.map(lambda split: dataclasses.replace(split, labels=None))
+        return dataclasses.replace(unlabelled, class_names=(), task="single-label")
+
+    @classmethod
     def open_fake_data(cls, config: Config, context: Context) -> DatasetInfo:
         images = ImageInfo(size=None, channels=3, bit_depth=None)
         shape = (_FAKE_IMAGES, *cls._input_shape(config, images))
         pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
         train = Subset.whole(ArraySource(pixels), np.arange(_FAKE_IMAGES) % 2)
+        if (spec := _label_spec(config, cls.supported_tasks, _FAKE_CLASSES)).shape.rank == 2:
+            rows = np.eye(_FAKE_IMAGES, spec.shape[1], dtype=spec.dtype.as_numpy_dtype)
+            train = dataclasses.replace(train, labels=rows)
         return DatasetInfo(DatasetSplits("fake", train, None), images, Purpose.TRAIN, is_fake=True)
 
     @classmethod
@@ -95,6 +123,8 @@ class ImageExperiment(DatasetExperiment):
         if not info.is_fake:
             check_channels(info.images.channels, config.model.image_shape[2])
         config = with_scale(config, info.images)
+        if info.splits.task != "single-label":
+            config = with_values(config, "dataset", task=info.splits.task)
         if not _uses_labels(config):
             return config
         if info.is_fake:
@@ -122,21 +152,21 @@ class ImageExperiment(DatasetExperiment):
         names, is_training = info.splits.class_names, info.purpose is Purpose.TRAIN
         if not _labelled(info.splits):
             if cls.needs_labels or config.model.num_labels:
-                raise InputError(
-                    f"{source}: the images have no labels. These "
-                    f"work:{listing(imagenet_labels.ACCEPTED)}"
-                )
+                unused = [f"{path}: {reason}" for path, reason in info.splits.unused.items()]
+                found = explain(config.dataset.path) if config.dataset.path else ""
+                raise InputError(f"{source}: the images have no labels.{listing(unused, 8)}{found}")
             return with_defaults(config, "model", num_labels=0)
         if not is_training and info.trained_classes and cls.takes_new_classes(config.model):
             return config
-        if is_training and cls.needs_labels and len(names) < 2:
+        is_single = info.splits.task == "single-label"
+        if is_training and is_single and cls.needs_labels and len(names) < 2:
             raise InputError(
                 f"{source}: has only the class {names[0]}. Give the folder that holds the class "
                 "folders."
             )
         config = with_defaults(config, "model", num_labels=len(names))
         count = config.model.num_labels
-        may_be_fewer = is_training or names == numbered(len(names))
+        may_be_fewer = is_single and (is_training or names == numbered(len(names)))
         if len(names) > count or (len(names) < count and not may_be_fewer):
             raise InputError(
                 f"model.num_labels is {count}, but {source} has {len(names)} classes. Make them "
@@ -146,7 +176,10 @@ class ImageExperiment(DatasetExperiment):
 
     def inputs(self) -> list[tf.TensorSpec]:
         shape = [None, *self.settings.image_shape]
-        return [tf.TensorSpec(shape, tf.uint8, "image"), tf.TensorSpec([None], tf.int32, "label")]
+        return [
+            tf.TensorSpec(shape, tf.uint8, "image"),
+            _label_spec(self.config, self.supported_tasks),
+        ]
 
     def dataflow(self, training: bool) -> Examples | None:
         split = self.data.train if training else self.data.val
@@ -189,6 +222,14 @@ class ImageExperiment(DatasetExperiment):
         batches = [outputs for _, outputs in self.each_batch(self.serve, weights, inputs)]
         arrays = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
         yield self.predicted_file, npz_with_files(inputs, arrays)
+
+
+def _label_spec(config: Config, tasks: tuple[str, ...], count: int | None = None) -> tf.TensorSpec:
+    task = config.dataset.task
+    if task not in tasks or task == "single-label":
+        return tf.TensorSpec([None], tf.int32, "label")
+    shape = [None, getattr(config.model, "num_labels", None) or count]
+    return tf.TensorSpec(shape, tf.float32 if task == "regression" else tf.uint8, "label")
 
 
 def _uses_labels(config: Config) -> bool:

@@ -36,7 +36,7 @@ from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.images import check_channels, with_channels
 from launcher.dataflows.masks.examples import IGNORED, MaskExamples, Masks, RandomWarp
 from launcher.dataflows.masks.instances import connected, renumbered
-from launcher.dataflows.masks.scan import scan_masks
+from launcher.dataflows.masks.scan import scan_masks, warn_of_single_values
 from launcher.dataflows.transforms.augmentation import Colour
 from launcher.models.backbones.registry import BACKBONES
 from launcher.models.base.capabilities import Files
@@ -80,6 +80,11 @@ class MaskExperiment(DatasetExperiment):
         """The mask value that marks pixels to ignore, if any does."""
         raise NotImplementedError
 
+    @property
+    def first_label(self) -> int:
+        """The mask value of the first class, in the data and in the masks that predict writes."""
+        return 0
+
     def read_masks(self, image_source: AnnotatedSource, row: int) -> Masks:
         """Return the masks that augmentation moves. Pictures show the first as the truth."""
         raise NotImplementedError
@@ -118,6 +123,8 @@ class MaskExperiment(DatasetExperiment):
         config = with_values(config, "model", image_shape=shape)
         check_channels(images.channels, shape[2])
         config = with_scale(config, images)
+        if colours := getattr(info.splits.splits[0].image_source, "colours", ()):
+            config = with_values(config, "dataset", colours=tuple(colours))
         return cls.infer_classes(config, info)
 
     @classmethod
@@ -295,7 +302,7 @@ class MaskExperiment(DatasetExperiment):
             mask, types = self.segment(
                 self.tiled(network, with_channels(image, self.settings.image_shape[2]))
             )
-            yield _mask_file(stem, mask, self.on_instances)
+            yield _mask_file(stem, mask + self.first_label, self.on_instances)
             yield f"{stem}-overlay.png", encode_png(overlay(image, mask))
             if self.on_instances:
                 table = _instance_table(mask, types, self.class_names)
@@ -306,7 +313,8 @@ def _describe(
     splits: DatasetSplits, dataset: MaskDataset, context: Context, purpose: Purpose
 ) -> DatasetInfo:
     images = probe_images(splits.splits, Decoding.of(dataset))
-    masks = scan_masks(splits.splits, repr((dataset.colours, dataset.mask_orientation)))
+    masks = scan_masks(splits.splits)
+    warn_of_single_values(masks)
     return DatasetInfo(splits, images, purpose, context.class_names, masks)
 
 

@@ -3,14 +3,13 @@
 These are pure functions of the config and of the values that the masks were found to hold.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from launcher.config.schema import Config
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.masks.ignoring import look_like_shades_of_grey, marks_ignored_pixels
-from launcher.dataflows.masks.scan import MaskContents
 from launcher.models.base.context import DatasetInfo
 from launcher.models.base.dataset_experiment import with_defaults
 
@@ -65,7 +64,9 @@ def fill_classes(config: Any, info: DatasetInfo) -> Config:
         config = _fill_white_is_foreground(config, info)
     names = fixed_classes(config, info)
     if not names:
-        return _fill_num_labels(config, info.masks)
+        return _fill_num_labels(config, info)
+    if config.dataset.first_label:
+        raise InputError("dataset.first_label is for masks of classes. Leave it out.")
     config = with_defaults(config, "model", num_labels=len(names))
     if config.model.num_labels != len(names):
         reason = "model.target contours" if is_contours else "masks of foreground and background"
@@ -91,10 +92,13 @@ def has_only_foreground(config: Any, info: DatasetInfo, has_types: bool) -> bool
     return config.model.target == "foreground" or (holds_instances and not has_types)
 
 
-def check_labels(settings: Any, where: str, labels: list[int]) -> None:
+def check_labels(config: Any, where: str, labels: list[int]) -> None:
     """Raise `InputError` if the mask at `where` has a label that is neither a class nor ignored."""
-    count, ignored = settings.num_labels, settings.ignore_label
-    wrong = [label for label in labels if label >= count and label != ignored]
+    count, ignored = config.model.num_labels, config.model.ignore_label
+    first = config.dataset.first_label or 0
+    wrong = [label for label in labels if not 0 <= label - first < count and label != ignored]
+    if wrong and wrong[0] < first:
+        raise InputError(f"{where}: has the label 0, but dataset.first_label is 1. Set it to 0.")
     if wrong:
         raise InputError(
             f"{where}: has the label {wrong[0]}, but model.num_labels is {count} and "
@@ -128,11 +132,18 @@ def _fill_white_is_foreground(config: Any, info: DatasetInfo) -> Config:
     return config
 
 
-def _fill_num_labels(config: Any, masks: Sequence[MaskContents]) -> Config:
+def _fill_num_labels(config: Any, info: DatasetInfo) -> Config:
+    masks, is_new = info.masks, config.dataset.reader_version > 1
     labels = [(mask.where, mask.values if mask.types is None else mask.types) for mask in masks]
     used = {value for _, values in labels for value in values}
     highest = max(used - {config.model.ignore_label}, default=0)
-    named = len(config.dataset.class_names)
+    named = len(config.dataset.class_names or (info.splits.class_names if is_new else ()))
+    counts_from_1 = {1, 2} <= used and 0 not in used and not config.dataset.colours
+    has_no_room_for_0 = (named or config.model.num_labels) in (0, None, highest)
+    is_open = is_new and info.purpose is Purpose.TRAIN and config.dataset.first_label is None
+    if is_open and counts_from_1 and has_no_room_for_0:
+        log.info("No mask holds 0, so the classes count from 1 (dataset.first_label).")
+        config = with_defaults(config, "dataset", first_label=1)
     if not (named or config.model.num_labels):
         if config.model.ignore_label == _WHITE and look_like_shades_of_grey(used):
             where = next(where for where, values in labels if highest in values)
@@ -147,8 +158,8 @@ def _fill_num_labels(config: Any, masks: Sequence[MaskContents]) -> Config:
                 "foreground or contours. If not, say so with model.num_labels.",
                 highest + 1,
             )
-    count = named or min(max(highest + 1, 2), MOST_CLASSES)
+    count = named or min(max(highest + 1 - (config.dataset.first_label or 0), 2), MOST_CLASSES)
     config = with_defaults(config, "model", num_labels=count)
     for where, values in labels:
-        check_labels(config.model, where, values)
+        check_labels(config, where, values)
     return config

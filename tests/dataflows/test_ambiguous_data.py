@@ -8,8 +8,9 @@ import pytest
 from PIL import Image
 
 from launcher import InputError
-from launcher.dataflows.datasets.load import open_images
-from launcher.dataflows.datasets.registry import has_masks, open_annotated
+from launcher.config.schema import DatasetSettings, MaskDataset
+from launcher.dataflows.datasets.load import load_images
+from launcher.dataflows.datasets.opening import has_masks, open_annotated
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.formats.masks import decode_mask
 from tests.support import (
@@ -27,7 +28,7 @@ TWO_SQUARES[1:6, 1:6] = TWO_SQUARES[9:15, 9:15] = 255
 
 
 def opened(path, purpose=Purpose.TRAIN):
-    return open_images(Path(path), purpose, 0.25, (None, None))
+    return load_images(DatasetSettings(path=path, train_val_split=0.25), purpose)
 
 
 def with_masks(mask, folders=("data/images", "data/masks")):
@@ -37,12 +38,12 @@ def with_masks(mask, folders=("data/images", "data/masks")):
 
 
 def test_a_table_beside_folders_that_are_not_its_classes_is_never_passed_over():
-    class_folders("data", ("part1", "part2"), 2, [""])
-    rows = [(f"part{part}/{number}.png", part, number) for part in (1, 2) for number in (0, 1)]
+    class_folders("data", ("site1", "site2"), 2, [""])
+    rows = [(f"site{part}/{number}.png", part, number) for part in (1, 2) for number in (0, 1)]
     Path("data/a.csv").write_text(
         "file,label\n" + "".join(f"{file},{part}\n" for file, part, _ in rows)
     )
-    assert opened("data").class_names == ("part1", "part2")
+    assert opened("data").class_names == ("site1", "site2")
     Path("data/a.csv").write_text(
         "file,label\n" + "".join(f"{file},{number}\n" for file, _, number in rows)
     )
@@ -99,9 +100,7 @@ def test_a_stray_npy_does_not_make_images_masks():
 def test_splits_inside_the_images_and_masks_folders_are_kept():
     with_masks(TWO_SQUARES, ("images/training", "annotations/training"))
     with_masks(TWO_SQUARES[:8], ("images/validation", "annotations/validation"))
-    assert [
-        split.image(3).shape[0] for split in open_annotated(Path(), False, (), "auto").splits
-    ] == [16, 8]
+    assert [split.image(3).shape[0] for split in open_annotated(Path(), False).splits] == [16, 8]
 
 
 def test_a_turned_tiff_with_a_plain_mask_is_refused():
@@ -110,8 +109,8 @@ def test_a_turned_tiff_with_a_plain_mask_is_refused():
     save_image("images/a.tif", picture(0, (16, 16)), exif=exif)
     save_image("masks/a.png", TWO_SQUARES)
     with pytest.raises(InputError, match="dataset.mask_orientation"):
-        open_annotated(Path(), False, (), "auto").train.image_source.annotation(0)
-    train = open_annotated(Path(), False, (), "stored").train
+        open_annotated(Path(), False).train.image_source.annotation(0)
+    train = open_annotated(Path(), False, MaskDataset(mask_orientation="stored")).train
     assert np.array_equal(train.image(0), picture(0, (16, 16))[::-1, ::-1])
     assert np.array_equal(train.image_source.annotation(0).values, TWO_SQUARES[::-1, ::-1])
 

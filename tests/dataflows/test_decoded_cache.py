@@ -11,7 +11,7 @@ from PIL import Image
 
 from launcher import InputError
 from launcher.dataflows.datasets import decoded_cache, file_index
-from launcher.dataflows.datasets.registry import open_path
+from launcher.dataflows.datasets.opening import open_path
 from tests.harness.compare_runs import differences
 from tests.support import class_folders, picture, save_image, sets, tiny_config, toy, write_config
 

@@ -7,8 +7,9 @@ import scipy.io
 import tensorflow as tf
 
 from launcher import InputError
+from launcher.config.schema import DatasetSettings
 from launcher.dataflows.datasets import imagenet_labels
-from launcher.dataflows.datasets.load import open_images
+from launcher.dataflows.datasets.load import load_images
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.datasets.wnids import all_wnids
 from tests.support import picture, save_image
@@ -86,7 +87,7 @@ def tfrecords(offset=1):
 
 
 def validation(path="data"):
-    return open_images(Path(path), Purpose.EVAL_EXTERNAL, 0.1, (None, None))
+    return load_images(DatasetSettings(path=path), Purpose.EVAL_EXTERNAL)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +123,7 @@ def test_the_training_tar_of_tars_is_read_in_place():
         for wnid, name in zip(WNIDS, NAMES)
     }
     tar("data/ILSVRC2012_img_train.tar", inner)
-    train = open_images(Path("data"), Purpose.TRAIN, 0.1, (None, None)).train
+    train = load_images(DatasetSettings(path="data"), Purpose.TRAIN).train
     assert train.labels.tolist() == [0, 1, 999]
     assert np.array_equal(train.image(2), picture(1))
 

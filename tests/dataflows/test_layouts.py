@@ -16,8 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher import InputError
+from launcher.config.schema import DatasetSettings
 from launcher.dataflows.datasets import builtin, file_index, walk
-from launcher.dataflows.datasets.load import open_images
+from launcher.dataflows.datasets.load import load_images
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.formats.arrays import read_idx
 from tests.support import class_folders, contents, picture, save_image
@@ -25,8 +26,8 @@ from tests.support import class_folders, contents, picture, save_image
 IMAGES, LABELS = picture(0, (6, 20), 1).reshape(6, 4, 5), np.uint8([0, 1, 2, 0, 1, 2])
 
 
-def opened(path, share=0.1, limits=(None, None)):
-    return open_images(Path(path), Purpose.TRAIN, share, limits)
+def opened(path, share=0.1):
+    return load_images(DatasetSettings(path=path, train_val_split=share), Purpose.TRAIN)
 
 
 def labelled(data, split="train"):
@@ -265,7 +266,7 @@ def test_whole_numbers_in_a_table_are_indices():
         (TABLE.replace("cat", ""), "line 2: the label is empty"),
         (TABLE.replace("c.png", "z.png"), "line 4: img/z.png"),
         (TABLE + "img/a.png,dog,train", "lines 2 and 5"),
-        (TABLE.replace(",val", ",dev"), "line 4"),
+        (TABLE.replace(",val", ",other"), "line 4"),
         (TABLE.replace("cat", "Dog"), "differ only in case"),
         (TABLE.replace("cat", "cat, tabby"), "line 2"),
         (TABLE.partition("\n")[2], "no header"),

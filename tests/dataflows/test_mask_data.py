@@ -7,8 +7,9 @@ from PIL import Image
 
 from launcher import InputError
 from launcher.callbacks.metrics.instances import instance_scores
+from launcher.config.schema import MaskDataset
 from launcher.core.arrays import generator
-from launcher.dataflows.datasets.registry import has_masks, open_annotated
+from launcher.dataflows.datasets.opening import has_masks, open_annotated
 from launcher.dataflows.formats.masks import decode_mask
 from launcher.dataflows.masks.examples import RandomWarp
 from launcher.dataflows.masks.instances import (
@@ -85,7 +86,7 @@ def npy_patches():
 def test_every_layout_gives_the_same_image_and_instances(make, types):
     make()
     assert has_masks(Path())
-    train = open_annotated(Path(), True, (), "auto").train
+    train = open_annotated(Path(), True).train
     annotation = train.image_source.annotation(0)
     assert (len(train), train.image(0).tolist(), annotation.values.tolist()) == (
         1,
@@ -98,7 +99,9 @@ def test_every_layout_gives_the_same_image_and_instances(make, types):
 def test_an_image_with_an_orientation_and_its_mask_are_aligned_or_refused():
     def mask(orientation):
         return (
-            open_annotated(Path(), False, (), orientation).train.image_source.annotation(0).values
+            open_annotated(Path(), False, MaskDataset(mask_orientation=orientation))
+            .train.image_source.annotation(0)
+            .values
         )
 
     exif = Image.Exif()

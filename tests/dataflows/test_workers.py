@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from launcher import Examples, InputError
-from launcher.dataflows.datasets.registry import open_path
+from launcher.dataflows.datasets.opening import open_path
 from launcher.dataflows.images import CentreCrop, ImageExamples
 from launcher.dataflows.stream import BatchStream
 from launcher.dataflows.transforms.augmentation import Colour, RandomResizedCrop

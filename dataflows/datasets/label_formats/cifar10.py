@@ -37,7 +37,9 @@ def detect(location: Location) -> bool:
 
 def open_dataset(location: Location) -> DatasetSplits:
     """Read the location's CIFAR-10 files into memory."""
-    return open_cifar10(_find(location) or location.path)
+    path = _find(location) or location.path
+    location.ledger.use(path)
+    return open_cifar10(path)
 
 
 def open_cifar10(path: Path) -> DatasetSplits:
@@ -51,11 +53,12 @@ def open_cifar10(path: Path) -> DatasetSplits:
         raise InputError(
             f"{path}: is not the whole binary version of CIFAR-10 ({error}). Download it again."
         ) from error
-    train, val = (
+    train, test = (
         (records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0])
         for records in (np.concatenate(batches[:5]), batches[5])
     )
-    return from_arrays("CIFAR-10 binary files", str(path), train, val).relabelled(_CLASSES)
+    data = from_arrays("CIFAR-10 binary files", str(path), {"train": train, "test": test})
+    return data.relabelled(_CLASSES)
 
 
 def _find(location: Location) -> Path | None:
@@ -87,4 +90,5 @@ FORMAT = DatasetFormat(
     expects="cifar-10-binary.tar.gz, or the folder with its .bin files",
     detect=detect,
     open=open_dataset,
+    clues="cifar|^(data|test)_batch",
 )

@@ -1,13 +1,16 @@
 """The `idx` format: MNIST's files, plain or gzipped."""
 
 import re
+import string
 from pathlib import Path
 
+from launcher.config.schema import DatasetSettings
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats.arrays import Pair, from_arrays
 from launcher.dataflows.datasets.splits import DatasetSplits
+from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.formats.arrays import read_idx
 from launcher.dataflows.targets import LABEL
 
@@ -21,21 +24,31 @@ def detect(location: Location) -> bool:
 
 def open_dataset(location: Location) -> DatasetSplits:
     """Read the location's IDX files into memory."""
-    return open_idx(_image_files(location))
+    return open_idx(_image_files(location), location.dataset)
 
 
-def open_idx(image_files: list[Path]) -> DatasetSplits:
+def open_idx(image_files: list[Path], dataset: DatasetSettings | None = None) -> DatasetSplits:
     """Read IDX image files, each with the label file of the same name if there is one."""
     by_stem = {path.name.lower().removesuffix(".gz"): path for path in reversed(image_files)}
-    val = [path for name, path in by_stem.items() if re.search("t10k|test|val", name)]
-    train = [path for path in by_stem.values() if path not in val]
-    if len(train) > 1 or len(val) > 1:
-        raise InputError(
-            f"{image_files[0].parent}: holds the IDX files of several data sets. Give each a "
-            "folder."
-        )
-    train_pair, val_pair = (_read_pair(paths[0]) if paths else None for paths in (train, val))
-    return from_arrays("IDX files", str(image_files[0].parent), train_pair, val_pair)
+    is_old = dataset is not None and dataset.reader_version == 1
+    pairs, folder = {}, image_files[0].parent
+    for name, path in by_stem.items():
+        split = names.settled({name: names.split_word(name)}).get(name, "train")
+        if is_old:
+            split = "val" if re.search("t10k|test|val", name) else "train"
+        if split in pairs:
+            raise InputError(
+                f"{folder}: holds the IDX files of several data sets. Give each a folder."
+            )
+        pairs[split] = _read_pair(path)
+    if is_old or not all(name.startswith("emnist") for name in by_stem):
+        return from_arrays("IDX files", str(folder), pairs, dataset)
+    # EMNIST's images are stored column by column, and its letters count from 1.
+    first = int(all("letters" in name for name in by_stem))
+    for split, (images, labels) in pairs.items():
+        pairs[split] = images.swapaxes(1, 2), None if labels is None else labels.astype(int) - first
+    data = from_arrays("EMNIST's IDX files", str(folder), pairs, dataset)
+    return data.relabelled(string.ascii_lowercase) if first and data.class_names else data
 
 
 def _image_files(location: Location) -> list[Path]:
@@ -56,4 +69,5 @@ FORMAT = DatasetFormat(
     expects="files named like train-images-idx3-ubyte",
     detect=detect,
     open=open_dataset,
+    clues="ubyte",
 )

@@ -1,19 +1,24 @@
-"""The `folders` format: one folder a class, or a flat folder; perhaps under `train/` and `val/`.
+"""The `folders` format: one folder a class, or a flat folder; perhaps a folder for each split.
 
 A flat folder of ILSVRC12's validation images gets its labels from a label file nearby.
 """
 
-import dataclasses
+import collections
 from pathlib import Path
 
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import folders, imagenet_labels, walk
+from launcher.dataflows.datasets import folders, imagenet_labels
 from launcher.dataflows.datasets.file_index import FileSource
-from launcher.dataflows.datasets.format import DatasetFormat, Location
-from launcher.dataflows.datasets.label_formats import file_splits, idx, table, tar, tfrecord
-from launcher.dataflows.datasets.splits import DatasetSplits
+from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
+from launcher.dataflows.datasets.label_formats import idx, tar, tfrecord
+from launcher.dataflows.datasets.mask_formats import pairing
+from launcher.dataflows.datasets.splits import DatasetSplits, evenly_spaced
+from launcher.dataflows.datasets.splitting import names, tree
+from launcher.dataflows.datasets.splitting.names import TEST, TRAIN, VAL
 from launcher.dataflows.targets import LABEL
+
+_SAMPLED = 512
 
 
 def detect(location: Location) -> bool:
@@ -24,52 +29,94 @@ def detect(location: Location) -> bool:
 def open_dataset(location: Location) -> DatasetSplits:
     """Index the images below the location."""
     if location.guessing:
-        _check_passed_over_files(location)
-    index = _index_images_or_shards if location.guessing else folders.index_folder
-    train, val = location.split_folders
-    if not (train or val):
-        image_source, label_file = imagenet_labels.attach_labels(
-            index(location.path), location.path
-        )
-        layout = file_splits.describe(image_source, label_file)
-        if label_file:  # ILSVRC12's label files describe validation images only
-            return folders.from_sources(layout, None, image_source)
-        return folders.from_sources(layout, image_source, None)
-    if train and val and _is_unlabelled_test_folder(val, train):
-        log.warning("%s has no labels, so %s/ alone is used.", val, train.name)
-        val = None
-    return file_splits.index_split_folders(index, train, val, location.with_train)
+        _check_passed_over_archives(location)
+    sources = _index_split_folders(location) or _index(location, location.path, None)
+    label_file = ""
+    if list(sources) == [TRAIN] and not location.split_folders:
+        source, label_file = imagenet_labels.attach_labels(sources[TRAIN], location.path)
+        sources = {VAL if label_file else TRAIN: source}  # those files describe validation only
+    elif (split := VAL if VAL in sources else TEST) in sources:
+        near = location.split_folders.get(split, location.path)
+        sources[split], label_file = imagenet_labels.attach_labels(sources[split], near)
+    return folders.from_sources(location, sources, label_file)
 
 
-def _check_passed_over_files(location: Location) -> None:
-    """Refuse to guess beside a label table that disagrees, or an archive that cannot be opened."""
-    contradicting = next(filter(table.contradicts_folders, table.find_tables(location)), None)
-    if contradicting:
-        raise InputError(
-            f"{contradicting}: gives other classes than the folders beside it do. Give the table "
-            "itself with --data, or set dataset.format to table or folders."
-        )
-    if any(location.split_folders):
+def _check_passed_over_archives(location: Location) -> None:
+    """Refuse to guess beside an archive that cannot be opened."""
+    if location.split_folders or not location.files:
         return
-    as_if_named = dataclasses.replace(location, guessing=False)
+    as_if_named = Location(location.path, False, location.with_train)
     for archive_format in (idx.FORMAT, tfrecord.FORMAT, tar.FORMAT):
-        if location.files and archive_format.detect(as_if_named):
+        if archive_format.detect(as_if_named):
             archive_format.open(as_if_named)
             return
 
 
-def _index_images_or_shards(folder: Path) -> FileSource:
-    shards = tfrecord.shards_in(folder)
-    return tfrecord.index_shards(shards) if shards else folders.index_folder(folder)
+def _index_split_folders(location: Location) -> dict[str, FileSource]:
+    """Index each split's own folder. Empty if there are none, or if they hold further splits."""
+    sources: dict[str, FileSource] = {}
+    for split, folder in location.split_folders.items():
+        if split == TRAIN and VAL in location.split_folders and not location.with_train:
+            location.ledger.use(folder)
+            continue
+        try:
+            found = _index(location, folder, split)
+        except NothingFound:
+            if split != TEST:
+                raise
+            continue
+        if list(found) != [split]:
+            return {}
+        sources |= found
+    return sources
 
 
-def _is_unlabelled_test_folder(val: Path, train: Path) -> bool:
-    if val.name.lower() not in walk.TEST_NAMES or not folders.has_class_folders([train]):
-        return False
-    if walk.subfolders(val):
-        return False
-    image_source, _ = imagenet_labels.attach_labels(_index_images_or_shards(val), val)
-    return not image_source.classes
+def _index(location: Location, folder: Path, split: str | None) -> dict[str, FileSource]:
+    """Index the images below a folder, by split, and labelled by their class folder."""
+    if location.guessing and (shards := tfrecord.shards_in(folder)):
+        location.ledger.use(folder)
+        return {split or TRAIN: tfrecord.index_shards(shards)}
+    source = folders.index_folder(folder)
+    sample = [source.name(row) for row in evenly_spaced(len(source), _SAMPLED)]
+    is_special = (names.split_word, names.is_part, names.is_generic)
+    has_more = any(name.count("/") > 1 for name in sample) or any(
+        test(name) for name in source.classes for test in is_special
+    )
+    if not (has_more or pairing.may_have_masks(source)):
+        location.ledger.use(*([folder] if split else location.subfolders))
+        return {split or TRAIN: source}
+    return _placed(location, source, split)
+
+
+def _placed(location: Location, source: FileSource, split: str | None) -> dict[str, FileSource]:
+    files = source.names()
+    masks = pairing.masks_beside_images(files) if location.guessing else set()
+    if masks:
+        log.info("%d files, such as %s, are masks, and are no examples.", len(masks), min(masks))
+    places = tree.places(map(tree.folder_of, files), split)
+    if (
+        not location.guessing
+        and len(source.classes) > 1
+        and not any(each.classes for each in places.values())
+    ):
+        places = {  # the format was named, so folders such as part_1 and part_2 are its classes
+            folder: place._replace(classes=(folder.partition("/")[0],))
+            if names.is_part(folder)
+            else place
+            for folder, place in places.items()
+        }
+    by_split = collections.defaultdict(list)
+    for row, file in enumerate(files):
+        if file not in masks and (place := places.get(tree.folder_of(file))):
+            by_split[place.split or TRAIN].append((row, next(iter(place.classes), None)))
+    for folder in set(map(tree.folder_of, files)):
+        if folder in places:
+            location.ledger.use(source.root / folder)
+        else:
+            location.ledger.leave(source.root / folder, "its images are in no split or part")
+    if not by_split:
+        raise InputError(f"{source.root}: none of its images is in a split.")
+    return {name: source.select(*zip(*rows)) for name, rows in by_split.items()}
 
 
 FORMAT = DatasetFormat(
@@ -78,4 +125,5 @@ FORMAT = DatasetFormat(
     expects="a folder of images, or of one folder for each class",
     detect=detect,
     open=open_dataset,
+    clues=r"",
 )

@@ -1,96 +1,183 @@
-"""The `tar` format: images that are read in place from one uncompressed tar file a split."""
+"""The `tar` format: images that are read in place from uncompressed tar files."""
 
+import collections
 import re
 import tarfile
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import folders, imagenet_labels, walk
 from launcher.dataflows.datasets.file_index import FileSource, IndexBuilder, indexed
-from launcher.dataflows.datasets.format import DatasetFormat, Location
-from launcher.dataflows.datasets.label_formats import file_splits
+from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.splits import DatasetSplits
+from launcher.dataflows.datasets.splitting import names, tree
+from launcher.dataflows.datasets.splitting.names import TEST, TRAIN, VAL
+from launcher.dataflows.datasets.tables import listing
+from launcher.dataflows.datasets.tables.finder import Finder
+from launcher.dataflows.datasets.tables.parsing import is_image_name
+from launcher.dataflows.datasets.tables.sheet import SUFFIXES, Sheet, open_sheet
 from launcher.dataflows.datasets.wnids import all_wnids
-from launcher.dataflows.formats.images import IMAGE_SUFFIXES
 from launcher.dataflows.targets import LABEL
+
+_MOST_TABLES = 64  # more are one for each image, such as captions
 
 
 def detect(location: Location) -> bool:
     """Return whether the location is, or holds, a tar file."""
-    return bool(_tar_files(location)) and not location.prefers_image_folders
+    return bool(location.archives(is_tar))
 
 
 def open_dataset(location: Location) -> DatasetSplits:
-    """Index the location's tar files. A file's name says which split it is."""
-    train, val = file_splits.divide_by_name(_tar_files(location))
-    if len(train) > 1 or len(val) > 1:
-        raise InputError(
-            f"{location.folder}: holds several tar files for one split. Unpack them, or give one "
-            "with --data."
-        )
-    return file_splits.index_splits(
-        lambda files: _index(files[0]), train, val, location.folder, location.with_train
-    )
+    """Index the tar files. Their names, their folders or their tables give splits and classes."""
+    members = index_splits(location)
+    for source in members.values():
+        location.sheets.extend(_sheets_inside(location, source))
+    if location.sheets and (data := _from_sheets(location, members)):
+        return data
+    sources: dict[str, FileSource] = {}
+    for split, source in members.items():
+        for inner, found in _placed(location, source, split or None).items():
+            if sources.setdefault(inner, found) is not found:
+                raise InputError(
+                    f"{location.path}: {sources[inner].archives[0]} and {found.archives[0]} both "
+                    f"hold {inner} images. Name both files after that split, or keep one."
+                )
+    label_file = ""
+    if (split := VAL if VAL in sources else TEST) in sources:
+        sources[split], label_file = imagenet_labels.attach_labels(sources[split], location.folder)
+    return folders.from_sources(location, sources, label_file)
 
 
-def _tar_files(location: Location) -> list[Path]:
-    """Return the tar files, without ILSVRC12's devkit and the images of its third task."""
-    tars = (file for file in location.files if file.suffix.lower() == ".tar")
-    return [file for file in tars if not re.search("devkit|_t3", file.name)]
+def is_tar(file: Path) -> bool:
+    """Return whether a file is a tar, and not ILSVRC12's devkit or the images of its third task."""
+    return file.suffix.lower() == ".tar" and not re.search("devkit|_t3", file.name)
 
 
-def _index(path: Path) -> FileSource:
-    """Index a tar of images, of class folders, or of one tar a class (ILSVRC12's training set)."""
+def index_splits(location: Location) -> dict[str, FileSource]:
+    """Index the members of the location's tar files, by the split that those are named after."""
+    files = location.by_split(location.archives(is_tar))
+    location.ledger.use(*(file for each in files.values() for file in each))
+    if VAL in files and not location.with_train:
+        files.pop(TRAIN, None)
+    return {split: index_members(location.folder, each) for split, each in files.items()}
+
+
+def index_members(root: Path, tars: Sequence[Path]) -> FileSource:
+    """Index all files in some tar files, each tar's sorted by name. A tar in a tar is a folder."""
 
     def fill(index: IndexBuilder) -> None:
-        index.watch(path)
-        log.info("Indexing %s", path)
-        try:
-            with tarfile.open(path, "r:") as archive:
-                found = sorted(
-                    _tar_images(archive, "", 0), key=lambda image: walk.normalize_nfc(image[0])
-                )
-        except (OSError, tarfile.TarError) as error:
-            raise InputError(
-                f"{path}: is not a whole, uncompressed tar file ({error}). Unpack it."
-            ) from error
-        folders = {name.rpartition("/")[0] for name, _, _ in found}
-        for name, size, offset in found:
-            label = walk.normalize_nfc(PurePosixPath(name).parent.name)
-            is_class = len(folders) > 1 or label in all_wnids()
-            index.add(name, size, label if is_class else None, path.name, offset)
+        log.info("Indexing %s%s", tars[0], f" and {len(tars) - 1} more" if tars[1:] else "")
+        for path in tars:
+            index.watch(path)
+            try:
+                with tarfile.open(path, "r:") as archive:
+                    found = list(_members(archive, "", 0))
+            except (OSError, tarfile.TarError) as error:
+                raise InputError(
+                    f"{path}: is not a whole, uncompressed tar file ({error}). Unpack it."
+                ) from error
+            relative = str(path.relative_to(root))
+            for name, size, offset in sorted(found, key=lambda each: walk.normalize_nfc(each[0])):
+                index.add(name, size, None, relative, offset)
 
-    image_source = indexed(path.parent, f"tar {path.name}", fill)
-    if not len(image_source):
-        raise InputError(f"{path}: holds no images.")
-    return image_source
+    return indexed(root, "members " + "\0".join(map(str, tars)), fill)
 
 
-def _tar_images(
-    archive: tarfile.TarFile, prefix: str, start: int
-) -> Iterator[tuple[str, int, int]]:
-    """Yield the name, size and byte offset of each image, also within nested tar files."""
+def image_rows(members: FileSource) -> list[int]:
+    """Return the rows of the images. There must be some."""
+    rows = [row for row, name in enumerate(members.names()) if is_image_name(name)]
+    if not rows:
+        raise NothingFound(f"{members.root / ''.join(members.archives[:1])}: holds no images.")
+    return rows
+
+
+def _members(archive: tarfile.TarFile, prefix: str, start: int) -> Iterator[tuple[str, int, int]]:
+    """Yield the name, size and byte offset of each file."""
     for member in archive:
-        name = PurePosixPath(member.name)
-        if not member.isfile() or any(map(walk.is_system_file, name.parts)):
+        parts = [part for part in member.name.split("/") if part not in ("", ".")]
+        if not member.isfile() or not parts or any(map(walk.is_system_file, parts)):
             continue
-        if name.suffix.lower() == ".tar" and not prefix:
+        if parts[-1].lower().endswith(".tar") and not prefix:
             with tarfile.open(fileobj=archive.extractfile(member), mode="r:") as inner:
-                yield from _tar_images(inner, f"{name.stem}/", member.offset_data)
-        elif name.suffix.lower() in IMAGE_SUFFIXES:
-            yield (
-                prefix + (name.name if prefix else str(name)),
-                member.size,
-                start + member.offset_data,
-            )
+                yield from _members(inner, f"{parts[-1][:-4]}/", member.offset_data)
+        else:
+            name = prefix + parts[-1] if prefix else "/" * (member.name[0] == "/") + "/".join(parts)
+            yield name, member.size, start + member.offset_data
+
+
+def _placed(location: Location, members: FileSource, split: str | None) -> dict[str, FileSource]:
+    """Return the images by split, each labelled by the innermost folder that is a class."""
+    rows, files = image_rows(members), members.names()
+    inside = {tree.folder_of(files[row]) for row in rows}
+    places = tree.places(inside, split)
+    for folder in inside - set(places):
+        location.ledger.leave(_path(members, folder), "its images are in no split or part")
+    by_split = collections.defaultdict(list)
+    classes = {place.classes for place in places.values()}
+    is_one_folder = len(classes) == 1 and not set(*classes) & set(all_wnids())
+    for row in rows:
+        if place := places.get(tree.folder_of(files[row])):
+            label = place.classes[-1] if place.classes and not is_one_folder else None
+            by_split[place.split or TRAIN].append((row, label))
+    return {name: members.select(*zip(*found)) for name, found in by_split.items()}
+
+
+def _sheets_inside(location: Location, members: FileSource) -> list[Sheet]:
+    tables = {
+        row: name for row, name in enumerate(members.names()) if name.lower().endswith(SUFFIXES)
+    }
+    sheets = []
+    for row, name in list(tables.items())[:_MOST_TABLES]:
+        path, folder = _path(members, name), tree.folder_of(name)
+        if "readme" in path.name.lower():
+            continue
+        by_name = names.split_word(path.stem)
+        split = (
+            by_name or names.split_word(path.parent.name) or names.split_word(members.archives[0])
+        )
+        if len(tables) <= _MOST_TABLES and members.sizes[row] <= limits.TABLE_BYTES:
+            content = members.encoded(row)
+            sheets.append(open_sheet(path, folder, split, location.dataset, content, bool(by_name)))
+        doubt = sheets and sheets[-1] and sheets[-1].path == path and sheets[-1].roles.doubt
+        location.ledger.leave(path, doubt or "it is no part of this format")
+    return [sheet for sheet in sheets if sheet]
+
+
+def _from_sheets(location: Location, members: dict[str, FileSource]) -> DatasetSplits | None:
+    """Return the data if tables, in the archives or beside them, label it."""
+    rows = {
+        f"{split}/{source.name(row)}".lstrip("/"): (source, row)
+        for split, source in members.items()
+        for row in image_rows(source)
+    }
+    finder = Finder(rows.keys)
+    relevant = [sheet for sheet in location.sheets if listing.is_about(sheet, finder)]
+    if not (sheets := listing.label_sheets(location, relevant, finder)):
+        return None
+
+    def index(files: list[str]) -> FileSource:
+        builder = IndexBuilder(location.folder)
+        for source, row in map(rows.__getitem__, files):
+            builder.copy(source, row)
+        return builder.finish()
+
+    entries = [entry for sheet in sheets for entry in listing.entries_of(sheet, finder)]
+    layout = f"tar files with {sheets[0].path.name}"
+    return listing.from_entries(location, entries, layout, sheets, index=index)
+
+
+def _path(members: FileSource, name: str) -> Path:
+    return members.root / members.archives[0] / name.lstrip("/")
 
 
 FORMAT = DatasetFormat(
     name="tar",
     target=LABEL,
-    expects="an uncompressed .tar file for each split",
+    expects="uncompressed .tar files; unpack any other archive",
     detect=detect,
     open=open_dataset,
+    clues=r"\.(tar|tgz|gz|zip|7z|rar)$",
 )

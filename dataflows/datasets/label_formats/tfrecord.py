@@ -11,10 +11,9 @@ from pathlib import Path
 from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import folders, walk
 from launcher.dataflows.datasets.file_index import FileSource, IndexBuilder, indexed
 from launcher.dataflows.datasets.format import DatasetFormat, Location
-from launcher.dataflows.datasets.label_formats import file_splits
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.wnids import all_wnids
 from launcher.dataflows.targets import LABEL
@@ -33,24 +32,28 @@ def detect(location: Location) -> bool:
         return not location.prefers_image_folders
     if location.guessing:
         return False
-    split_folders = [folder for folder in location.split_folders if folder]
+    split_folders = location.split_folders.values()
     return bool(split_folders) and all(map(shards_in, split_folders))
 
 
 def open_dataset(location: Location) -> DatasetSplits:
     """Index the location's shards. A shard's name, or its folder, says which split it is in."""
-    if shards := _shards(location):
-        train, val = file_splits.divide_by_name(shards)
-        return file_splits.index_splits(
-            index_shards, train, val, location.folder, location.with_train
-        )
-    train_folder, val_folder = location.split_folders
-    return file_splits.index_split_folders(
-        lambda folder: index_shards(shards_in(folder)),
-        train_folder,
-        val_folder,
-        location.with_train,
-    )
+    shards = location.by_split(_shards(location)) or {
+        split: shards_in(folder) for split, folder in location.split_folders.items()
+    }
+    location.ledger.use(*location.split_folders.values())
+    if train := shards.pop("", []) + shards.get("train", []):
+        shards["train"] = sorted(train)
+    sources = {}
+    for split, files in shards.items():
+        try:
+            if split != "train" or location.with_train or "val" not in shards:
+                sources[split] = index_shards(files)
+        except InputError as error:
+            if split != "test" or "val" not in shards:
+                raise
+            location.ledger.leave(files[0], str(error))
+    return folders.from_sources(location, sources)
 
 
 def shards_in(folder: Path) -> list[Path]:
@@ -144,4 +147,5 @@ FORMAT = DatasetFormat(
     expects="shards named like train-00000-of-01024 or *.tfrecord",
     detect=detect,
     open=open_dataset,
+    clues="tfrec",
 )

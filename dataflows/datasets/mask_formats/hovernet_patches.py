@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets.file_index import index_files
 from launcher.dataflows.datasets.format import DatasetFormat, Location
-from launcher.dataflows.datasets.mask_formats import pairing
 from launcher.dataflows.datasets.mask_sources import Patches
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.targets import MASK
@@ -12,12 +12,12 @@ from launcher.dataflows.targets import MASK
 
 def detect(location: Location) -> bool:
     """Return whether the location is one split, with a .npy file at any depth."""
-    return not any(location.mask_split_folders) and any(_patch_names(location))
+    return not location.mask_split_folders and any(_patch_names(location))
 
 
 def open_dataset(location: Location) -> DatasetSplits:
     """Index the location's .npy files."""
-    patches = Patches(pairing.index_files(location.path, _patch_names(location)))
+    patches = Patches(index_files(location.path, _patch_names(location)))
     return DatasetSplits(".npy patches", Subset.whole(patches, None), None)
 
 
@@ -32,4 +32,5 @@ FORMAT = DatasetFormat(
     expects="HoVer-Net's .npy patches",
     detect=detect,
     open=open_dataset,
+    clues=r"\.npy$",
 )

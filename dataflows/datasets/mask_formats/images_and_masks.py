@@ -1,59 +1,220 @@
-"""The `images-and-masks` format: two folders whose files are paired by stem."""
+"""The `images-and-masks` format: files that are paired by name, in one folder or in two."""
 
+import collections
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from launcher.core.errors import InputError, listing
 from launcher.dataflows.datasets import walk
-from launcher.dataflows.datasets.format import DatasetFormat, Location
+from launcher.dataflows.datasets.file_index import index_files
+from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.mask_formats import pairing
+from launcher.dataflows.datasets.mask_sources import PairedFiles
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
+from launcher.dataflows.datasets.splitting import names, tree
 from launcher.dataflows.targets import MASK
 
-_LAYOUT = "images and masks"
+# Whole names of mask folders, which as one word of a name would say too little (seg_train).
+_MASK_NAMES = ("1st_manual", "manual", "segmentations", "segmentation", "segs", "seg")
+_PREFERENCE = ("manual", *names.MASK_WORDS)
 
-FolderPair = tuple[Path, Path]  # of images and of masks
+
+class _Folder(NamedTuple):
+    """A folder that directly holds images or masks."""
+
+    path: str
+    files: list[str]
+    holds_masks: bool
+    rest: str  # the path without the words for images and masks
+
+
+class _Pair(NamedTuple):
+    """A folder of images and its folder of masks, which may be the same."""
+
+    images: _Folder
+    masks: _Folder
+    matched: dict[str, str]
 
 
 def detect(location: Location) -> bool:
-    """Return whether the location holds `images/` and `masks/`."""
-    return any(_folder_pairs(location))
+    """Return whether the location may hold pairs. Splits that each hold their own do not count."""
+    if location.mask_split_folders and not any(
+        _is_of_masks(each.name) for each in location.subfolders
+    ):
+        return False
+    return not location.guessing or any(
+        pairing.is_named_as_mask(name) or any(map(_is_of_masks, name.split("/")[:-1]))
+        for name, _ in walk.images_below(location.path, also=".mat")
+    )
 
 
 def open_dataset(location: Location) -> DatasetSplits:
     """Pair each image with its mask. A file without a partner raises `InputError`."""
-    train, val = (_open_split(*pair) if pair else None for pair in _folder_pairs(location))
-    return DatasetSplits(_LAYOUT, train, val)
+    root = location.path
+    folders = _folders(name for name, _ in walk.images_below(root, also=".mat"))
+    pairs = _pairs(root, folders)
+    if not pairs:
+        raise NothingFound(f"{root}: holds no images with masks: no two files are named alike.")
+    places = tree.places(pair.images.rest for pair in pairs)
+    by_split = collections.defaultdict(list)
+    for pair in pairs:
+        if place := places.get(pair.images.rest):
+            by_split[names.TRAIN if location.is_one_split else place.split or names.TRAIN].append(
+                pair
+            )
+            location.ledger.use(root / pair.images.path, root / pair.masks.path)
+    for folder in folders:
+        reason = (
+            "no images are paired with it" if folder.holds_masks else "its images have no masks"
+        )
+        location.ledger.leave(root / folder.path, reason)
+    return DatasetSplits.of(
+        "images and masks", {split: _open_split(root, each) for split, each in by_split.items()}
+    )
 
 
-def _folder_pairs(location: Location) -> list[FolderPair | None]:
-    """Return the folders of training and of validation, each None if missing."""
-    images = walk.named(location.subfolders, pairing.IMAGE_FOLDERS)
-    masks = walk.named(location.subfolders, pairing.MASK_FOLDERS)
-    if images and masks and not location.is_one_split:  # perhaps images/train/ with masks/train/
-        inside = walk.subfolders(masks)
-        splits = [walk.named(inside, names) for names in (walk.TRAIN_NAMES, walk.VAL_NAMES)]
-        if any(splits):
-            return [(images / split.name, split) if split else None for split in splits]
-    if any(location.mask_split_folders):
-        return [None, None]
-    return [pairing.image_and_mask_folders(location.path), None]
+def has_mask_folder(folder: Path) -> bool:
+    """Return whether two folders in a folder are named like a pair, and both hold images."""
+    inside = [_described(each.name, [""]) for each in walk.subfolders(folder)]
+    of_images = {each.rest for each in inside if not each.holds_masks}
+    return any(
+        each.holds_masks
+        and each.rest in of_images
+        and next(walk.images_below(folder / each.path, also=".mat"), None)
+        for each in inside
+    )
 
 
-def _open_split(image_folder: Path, mask_folder: Path) -> Subset:
-    images, masks = pairing.FilesByStem(image_folder), pairing.FilesByStem(mask_folder, ".mat")
-    unpaired = [f"{file} has no mask" for file in images.not_in(masks)]
-    unpaired += [f"{file} has no image" for file in masks.not_in(images)]
+def _is_of_masks(name: str) -> bool:
+    return names.names_masks(name) or name.lower() in _MASK_NAMES
+
+
+def _folders(files: Iterable[str]) -> list[_Folder]:
+    by_folder = collections.defaultdict(list)
+    for file in files:
+        folder, _, name = file.rpartition("/")
+        by_folder[folder].append(name)
+    return [_described(folder, found) for folder, found in by_folder.items()]
+
+
+def _described(path: str, files: list[str]) -> _Folder:
+    """Return a folder with its role, which the outermost name that says images or masks gives."""
+    holds_masks, rest = None, []
+    for name in filter(None, path.split("/")):
+        dropped = names.IMAGE_WORDS
+        if holds_masks is None and _is_of_masks(name):
+            holds_masks = True
+            is_whole = name.lower() in _MASK_NAMES
+            dropped = dropped.union(names.words(name) if is_whole else names.MASK_WORDS)
+        elif holds_masks is None and names.IMAGE_WORDS.issuperset(names.words(name)):
+            holds_masks = False
+        rest.append("_".join(word for word in names.words(name) if word not in dropped))
+    return _Folder(path, files, bool(holds_masks), "/".join(filter(None, rest)))
+
+
+def _pairs(root: Path, folders: list[_Folder]) -> list[_Pair]:
+    of_images = [folder for folder in folders if not folder.holds_masks]
+    masks_by_rest, masks_by_split = collections.defaultdict(list), collections.defaultdict(list)
+    for folder in sorted((each for each in folders if each.holds_masks), key=_rank):
+        masks_by_rest[_canonical(folder.rest)].append(folder)
+        masks_by_split[names.split_word(folder.rest)].append(folder)
+    pairs = [
+        _best(root, folder, masks_by_rest[_canonical(folder.rest)]) or _within(root, folder)
+        for folder in of_images
+    ]
+    if not any(pairs) and len(folders) <= 16:  # the names differ in more, as ISIC's do
+        pairs = [
+            _best(root, each, masks_by_split[names.split_word(each.rest)], True)
+            for each in of_images
+        ]
+    by_masks: dict[str, _Pair] = {}
+    for pair in filter(None, pairs):  # of two folders of images for the same masks, one counts
+        other = by_masks.setdefault(pair.masks.path, pair)
+        by_masks[pair.masks.path] = max(
+            other, pair, key=lambda each: (len(each.matched), "im" in each.images.path.lower())
+        )
+    return list(by_masks.values())
+
+
+def _canonical(rest: str) -> tuple[str, ...]:
+    return tuple(names.split_word(word) or word for word in names.words(rest))
+
+
+def _rank(folder: _Folder) -> int:
+    words = names.words(folder.path)
+    return next(
+        (place for place, word in enumerate(_PREFERENCE) if word in words), len(_PREFERENCE)
+    )
+
+
+def _best(
+    root: Path, images: _Folder, choices: list[_Folder], only_one: bool = False
+) -> _Pair | None:
+    """Return the images with the folder of masks that fits the most of them."""
+    for folder in (images, *choices) if choices else ():
+        pairing.check_stems(root / folder.path, folder.files)
+    found = [_Pair(images, masks, pairing.match(images.files, masks.files)) for masks in choices]
+    found = [pair for pair in found if pair.matched]
+    if only_one and len(found) > 1:
+        raise InputError(
+            f"{root}: both {found[0].masks.path} and {found[1].masks.path} may be the masks of "
+            f"{images.path}. Name the right one masks."
+        )
+    return max(found, key=lambda pair: len(pair.matched), default=None)
+
+
+def _within(root: Path, folder: _Folder) -> _Pair | None:
+    """Return the images of a folder with the masks that lie beside them."""
+    masks = [file for file in folder.files if pairing.is_named_as_mask(file)]
+    images = [file for file in folder.files if not pairing.is_named_as_mask(file)]
+    if not (images and masks):
+        return None
+    return _best(root, folder._replace(files=images), [folder._replace(files=masks)])
+
+
+def _open_split(root: Path, pairs: list[_Pair]) -> Subset:
+    files, unpaired = dict[str, str](), []
+    for images, masks, matched in pairs:
+        lonely = set(masks.files) - set(matched.values())
+        unpaired += [
+            f"{root / images.path / each} has no mask"
+            for each in images.files
+            if each not in matched
+        ]
+        unpaired += [f"{root / masks.path / each} has no image" for each in sorted(lonely)]
+        files |= {
+            f"{images.path}/{image}": f"{masks.path}/{mask}" for image, mask in matched.items()
+        }
     if unpaired:
         raise InputError(
             f"Images and masks are paired by file stem. Add or remove these:{listing(unpaired)}"
         )
-    return Subset.whole(pairing.pair_files(images, masks, list(images.names)), None)
+    return paired(root, files)
+
+
+def paired(root: Path, files: Mapping[str, str], relabel: np.ndarray | None = None) -> Subset:
+    """Return images with their masks, each named from the folder that holds all of its kind."""
+    sources = []
+    for paths in ([path.lstrip("/") for path in each] for each in (files, files.values())):
+        shared = os.path.commonpath(list(set(map(tree.folder_of, paths))))
+        sources.append(
+            index_files(root / shared, (path[len(shared) :].lstrip("/") for path in paths))
+        )
+    images, masks = sources
+    return Subset.whole(
+        PairedFiles(images, masks, np.arange(len(files) + 1), relabel=relabel), None
+    )
 
 
 FORMAT = DatasetFormat(
     name="images-and-masks",
     target=MASK,
-    expects="images/ and masks/, paired by file stem (masks may be HoVer-Net's .mat)",
+    expects="images/ and masks/, train/ and trainannot/, or N.jpg and N_mask.png",
     detect=detect,
     open=open_dataset,
+    clues=r"mask|annot|^labels?$|^gt|truth",
 )

@@ -1,9 +1,12 @@
 """The `instance-folders` format of the Data Science Bowl: a folder of masks for each image."""
 
+import itertools
+
 import numpy as np
 
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets.file_index import index_files
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats import pairing
 from launcher.dataflows.datasets.mask_sources import PairedFiles
@@ -12,10 +15,14 @@ from launcher.dataflows.targets import MASK
 
 
 def detect(location: Location) -> bool:
-    """Return whether the location is one split, of folders that have their own `images/`."""
-    return not any(location.mask_split_folders) and any(
+    """Return whether the location is one split, of folders with one image in `images/`."""
+    if location.mask_split_folders or walk.named(location.subfolders, pairing.IMAGE_FOLDERS):
+        return False
+    folders = (
         walk.named(walk.subfolders(case), pairing.IMAGE_FOLDERS) for case in location.subfolders
     )
+    counts = (len(list(itertools.islice(walk.images_below(each), 2))) for each in folders if each)
+    return set(counts) == {1}
 
 
 def open_dataset(location: Location) -> DatasetSplits:
@@ -36,9 +43,10 @@ def open_dataset(location: Location) -> DatasetSplits:
         starts.append(len(masks))
     if not masks:
         raise InputError(f"{location.path}: no image has a mask.")
+    location.ledger.use(*location.subfolders)
     files = PairedFiles(
-        pairing.index_files(location.path, images),
-        pairing.index_files(location.path, masks),
+        index_files(location.path, images),
+        index_files(location.path, masks),
         np.array(starts),
         file_per_instance=True,
     )
@@ -53,4 +61,5 @@ FORMAT = DatasetFormat(
     expects="a folder for each image, with its own images/ and masks/ (Data Science Bowl)",
     detect=detect,
     open=open_dataset,
+    clues="^stage1",
 )

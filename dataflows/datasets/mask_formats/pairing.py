@@ -1,17 +1,24 @@
 """Finds image and mask files and pairs them, for the formats with masks."""
 
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import walk
-from launcher.dataflows.datasets.file_index import FileSource, IndexBuilder
+from launcher.dataflows.datasets.file_index import FileSource, index_files
 from launcher.dataflows.datasets.mask_sources import PairedFiles
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img")
 MASK_FOLDERS = ("masks", "mask", "labels", "annotations")
+
+_MASK_WORD = "masks?|labels?|gt|seg|segmentation|anno|annot|annotation"
+_MASK_AFFIX = re.compile(rf"(?i)[-_. ]({_MASK_WORD})$|^({_MASK_WORD})[-_. ]")
+_IMAGE_AFFIX = re.compile(r"(?i)[-_. ](images?|imgs?|sat|raw|rgb)$|^(images?|imgs?)[-_. ]")
+_IN_ANY_NAME = re.compile(rf"(?i)[-_. ]({_MASK_WORD})\.|({_MASK_WORD})[-_. ]".encode())
 
 
 def image_and_mask_folders(folder: Path) -> tuple[Path, Path] | None:
@@ -54,9 +61,69 @@ def pair_files(
     )
 
 
-def index_files(root: Path, names: Iterable[str]) -> FileSource:
-    """Return an index of the files with these paths relative to `root`."""
-    index = IndexBuilder(root)
-    for name in names:
-        index.add(name, walk.size_of(root / name))
-    return index.finish()
+def is_named_as_mask(file: str) -> bool:
+    """Return whether a file's name is like 1_mask.png or mask_1.png, or it is a .mat."""
+    return bool(_MASK_AFFIX.search(_stem(file))) or file.lower().endswith(".mat")
+
+
+def may_have_masks(source: FileSource) -> bool:
+    """Return False, quickly, for most indexes in which no file `is_named_as_mask`."""
+    return bool(_IN_ANY_NAME.search(source.text[: 1 << 20].tobytes()))
+
+
+def masks_beside_images(files: Iterable[str]) -> set[str]:
+    """Return the files that are named as the mask of an image in their own folder."""
+    by_key: dict[tuple[str, bool], str] = {}
+    for file in files:
+        by_key[f"{os.path.dirname(file)}/{_bare(_stem(file))}", is_named_as_mask(file)] = file  # noqa: PTH120
+    return {file for (key, is_mask), file in by_key.items() if is_mask and (key, False) in by_key}
+
+
+def match(images: Sequence[str], masks: Sequence[str]) -> dict[str, str]:
+    """Return the mask of each image that has one, by the way of naming that pairs the most.
+
+    Stems may be equal; or be so without words such as mask and img; or, if that pairs most files,
+    without the ending that all images share and the one that all masks share.
+    """
+    ways: list[Callable[[list[str]], list[str]]] = [
+        lambda stems: stems,
+        lambda stems: [_bare(stem) for stem in stems],
+        lambda stems: [_bare(stem).casefold() for stem in stems],
+    ]
+    image_stems, mask_stems = list(map(_stem, images)), list(map(_stem, masks))
+    tries = [(way(image_stems), way(mask_stems)) for way in ways]
+    tries += [
+        (each, _without_ending(mask_stems)) for each in (image_stems, _without_ending(image_stems))
+    ]
+    best: dict[str, str] = {}
+    for number, (image_keys, mask_keys) in enumerate(tries):
+        by_key, is_unique = dict(zip(mask_keys, masks)), len(set(image_keys)) == len(images)
+        found = {image: by_key[key] for image, key in zip(images, image_keys) if key in by_key}
+        is_sure = number < len(ways) or 2 * len(found) > len(images)
+        if is_unique and len(by_key) == len(masks) and is_sure and len(found) > len(best):
+            best = found
+    return best
+
+
+def check_stems(folder: Path, files: Iterable[str]) -> None:
+    """Raise `InputError` if two files of a folder differ only in their extension."""
+    seen: dict[str, str] = {}
+    for file in files:
+        if (first := seen.setdefault(_stem(file), file)) != file:
+            raise InputError(f"{folder}: {first} and {file} have the same stem. Keep one.")
+
+
+def _stem(file: str) -> str:
+    name = file.rpartition("/")[2]
+    return walk.normalize_nfc(name.rpartition(".")[0] or name)
+
+
+def _bare(stem: str) -> str:
+    return _IMAGE_AFFIX.sub("", _MASK_AFFIX.sub("", stem))
+
+
+def _without_ending(stems: list[str]) -> list[str]:
+    """Return the stems without an ending that all share, such as _L or _manual1."""
+    shared = os.path.commonprefix([stem[::-1] for stem in stems])[::-1]  # noqa: RUF071
+    ending = re.search(r"[-_. ][^-_. 0-9].*|[-_. ][0-9]+[^-_. 0-9].*", shared)
+    return [stem.removesuffix(ending[0]) for stem in stems] if ending else stems

@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from launcher.core import limits
+from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import read_text
 from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats import pairing
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
+from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.targets import MASK
 
 DEVKIT_FOLDERS = ("vocdevkit", "voc2012", "voc2007")
@@ -24,7 +26,12 @@ def skip_devkit_folders(root: Path) -> Path:
 
 def detect(location: Location) -> bool:
     """Return whether the location is a whole data set with `JPEGImages/`."""
-    return not location.is_one_split and bool(walk.named(location.subfolders, (IMAGE_FOLDER,)))
+    if location.is_one_split or not walk.named(location.subfolders, (IMAGE_FOLDER,)):
+        return False
+    has_own_masks = any(
+        each.name.lower().startswith("segmentation") for each in location.subfolders
+    )
+    return has_own_masks or not walk.named(location.subfolders, pairing.MASK_FOLDERS[:3])
 
 
 def open_dataset(location: Location) -> DatasetSplits:
@@ -38,7 +45,7 @@ def open_dataset(location: Location) -> DatasetSplits:
     images, masks = pairing.FilesByStem(image_folder), pairing.FilesByStem(mask_folder)
 
     def open_split(lines: list[str]) -> Subset | None:
-        stems = sorted({line.strip() for line in lines} - {""})
+        stems = sorted(set(lines) - {""})
         missing = [
             f"{stem} in {files.folder}"
             for stem in stems
@@ -55,17 +62,47 @@ def open_dataset(location: Location) -> DatasetSplits:
         void = _VOID if location.instances else None
         return Subset.whole(pairing.pair_files(images, masks, stems, void), None)
 
-    train, val = _read_list(root, "train"), _read_list(root, "val")
-    if not (train or val):
-        train = list(masks.names)
-    return DatasetSplits("Pascal VOC", open_split(train), open_split(val))
+    lists = _read_lists(location)
+    if not (lists.get("train") or lists.get("val") or "test" in lists):
+        lists["train"] = list(masks.names)
+    if location.dataset.reader_version > 1:
+        held = {*lists.get("val", ()), *lists.get("test", ())} - {""}
+        lists["train"] = [stem for stem in lists.get("train", masks.names) if stem not in held]
+        if not set(lists.get("test", ())) - {""} <= masks.names.keys():  # VOC 2012 keeps those
+            log.warning("%s: the masks of its test split are missing, so that is unused.", root)
+            del lists["test"]
+    location.ledger.use(image_folder, mask_folder)
+    location.ledger.use(*(each for each in location.subfolders if each.name.startswith("Segm")))
+    found = {split: open_split(stems) for split, stems in lists.items()}
+    return DatasetSplits.of("Pascal VOC", {name: each for name, each in found.items() if each})
 
 
-def _read_list(root: Path, split: str) -> list[str]:
-    path = root / "ImageSets" / "Segmentation" / f"{split}.txt"
-    if not path.is_file():
-        return []
-    return walk.normalize_nfc(read_text(path, limits.TABLE_BYTES)).split("\n")
+def _read_lists(location: Location) -> dict[str, list[str]]:
+    """Return the stems that each split's list has."""
+    folder = location.path / "ImageSets" / "Segmentation"
+    paths = {split: folder / f"{split}.txt" for split in ("train", "val")}
+    if location.dataset.reader_version > 1:
+        sets = walk.named(location.subfolders, ("imagesets",))
+        inner = sets and (walk.named(walk.subfolders(sets), ("segmentation",)) or sets)
+        files = (
+            [file for file in walk.other_files(inner) if file.suffix.lower() == ".txt"]
+            if inner
+            else []
+        )
+        by_split = location.by_split(file for file in files if not names.other_words(file.stem))
+        paths = {split: each[0] for split, each in by_split.items() if split}
+        for file in files:
+            if names.split_word(file.stem) != "trainval":
+                location.ledger.leave(file, "it is not train.txt, val.txt or test.txt")
+    location.ledger.use(*paths.values())
+    return {
+        split: [
+            line.strip()
+            for line in walk.normalize_nfc(read_text(path, limits.TABLE_BYTES)).split("\n")
+        ]
+        for split, path in paths.items()
+        if path.is_file()
+    }
 
 
 FORMAT = DatasetFormat(
@@ -74,4 +111,5 @@ FORMAT = DatasetFormat(
     expects="Pascal VOC's JPEGImages/, SegmentationClass/ and ImageSets/",
     detect=detect,
     open=open_dataset,
+    clues="jpegimages|segmentation(class|object)|imagesets|^voc",
 )

@@ -1,0 +1,150 @@
+"""The `parquet` format for labels: Hugging Face's shards, with the images' bytes in a column."""
+
+from pathlib import Path
+
+from launcher.core.console import log
+from launcher.core.errors import InputError
+from launcher.dataflows.datasets import labels
+from launcher.dataflows.datasets.format import DatasetFormat, Location
+from launcher.dataflows.datasets.parquet_source import KEPT_BYTES, ParquetSource
+from launcher.dataflows.datasets.splits import DatasetSplits
+from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.datasets.splitting.names import TEST, TRAIN
+from launcher.dataflows.datasets.tables import columns, parsing
+from launcher.dataflows.datasets.tables.sheet import Sheet
+from launcher.dataflows.formats import parquet, tables
+from launcher.dataflows.targets import LABEL
+
+
+def detect(location: Location) -> bool:
+    """Return whether the location is, or holds, Parquet files with images in them."""
+    return bool(image_columns(location))
+
+
+def open_dataset(location: Location) -> DatasetSplits:
+    """Read the shards' labels. A shard's name, its folder or a column says which split it is in."""
+    found, given = image_columns(location), location.dataset.file_column
+    images = [
+        column for column in found if column == given or not (given or names.names_masks(column))
+    ]
+    if len(images) != 1:
+        raise InputError(
+            f"{location.path}: has the image columns {', '.join(found)}. Name one with "
+            "dataset.file_column."
+        )
+    splits, classes, titles = {}, list[str](), list[str]()
+    for split, files in shards(location).items():
+        source, texts = open_source(location, files, images[0]), []
+        for file in files:
+            sheet, named = _other_columns(location, file)
+            if sheet.roles.doubt:
+                location.ledger.leave(file.with_name("*.parquet"), sheet.roles.doubt)
+            texts += (
+                _named(sheet.labels(), named, file)
+                if sheet.roles.labels
+                else [""] * len(sheet.rows)
+            )
+            classes, titles = list(dict.fromkeys(classes + named)), titles or sheet.target_names
+            location.sheets.append(sheet)
+        if any(texts) and not all(texts):
+            raise InputError(f"{source.where(texts.index(''))}: has no label. Add or remove it.")
+        splits[split] = labels.Labelled.of(source, texts if any(texts) else ())
+    if TEST in splits and not splits[TEST].texts and any(split.texts for split in splits.values()):
+        for file in shards(location)[TEST]:
+            location.ledger.forget(file)
+            location.ledger.leave(file, "its test images have no labels")
+        del splits[TEST]
+    has_lists = any(tables.LIST_MARK in text for split in splits.values() for text in split.texts)
+    layout, table = "Parquet shards", str(location.path)
+    return labels.with_labels(
+        layout, splits, location.dataset, table, titles, () if has_lists else classes
+    )
+
+
+def image_columns(location: Location) -> list[str]:
+    """Return the columns of images that the location's first Parquet file has."""
+    for file in _files(location)[:1]:
+        with parquet.opened(file) as opened:
+            return list(parquet.image_columns(opened))
+    return []
+
+
+def shards(location: Location) -> dict[str, list[Path]]:
+    """Return the shards of each split. Those of several data sets raise `InputError`."""
+    files = _files(location)
+    by_split = location.by_split(files)
+    if TRAIN not in by_split and "" in by_split:
+        by_split[TRAIN] = by_split[""]
+    for file in by_split.pop("", []):
+        location.ledger.leave(file, "its name is that of no split")
+    for each in by_split.values():
+        if len(folders := sorted({file.parent for file in each})) > 1:
+            raise InputError(
+                f"{folders[0]} and {folders[1]} hold different data. Give one with --data."
+            )
+        location.ledger.use(*each)
+    return by_split
+
+
+def open_source(location: Location, files: list[Path], column: str) -> ParquetSource:
+    """Return the images of one column of a split's shards."""
+    source = ParquetSource(files, column)
+    if not len(source):
+        raise InputError(f"{files[0]}: has no rows.")
+    if source.size > KEPT_BYTES and location.with_train and not location.dataset.cache:
+        log.warning(
+            "%s: in random order, each image costs a whole row group. Set dataset.cache to train "
+            "at full speed.",
+            files[0],
+        )
+    return source
+
+
+def _files(location: Location) -> list[Path]:
+    return location.archives(lambda file: file.suffix.lower() == ".parquet")
+
+
+def _other_columns(location: Location, file: Path) -> tuple[Sheet, list[str]]:
+    """Return a shard's columns without the images as a sheet, and the names of its classes."""
+    with parquet.opened(file) as opened:
+        titles = [
+            name for name in opened.schema_arrow.names if name not in parquet.image_columns(opened)
+        ]
+        count = opened.metadata.num_rows
+        records = parquet.read_columns(file, opened, titles) if titles else [{}] * count
+        header = tables.Header(0, "", ["file", *titles])
+        rows = [
+            (row, [f"{file.name}#{row}", *(tables.as_cell(record[title]) for title in titles)])
+            for row, record in enumerate(records)
+        ]
+        parsed = parsing.whole(header, rows)
+        roles = columns.Roles(str(file), header, parsed.sample, [0], location.dataset)
+        is_one = len(roles.labels) == 1
+        named = parquet.class_names(opened, header.titles[roles.labels[0]]) if is_one else []
+    return Sheet(file, "", None, parsed, 0, roles, location.dataset), named
+
+
+def _named(texts: list[str], classes: list[str], file: Path) -> list[str]:
+    """Return the labels with the names of their classes. -1 is no label."""
+    distinct = set(texts)
+
+    def name(text: str) -> str:
+        if text.strip(tables.LIST_MARK) == "" or (text == "-1" and (classes or len(distinct) == 1)):
+            return "" if text == "-1" else text
+        items = text.split(tables.LIST_MARK)
+        if classes and not all(item.isdecimal() and int(item) < len(classes) for item in items):
+            raise InputError(f"{file}: the label {items} is none of its {len(classes)} classes.")
+        return tables.LIST_MARK.join(classes[int(item)] for item in items) if classes else text
+
+    by_text = {text: name(text) for text in distinct}
+    return [by_text[text] for text in texts]
+
+
+FORMAT = DatasetFormat(
+    name="parquet",
+    target=LABEL,
+    expects="Parquet shards with a column of images",
+    detect=detect,
+    open=open_dataset,
+    clues=r"\.(parquet|arrow)$",
+)

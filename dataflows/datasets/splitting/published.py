@@ -1,0 +1,184 @@
+"""Applies the splits, folds and groups that tables, lists and file names give, for any format."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from launcher.core.console import log
+from launcher.core.errors import InputError, listing
+from launcher.dataflows.datasets.format import Location
+from launcher.dataflows.datasets.splits import DatasetSplits, Subset
+from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.datasets.splitting.names import SPLITS, TEST, TRAIN, VAL
+from launcher.dataflows.datasets.tables.discovery import one_for_each_split
+from launcher.dataflows.datasets.tables.finder import Finder
+from launcher.dataflows.datasets.tables.listing import warn_of_overlap
+from launcher.dataflows.datasets.tables.sheet import Sheet
+
+
+def with_published_splits(
+    data: DatasetSplits, location: Location, sheets: Sequence[Sheet]
+) -> DatasetSplits:
+    """Move training examples to the splits that the data lacks, but that its sheets list."""
+    if data.train is None or data.train.image_source.is_decoded:
+        return data
+    if sheets:
+        data = _with_columns(data, location, sheets)
+    lists = [sheet for sheet in sheets if sheet.has_splits and not sheet.is_applied]
+    assert data.train is not None
+    said, source = _listed_splits(data, location, lists) if lists else ({}, "")
+    if not said and data.val is None and data.test is None:
+        said, source = _named_splits(data.train), "the files' names"
+    if not said:
+        return data
+    rest = None if TRAIN in said.values() else TRAIN
+    where = np.array([said.get(index, rest) for index in range(len(data.train))], object)
+    if left := np.flatnonzero(np.equal(where, np.array(None))).tolist():
+        log.warning(
+            "%d images, such as %s, are in no split of %s, and are unused.",
+            *(len(left), data.train.name(left[0]), source),
+        )
+    parts = {split: data.train.take(np.flatnonzero(where == split)) or None for split in SPLITS}
+    return dataclasses.replace(
+        data,
+        layout=f"{data.layout}, split by {source}",
+        train=parts[TRAIN],
+        val=data.val or parts[VAL],
+        test=data.test or parts[TEST],
+    )
+
+
+class _Matcher:
+    """Matches the rows of sheets to the examples of a split."""
+
+    def __init__(self, split: Subset) -> None:
+        places = (split.image_source.where(row) for row in split.rows.tolist())
+        self._indices = {place.replace(": ", "/"): index for index, place in enumerate(places)}
+        self._finder = Finder(self._indices.keys)
+
+    def indices(self, sheet: Sheet) -> list[int | None]:
+        """Return the example that each row names, or None."""
+        found = []
+        for file, (_, cells) in zip(sheet.files(), sheet.rows):
+            is_cut = sheet.parsed.is_list and cells[1]  # a name without extension may have spaces
+            tried = (" ".join(cells), file) if is_cut else (file,)
+            matches = (self._finder.find(name, str(sheet.path.parent)) for name in tried)
+            found.append(self._indices.get(next(filter(None, matches), "")))
+        return found
+
+    def is_ambiguous(self, file: str) -> bool:
+        """Return whether a name fits several examples."""
+        return len(self._finder.ending_like(file)) > 1
+
+
+def _listed_splits(
+    data: DatasetSplits, location: Location, sheets: list[Sheet]
+) -> tuple[dict[int, str], str]:
+    """Return the split of each listed training example, and the lists that say so."""
+    assert data.train is not None
+    lacking = {TRAIN, VAL, TEST} - set(data.by_name)
+    by_column = [sheet for sheet in sheets if sheet.roles.flags or sheet.roles.split is not None]
+    by_name = one_for_each_split(
+        (each for each in sheets if each not in by_column), location.ledger
+    )
+    if not by_column and lacking.isdisjoint(sheet.split for sheet in by_name) and len(lacking) < 2:
+        return {}, ""
+    matcher, used = _Matcher(data.train), list[Sheet]()
+    said: dict[int, str] = {}
+    in_two = []
+    for sheet in by_column + by_name:
+        if sheet not in by_column and sheet.split not in lacking | {TRAIN}:
+            continue
+        indices, words = matcher.indices(sheet), sheet.splits()
+        splits = names.settled(dict(enumerate(words)))
+        wanted = [row for row, split in splits.items() if split in lacking | {TRAIN}]
+        if all(indices[row] is None for row in wanted) and not matcher.is_ambiguous(
+            sheet.files()[0]
+        ):
+            continue
+        if unmatched := [row for row in wanted if indices[row] is None]:
+            _report_unmatched(sheet, unmatched, matcher)
+        used.append(sheet)
+        for row in wanted:
+            if (index := indices[row]) is not None:
+                if said.setdefault(index, splits[row]) != splits[row]:
+                    in_two.append(index)
+                said[index] = max(said[index], splits[row], key=SPLITS.index)
+    if in_two and not any("trainval" in names.words(sheet.path.stem) for sheet in used):
+        warn_of_overlap(len(in_two), data.train.name(in_two[0]))
+    location.ledger.use(*(sheet.path for sheet in used))
+    return said, " and ".join(sheet.path.name for sheet in used)
+
+
+def _report_unmatched(sheet: Sheet, rows: list[int], matcher: _Matcher) -> None:
+    """Warn of listed files that are missing, and refuse those that may be one of several."""
+    files = sheet.files()
+    if doubtful := [files[row] for row in rows if matcher.is_ambiguous(files[row])]:
+        raise InputError(
+            f"{sheet.path}: these match several images. Give their folders too:{listing(doubtful)}"
+        )
+    log.warning(
+        "%s: %d of its images, such as %s, are missing.", sheet.path, len(rows), files[rows[0]]
+    )
+
+
+def _named_splits(train: Subset) -> dict[int, str]:
+    """Return each example's split if all files begin with one, as train_1.png and test_1.png do."""
+    said = {}
+    for index in range(len(train)):
+        first = "".join(names.words(train.name(index).rpartition("/")[2])[:1])
+        if not (word := names.split_word(first)):
+            return {}
+        said[index] = word
+    splits = names.settled(said)
+    return splits if TRAIN in splits.values() and len(set(splits.values())) > 1 else {}
+
+
+def _with_columns(
+    data: DatasetSplits, location: Location, sheets: Sequence[Sheet]
+) -> DatasetSplits:
+    """Give the training split the folds and the groups of the sheets."""
+    train = data.train
+    grouping = [sheet for sheet in sheets if sheet.roles.group is not None]
+    folding = [sheet for sheet in sheets if sheet.roles.fold is not None]
+    if train is None or not (grouping or folding):
+        return data
+    matcher = _Matcher(train)
+    folds = {
+        index: fold
+        for sheet in folding
+        for index, fold in zip(matcher.indices(sheet), sheet.folds() or ())
+    }
+    if folds.keys() >= set(range(len(train))) and len(set(folds.values())) > 1:
+        train = dataclasses.replace(train, folds=np.array([folds[at] for at in range(len(train))]))
+        location.ledger.use(*(sheet.path for sheet in folding))
+    if grouping:
+        groups = _groups(matcher, grouping)
+        if missing := [train.name(index) for index in range(len(train)) if index not in groups]:
+            raise InputError(
+                f"dataset.group_column: {grouping[0].path} has no row for these:{listing(missing)}"
+            )
+        train = dataclasses.replace(
+            train, groups=np.array([groups[at] for at in range(len(train))])
+        )
+        location.ledger.use(*(sheet.path for sheet in grouping))
+        other = data.val or data.test
+        if other and (
+            shared := set(groups.values()) & set(_groups(_Matcher(other), grouping).values())
+        ):
+            log.warning(
+                "%d groups, such as %s, are in training and in validation.",
+                len(shared),
+                min(shared),
+            )
+    return dataclasses.replace(data, train=train)
+
+
+def _groups(matcher: _Matcher, sheets: Sequence[Sheet]) -> dict[int, str]:
+    groups: dict[int, str] = {}
+    for sheet in sorted(sheets, key=lambda sheet: sheet.split == TRAIN):
+        assert sheet.roles.group is not None
+        rows = zip(matcher.indices(sheet), sheet.column(sheet.roles.group, "group"))
+        groups |= {index: group for index, group in rows if index is not None}
+    return groups

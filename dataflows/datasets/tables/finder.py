@@ -1,0 +1,110 @@
+"""Finds the image that a cell of a table names."""
+
+import collections
+import functools
+import os
+import posixpath
+import re
+import urllib.parse
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets.splitting import tree
+
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before a file's name
+
+
+class Finder:
+    """Matches written paths to files: exactly, or else by the longest end that they share.
+
+    Ends are compared in any case, with or without the extension. So the paths of another machine
+    work, as long as they lead to one file.
+
+    Args:
+        list_files: Gives the relative paths of all images. It is called at most once.
+        root: The folder that they are below, if a path may be tried on the disk.
+    """
+
+    def __init__(self, list_files: Callable[[], Iterable[str]], root: Path | None = None) -> None:
+        self._list_files, self._root = list_files, root
+        self._by_ending: dict[int, dict[str, list[str]]] = {}
+
+    @classmethod
+    def below(cls, root: Path) -> "Finder":
+        """Return a finder of the images below a folder."""
+        return cls(lambda: (name for name, _ in walk.images_below(root)), root)
+
+    def find(self, written: str, folder: str = "", split: str | None = None) -> str | None:
+        """Return the one file that a cell names, or None.
+
+        Args:
+            written: The cell.
+            folder: The table's folder. A file there is preferred.
+            split: The row's split. A file in that split's folder is preferred.
+        """
+        path = written.replace("\\", "/")
+        for tried in dict.fromkeys((written, path)) if self._root else ():
+            for joined in dict.fromkeys((posixpath.join(folder, tried), tried)):
+                if os.path.isfile(posixpath.join(self._root or "", joined)):  # noqa: PTH113
+                    return posixpath.normpath(joined)
+        head, _, name = urllib.parse.unquote(path.replace("?d=", "/")).rpartition("/")
+        for tried in dict.fromkeys(
+            (path, f"{head}/{name}", f"{head}/{_UPLOAD_PREFIX.sub('', name)}")
+        ):
+            if found := self.ending_like(tried):
+                return self._only(found, folder, split)
+        return None
+
+    def ending_like(self, path: str) -> list[str]:
+        """Return the files that share the longest end with a path."""
+        parts = [part for part in _folded(path).split("/") if part not in ("", ".", "..")]
+        for count in range(min(len(parts), self._depth), 0, -1):
+            found = self._endings(count).get("/".join(parts[-count:]), [])
+            if found and count < len(parts) and parts[-count - 1] in self._folder_names:
+                # The path goes on with a folder that is here, and these files are not in it.
+                return [file for file in found if file.count("/") < count]
+            if found:
+                return found
+        return []
+
+    def _only(self, found: list[str], folder: str, split: str | None) -> str | None:
+        if len(found) > 1 and folder:
+            found = [file for file in found if file.startswith(f"{folder}/")] or found
+        if len(found) > 1 and split:
+            found = [file for file in found if self._splits.get(tree.folder_of(file)) == split]
+        return found[0] if len(found) == 1 else None
+
+    def _endings(self, count: int) -> dict[str, list[str]]:
+        if count not in self._by_ending:
+            endings = self._by_ending[count] = collections.defaultdict[str, list[str]](list)
+            for file in self._files:
+                parts = _folded(file).split("/")
+                ending = "/".join(parts[-count:])
+                for key in {ending, posixpath.splitext(ending)[0]} if len(parts) >= count else ():
+                    endings[key].append(file)
+        return self._by_ending[count]
+
+    @functools.cached_property
+    def _files(self) -> list[str]:
+        return list(self._list_files())
+
+    @functools.cached_property
+    def _folders(self) -> set[str]:
+        return set(map(tree.folder_of, self._files))
+
+    @functools.cached_property
+    def _depth(self) -> int:
+        return max((folder.count("/") + 2 for folder in self._folders), default=0)
+
+    @functools.cached_property
+    def _folder_names(self) -> set[str]:
+        return {name for folder in self._folders for name in _folded(folder).split("/")}
+
+    @functools.cached_property
+    def _splits(self) -> dict[str, str | None]:
+        return {folder: place.split for folder, place in tree.places(self._folders).items()}
+
+
+def _folded(name: str) -> str:
+    return walk.normalize_nfc(name).casefold()

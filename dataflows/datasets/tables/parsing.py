@@ -1,0 +1,152 @@
+"""Parses a file that may be a table or a list of images, with or without a header."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from launcher.core import limits
+from launcher.core.errors import InputError
+from launcher.core.files import read_text
+from launcher.dataflows.formats import tables
+from launcher.dataflows.formats.images import IMAGE_SUFFIXES
+from launcher.dataflows.formats.tables import Header, Row
+
+_SUFFIX = "|".join(re.escape(suffix) for suffix in sorted(IMAGE_SUFFIXES))
+_IMAGE_NAME = re.compile(rf"(?i).*({_SUFFIX})")
+_GAP = r"[\s,;|]"
+_LISTED = re.compile(rf"""(?i)["']?(.+?(?:{_SUFFIX}))["']?(?:{_GAP}+(.*))?""")
+_LISTED_STEM = re.compile(rf"""["']?(.+?)["']?(?:{_GAP}+(.*))?""")
+_SAMPLED_ROWS = 200
+
+
+class Parsed(NamedTuple):
+    """A table's header, its first rows, and a function that reads all rows."""
+
+    header: Header
+    sample: list[list[str]]
+    read_rows: Callable[[], list[Row]]
+    is_list: bool = False  # it has no header, and the two columns file and label
+
+
+def is_image_name(cell: str) -> bool:
+    """Return whether a cell ends like the name of an image."""
+    return bool(_IMAGE_NAME.fullmatch(cell))
+
+
+def whole(header: Header, rows: list[Row]) -> Parsed:
+    """Return a table that has been read already."""
+    return Parsed(header, [cells for _, cells in rows[:_SAMPLED_ROWS]], lambda: rows)
+
+
+def parse_text(
+    name: str,
+    start: str,
+    read_all: Callable[[], str],
+    file_titles: Sequence[str],
+    label_titles: Sequence[str],
+    may_list_stems: bool,
+) -> Parsed | None:
+    """Return the table in a text file, or None if it names no images.
+
+    Args:
+        name: The file, for messages.
+        start: Its first lines.
+        read_all: Returns its whole text.
+        file_titles: The keys of the titles that a column of files may have.
+        label_titles: Those of a column of labels.
+        may_list_stems: Whether a list counts although its names have no extension.
+    """
+    header = tables.find_header(start, [file_titles, label_titles]) or _header_above_images(start)
+    header = header or next(_headers_with(start, file_titles), None)
+    if header:
+        sample = _sample(tables.read_rows(start, name, header))
+        return Parsed(header, sample, lambda: list(tables.read_rows(read_all(), name, header)))
+    has_suffixes = any(_LISTED.fullmatch(line) for _, line in _lines(start)[:50])
+    if not (has_suffixes or may_list_stems) or not _lines(start):
+        return None
+    pattern = _LISTED if has_suffixes else _LISTED_STEM
+    sample = _sample(_listed(start, name, pattern))
+    return Parsed(
+        Header(0, " ", ["file", "label"]),
+        sample,
+        lambda: list(_listed(read_all(), name, pattern)),
+        is_list=True,
+    )
+
+
+def read_fields(path: Path, expected: str, rest_is_one: bool = False) -> list[Row]:
+    """Return the first two fields of each line of a published list. A first line may be a title.
+
+    With `rest_is_one`, the second field runs to the end of the line.
+    """
+    rows = []
+    for place, (number, line) in enumerate(_lines(read_text(path, limits.TABLE_BYTES))):
+        first, *rest = re.split(f"{_GAP}+", line, maxsplit=1 if rest_is_one else 2)
+        if rest and (place or re.search("[0-9.]", line)):
+            rows.append((number, [first.strip('"'), rest[0].strip('"')]))
+        elif place:
+            raise InputError(f"{path}, line {number}: should be {expected}, but is {line[:60]!r}.")
+    if not rows:
+        raise InputError(f"{path}: no line is {expected}. Is it the right file?")
+    return rows
+
+
+def _headers_with(text: str, file_titles: Sequence[str]) -> Iterator[Header]:
+    """Yield the lines that have a title of files, and no more cells than the next line."""
+    rows = list(tables.first_rows(text))
+    for header in sorted(rows, key=lambda row: len(row.titles) == 1):
+        if set(map(tables.title_key, header.titles)).isdisjoint(file_titles):
+            continue
+        below = _next_row(rows, header)
+        if below and len(below.titles) == len(header.titles):
+            yield header
+
+
+def _header_above_images(text: str) -> Header | None:
+    """Return the row above the first one with an image's name, if it has as many cells."""
+    rows = list(tables.first_rows(text))
+    naming = [row for row in rows if len(row.titles) > 1 and any(map(is_image_name, row.titles))]
+    if not naming:
+        return None
+    first = min(naming, key=lambda row: (row.separator == " ", row.line))
+    above = [row for row in rows if row.separator == first.separator and row.line < first.line]
+    header = next((row for row in reversed(above) if any(row.titles)), None)
+    if not header or len(header.titles) != len(first.titles) or sum(map(bool, header.titles)) < 2:
+        return None
+    is_data = any(_LISTED.fullmatch(title) for title in header.titles)
+    return None if is_data or (first.separator == " " and header.titles[0] == "#") else header
+
+
+def _next_row(rows: list[Header], header: Header) -> Header | None:
+    below = (row for row in rows if row.separator == header.separator and row.line > header.line)
+    return next((row for row in below if any(row.titles)), None)
+
+
+def _lines(text: str) -> list[tuple[int, str]]:
+    stripped = (line.strip().strip(",;|").strip() for line in text.split("\n"))
+    return [(number, line) for number, line in enumerate(stripped, 1) if line and line[0] != "#"]
+
+
+def _listed(text: str, name: str, pattern: re.Pattern[str]) -> Iterator[Row]:
+    """Yield the file and the rest of each line, from the first that names a file."""
+    started = False
+    for number, line in _lines(text):
+        if len(line) < 65_536 and (match := pattern.fullmatch(line)):
+            started = True
+            yield number, [match[1].strip(), (match[2] or "").strip("\"' ")]
+        elif started:
+            raise InputError(f"{name}, line {number}: should name an image, but is {line[:60]!r}.")
+
+
+def _sample(rows: Iterable[Row]) -> list[list[str]]:
+    """Return the first rows. A fault among them is reported when all are read."""
+    sample = []
+    try:
+        for _, cells in rows:
+            sample.append(cells)
+            if len(sample) == _SAMPLED_ROWS:
+                break
+    except InputError:
+        pass
+    return sample
