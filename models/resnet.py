@@ -1,13 +1,14 @@
-"""Image classification with the ResNet family."""
+"""Image classification and regression with the ResNet family."""
 
-from typing import Annotated, Any, Literal
+import functools
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import tensorflow as tf
 from pydantic import Field
 from tensorpack import Inferencer
 
-from launcher.callbacks.metrics.base import Columns, Mean, Metric
+from launcher.callbacks.metrics.base import Metric
 from launcher.config.schema import Config, DatasetSettings
 from launcher.config.settings import Count, Fraction, Natural, NonNegative, Positive
 from launcher.core.arrays import Weights
@@ -23,15 +24,15 @@ from launcher.dataflows.transforms.augmentation import Colour, RandomResizedCrop
 from launcher.models.backbones.registry import BACKBONES
 from launcher.models.backbones.settings import BackboneSettings, normalise
 from launcher.models.base.capabilities import Files
-from launcher.models.base.context import DatasetInfo
+from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.base.image_experiment import ImageExperiment
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.tower import current_tower
+from launcher.models.layers.heads import Head, MultiLabel, Regression, SingleLabel
 from launcher.models.layers.linear import dense, to_float
 
 _BACKBONE = BACKBONES["resnet"]
-_TOP = ("top1", "top2", "top3", "top4", "top5")
 
 
 class ResNetDataset(DatasetSettings):
@@ -49,13 +50,17 @@ class ResNetDataset(DatasetSettings):
     """Brightness, contrast and saturation vary by up to this fraction."""
     lighting: NonNegative = 0.0
     """The standard deviation of AlexNet's noise along the principal colours."""
+    target_mean: tuple[float, ...] | None = None
+    """For regression: subtracted from each target in the loss. null: the training split's mean."""
+    target_std: tuple[Positive, ...] | None = None
+    """For regression: what each target is then divided by. null: its standard deviation there."""
 
 
 class ResNetSettings(BackboneSettings):
     learning_rate: Positive = 0.02
     """The base learning rate, which trainer.schedule varies."""
     num_labels: Count | None = None
-    """The number of classes. null: what the data has."""
+    """The number of classes, or of regression's targets. null: what the data has."""
     label_smoothing: Fraction = 0.0
     """The fraction of each label that is spread over all classes."""
     mixup: NonNegative = 0.0
@@ -86,35 +91,30 @@ class ResNet(ImageExperiment):
         }
     }
     best_metric = "top1_error"
+    supported_tasks = ("single-label", "multi-label", "regression")
     hyperparameters = ("label_smoothing",)
     head = ("^linear/",)
     predicted_file = "predictions.csv"
 
+    @functools.cached_property
+    def _task_head(self) -> Head:
+        dataset, count = self.config.dataset, self.settings.num_labels or 0
+        names = english_names(
+            self.class_names if len(self.class_names) == count else numbered(count)
+        )
+        if dataset.task == "regression":
+            return Regression(names, dataset.target_mean or (0,), dataset.target_std or (1,))
+        return MultiLabel(names) if dataset.task == "multi-label" else SingleLabel(names)
+
     def build_graph(self, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        tower, count = current_tower(), self.settings.num_labels
-        targets = tf.one_hot(labels, count)
+        tower, targets = current_tower(), self._task_head.targets(labels)
         if tower.training and self.settings.mixup:
             images, targets = mix_up(to_float(images), targets, self.settings.mixup)
             tf.compat.v1.add_to_collection(MIXED_INPUTS, [images, labels])
         logits = self.logits(images)
-        tower.report(logits=logits)
         if tower.training:
-            smoothing = self.hyperparameter("label_smoothing")
-            targets = (1 - smoothing) * targets + smoothing / count
-        loss = -tf.reduce_sum(targets * tf.nn.log_softmax(logits), axis=1)
-        if not tower.training:
-            top = tf.pad(
-                tf.math.top_k(logits, min(count, 5)).indices,
-                [[0, 0], [0, max(5 - count, 0)]],
-                constant_values=-1,
-            )
-            wrong = to_float(tf.not_equal(top, labels[:, None]))
-            tower.report(loss=loss, top1_error=wrong[:, 0], top5_error=tf.reduce_min(wrong, axis=1))
-            tower.report(
-                **dict(zip(_TOP, tf.unstack(top, axis=1))),
-                top1_probability=tf.reduce_max(tf.nn.softmax(logits), 1),
-            )
-        return tf.reduce_mean(loss)
+            targets = self._task_head.smoothed(targets, self.hyperparameter("label_smoothing"))
+        return tf.reduce_mean(self._task_head.loss(logits, targets, labels))
 
     def logits(self, images: tf.Tensor) -> tf.Tensor:
         """Return the float32 logits of the classes, for pixels of 0 to 255."""
@@ -123,14 +123,21 @@ class ResNet(ImageExperiment):
         return to_float(dense("linear", pooled, self.settings.num_labels, "truncated-normal"))
 
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        logits = self.logits(images)
-        return {"logits": logits, "probabilities": tf.nn.softmax(logits)}
+        return self._task_head.serve(self.logits(images))
 
     def metrics(self) -> list[Inferencer]:
-        return [Mean("top1_error", "top5_error", "loss")]
+        return list(self._task_head.metrics())
 
     def predictions(self) -> Metric:
-        return Columns("label", *_TOP, "top1_probability")
+        return self._task_head.predictions()
+
+    @classmethod
+    def with_context(cls, config: Config, context: Context) -> Self:
+        model = super().with_context(config, context)
+        if model.best_metric == SingleLabel.best_metric != model._task_head.best_metric:
+            for name in ("best_metric", "best_mode"):  # unless a subclass has chosen its own
+                setattr(model, name, getattr(model._task_head, name))
+        return model
 
     @classmethod
     def default_side_for(cls, settings: Any) -> int:
@@ -141,6 +148,8 @@ class ResNet(ImageExperiment):
         config = super().fill_config(config, info)
         if info.is_fake:
             return config
+        if config.dataset.task == "regression":
+            config = _with_target_scale(config, info)
         crop, settings = _centre_crop(config), config.model
         log.info(
             "network: %s-%d, %s padding, %s; evaluated at %dx%d after a %s resize to a short "
@@ -187,20 +196,35 @@ class ResNet(ImageExperiment):
         return _BACKBONE.convert_weights(pretrained)
 
     def predict(self, weights: Weights, inputs: Subset) -> Files:
-        names = english_names(self.class_names or numbered(self.settings.num_labels))
-        shown = min(self.settings.num_labels, 5)
-        rows: list[list] = [
-            ["file", *(column for top in _TOP[:shown] for column in (top, f"{top}_probability"))]
-        ]
+        table: list[list] = []
         for indices, outputs in self.each_batch(self.serve, weights, inputs):
-            for index, probabilities in zip(indices, outputs["probabilities"]):
-                top = [
-                    (names[label], round(float(probabilities[label]), 6))
-                    for label in np.argsort(-probabilities, kind="stable")[:shown]
-                ]
-                rows.append([inputs.name(index), *(cell for pair in top for cell in pair)])
-                yield f"{inputs.name(index)}: {top[0][0]} ({top[0][1]:.3f})"
-        yield self.predicted_file, to_csv(rows)
+            titles, rows, lines = self._task_head.table(outputs)
+            table = table or [["file", *titles]]
+            for index, row, line in zip(indices, rows, lines):
+                table.append([inputs.name(index), *row])
+                yield f"{inputs.name(index)}: {line}"
+        yield self.predicted_file, to_csv(table)
+
+
+def _with_target_scale(config: Any, info: DatasetInfo) -> Config:
+    if config.model.label_smoothing:
+        raise InputError("model.label_smoothing has no meaning for regression. Set it to 0.")
+    if info.splits.train is not None and info.splits.train.labels is not None:
+        targets = info.splits.train.labels.astype(np.float64)
+        # Six digits are the same on every machine, whatever order it sums in.
+        mean, std = (
+            [float(f"{x:.6g}") for x in each] for each in (targets.mean(0), targets.std(0))
+        )
+        config = with_defaults(
+            config, "dataset", target_mean=tuple(mean), target_std=tuple(x or 1.0 for x in std)
+        )
+    for key in ("target_mean", "target_std"):
+        if len(getattr(config.dataset, key) or ()) != config.model.num_labels:
+            raise InputError(
+                f"dataset.{key} should have a value for each of the {config.model.num_labels} "
+                "targets. Leave it out to have it measured in training."
+            )
+    return config
 
 
 def _augmentation(config: Config) -> str:
