@@ -92,6 +92,7 @@ def evaluate(
     load: PathLike | None = None,
     gpus: str | Sequence[int] | None = None,
     predictions: PathLike | None = None,
+    split: str | None = None,
 ) -> dict[str, Any]:
     """Evaluate a run, or an experiment with other weights.
 
@@ -103,6 +104,7 @@ def evaluate(
         load: The weights, if `target` is an experiment.
         gpus: The GPUs to use. By default, all.
         predictions: A CSV file that gets a row for each example.
+        split: train, val or test. Training examples are evaluated without augmentation.
 
     Returns:
         `count`, the number of examples, and each metric by name.
@@ -118,7 +120,7 @@ def evaluate(
         from launcher.inference.trained import evaluate_trained
 
         name = registry.canonical(target) if isinstance(target, type) else str(target)
-        return evaluate_trained(name, Request(config, set, data, load, gpus=gpus), table)
+        return evaluate_trained(name, Request(config, set, data, load, gpus=gpus), table, split)
 
 
 def load(

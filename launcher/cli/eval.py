@@ -27,6 +27,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
         load=arguments.load,
         gpus=arguments.gpus,
         predictions=arguments.predictions,
+        split=arguments.split,
     )
     if arguments.json:
         sys.stdout.write(to_json(scores).decode())

@@ -94,6 +94,9 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
 def add_eval_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `eval` and `run --eval` share."""
     parser.add_argument("--json", action="store_true", help="print the scores as one JSON object")
+    parser.add_argument(
+        "--split", metavar="NAME", help="evaluate on the train, val or test split (default: val)"
+    )
     parser.add_argument("--predictions", metavar="FILE.csv", help="write a row for each example")
 
 

@@ -20,6 +20,7 @@ from launcher.core.files import to_csv
 from launcher.core.paths import is_url, place_of
 from launcher.dataflows.datasets import run_folders
 from launcher.dataflows.datasets.splits import Purpose
+from launcher.dataflows.datasets.splitting.names import split_word
 from launcher.distributed import determinism
 from launcher.distributed.devices import choose_devices
 from launcher.distributed.hosts import Hosts
@@ -29,6 +30,7 @@ from launcher.inference.outputs import Outputs
 from launcher.models import registry
 from launcher.models.base.capabilities import ImagePredictor, Sampler
 from launcher.models.base.context import Context
+from launcher.models.base.dataset_experiment import DatasetExperiment
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.pretrained import Pretrained
 
@@ -37,7 +39,13 @@ _ANY_MACHINE = {
     "trainer": {"type": "auto"}
     | dict.fromkeys(("num_gpus", "cpu_towers", "num_threads", "num_parallel"))
 }
-_VALIDATION_KEYS = ("limit_val", "train_val_split")  # they choose the validation examples
+_VALIDATION_KEYS = (
+    "limit_val",
+    "train_val_split",
+    "fold",
+    "folds",
+)  # they choose the validation examples
+_PURPOSES = {"train": Purpose.EVAL_TRAIN, "val": Purpose.VALIDATE, "test": Purpose.TEST}
 _ALL_OF_THE_DATA = {"dataset": {"limit_train": None, "limit_val": None}}
 
 
@@ -99,18 +107,25 @@ def open_trained(target: str, request: Request, purpose: Purpose | None = None) 
     return loaded.build(loaded.config, purpose)
 
 
-def evaluate_trained(target: str, request: Request, predictions: Path | None) -> dict[str, Any]:
+def evaluate_trained(
+    target: str, request: Request, predictions: Path | None, split: str | None = None
+) -> dict[str, Any]:
     """Evaluate a trained model.
 
     Args:
         target: As for `open_trained`.
         request: As for `open_trained`. It may name other data.
         predictions: A table to write, with a row for each example.
+        split: The name of the split to evaluate on, or None for validation.
 
     Returns:
         `count`, the number of examples, and every metric by name.
     """
-    trained, loader = _open_with_data(_load(target, request))
+    purpose = None if split is None else _PURPOSES.get(split_word(split) or "")
+    if split is not None and not purpose:
+        raise InputError(f"--split {split}: should be train, val or test.")
+    loaded = _load(target, request)
+    trained, loader = _open_split(loaded, purpose) if purpose else _open_with_data(loaded)
     model, weights = trained.model, trained.pretrained.values
     log.info("weights: %s\ndata: %s", trained.pretrained.name, model.data_layout)
     table = model.predictions() if predictions else None
@@ -152,7 +167,7 @@ class _Loaded:
     context: Context
 
     def build(self, config: Config, purpose: Purpose | None) -> Trained:
-        begun = self.pretrained.begun_by_0_1_0 if purpose is Purpose.VALIDATE else 0
+        begun = self.pretrained.begun_by_0_1_0 if purpose is not Purpose.EVAL_EXTERNAL else 0
         with run_folders.as_data_if_begun_before(begun):
             model = loading.build_model(self.experiment, config, self.context, purpose)
         return Trained(self.name, model, self.pretrained, self.request)
@@ -222,6 +237,22 @@ def _open_with_data(loaded: _Loaded) -> tuple[Trained, DataLoader]:
     return loaded.build_with_loader(config, Purpose.EVAL_EXTERNAL)
 
 
+def _open_split(loaded: _Loaded, purpose: Purpose) -> tuple[Trained, DataLoader]:
+    """Open the split that --split names, as a run on this data has it."""
+    is_own = _is_same_place(loaded)
+    if purpose is Purpose.VALIDATE and is_own:
+        return _own_data_in_place(loaded)
+    if purpose is not Purpose.VALIDATE and not issubclass(loaded.experiment, DatasetExperiment):
+        raise InputError(
+            f"--split: {loaded.experiment.__name__} makes its own dataflow, of which only val can "
+            "be evaluated."
+        )
+    limits = {"dataset": {"limit_val": None}} if is_own else _ALL_OF_THE_DATA
+    layers: list[Tree] = [_ANY_MACHINE, limits, *loaded.request.layers()]
+    config = loading.configure_over(loaded.experiment, loaded.pretrained.config, layers)
+    return loaded.build_with_loader(config, purpose)
+
+
 def _is_same_place(loaded: _Loaded) -> bool:
     """Return whether the config names the data that the run was trained on."""
     dataset, own = loaded.config.dataset, loaded.pretrained.config.get("dataset", {})
@@ -247,7 +278,11 @@ def _own_data_moved(loaded: _Loaded) -> tuple[Trained, DataLoader] | None:
         return trained, loader
     # The request may choose other validation examples from the same data. Undo that, and compare.
     own = loaded.pretrained.config["dataset"]
-    undo = {key: own[key] for key in _VALIDATION_KEYS if getattr(config.dataset, key) != own[key]}
+    undo = {
+        key: own.get(key)
+        for key in _VALIDATION_KEYS
+        if getattr(config.dataset, key) != own.get(key)
+    }
     if not undo:
         return None
     as_trained = config.replace(dataset=config.dataset.replace(**undo))
