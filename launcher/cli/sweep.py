@@ -17,7 +17,7 @@ from launcher.checkpoint.bucket.reading import is_run
 from launcher.checkpoint.stores import store_at
 from launcher.cli import flags
 from launcher.config.request import Request
-from launcher.config.search_space import Trial, trials
+from launcher.config.search_space import FOLD, Trial, trials
 from launcher.config.trees import Tree, merge
 from launcher.core import console, signals
 from launcher.core.console import log
@@ -72,8 +72,9 @@ def add_command(commands: Any) -> None:
 def sweep(arguments: argparse.Namespace) -> int:
     """Run a grid or a random search, and rank the results. The same command resumes it."""
     name, request = registry.canonical(arguments.experiment), flags.request_of(arguments)
+    grid = [*arguments.grid, *_all_folds(name, request, arguments)]
     planned = trials(
-        arguments.grid, arguments.random, arguments.trials, arguments.random_seed, arguments.seeds
+        grid, arguments.random, arguments.trials, arguments.random_seed, arguments.seeds
     )
     root = arguments.dir or Path("sweeps", registry.short_name(name))
     if is_run(root) or membership().count > 1:
@@ -95,6 +96,25 @@ def sweep(arguments: argparse.Namespace) -> int:
     sweep_root.write_ranking(root, to_csv(rows))
     print(to_json(ranking).decode() if arguments.json else text_table(rows))
     return 1 if failed else 0
+
+
+def _all_folds(name: str, request: Request, arguments: argparse.Namespace) -> list[str]:
+    """Return a grid over the folds if the config has dataset.folds and picks none of them."""
+    from launcher.config.resolve import config_class, merge_layers, resolve
+    from launcher.config.schema import DatasetSettings, ModelSettings
+
+    swept = {text.partition("=")[0].strip() for text in (*arguments.grid, *arguments.random)}
+    if "dataset.folds" in swept:
+        raise InputError("dataset.folds cannot be swept. Set it, and the sweep runs every fold.")
+    schema = config_class(DatasetSettings, ModelSettings)
+    section = merge_layers(schema, [registry.find(name).defaults, *request.layers()])["dataset"]
+    given = (
+        {key: section.get(key) for key in ("folds", "fold")} if isinstance(section, dict) else {}
+    )
+    dataset = resolve(schema, [{"dataset": given}]).dataset
+    if not dataset.folds or dataset.fold is not None or FOLD in swept:
+        return []
+    return [f"{FOLD}={','.join(map(str, range(dataset.folds)))}"]
 
 
 def _refuse_key_with_its_alias(name: str, trial: Trial) -> None:
@@ -195,22 +215,25 @@ def _start(
 
 
 def _ranking(planned: list[Trial], root: Place, mode: str) -> list[dict[str, Any]]:
-    """Rank the swept values by their finished trials' best score, averaged over the seeds."""
-    groups: dict[tuple, list] = {}
+    """Rank the swept values by their finished trials' best score, averaged over seeds and folds."""
+    groups: dict[tuple, dict[Trial, Any]] = {}
     for trial in planned:
-        groups.setdefault(trial.values, []).append(summarise(below(root, trial.name)))
+        groups.setdefault(trial.compared, {})[trial] = summarise(below(root, trial.name))
     rows = []
     for values, runs in groups.items():
-        best = [run.best for run in runs if run.state == "finished" and run.best]
-        scores = [record["value"] for record in best]
+        done = {trial: run for trial, run in runs.items() if run.state == "finished" and run.best}
+        scores = [run.best["value"] for run in done.values()]
+        folds = {"folds": len({trial.values for trial in done})}
+        mode = next((run.manifest["best"]["mode"] for run in done.values()), mode)
         rows.append(
             {
                 **dict(values),
-                "metric": best[0]["stat"] if best else None,
+                "metric": next((run.best["stat"] for run in done.values()), None),
                 "mean": statistics.fmean(scores) if scores else None,
                 "std": statistics.stdev(scores) if len(scores) > 1 else None,
-                "seeds": len(scores),
-                "failed": sum(run.state != "finished" for run in runs),
+                "seeds": len({trial.seed for trial in done}),
+                **(folds if planned[0].compared != planned[0].values else {}),
+                "failed": sum(run.state != "finished" for run in runs.values()),
             }
         )
     sign = -1 if mode == "max" else 1

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from launcher.core.arrays import digest
 from launcher.core.errors import InputError
 
-SEED = "trainer.seed"
+SEED, FOLD = "trainer.seed", "dataset.fold"
 
 _MAX_TRIALS = 10_000
 _MAX_NAME_LENGTH = 100
@@ -23,6 +23,11 @@ class Trial:
 
     values: tuple[tuple[str, str], ...]  # keys and values as for --set, without the seed
     seed: str | None
+
+    @property
+    def compared(self) -> tuple[tuple[str, str], ...]:
+        """The values that the ranking compares. It averages over seeds and folds."""
+        return tuple(pair for pair in self.values if pair[0] != FOLD)
 
     @property
     def assignments(self) -> list[str]:
@@ -64,7 +69,7 @@ def trials(
     if seeds is not None:
         keys.append(SEED)
     if not keys:
-        raise InputError("A sweep needs --grid, --random or --seeds.")
+        raise InputError("A sweep needs --grid, --random or --seeds, or dataset.folds.")
     repeated = [key for key in keys if keys.count(key) > 1]
     if repeated:
         raise InputError(f"{repeated[0]} is swept twice. Keep one.")
