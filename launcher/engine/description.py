@@ -9,6 +9,9 @@ from launcher.engine.plan import ResolvedPhase
 from launcher.engine.run import Run
 from launcher.inference.loader import DataLoader
 from launcher.models import registry
+from launcher.models.base.dataset_experiment import DatasetExperiment
+
+_CLASSES_SHOWN = 20
 
 
 def header(run: Run) -> list[str]:
@@ -18,10 +21,14 @@ def header(run: Run) -> list[str]:
     parameters = sum(_parameters().values())
     validation = _count(job.val) if job.val else "no"
     sizes = f"{_count(job.train)} training and {validation} validation examples"
+    data = job.model.data if isinstance(job.model, DatasetExperiment) else None
+    if data and "test" in data.by_name:
+        sizes += f"; {len(data.by_name['test']):,} test examples, kept apart"
     steps = f"batch {phase.batch_size}, {phase.steps_per_epoch:,} steps an epoch"
     lines = [
         f"{registry.short_name(job.name)}: {parameters:,} parameters, in {run.location}",
         "data: constant input (--fake)" if job.fake else f"data: {job.model.data_layout}; {sizes}",
+        *_classes(job),
         f"trainer: {run.trainer.name} ({run.trainer.reason}); {steps}",
     ]
     if run.is_new_fork:
@@ -45,6 +52,18 @@ def size_and_plan(job: Job) -> list[str]:
         *(_describe_phase(phase, job.settings.optimizer) for phase in job.plan.phases),
         f"  ends after epoch {job.plan.max_epochs}; {keeps}",
     ]
+
+
+def _classes(job: Job) -> list[str]:
+    names, task = job.model.class_names, job.model.config.dataset.task
+    if job.fake or not names:
+        return []
+    shown = [
+        *names[:_CLASSES_SHOWN],
+        *(["...", names[-1]] if names[_CLASSES_SHOWN + 1 :] else names[_CLASSES_SHOWN:]),
+    ]
+    title = {"regression": "regression targets", "multi-label": "classes, several an image"}
+    return [f"{title.get(task, 'classes')} ({len(names):,}): {', '.join(map(str, shown))}"]
 
 
 def _describe_phase(phase: ResolvedPhase, optimizer: str) -> str:
