@@ -1,29 +1,42 @@
-"""Decodes a whole data set to find images that are damaged, duplicated, or in both splits."""
+"""Decodes a whole data set to measure it, and to find damaged, duplicated and leaked images."""
 
 import collections
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
-from launcher.core.arrays import digest
+import numpy as np
+
+from launcher.core.arrays import Array, digest
 from launcher.core.console import Progress
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.mask_sources import AnnotatedSource
+from launcher.dataflows.datasets.probe import probed_decoding, with_decoding
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
+from launcher.dataflows.formats.samples import Decoding
+from launcher.dataflows.masks.scan import MaskContents, warn_of_single_values
 
 _AT_ONCE = 1024
+_LEVELS = np.arange(256) / 255
 
 
-def audit(data: DatasetSplits) -> dict[str, Any]:
-    """Return the findings of `check-data`. Images are duplicates if their pixels are equal."""
-    splits = {
-        name: split
-        for name, split in (("train", data.train), ("val", data.val))
-        if split is not None
-    }
-    unreadable: list[str] = []
+class _Decoded(NamedTuple):
+    digest: str
+    histogram: Array  # [channels, 256]
+    mask: MaskContents | None
+
+
+def audit(data: DatasetSplits, decoding: Decoding) -> dict[str, Any]:
+    """Return the findings of `check-data`. Images are duplicates if their pixels are equal.
+
+    The mean and the deviation are over every pixel of the first split, which is training's.
+    """
+    decoding = probed_decoding(data.splits, decoding)
+    splits = {name: with_decoding(split, decoding) for name, split in data.by_name.items()}
+    unreadable, masks = [], []
     places: dict[str, list[tuple[str, int]]] = collections.defaultdict(list)
+    histograms: dict[int, Array] = {}  # by the number of channels
     total = sum(map(len, splits.values()))
     with (
         ThreadPoolExecutor(usable_cpus()) as pool,
@@ -31,13 +44,20 @@ def audit(data: DatasetSplits) -> dict[str, Any]:
     ):
         for name, split in splits.items():
             for start in range(0, len(split), _AT_ONCE):
-                rows = split.rows[start : start + _AT_ONCE].tolist()
-                for row, found in zip(rows, pool.map(_pixels_digest, [split] * len(rows), rows)):
+                indices = range(start, min(start + _AT_ONCE, len(split)))
+                for index, found in zip(
+                    indices, pool.map(_decode, [split] * len(indices), indices)
+                ):
+                    progress.advance()
                     if isinstance(found, InputError):
                         unreadable.append(str(found).partition(" Replace or remove it")[0])
-                    else:
-                        places[found].append((name, row))
-                    progress.advance()
+                        continue
+                    places[found.digest].append((name, int(split.rows[index])))
+                    masks += [found.mask] if found.mask else []
+                    if name == next(iter(splits)):
+                        channels = len(found.histogram)
+                        histograms[channels] = found.histogram + histograms.get(channels, 0)
+    warn_of_single_values(masks)
     doubled = [group for group in places.values() if len(group) > 1]
 
     def files(group: list[tuple[str, int]]) -> list[str]:
@@ -49,30 +69,56 @@ def audit(data: DatasetSplits) -> dict[str, Any]:
             for name, image_source, row in image_sources
         ]
 
-    counts = {
-        name: collections.Counter(split.labels.tolist())
-        for name, split in splits.items()
-        if split.labels is not None
-    }
     return {
         "layout": data.layout,
+        "format": data.format or None,
         "images": {name: len(split) for name, split in splits.items()},
         "unreadable": unreadable,
         "duplicates": [files(group) for group in doubled if len(dict(group)) < len(group)],
         "in_both_splits": [files(group) for group in doubled if len(dict(group)) > 1],
-        "classes": {
-            class_name: {name: count[label] for name, count in counts.items()}
-            for label, class_name in enumerate(data.class_names)
-            if any(count[label] for count in counts.values())
-        },
+        "classes": _class_sizes(data),
+        **_moments(histograms),
+        "unused": list(data.unused),
+        "why_unused": dict(data.unused),
     }
 
 
-def _pixels_digest(split: Subset, row: int) -> str | InputError:
+def _decode(split: Subset, index: int) -> _Decoded | InputError:
+    source, row, mask = split.image_source, int(split.rows[index]), None
     try:
-        pixels = split.image_source.image(row, split.decoding)
-        if isinstance(split.image_source, AnnotatedSource):
-            split.image_source.annotation(row)
+        pixels = split.image(index)
+        if isinstance(source, AnnotatedSource):
+            values = np.unique(source.annotation(row).values).tolist()
+            mask = MaskContents(source.mask_where(row), values, None)
     except InputError as error:
         return error
-    return digest(pixels)
+    bands = pixels.reshape(-1, pixels.shape[2]).T
+    return _Decoded(
+        digest(pixels), np.array([np.bincount(band, minlength=256) for band in bands]), mask
+    )
+
+
+def _moments(histograms: dict[int, Array]) -> dict[str, list[float]]:
+    """Return each channel's mean and deviation. A grey image counts in every channel."""
+    if not histograms:
+        return {"pixel_mean": [], "pixel_std": []}
+    most = max(histograms)
+    counts = histograms[most] + (histograms.get(1, 0) if most > 1 else 0)
+    shares = counts / counts.sum(1, keepdims=True)
+    mean = shares @ _LEVELS
+    std = np.sqrt((shares * np.square(_LEVELS - mean[:, None])).sum(1))
+    return {"pixel_mean": mean.tolist(), "pixel_std": std.tolist()}
+
+
+def _class_sizes(data: DatasetSplits) -> dict[str, dict[str, int]]:
+    names = data.class_names + data.test_only_classes
+    counts = {}
+    for name, split in data.by_name.items() if data.task != "regression" else ():
+        if split.labels is not None:
+            labels = split.labels if split.labels.ndim == 1 else np.nonzero(split.labels)[1]
+            counts[name] = np.bincount(labels, minlength=len(names)).tolist()
+    return {
+        class_name: {name: count[label] for name, count in counts.items()}
+        for label, class_name in enumerate(names)
+        if any(count[label] for count in counts.values())
+    }

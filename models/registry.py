@@ -207,3 +207,10 @@ def _import_file(path: Path, class_name: str) -> ModuleType:
         log.warning("%s runs as a script, and was stopped there. %s", path, _GUARD)
     _import_folders[name] = [*(folder for folder in sys.path if folder not in before), *folders]
     return module
+
+
+def usual_for(has_masks: bool, has_labels: bool) -> str:
+    """Return the built-in experiment that such data is usually for."""
+    if has_masks:
+        return "segmentation"
+    return "resnet" if has_labels else "vqvae"

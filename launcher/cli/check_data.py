@@ -5,16 +5,17 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from launcher.cli import flags
+from launcher.core.errors import InputError, listing
 from launcher.core.files import to_json
 from launcher.reporting.table import text_table
 
 if TYPE_CHECKING:
-    from launcher.dataflows.datasets.splits import DatasetSplits
+    from launcher.config.schema import MaskDataset
 
 _FINDINGS = {
     "unreadable": "unreadable or truncated",
     "duplicates": "duplicated",
-    "in_both_splits": "in both training and validation",
+    "in_both_splits": "in more than one split",
 }
 
 
@@ -25,18 +26,42 @@ def add_command(commands: Any) -> None:
         "path", nargs="?", metavar="PATH", help="the data's folder or file, or a built-in name"
     )
     flags.add_config_flags(parser)
+    parser.add_argument(
+        "--sheet",
+        type=flags.path_of("--sheet"),
+        metavar="FILE.png",
+        help="draw training and validation examples as the model gets them",
+    )
+    parser.add_argument(
+        "--experiment", metavar="NAME", help="that model (default: resnet, segmentation or vqvae)"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def check_data(arguments: argparse.Namespace) -> int:
-    """List damaged and duplicated images, and the class balance.
+    """List damaged, duplicated and unused files, the class balance and the pixels' statistics.
 
     The exit status is 1 if any image is damaged or duplicated.
     """
     from launcher.dataflows.audit import audit
+    from launcher.dataflows.datasets.load import load_whole
+    from launcher.dataflows.formats.samples import Decoding
 
+    if arguments.experiment and not arguments.sheet:
+        raise InputError("--experiment needs --sheet.")
+    if arguments.sheet and arguments.sheet.suffix.lower() != ".png":
+        raise InputError(f"--sheet {arguments.sheet}: should end in .png.")
     arguments.data = arguments.path or arguments.data
-    found = audit(_open(arguments))
+    dataset = _settings(arguments)
+    data = load_whole(dataset)
+    found = audit(data, Decoding.of(dataset))
+    if arguments.sheet:
+        from launcher.compat.startup import start_tensorflow
+
+        start_tensorflow()
+        from launcher.inference.example_sheet import write_sheet
+
+        write_sheet(arguments.sheet, arguments.experiment, flags.request_of(arguments), data)
     if arguments.json:
         sys.stdout.write(to_json(found).decode())
     else:
@@ -51,6 +76,10 @@ def _print_findings(found: dict[str, Any]) -> None:
         print(f"{title}: {len(found[key]) or 'none'}")
         for item in found[key]:
             print("  " + (item if isinstance(item, str) else " = ".join(item)))
+    print(f"unused: {len(found['unused']) or 'none'}", end="")
+    print(listing([f"{path}: {why}" for path, why in found["why_unused"].items()]))
+    for key in ("pixel_mean", "pixel_std"):
+        print(f"{key}: [{', '.join(f'{value:.4f}' for value in found[key])}]")
     classes = found["classes"]
     if classes:
         splits = next(iter(classes.values()))
@@ -58,14 +87,13 @@ def _print_findings(found: dict[str, Any]) -> None:
         print("\n" + text_table([["class", *splits], *rows]))
 
 
-def _open(arguments: argparse.Namespace) -> "DatasetSplits":
-    """Open the data. Of a config, only the keys that locate it and read its masks matter."""
+def _settings(arguments: argparse.Namespace) -> "MaskDataset":
+    """Return the keys of a config that locate the data and say how to read it."""
     from launcher.config.resolve import config_class, merge_layers, resolve
     from launcher.config.schema import MaskDataset, ModelSettings
-    from launcher.dataflows.datasets.load import load_whole
 
     schema = config_class(MaskDataset, ModelSettings)
     section = merge_layers(schema, flags.request_of(arguments).layers()).get("dataset")
     given = section if isinstance(section, dict) else {}
     known = {key: value for key, value in given.items() if key in MaskDataset.model_fields}
-    return load_whole(resolve(schema, [{"dataset": known}]).dataset)
+    return resolve(schema, [{"dataset": known}]).dataset
