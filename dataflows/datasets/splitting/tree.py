@@ -47,6 +47,10 @@ def _descend(
         splits = {}
     if place.split and len(set(splits.values())) == 1 and place.split not in splits.values():
         splits = {}  # val/train/ holds pictures of trains
+    if len(splits) == 1 < len(below) and all(
+        len(parts) > depth + 1 and names.split_word(parts[depth + 1]) for _, parts in paths
+    ):
+        splits = {}  # train/val/ beside bus/val/
     if len(set(splits.values())) > 1 and among_folds:
         raise InputError(
             f"{paths[0][0]}: is in one of several folds that each have their own splits. Give one "
