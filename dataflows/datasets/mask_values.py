@@ -32,10 +32,12 @@ def infer_mask_values(
         return "index", ()
     found = [pair for source in sources for pair in _distinct_looks(source)]
     visible = {colour for _, looks in found for colour in looks.visible}
-    if any(looks.is_transparent for _, looks in found) and len(visible) <= 1:
+    owners = {pair: where for where, looks in reversed(found) for pair in looks.palette.items()}
+    has_only_opacity = len(visible) <= 1 and len({colour for _, colour in owners}) <= 1
+    has_moved_alpha = len(visible) <= 1 and len(dict(owners.keys())) < len(owners)
+    if any(looks.is_transparent for _, looks in found) and (has_only_opacity or has_moved_alpha):
         log.info("The masks are drawn in their alpha channel (dataset.mask_values).")
         return "alpha", ()
-    owners = {pair: where for where, looks in reversed(found) for pair in looks.palette.items()}
     by_index = dict(owners.keys())
     colours = sorted({colour for _, colour in owners})
     clashes = [
@@ -43,8 +45,10 @@ def infer_mask_values(
     ]
     has_moved = len(owners) > len(colours)  # a colour has two indices
     is_grey = all(len(set(colour)) == 1 for colour in colours)
-    if is_grey and (clashes or has_moved):
-        log.info("The masks' palettes differ, so their greys are the labels (dataset.mask_values).")
+    is_black_and_white = set(colours) == {(0, 0, 0), (255, 255, 255)}
+    is_usual = all(at in ((1, 255) if colour[0] else (0,)) for at, colour in owners)
+    if is_grey and (clashes or has_moved or (is_black_and_white and not is_usual)):
+        log.info("The masks' greys are the labels, and not their indices (dataset.mask_values).")
         return "grey", ()
     if not clashes:
         return "index", ()

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.config.schema import DatasetSettings, MaskDataset
-from launcher.core.errors import InputError
+from launcher.core.errors import InputError, listing
 from launcher.dataflows.datasets import imagenet_labels, ledger, registry, walk
+from launcher.dataflows.datasets.file_index import FileSource
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.mask_formats import (
     cityscapes,
@@ -64,6 +65,10 @@ def open_path(
         data = dataclasses.replace(found.open(location), format=found.name)
     except NothingFound as error:
         raise InputError(f"{error}{explain(path)}") from None
+    except InputError as error:  # a table that could not be used may be the cause
+        doubts = [sheet for sheet in vars(location).get("sheets", ()) if sheet.roles.doubt]
+        lines = [f"{sheet.path}: {sheet.roles.doubt}" for sheet in doubts if path.is_dir()]
+        raise InputError(f"{error}{listing(lines, 3)}") from None
     return _finished(data, location)
 
 
@@ -128,9 +133,9 @@ def has_masks(root: Path, beside_images: bool = True, depth: int = 2) -> bool:
         return (depth > 0 and has_masks(inner, beside_images, depth - 1)) or (
             depth == 2 and pannuke.detect(location)
         )
-    return any(name.lower().endswith(".npy") for name in files) and not next(
-        walk.images_below(root), None
-    )
+    arrays = [name for name in files if name.lower().endswith(".npy")]
+    has_labels = any({"y", "labels"} & set(names.words(name)) for name in arrays)
+    return bool(arrays) and not has_labels and not next(walk.images_below(root), None)
 
 
 def _location(path: Path, dataset: DatasetSettings, **options: bool) -> Location:
@@ -183,20 +188,21 @@ def _open_masks(location: Location, formats: Sequence[DatasetFormat]) -> Dataset
     for entry in formats:
         if entry.detect(location):
             return dataclasses.replace(entry.open(location), format=entry.name)
-    opened = {}
-    for split, folder in location.mask_split_folders.items():
+    opened: dict[str, DatasetSplits] = {}
+    for split in filter(location.mask_split_folders.__contains__, names.SPLITS):
+        folder = location.mask_split_folders[split]
         try:
             opened[split] = _open_masks(
                 dataclasses.replace(location, path=folder, is_one_split=True), formats
             )
             location.ledger.use(folder)
         except InputError as error:
-            lacks_masks = isinstance(error, NothingFound) or "but no masks/" in str(error)
-            if split != names.TEST or not (lacks_masks or names.VAL in location.mask_split_folders):
+            lacks_masks = isinstance(error, NothingFound) and location.guessing and bool(opened)
+            is_spare = split == names.TEST and names.VAL in opened
+            if not (lacks_masks or is_spare):
                 raise
-            location.ledger.leave(
-                folder, "its test images have no masks" if lacks_masks else str(error)
-            )
+            location.ledger.leave(folder, images_and_masks.NO_MASKS if lacks_masks else str(error))
+    _drop_other_kinds_of_mask(location, opened)
     if not opened:
         raise _nothing_fits(location, formats, "holds no images with masks")
     first = opened[min(opened, key=names.SPLITS.index)]
@@ -212,6 +218,22 @@ def _open_masks(location: Location, formats: Sequence[DatasetFormat]) -> Dataset
     return dataclasses.replace(
         DatasetSplits.of(first.layout, splits, class_names), format=first.format
     )
+
+
+def _drop_other_kinds_of_mask(location: Location, opened: dict[str, DatasetSplits]) -> None:
+    """Leave out a split that has only masks of a kind that training passed over, as DRIVE's has."""
+    folders = {}
+    for split, data in opened.items():
+        masks = getattr(next(iter(data.by_name.values())).image_source, "masks", None)
+        if isinstance(masks, FileSource) and location.dataset.reader_version > 1:
+            folders[split] = masks.root
+    for split, folder in folders.items() if names.TRAIN in folders else ():
+        taken = folders[names.TRAIN]
+        is_inside = taken.parent == location.mask_split_folders[names.TRAIN]
+        if is_inside and folder.name != taken.name and taken.with_name(folder.name).is_dir():
+            del opened[split]
+            location.ledger.forget(location.mask_split_folders[split])
+            location.ledger.leave(location.mask_split_folders[split], f"it has no {taken.name}/")
 
 
 def _nothing_fits(location: Location, formats: Sequence[DatasetFormat], what: str) -> NothingFound:

@@ -118,6 +118,8 @@ def _scale(images: list[_Image], decoding: Decoding) -> tuple[int | None, Range 
         raise InputError(f"{where}: {error}.") from error
     if of_floats:
         log.info("Floats of %g to %g are black to white (dataset.pixel_range).", *of_floats)
+    if depths and not decoding.bit_depth:
+        log.info("Samples are scaled from %d bits (dataset.bit_depth).", max(depths))
     return max(depths, default=None), of_floats
 
 

@@ -39,16 +39,17 @@ def looks_of(content: bytes, name: str) -> Looks | None:
     if name.lower().endswith(".mat") or _tiff_values(content, name, read=False) is not None:
         return None
     with images.opened(io.BytesIO(content), name) as image:
+        palette = {}
         if image.mode == "P":
             colours = np.reshape(image.getpalette() or [], (-1, 3)).tolist()
             used = np.flatnonzero(image.histogram()[: len(colours)]).tolist()
-            return Looks({index: tuple(colours[index]) for index in used})
-        if image.mode not in ("LA", "RGBA"):
-            return None
+            palette = {index: tuple(colours[index]) for index in used}
+        if image.mode not in ("LA", "RGBA") and not (palette and image.has_transparency_data):
+            return Looks(palette) if palette else None
         pixels = np.asarray(image.convert("RGBA"))
     seen = pixels[pixels[..., 3] > 0][:, :3]
     two = np.concatenate([seen[:1], seen[(seen != seen[:1]).any(1)][:1]])
-    return Looks({}, bool((pixels[..., 3] < 255).any()), tuple(map(tuple, two.tolist())))
+    return Looks(palette, bool((pixels[..., 3] < 255).any()), tuple(map(tuple, two.tolist())))
 
 
 def decode_mask(
@@ -116,7 +117,7 @@ def whole_numbers(values: Array, name: str) -> Array:
 
 
 def _tiff_values(content: bytes, name: str, read: bool) -> Annotation | None:
-    """Return a TIFF of one band and more than 8 bits. Several pages raise `InputError`."""
+    """Return the values of a TIFF that Pillow would invert or cannot read. Pages are refused."""
     if not content.startswith(tiff.MAGIC):
         return None
     with images.reported(name), tiff.opened(io.BytesIO(content)) as stored:
@@ -125,10 +126,12 @@ def _tiff_values(content: bytes, name: str, read: bool) -> Annotation | None:
                 f"{name}: has several pages or bands, but its image is no stack of as many. Save "
                 "the mask as one band of labels, or set dataset.tiff_pages to slices."
             )
-        if not stored.is_deep or stored.bands > 1 or stored.needs_conversion:
+        is_plain = stored.is_deep and not stored.needs_conversion
+        if stored.bands > 1 or not (is_plain or stored.shows_zero_as_white):
             return None
-        values = whole_numbers(stored.samples().colour[..., 0], name) if read else np.zeros((1, 1))
-        return Annotation(images.upright(values, stored.orientation), None, stored.orientation)
+        values = stored.samples(blanks=False).colour[..., 0] if read else np.zeros((1, 1))
+        values = images.upright(whole_numbers(values, name), stored.orientation)
+        return Annotation(values, None, stored.orientation)
 
 
 def _from_alpha(alpha: Array) -> Array:

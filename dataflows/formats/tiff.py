@@ -16,7 +16,7 @@ from launcher.dataflows.formats.samples import Samples
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 MOST_CHANNEL_PAGES = 16  # more pages without a name are more likely slices than channels
 
-_ORIENTATION = 274
+_ORIENTATION, _NO_DATA = 274, 42113  # tags
 _PLAIN = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
 _ALPHA = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
 
@@ -93,6 +93,10 @@ class Tiff:
         return self.is_deep and self._page.shaped[0] > 1
 
     @property
+    def shows_zero_as_white(self) -> bool:
+        return self._page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
+
+    @property
     def orientation(self) -> int:
         value = self._page.tags.valueof(_ORIENTATION, 1)
         return int(value) if value in range(1, 9) else 1
@@ -103,8 +107,8 @@ class Tiff:
         is_plain = self._page.photometric in _PLAIN and np.min(self._page.bitspersample) >= 8
         return not is_plain and len(self._series) * self._pages_each == self.slices
 
-    def samples(self) -> Samples:
-        """Return all pages as the bands of one image."""
+    def samples(self, blanks: bool = True) -> Samples:
+        """Return all pages as bands. With `blanks`, GDAL's value for no data becomes 0 or NaN."""
         if self.slices > 1:
             raise ValueError(f"it is a stack of {self.slices}; set dataset.tiff_pages to slices")
         self._check_size(self.bands)
@@ -116,6 +120,9 @@ class Tiff:
         bands = pixels[0] if self._rows_are_pages else self._bands_last(pixels)
         if bands.dtype == bool:
             bands = bands * np.uint8(255)
+        if blanks and self.is_deep and _NO_DATA in self._page.tags:
+            blank = np.nan if bands.dtype.kind == "f" else 0
+            bands = np.where(bands == self._page.nodata, bands.dtype.type(blank), bands)
         if self._alpha is None:
             return Samples(bands, None, self.orientation)
         is_premultiplied = tifffile.EXTRASAMPLE.ASSOCALPHA in self._page.extrasamples

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from launcher import InputError
@@ -65,9 +66,23 @@ def test_palettes_that_merely_differ_are_named_and_either_key_settles_them():
     assert labels(colours=[BLACK, RED, BLUE]) == [[0, 1, 1], [0, 0, 2]]
 
 
-def test_one_palette_for_all_leaves_the_indices():
-    write(paletted([0, 1, 1], WHITE, BLACK), paletted([0, 0, 0], WHITE))
-    assert labels() == [[0, 1, 1], [0, 0, 0]]
+@pytest.mark.parametrize(("first", "expected"), [(RED, [0, 1, 1]), (WHITE, [1, 0, 0])])
+def test_one_palette_for_all_leaves_the_indices_unless_white_would_be_background(first, expected):
+    write(paletted([0, 1, 1], first, BLACK))
+    assert labels() == [expected]
+
+
+def test_a_tiff_of_booleans_is_not_inverted():
+    write(np.uint8([[0, 0, 0]]), suffix="tif")
+    tifffile.imwrite("data/masks/0.tif", np.array([[True, False, False]]))
+    assert labels() == [[1, 0, 0]]
+
+
+def test_the_field_of_view_is_not_taken_for_the_truth():
+    for folder in ("training/images", "training/mask", "test/images", "test/mask"):
+        save_image(f"data/{folder}/1.png", np.uint8([[255] * 3]))
+    save_image("data/training/1st_manual/1_manual1.gif", np.uint8([[0, 255, 0]]))
+    assert (labels(), model_of().data.val) == ([[0, 1, 0]], None)
 
 
 @pytest.mark.parametrize(
@@ -133,6 +148,9 @@ def test_cityscapes_has_19_classes_and_its_test_split_is_no_validation():
     ("image", "mask"),
     [
         ("train_images/{}.jpg", "train_masks/{}_mask.gif"),
+        ("imagesTr/c_{}_0000.png", "labelsTr/c_{}.png"),
+        ("x_train/{}.png", "y_train/{}.png"),
+        ("images/train/{}.png", "masks/{}.png"),
         ("{}_sat.jpg", "{}_mask.png"),
         ("case{0}/{0}.tif", "case{0}/{0}_masks.tif"),
         ("Images/image_{}.png", "GT/mask_{}.png"),

@@ -72,7 +72,7 @@ def _folders(location: Location) -> tuple[Path | None, Path | None]:
         each for each in location.subfolders if re.match("(?i)(leftimg8bit|gtfine)_", each.name)
     ]
     found = location.subfolders + [inner for each in wrappers for inner in walk.subfolders(each)]
-    return walk.named(found, ("leftimg8bit",)), walk.named(found, ("gtfine", "gtcoarse"))
+    return walk.named(found, ("leftimg8bit", "images")), walk.named(found, ("gtfine", "gtcoarse"))
 
 
 def _open_split(location: Location, image_folder: Path, mask_folder: Path) -> Subset:

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -18,9 +19,14 @@ from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.datasets.splitting import names, tree
 from launcher.dataflows.targets import MASK
 
-# Whole names of mask folders, which as one word of a name would say too little (seg_train).
-_MASK_NAMES = ("1st_manual", "manual", "segmentations", "segmentation", "segs", "seg")
-_PREFERENCE = ("manual", *names.MASK_WORDS)
+# Names of mask folders that, as one word of a longer name, would say too little (seg_train).
+_MASK_NAME = re.compile(
+    r"([0-9] (st|nd) )?(manual( [0-9])?|seg(s|mentations?)?|semantic)|y(?= train| val| test)"
+)
+_MOST_TRIED = 16  # folders, each against each
+NO_MASKS = "its images have no masks"
+# A plain `mask` is often the field of view, beside the truth.
+_PREFERENCE = ("manual", "masks", "groundtruth", "gt", *names.MASK_WORDS)
 
 
 class _Folder(NamedTuple):
@@ -38,6 +44,10 @@ class _Pair(NamedTuple):
     images: _Folder
     masks: _Folder
     matched: dict[str, str]
+
+    @property
+    def rest(self) -> str:
+        return max(self.images.rest, self.masks.rest, key=lambda rest: bool(names.split_word(rest)))
 
 
 def detect(location: Location) -> bool:
@@ -59,22 +69,22 @@ def open_dataset(location: Location) -> DatasetSplits:
     pairs = _pairs(root, folders)
     if not pairs:
         raise NothingFound(f"{root}: holds no images with masks: no two files are named alike.")
-    places = tree.places(pair.images.rest for pair in pairs)
-    by_split = collections.defaultdict(list)
+    _check_all_are_paired(location, pairs)
+    places = tree.places(pair.rest for pair in pairs)
+    by_split: dict[str, dict[str, str]] = {}
     for pair in pairs:
-        if place := places.get(pair.images.rest):
-            by_split[names.TRAIN if location.is_one_split else place.split or names.TRAIN].append(
-                pair
+        if place := places.get(pair.rest):
+            split = names.TRAIN if location.is_one_split else place.split or names.TRAIN
+            by_split.setdefault(split, {}).update(
+                (f"{pair.images.path}/{image}", f"{pair.masks.path}/{mask}")
+                for image, mask in pair.matched.items()
             )
             location.ledger.use(root / pair.images.path, root / pair.masks.path)
     for folder in folders:
-        reason = (
-            "no images are paired with it" if folder.holds_masks else "its images have no masks"
-        )
-        location.ledger.leave(root / folder.path, reason)
-    return DatasetSplits.of(
-        "images and masks", {split: _open_split(root, each) for split, each in by_split.items()}
-    )
+        taken = f"the masks are those in {root / pairs[0].masks.path}"
+        location.ledger.leave(root / folder.path, taken if folder.holds_masks else NO_MASKS)
+    splits = {split: paired(root, files) for split, files in by_split.items()}
+    return DatasetSplits.of("images and masks", splits)
 
 
 def has_mask_folder(folder: Path) -> bool:
@@ -90,7 +100,14 @@ def has_mask_folder(folder: Path) -> bool:
 
 
 def _is_of_masks(name: str) -> bool:
-    return names.names_masks(name) or name.lower() in _MASK_NAMES
+    return bool(_words_for_masks(name))
+
+
+def _words_for_masks(name: str) -> set[str]:
+    words = " ".join(names.words(name))
+    if (match := _MASK_NAME.match(words)) and match[0] in (words, "y"):
+        return set(match[0].split())
+    return set(names.MASK_WORDS).intersection(names.words(name))
 
 
 def _folders(files: Iterable[str]) -> list[_Folder]:
@@ -108,8 +125,7 @@ def _described(path: str, files: list[str]) -> _Folder:
         dropped = names.IMAGE_WORDS
         if holds_masks is None and _is_of_masks(name):
             holds_masks = True
-            is_whole = name.lower() in _MASK_NAMES
-            dropped = dropped.union(names.words(name) if is_whole else names.MASK_WORDS)
+            dropped = dropped | _words_for_masks(name)
         elif holds_masks is None and names.IMAGE_WORDS.issuperset(names.words(name)):
             holds_masks = False
         rest.append("_".join(word for word in names.words(name) if word not in dropped))
@@ -122,22 +138,26 @@ def _pairs(root: Path, folders: list[_Folder]) -> list[_Pair]:
     for folder in sorted((each for each in folders if each.holds_masks), key=_rank):
         masks_by_rest[_canonical(folder.rest)].append(folder)
         masks_by_split[names.split_word(folder.rest)].append(folder)
-    pairs = [
+    found = (
         _best(root, folder, masks_by_rest[_canonical(folder.rest)]) or _within(root, folder)
         for folder in of_images
-    ]
-    if not any(pairs) and len(folders) <= 16:  # the names differ in more, as ISIC's do
-        pairs = [
-            _best(root, each, masks_by_split[names.split_word(each.rest)], True)
-            for each in of_images
-        ]
+    )
     by_masks: dict[str, _Pair] = {}
-    for pair in filter(None, pairs):  # of two folders of images for the same masks, one counts
+    for pair in filter(None, found):  # of two folders of images for the same masks, one counts
         other = by_masks.setdefault(pair.masks.path, pair)
         by_masks[pair.masks.path] = max(
             other, pair, key=lambda each: (len(each.matched), "im" in each.images.path.lower())
         )
-    return list(by_masks.values())
+    if by_masks or len(folders) > _MOST_TRIED:
+        return list(by_masks.values())
+    # The names differ in more, as ISIC's do, or only one kind is divided into splits.
+    pairs = []
+    for images in of_images:
+        own = names.split_word(images.rest)
+        tried = (own, None) if own else list(masks_by_split)
+        found = (_best(root, images, masks_by_split[split], only_one=True) for split in tried)
+        pairs += list(filter(None, found))[: 1 if own else None]
+    return pairs
 
 
 def _canonical(rest: str) -> tuple[str, ...]:
@@ -176,24 +196,30 @@ def _within(root: Path, folder: _Folder) -> _Pair | None:
     return _best(root, folder._replace(files=images), [folder._replace(files=masks)])
 
 
-def _open_split(root: Path, pairs: list[_Pair]) -> Subset:
-    files, unpaired = dict[str, str](), []
-    for images, masks, matched in pairs:
-        lonely = set(masks.files) - set(matched.values())
-        unpaired += [
-            f"{root / images.path / each} has no mask"
-            for each in images.files
-            if each not in matched
-        ]
-        unpaired += [f"{root / masks.path / each} has no image" for each in sorted(lonely)]
-        files |= {
-            f"{images.path}/{image}": f"{masks.path}/{mask}" for image, mask in matched.items()
-        }
+def _check_all_are_paired(location: Location, pairs: list[_Pair]) -> None:
+    """Refuse an image or a mask without its partner. Extras such as 1_flows.tif are only named."""
+    root, unpaired = location.path, {}
+    images = {(pair.images.path, file) for pair in pairs for file in pair.matched}
+    masks = {(pair.masks.path, file) for pair in pairs for file in pair.matched.values()}
+    if len(masks) < sum(len(pair.matched) for pair in pairs):
+        raise InputError(f"{root}: images in several folders are named like one mask. Keep one.")
+    for pair in pairs:
+        lonely = [file for file in pair.images.files if (pair.images.path, file) not in images]
+        stems = set(map(pairing.bare_stem, pair.matched)) if lonely else set()
+        for file in lonely:
+            stem, _, ending = file.rpartition(".")[0].rpartition("_")
+            if (stem in stems and ending.isalpha()) or names.split_word(file) == names.TEST:
+                location.ledger.leave(root / pair.images.path / file, "it has no mask")
+            else:
+                unpaired[root / pair.images.path / file] = "mask"
+        for file in pair.masks.files:
+            if (pair.masks.path, file) not in masks:
+                unpaired[root / pair.masks.path / file] = "image"
     if unpaired:
+        lines = [f"{file} has no {lacking}" for file, lacking in unpaired.items()]
         raise InputError(
-            f"Images and masks are paired by file stem. Add or remove these:{listing(unpaired)}"
+            f"Images and masks are paired by file stem. Add or remove these:{listing(lines)}"
         )
-    return paired(root, files)
 
 
 def paired(root: Path, files: Mapping[str, str], relabel: np.ndarray | None = None) -> Subset:

@@ -22,7 +22,9 @@ def detect(location: Location) -> bool:
         walk.named(walk.subfolders(case), pairing.IMAGE_FOLDERS) for case in location.subfolders
     )
     counts = (len(list(itertools.islice(walk.images_below(each), 2))) for each in folders if each)
-    return set(counts) == {1}
+    return set(counts) == {1} and any(
+        walk.named(walk.subfolders(case), pairing.MASK_FOLDERS) for case in location.subfolders
+    )
 
 
 def open_dataset(location: Location) -> DatasetSplits:

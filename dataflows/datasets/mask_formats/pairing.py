@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -15,9 +15,9 @@ from launcher.dataflows.datasets.mask_sources import PairedFiles
 IMAGE_FOLDERS = ("images", "image", "imgs", "img")
 MASK_FOLDERS = ("masks", "mask", "labels", "annotations")
 
-_MASK_WORD = "masks?|labels?|gt|seg|segmentation|anno|annot|annotation"
+_MASK_WORD = "masks?|labels?|gt|groundtruth|seg|segmentation|anno|annot|annotation"
 _MASK_AFFIX = re.compile(rf"(?i)[-_. ]({_MASK_WORD})$|^({_MASK_WORD})[-_. ]")
-_IMAGE_AFFIX = re.compile(r"(?i)[-_. ](images?|imgs?|sat|raw|rgb)$|^(images?|imgs?)[-_. ]")
+_IMAGE_AFFIX = re.compile(r"(?i)[-_. ](images?|imgs?|sat|raw|rgb|volume)$|^(images?|imgs?)[-_. ]")
 _IN_ANY_NAME = re.compile(rf"(?i)[-_. ]({_MASK_WORD})\.|({_MASK_WORD})[-_. ]".encode())
 
 
@@ -72,37 +72,46 @@ def may_have_masks(source: FileSource) -> bool:
 
 
 def masks_beside_images(files: Iterable[str]) -> set[str]:
-    """Return the files that are named as the mask of an image in their own folder."""
-    by_key: dict[tuple[str, bool], str] = {}
+    """Return the files that are named as a mask, perhaps numbered, of an image in their folder."""
+    images, masks = set(), {}
     for file in files:
-        by_key[f"{os.path.dirname(file)}/{_bare(_stem(file))}", is_named_as_mask(file)] = file  # noqa: PTH120
-    return {file for (key, is_mask), file in by_key.items() if is_mask and (key, False) in by_key}
+        folder, stem = file.rpartition("/")[0], _stem(file)
+        unnumbered = re.sub(r"(?i)(?<=mask)[-_][0-9]+$", "", stem) if stem[:4] != "mask" else stem
+        if _MASK_AFFIX.search(unnumbered):
+            masks[file] = folder, _bare(unnumbered)
+        else:
+            images.add((folder, _bare(stem)))
+    return {file for file, key in masks.items() if key in images}
 
 
 def match(images: Sequence[str], masks: Sequence[str]) -> dict[str, str]:
-    """Return the mask of each image that has one, by the way of naming that pairs the most.
-
-    Stems may be equal; or be so without words such as mask and img; or, if that pairs most files,
-    without the ending that all images share and the one that all masks share.
-    """
-    ways: list[Callable[[list[str]], list[str]]] = [
-        lambda stems: stems,
-        lambda stems: [_bare(stem) for stem in stems],
-        lambda stems: [_bare(stem).casefold() for stem in stems],
-    ]
-    image_stems, mask_stems = list(map(_stem, images)), list(map(_stem, masks))
-    tries = [(way(image_stems), way(mask_stems)) for way in ways]
-    tries += [
-        (each, _without_ending(mask_stems)) for each in (image_stems, _without_ending(image_stems))
-    ]
+    """Return the mask of each image that has one, by the way of naming that pairs the most."""
     best: dict[str, str] = {}
-    for number, (image_keys, mask_keys) in enumerate(tries):
+    for image_keys, mask_keys, is_sure in _keys(list(map(_stem, images)), list(map(_stem, masks))):
         by_key, is_unique = dict(zip(mask_keys, masks)), len(set(image_keys)) == len(images)
         found = {image: by_key[key] for image, key in zip(images, image_keys) if key in by_key}
-        is_sure = number < len(ways) or 2 * len(found) > len(images)
-        if is_unique and len(by_key) == len(masks) and is_sure and len(found) > len(best):
+        is_likely = is_sure or 2 * len(found) > len(images)
+        if is_unique and len(by_key) == len(masks) and is_likely and len(found) > len(best):
             best = found
+        if len(best) == min(len(images), len(masks)):
+            break
     return best
+
+
+def _keys(images: list[str], masks: list[str]) -> Iterator[tuple[list[str], list[str], bool]]:
+    """Yield ways to compare stems, and whether a single match is to be trusted."""
+    yield images, masks, True
+    yield [stem.removesuffix("_0000") for stem in images], masks, True  # nnU-Net's first channel
+    bare_images, bare_masks = list(map(_bare, images)), list(map(_bare, masks))
+    yield bare_images, bare_masks, True
+    yield list(map(str.casefold, bare_images)), list(map(str.casefold, bare_masks)), True
+    yield images, _without_ending(masks), False
+    yield _without_ending(images), _without_ending(masks), False
+
+
+def bare_stem(file: str) -> str:
+    """Return a file's stem without a word such as mask or img."""
+    return _bare(_stem(file))
 
 
 def check_stems(folder: Path, files: Iterable[str]) -> None:

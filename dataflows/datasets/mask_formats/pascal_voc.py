@@ -31,7 +31,8 @@ def detect(location: Location) -> bool:
     has_own_masks = any(
         each.name.lower().startswith("segmentation") for each in location.subfolders
     )
-    return has_own_masks or not walk.named(location.subfolders, pairing.MASK_FOLDERS[:3])
+    others = walk.named(location.subfolders, pairing.MASK_FOLDERS)
+    return has_own_masks or not (others and next(walk.images_below(others), None))
 
 
 def open_dataset(location: Location) -> DatasetSplits:
