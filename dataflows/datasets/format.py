@@ -82,6 +82,9 @@ class Location:
             return {}
         others = (folder for folder in folders if folder not in worded)
         other = next((folder for folder in others if next(walk.images_below(folder), None)), None)
+        inner = [each.name for each in walk.subfolders(other)] if other else []
+        if len(inner) > 1 and all(map(names.split_word, inner)):
+            return {}  # bus/train/ and bus/val/, so train/ beside bus/ is a class
         nested = [folder.name for folder in worded if walk.subfolders(folder)]
         siblings = [folder.name for folder in (*worded, other) if folder]
         splits = names.splits_among(siblings, nested)

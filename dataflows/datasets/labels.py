@@ -17,6 +17,7 @@ from launcher.dataflows.datasets.splitting.names import TEST, TRAIN, VAL
 from launcher.dataflows.formats.tables import LIST_MARK
 
 _WHOLE_NUMBER = re.compile(r"([0-9]{1,9})([.,]0{1,2}|\.0+)?")
+_PLACEHOLDERS = ("-1", "?", "unknown", "unlabeled", "unlabelled", "none", "nan", "na")
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 
@@ -54,6 +55,7 @@ def with_labels(
         columns: The name of each number in a text, for regression.
         classes: The classes in their published order, if there is one.
     """
+    splits = _without_placeholders(splits)
     texts = {text for split in splits.values() for text in split.texts}
     task = dataset.task or (_task_of(texts, columns) if table and not classes else "single-label")
     if task != "single-label":
@@ -102,8 +104,8 @@ def single_labels(
     if texts and not classes and texts <= set(wnids.all_wnids()):
         layout = layout.replace("class folders", "ILSVRC12 wnid folders")
         return by_text(layout, splits, wnids.all_wnids())
-    validation = splits.get(VAL) or splits.get(TEST)
     known = set(splits[TRAIN].texts) if TRAIN in splits else set()
+    validation = splits.get(VAL) or splits.get(TEST)
     extra = sorted(set(validation.texts) - known) if validation and known else []
     if validation and extra and known.isdisjoint(validation.texts):
         raise InputError(
@@ -166,6 +168,21 @@ def with_task(
     return dataclasses.replace(
         data.map(convert), class_names=names, test_only_classes=test_only, task=task
     )
+
+
+def _without_placeholders(splits: Mapping[str, Labelled]) -> Mapping[str, Labelled]:
+    """Leave out a test split whose one label, such as -1 or unknown, stands for none."""
+    train, test = splits.get(TRAIN), splits.get(TEST)
+    if not (train and test and len(test.texts) == 1 < len(train.texts)):
+        return splits
+    is_placeholder = test.texts[0].lower() in _PLACEHOLDERS and test.texts[0] not in train.texts
+    if is_placeholder or len(test.source) > len(train.texts):
+        log.warning(
+            "Every test image, such as %s, has the label %s%s",
+            *(test.source.where(0), test.texts[0]),
+            ", so they are unused." if is_placeholder else ". Is that a placeholder?",
+        )
+    return {name: split for name, split in splits.items() if name != TEST or not is_placeholder}
 
 
 def _task_of(texts: set[str], columns: Sequence[str]) -> Task:

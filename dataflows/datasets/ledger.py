@@ -9,8 +9,20 @@ from pathlib import Path
 from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.splitting import names
 
-_DATA_SUFFIXES = (
-    *(".csv", ".tsv", ".txt", ".lst", ".json", ".jsonl", ".parquet", ".xls", ".xlsx", ".mat"),
+DATA_SUFFIXES = (
+    *(
+        ".csv",
+        ".tsv",
+        ".txt",
+        ".lst",
+        ".list",
+        ".json",
+        ".jsonl",
+        ".parquet",
+        ".xls",
+        ".xlsx",
+        ".mat",
+    ),
     *(".xml", ".npz", ".tar", ".tgz", ".tar.gz", ".zip", ".h5", ".hdf5"),
 )
 _NO_DATA = re.compile(r"(?i)readme|licen[cs]e|copyright|citation|requirements|config|^cite")
@@ -42,7 +54,7 @@ class Ledger:
         """Return what was left, and the tables, archives and folders at `root` never read."""
         found = dict(self._reasons)
         for file in data_files(root) if root.is_dir() else ():
-            found.setdefault(file, "it is no part of this format")
+            found.setdefault(file, reason_for(file))
         touched = {above for path in self._used for above in (path, *path.parents)}
         for folder in walk.subfolders(root) if with_folders and root.is_dir() else ():
             is_named = any(folder in path.parents and path.is_dir() for path in self._reasons)
@@ -58,17 +70,24 @@ class Ledger:
         }
 
 
+def reason_for(file: Path) -> str:
+    """Return why a file that no reader has looked at is unused."""
+    if names.split_word(file.stem) or "split" in file.stem.lower():
+        return "the splits come from elsewhere; to use these, list their images in val.txt"
+    return "it is no part of this format"
+
+
 def table_folders(root: Path) -> list[Path]:
     """Return `root`, and the folders in it where data sets keep their tables and lists."""
     folders = [folder for folder in walk.subfolders(root) if _may_hold_tables(folder.name)]
-    for_voc = [folder / "Main" for folder in folders if folder.name.lower() == "imagesets"]
-    return [root, *folders, *for_voc]
+    of_tables = (folder for folder in folders if folder.name.lower() in _TABLE_FOLDERS)
+    return [root, *folders, *(inner for each in of_tables for inner in walk.subfolders(each)[:16])]
 
 
 def data_files(root: Path) -> Iterator[Path]:
     """Yield the tables, lists and archives in `table_folders(root)`."""
     for folder in table_folders(root):
-        yield from filter(_is_data, _files_ending(folder, _DATA_SUFFIXES))
+        yield from filter(_is_data, _files_ending(folder, (*DATA_SUFFIXES, *names.SPLITS)))
 
 
 def _may_hold_tables(name: str) -> bool:
@@ -90,6 +109,8 @@ def _files_ending(folder: Path, suffixes: Iterable[str]) -> list[Path]:
 def _is_data(file: Path) -> bool:
     if _NO_DATA.search(file.stem) or not file.is_file():
         return False
+    if not file.name.lower().endswith(DATA_SUFFIXES):
+        return file.name.lower() in names.SPLITS
     if file.suffix.lower() != ".json":
         return True
     try:

@@ -112,6 +112,11 @@ def test_one_scale_holds_for_all_files_and_for_all_arrays(values, keys, expected
         assert [image[0, 0, 0] for image in pixels(path, **keys)] == expected
 
 
+def test_the_value_for_no_data_is_black_and_sets_no_scale():
+    put("data/a.tif", tiff(np.uint16([[1023, 65535]]), extratags=[(42113, "s", 0, "65535", True)]))
+    assert pixels()[0].ravel().tolist() == [255, 0]
+
+
 def test_negative_data_names_the_key():
     put("data/ct.tif", tiff(np.full((4, 4), -1000, np.int16)))
     with pytest.raises(InputError, match="ct.tif.*dataset.pixel_range"):

@@ -105,6 +105,10 @@ def test_folds_with_their_own_splits_are_not_merged():
             "labels.txt": "a.png x\nb.png y\nc.png x",
             "eval_partition.txt": "a.png 0\nb.png 0\nc.png 1",
         },
+        {"all.csv": "TRAIN,gs://b/a.png,x\nTRAIN,gs://b/b.png,y\nVALIDATION,gs://b/c.png,x"},
+        {"train.lst": "0\tx\ti/a.png\n1\ty\ti/b.png", "val.lst": "2\tx\ti/c.png"},
+        {"a.csv": "id,y\na,x\nb,y\nc,x", "splits.json": '{"train": ["a", "b"], "dev": ["c"]}'},
+        {"a.csv": "id,y\na,x\nb,y\nc,x", "splits/v1/val.list": "c.png"},
         {"trainval.txt": "a x\nb y\nc x", "val.txt": "c x"},
         {"Training_set.csv": "file,y\na,x\nb,y", "Testing_set.csv": "file,y\nc,x"},
     ],
@@ -115,6 +119,41 @@ def test_tables_and_lists_give_their_labels_and_splits(tables):
         put(f"data/{name}", text)
     assert found() == {"train": {0: "x", 1: "y"}, "val": {2: "x"}}
     assert not unused()
+
+
+def test_a_list_may_name_folders():
+    files("p1/a.png", "p1/b.png", "p2/a.png")
+    put("data/a.csv", "file,label\np1/a,x\np1/b,y\np2/a,x")
+    put("data/val.txt", "p2")
+    assert found(format="table") == {"train": {0: "x", 1: "y"}, "val": {2: "x"}}
+
+
+@pytest.mark.parametrize("test", ["image,site\nc,0", "image,label\nc,-1", "image,site,label\nc,0,"])
+def test_a_test_table_without_labels_is_no_validation(test):
+    files("train/a.png", "train/b.png", "test/c.png", "train/d.png")
+    put("data/train.csv", "image,site,label\na,0,0\nb,1,1")
+    put("data/test.csv", test)
+    assert found() == {"train": {0: "0", 1: "1"}}
+    assert "train/d.png" in unused()
+
+
+def test_a_header_without_a_title_for_the_files_shifts_no_column():
+    files("a.png", "b.png")
+    put("data/attributes.txt", "2\nBald Male Young \na.png -1  1 -1\nb.png  1 -1 -1\n")
+    assert found(label_column="Male") == {"train": {0: "1", 1: "-1"}}
+
+
+def test_classes_that_seem_to_lie_one_level_deeper_are_named(cli):
+    files("p1/cat/a.png", "p1/dog/a.png", "p2/cat/a.png")
+    assert "those all hold folders such as cat" in cli("check-data", "data").err
+
+
+def test_splits_inside_a_webdataset_shard_are_honoured():
+    labels = {"train/0": '{"cls": "x"}', "train/1": '{"cls": "y", "split": "test"}', "val/2": '"x"'}
+    members = [(f"{key}.json", text.encode()) for key, text in labels.items()]
+    members += [(f"{key}.png", Example(int(key[-1]), "", "").png) for key in labels]
+    put_tar("data/0.tar", members)
+    assert found() == {"train": {0: "x"}, "val": {2: "x"}, "test": {1: "y"}}
 
 
 def test_an_image_in_two_splits_is_not_trained_on(cli):

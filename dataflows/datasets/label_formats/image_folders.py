@@ -105,6 +105,8 @@ def _placed(location: Location, source: FileSource, split: str | None) -> dict[s
             else place
             for folder, place in places.items()
         }
+    if location.guessing:
+        places = _checked_depth(location, source.root, places)
     by_split = collections.defaultdict(list)
     for row, file in enumerate(files):
         if file not in masks and (place := places.get(tree.folder_of(file))):
@@ -117,6 +119,27 @@ def _placed(location: Location, source: FileSource, split: str | None) -> dict[s
     if not by_split:
         raise InputError(f"{source.root}: none of its images is in a split.")
     return {name: source.select(*zip(*rows)) for name, rows in by_split.items()}
+
+
+def _checked_depth(
+    location: Location, root: Path, places: dict[str, tree.Place]
+) -> dict[str, tree.Place]:
+    """Skip a lone folder that tables reach into, and warn if the classes seem to lie deeper."""
+    inside = collections.defaultdict(set)
+    for _, classes in places.values():
+        inside[classes[:1]].add(classes[1:2])
+    first, *others = inside.values()
+    if () in first or len(first) < 2:
+        return places
+    if not others and location.sheets:
+        return {key: place._replace(classes=place.classes[1:]) for key, place in places.items()}
+    if others and all(() not in each and each & first for each in others):
+        log.warning(
+            "%s: its classes are taken to be %s and so on, but those all hold folders such as %s. "
+            "If these are the classes, give a table of labels, or one of the outer folders.",
+            *(root, min(inside)[0], min(first)[0]),
+        )
+    return places
 
 
 FORMAT = DatasetFormat(

@@ -24,6 +24,7 @@ def open_dataset(location: Location) -> DatasetSplits:
     """Index the listed files. Numbered classes get the names of classes.txt or of their folders."""
     sheets = _lists(location)
     entries = [entry for sheet in sheets for entry in listing.entries_of(sheet, location.finder)]
+    listing.name_unlisted(location, entries)
     names = {}
     if all(entry.label.isascii() and entry.label.isdecimal() for entry in entries):
         names = _listed_names(location, sheets, entries) or _folder_names(entries)
@@ -50,6 +51,8 @@ def _listed_names(
     parts = [line.split(maxsplit=1) for line in lines]
     if all(len(part) == 2 and part[0].isdecimal() for part in parts):
         names = dict(sorted((int(number), name) for number, name in parts))
+        if 0 in numbers and min(names) == 1:  # the labels count from 0, and the lines from 1
+            names = {number - 1: name for number, name in names.items()}
     else:
         names = dict(enumerate(lines, int(min(numbers) > 0 and max(numbers) == len(lines))))
     if not numbers <= names.keys() or len(set(names.values())) < len(names):

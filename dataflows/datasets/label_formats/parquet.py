@@ -6,6 +6,7 @@ from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import labels
 from launcher.dataflows.datasets.format import DatasetFormat, Location
+from launcher.dataflows.datasets.label_formats.tfrecord import warn_of_missing_shards
 from launcher.dataflows.datasets.parquet_source import KEPT_BYTES, ParquetSource
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import names
@@ -83,6 +84,7 @@ def shards(location: Location) -> dict[str, list[Path]]:
                 f"{folders[0]} and {folders[1]} hold different data. Give one with --data."
             )
         location.ledger.use(*each)
+        warn_of_missing_shards(each)
     return by_split
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import folders, imagenet_labels, walk
+from launcher.dataflows.datasets import folders, imagenet_labels, ledger, walk
 from launcher.dataflows.datasets.file_index import FileSource, IndexBuilder, indexed
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.splits import DatasetSplits
@@ -126,24 +126,25 @@ def _placed(location: Location, members: FileSource, split: str | None) -> dict[
 
 
 def _sheets_inside(location: Location, members: FileSource) -> list[Sheet]:
-    tables = {
-        row: name for row, name in enumerate(members.names()) if name.lower().endswith(SUFFIXES)
-    }
+    """Return the tables and lists in some archives, and note all such files as unused so far."""
+    files = enumerate(members.names())
+    tables = {row: name for row, name in files if name.lower().endswith(ledger.DATA_SUFFIXES)}
     sheets = []
-    for row, name in list(tables.items())[:_MOST_TABLES]:
-        path, folder = _path(members, name), tree.folder_of(name)
+    for row, name in list(tables.items())[: _MOST_TABLES + 1]:
+        path, sheet = _path(members, name), None
         if "readme" in path.name.lower():
             continue
         by_name = names.split_word(path.stem)
         split = (
             by_name or names.split_word(path.parent.name) or names.split_word(members.archives[0])
         )
-        if len(tables) <= _MOST_TABLES and members.sizes[row] <= limits.TABLE_BYTES:
-            content = members.encoded(row)
-            sheets.append(open_sheet(path, folder, split, location.dataset, content, bool(by_name)))
-        doubt = sheets and sheets[-1] and sheets[-1].path == path and sheets[-1].roles.doubt
-        location.ledger.leave(path, doubt or "it is no part of this format")
-    return [sheet for sheet in sheets if sheet]
+        is_read = path.suffix.lower() in SUFFIXES and (by_name or len(tables) <= _MOST_TABLES)
+        if is_read and members.sizes[row] <= limits.TABLE_BYTES:
+            folder, content = tree.folder_of(name), members.encoded(row)
+            sheet = open_sheet(path, folder, split, location.dataset, content, bool(by_name))
+        location.ledger.leave(path, (sheet and sheet.roles.doubt) or ledger.reason_for(path))
+        sheets += [sheet] if sheet else []
+    return sheets
 
 
 def _from_sheets(location: Location, members: dict[str, FileSource]) -> DatasetSplits | None:

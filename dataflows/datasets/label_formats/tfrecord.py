@@ -63,13 +63,7 @@ def shards_in(folder: Path) -> list[Path]:
 
 def index_shards(shards: list[Path]) -> FileSource:
     """Return the index of the images in the shards of one split."""
-    counts = {
-        int(match[1]) for shard in shards if (match := re.search(r"-of-([0-9]+)", shard.name))
-    }
-    if counts and max(counts) > len(shards):
-        log.warning(
-            "%s: only %d of %d shards are there.", shards[0].parent, len(shards), max(counts)
-        )
+    warn_of_missing_shards(shards)
 
     def fill(index: IndexBuilder) -> None:
         log.info("Indexing %d TFRecord shards in %s", len(shards), shards[0].parent)
@@ -82,6 +76,17 @@ def index_shards(shards: list[Path]) -> FileSource:
     if not len(image_source):
         raise InputError(f"{shards[0]}: holds no images.")
     return image_source
+
+
+def warn_of_missing_shards(shards: list[Path]) -> None:
+    """Warn if there are fewer shards than names such as train-00000-of-00003 say."""
+    counts = {
+        int(match[1]) for shard in shards if (match := re.search(r"-of-([0-9]+)", shard.name))
+    }
+    if counts and max(counts) > len(shards):
+        log.warning(
+            "%s: only %d of %d shards are there.", shards[0].parent, len(shards), max(counts)
+        )
 
 
 def _shards(location: Location) -> list[Path]:

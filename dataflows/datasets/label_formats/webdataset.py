@@ -1,9 +1,11 @@
 """The `webdataset` format: tar shards in which the files of an example share their name."""
 
+import collections
 import contextlib
 import itertools
 import json
 import tarfile
+from typing import Any
 
 from launcher.core import limits
 from launcher.core.errors import InputError
@@ -12,6 +14,7 @@ from launcher.dataflows.datasets.file_index import FileSource
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats import tar
 from launcher.dataflows.datasets.splits import DatasetSplits
+from launcher.dataflows.datasets.splitting import names, tree
 from launcher.dataflows.datasets.splitting.names import TEST, TRAIN
 from launcher.dataflows.datasets.tables.columns import LABEL_TITLES
 from launcher.dataflows.datasets.tables.parsing import is_image_name
@@ -32,7 +35,7 @@ def detect(location: Location) -> bool:
             members = [member.name for member in itertools.islice(archive, _PEEKED)]
             images = {_parts(name)[0] for name in members if is_image_name(name)}
             if any(
-                ending in _LABEL_ENDINGS or (ending == "json" and key in images)
+                _is_label(ending) or (ending == "json" and key in images)
                 for key, ending in map(_parts, members)
             ):
                 return True
@@ -45,9 +48,13 @@ def open_dataset(location: Location) -> DatasetSplits:
     if "" in members and TRAIN in members:
         for archive in members.pop("").archives:
             location.ledger.forget(location.folder / archive)
-    splits = {split or TRAIN: _examples(location, source) for split, source in members.items()}
+    splits: dict[str, labels.Labelled] = {}
+    for split, source in members.items():
+        for inner, found in _examples(location, source, split or None).items():
+            if splits.setdefault(inner, found) is not found:
+                raise InputError(f"{location.path}: shards of two splits hold {inner} examples.")
     if TEST in splits and not splits[TEST].texts and any(split.texts for split in splits.values()):
-        for archive in members[TEST].archives:
+        for archive in members[TEST].archives if TEST in members else ():
             location.ledger.forget(location.folder / archive)
             location.ledger.leave(location.folder / archive, "its test images have no labels")
         del splits[TEST]
@@ -61,14 +68,18 @@ def _parts(name: str) -> tuple[str, str]:
     return folder + slash + stem, ending.lower()
 
 
-def _examples(location: Location, members: FileSource) -> labels.Labelled:
+def _examples(
+    location: Location, members: FileSource, split: str | None
+) -> dict[str, labels.Labelled]:
+    """Return the examples by the split that their .json, their folder or their shard gives."""
     samples: dict[tuple[int, str], dict[str, int]] = {}
     for row, (shard, name) in enumerate(zip(members.archive.tolist(), members.names())):
         key, ending = _parts(name)
         samples.setdefault((shard, key), {})[ending] = row
     wanted = (location.dataset.file_column or "").lower()
-    rows, texts = [], []
-    for files in samples.values():
+    places = tree.places((tree.folder_of(key) for _, key in samples), split)
+    by_split = collections.defaultdict(list)
+    for (_, key), files in samples.items():
         images = [
             ending for ending in files if is_image_name(f".{ending}") and wanted in ("", ending)
         ]
@@ -78,45 +89,64 @@ def _examples(location: Location, members: FileSource) -> labels.Labelled:
                 f"{' and '.join(images)}. Name one with dataset.file_column."
             )
         if images:
-            rows.append(files[images[0]])
-            texts.append(_label(location, members, files))
-    if not rows:
+            record = _record(members, files)
+            said = names.split_word(str(record.get("split", ""))) if not split else None
+            said = said or places.get(tree.folder_of(key), tree.Place()).split or split or TRAIN
+            by_split[said].append((files[images[0]], _label(location, members, files, record)))
+    if not by_split:
         raise InputError(
             f"{members.root / members.archives[0]}: holds no {wanted or 'image'} files."
         )
-    if any(texts) and not all(texts):
-        raise InputError(f"{members.where(rows[texts.index('')])}: has no label. Add or remove it.")
-    return labels.Labelled.of(members.select(rows), texts if any(texts) else ())
+    found = {}
+    for word, name in names.settled({word: word for word in by_split}).items():
+        rows, texts = zip(*by_split[word])
+        if any(texts) and not all(texts):
+            raise InputError(
+                f"{members.where(rows[texts.index('')])}: has no label. Add or remove it."
+            )
+        found[name] = labels.Labelled.of(members.select(rows), texts if any(texts) else ())
+    return found
 
 
-def _label(location: Location, members: FileSource, files: dict[str, int]) -> str:
+def _record(members: FileSource, files: dict[str, int]) -> dict[str, Any]:
+    """Return the example's .json by title key. One that is a bare value is its label."""
+    if "json" not in files:
+        return {}
+    try:
+        record = json.loads(members.encoded(files["json"], limits.CONFIG_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{members.where(files['json'])}: is not valid JSON ({error}).") from error
+    if not isinstance(record, dict):
+        return {"label": record}
+    return {title_key(key): value for key, value in record.items()}
+
+
+def _label(
+    location: Location, members: FileSource, files: dict[str, int], record: dict[str, Any]
+) -> str:
     """Return the text of the example's .cls, or the label in its .json, or "" if it has none."""
     given = location.dataset.label_column
-    wanted = (given,) if isinstance(given, str) else given
-    endings = [ending.lower() for ending in wanted or _LABEL_ENDINGS] + ["json"]
-    ending = next((ending for ending in endings if ending in files), None)
-    if ending is None:
-        return ""
-    row = files[ending]
-    try:
-        text = members.encoded(row, limits.CONFIG_BYTES).decode().strip()
-        record = json.loads(text) if ending == "json" else text
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{members.where(row)}: is not a label in UTF-8 ({error}).") from error
-    if isinstance(record, dict):
-        by_key = {title_key(key): value for key, value in record.items()}
-        keys = map(title_key, wanted or (*LABEL_TITLES, "cls"))
-        record = next((by_key[key] for key in keys if key in by_key), None)
-        if record is None:
-            reason = f"set dataset.label_column to the key of its label: {', '.join(by_key)}"
-            location.ledger.leave(members.root / members.archives[0] / "*.json", reason)
-    return "" if record == "-1" else walk.normalize_nfc(as_cell(record))
+    wanted = [name.lower() for name in ([given] if isinstance(given, str) else given or ())]
+    ending = next((each for each in files if (each in wanted if wanted else _is_label(each))), None)
+    if ending:
+        text = members.encoded(files[ending], limits.CONFIG_BYTES).decode(errors="replace")
+    else:
+        keys = map(title_key, wanted) if wanted else (*LABEL_TITLES, "cls")
+        text = next((as_cell(record[key]) for key in keys if key in record), "")
+    if record and not text:
+        reason = f"set dataset.label_column to the key of its label: {', '.join(record)}"
+        location.ledger.leave(members.root / members.archives[0] / "*.json", reason)
+    return "" if text.strip() == "-1" else walk.normalize_nfc(text.strip(" \t\r\n"))
+
+
+def _is_label(ending: str) -> bool:
+    return ending in _LABEL_ENDINGS or ending.endswith(".cls")
 
 
 FORMAT = DatasetFormat(
     name="webdataset",
     target=LABEL,
-    expects=".tar shards of N.jpg with N.cls or N.json",
+    expects="uncompressed .tar shards of N.jpg with N.cls or N.json",
     detect=detect,
     open=open_dataset,
     clues=r"[0-9]{3}\.tar(\.gz)?$",

@@ -50,6 +50,8 @@ def words(name: str) -> tuple[str, ...]:
 def split_word(name: str) -> str | None:
     """Return the one split that a name mentions. It may be trainval or eval; see `settled`."""
     found = {_SPLIT_WORDS[word] for word in words(name) if word in _SPLIT_WORDS}
+    if found == {TEST} and "public" in words(name):
+        return "eval"  # Kaggle's public test split, beside a private one
     return found.pop() if len(found) == 1 else None
 
 
@@ -97,6 +99,12 @@ def splits_among(folders: Iterable[str], with_subfolders: Iterable[str]) -> dict
     `seg_test` is a split.
     """
     names, nested = sorted(folders, key=lambda name: (len(name), name)), set(with_subfolders)
+    short = {name: {*words(name)} & {"tr", "te", "ts"} for name in names}
+    if len(names) == 2 and sorted(map(sorted, short.values())) in (
+        [["te"], ["tr"]],
+        [["tr"], ["ts"]],
+    ):
+        return {name: TRAIN if "tr" in short[name] else TEST for name in names}
     names = [name for name in names if not (split_word(name) and names_masks(name))]
     worded = settled({name: split_word(name) for name in names})
     stem = {name: subject_of(name) for name in worded}

@@ -1,6 +1,9 @@
 """Applies the splits, folds and groups that tables, lists and file names give, for any format."""
 
+import collections
 import dataclasses
+import functools
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -67,6 +70,22 @@ class _Matcher:
             found.append(self._indices.get(next(filter(None, matches), "")))
         return found
 
+    def examples(self, sheet: Sheet) -> list[list[int]]:
+        """Return the examples that each row names: one image, or all in a folder."""
+        pairs = zip(self.indices(sheet), sheet.files())
+        return [
+            self._in_folder.get(file.strip("/"), []) if at is None else [at] for at, file in pairs
+        ]
+
+    @functools.cached_property
+    def _in_folder(self) -> dict[str, list[int]]:
+        found = collections.defaultdict(list)
+        shared = len(os.path.commonprefix(list(self._indices)).rpartition("/")[0])  # noqa: RUF071
+        for place, index in self._indices.items():
+            for name in set(place[shared:].split("/")[1:-1]):
+                found[name].append(index)
+        return found
+
     def is_ambiguous(self, file: str) -> bool:
         """Return whether a name fits several examples."""
         return len(self._finder.ending_like(file)) > 1
@@ -77,12 +96,16 @@ def _listed_splits(
 ) -> tuple[dict[int, str], str]:
     """Return the split of each listed training example, and the lists that say so."""
     assert data.train is not None
-    lacking = {TRAIN, VAL, TEST} - set(data.by_name)
+    lacking = {VAL, TEST} - set(data.by_name) - set(location.split_folders)
     by_column = [sheet for sheet in sheets if sheet.roles.flags or sheet.roles.split is not None]
     by_name = one_for_each_split(
         (each for each in sheets if each not in by_column), location.ledger
     )
-    if not by_column and lacking.isdisjoint(sheet.split for sheet in by_name) and len(lacking) < 2:
+    if (
+        not by_column
+        and lacking.isdisjoint(sheet.split for sheet in by_name)
+        and (data.val or data.test)
+    ):
         return {}, ""
     matcher, used = _Matcher(data.train), list[Sheet]()
     said: dict[int, str] = {}
@@ -90,21 +113,17 @@ def _listed_splits(
     for sheet in by_column + by_name:
         if sheet not in by_column and sheet.split not in lacking | {TRAIN}:
             continue
-        indices, words = matcher.indices(sheet), sheet.splits()
-        splits = names.settled(dict(enumerate(words)))
+        indices, splits = matcher.examples(sheet), names.settled(dict(enumerate(sheet.splits())))
         wanted = [row for row, split in splits.items() if split in lacking | {TRAIN}]
-        if all(indices[row] is None for row in wanted) and not matcher.is_ambiguous(
-            sheet.files()[0]
-        ):
+        if not any(indices[row] for row in wanted) and not matcher.is_ambiguous(sheet.files()[0]):
             continue
-        if unmatched := [row for row in wanted if indices[row] is None]:
+        if unmatched := [row for row in wanted if not indices[row]]:
             _report_unmatched(sheet, unmatched, matcher)
         used.append(sheet)
-        for row in wanted:
-            if (index := indices[row]) is not None:
-                if said.setdefault(index, splits[row]) != splits[row]:
-                    in_two.append(index)
-                said[index] = max(said[index], splits[row], key=SPLITS.index)
+        for index, split in [(index, splits[row]) for row in wanted for index in indices[row]]:
+            if said.setdefault(index, split) != split:
+                in_two.append(index)
+            said[index] = max(said[index], split, key=SPLITS.index)
     if in_two and not any("trainval" in names.words(sheet.path.stem) for sheet in used):
         warn_of_overlap(len(in_two), data.train.name(in_two[0]))
     location.ledger.use(*(sheet.path for sheet in used))
@@ -124,11 +143,10 @@ def _report_unmatched(sheet: Sheet, rows: list[int], matcher: _Matcher) -> None:
 
 
 def _named_splits(train: Subset) -> dict[int, str]:
-    """Return each example's split if all files begin with one, as train_1.png and test_1.png do."""
+    """Return each example's split if all files name one, as train_1.png and 2_test.png do."""
     said = {}
     for index in range(len(train)):
-        first = "".join(names.words(train.name(index).rpartition("/")[2])[:1])
-        if not (word := names.split_word(first)):
+        if not (word := names.split_word(train.name(index).rpartition("/")[2].partition("#")[0])):
             return {}
         said[index] = word
     splits = names.settled(said)

@@ -43,15 +43,17 @@ def _descend(
     nested = [name for name in below if any(len(parts) > depth + 1 for _, parts in below[name])]
     splits = names.splits_among(below, nested)
     is_inner = bool(place.split or place.classes)
+    is_repeated = place.split and all(names.split_word(name) == place.split for name in below)
     if is_inner and not all(map(names.split_word, below)):
         splits = {}
     if place.split and len(set(splits.values())) == 1 and place.split not in splits.values():
         splits = {}  # val/train/ holds pictures of trains
-    if len(splits) == 1 < len(below) and all(
+    if not all(map(names.split_word, below)) and all(
         len(parts) > depth + 1 and names.split_word(parts[depth + 1]) for _, parts in paths
     ):
         splits = {}  # train/val/ beside bus/val/
-    if len(set(splits.values())) > 1 and among_folds:
+    folds = {names.other_words(name) for name in splits if "fold" in names.words(name)}
+    if len(set(splits.values())) > 1 and (among_folds or len(folds) > 1):
         raise InputError(
             f"{paths[0][0]}: is in one of several folds that each have their own splits. Give one "
             "of them with --data."
@@ -61,6 +63,8 @@ def _descend(
     parts_ = [] if splits else list(filter(names.is_part, below))
     if len(parts_) == 1 and len(below) > 1:
         parts_ = []
+    if not (splits or parts_) and len(nested) == 1 and names.is_generic(nested[0]) and not is_inner:
+        parts_ = nested  # images/ with the classes in it, beside samples/
     subjects = {name: names.subject_of(name) for name in splits}
     by_subject = collections.Counter(subjects.values())
     has_classes = sum(count > 1 for count in by_subject.values()) > 1  # cats_train, dogs_test
@@ -70,7 +74,8 @@ def _descend(
             split = splits[name] if split in (None, names.TRAIN) else split
             classes += (subjects[name],) * has_classes
         elif not (parts_ or (len(below) == 1 and names.is_generic(name))):
-            classes += (normalize_nfc(name),)
+            bare = names.subject_of(name) if is_repeated and len(below) > 1 else name  # train_cat
+            classes += (normalize_nfc(bare or name),)
         is_fold = len(parts_) > 1 and not {"fold", "split"}.isdisjoint(names.words(name))
         _descend(below[name], depth + 1, Place(split, classes), found, among_folds or is_fold)
 

@@ -90,7 +90,9 @@ class Roles:
             return None if is_flag else self._take([title_key(given)])
         for column in self._free:
             values = self._values[column] - {""}
-            if values and all(map(_is_split, values)):
+            splits = {names.split_word(value) for value in values if _is_split(value)}
+            is_mixed = names.TRAIN in splits and len(splits) > 1  # the others are refused by line
+            if is_mixed or (values and all(map(_is_split, values))):
                 self._free.remove(column)
                 return column
         return self._take(_SPLIT_TITLES)
@@ -162,4 +164,7 @@ def _is_split(cell: str) -> bool:
 
 def unknown_split(where: str, cell: str) -> InputError:
     """Return the error for a cell that should name a split."""
-    return InputError(f"{where}: the split should be train, val or test, but is {cell!r}.")
+    return InputError(
+        f"{where}: the split should be train, val or test, but is {cell!r}. For 0, 1 and 2 in that "
+        "order, name the column in dataset.split_column."
+    )

@@ -14,6 +14,7 @@ from launcher.dataflows.datasets.tables.sheet import SUFFIXES, Sheet, open_sheet
 _ABOUT_OTHER_THINGS = re.compile(
     r"(?i)submission|^loc_|^predictions$|^(classes|class_?names|class_dict|categories|label_map)$"
 )
+_MOST_JSON_BYTES = 1 << 25  # a larger file holds annotations, and is not parsed to find that out
 _MOST_IN_A_FOLDER = 64  # more files than this are one for each image, such as captions
 
 
@@ -49,7 +50,9 @@ def one_for_each_split(sheets: Iterable[Sheet], book: ledger.Ledger) -> list[She
 
     Each gets its settled split. Numbered parts of a split are all kept.
     """
-    by_length = sorted(sheets, key=lambda sheet: (len(sheet.path.stem), sheet.path.name))
+    by_length = sorted(
+        sheets, key=lambda sheet: (len(sheet.path.stem), len(sheet.path.suffix), sheet.path.name)
+    )
     splits = names.settled(dict(enumerate(sheet.split for sheet in by_length)))
     chosen: dict[tuple, Sheet] = {}
     for number, sheet in enumerate(by_length):
@@ -71,11 +74,14 @@ def _candidates(root: Path) -> list[Path]:
     if names.split_word(root.name):  # the list of val/ is beside it
         beside = (root.absolute().parent / f"{root.name}{suffix}" for suffix in SUFFIXES)
         files += [file for file in beside if file.is_file()]
-    return [
-        file
-        for file in files
-        if file.suffix.lower() in SUFFIXES and not _ABOUT_OTHER_THINGS.search(file.stem)
-    ]
+    return [file for file in files if _may_be_a_sheet(file)]
+
+
+def _may_be_a_sheet(file: Path) -> bool:
+    if file.suffix.lower() == ".json":
+        is_about_splits = names.split_word(file.stem) or "split" in file.stem.lower()
+        return bool(is_about_splits) and walk.size_of(file) < _MOST_JSON_BYTES
+    return file.suffix.lower() in ("", *SUFFIXES) and not _ABOUT_OTHER_THINGS.search(file.stem)
 
 
 def _opened(file: Path, folder: str, dataset: DatasetSettings, book: ledger.Ledger) -> Sheet | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.splitting import tree
+from launcher.dataflows.datasets.splitting.names import TEST
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before a file's name
 
@@ -71,7 +72,11 @@ class Finder:
     def _only(self, found: list[str], folder: str, split: str | None) -> str | None:
         if len(found) > 1 and folder:
             found = [file for file in found if file.startswith(f"{folder}/")] or found
-        if len(found) > 1 and split:
+        if (
+            len(found) > 1 and not split
+        ):  # labels.csv beside train/0.jpg and an unlabelled test/0.jpg
+            found = [file for file in found if self._splits.get(tree.folder_of(file)) != TEST]
+        elif len(found) > 1:
             found = [file for file in found if self._splits.get(tree.folder_of(file)) == split]
         return found[0] if len(found) == 1 else None
 

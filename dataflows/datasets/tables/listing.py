@@ -14,6 +14,7 @@ from launcher.dataflows.datasets.splitting import names, tree
 from launcher.dataflows.datasets.splitting.names import SPLITS, TEST, TRAIN
 from launcher.dataflows.datasets.tables.discovery import one_for_each_split
 from launcher.dataflows.datasets.tables.finder import Finder
+from launcher.dataflows.datasets.tables.parsing import is_image_name
 from launcher.dataflows.datasets.tables.sheet import Sheet
 from launcher.dataflows.formats.tables import LIST_MARK
 
@@ -35,6 +36,15 @@ def label_sheets(location: Location, sheets: Iterable[Sheet], finder: Finder) ->
     usable = [sheet for sheet in sheets if sheet.roles.labels]
     usable = [sheet for sheet in usable if sheet.roles.is_certain or is_about(sheet, finder)]
     per_split = one_for_each_split((sheet for sheet in usable if sheet.split), location.ledger)
+    for train in (sheet for sheet in per_split[:] if sheet.split == TRAIN):
+        # A column that is no label in train.csv is none in test.csv.
+        others = set(train.parsed.header.titles) - set(train.target_names)
+        is_one_hot = not train.target_names
+        per_split = [
+            sheet
+            for sheet in per_split
+            if is_one_hot or sheet.roles.is_certain or others.isdisjoint(sheet.target_names)
+        ]
     general = [sheet for sheet in usable if not sheet.split]
     general = [sheet for sheet in general if sheet.roles.is_certain] or general
     if any(sheet.split == TRAIN for sheet in per_split) or not general:
@@ -81,7 +91,19 @@ def entries_of(sheet: Sheet, finder: Finder) -> list[Entry]:
 def open_sheets(location: Location, sheets: Sequence[Sheet], layout: str) -> DatasetSplits:
     """Index the files on the disk that some label sheets name."""
     entries = [entry for sheet in sheets for entry in entries_of(sheet, location.finder)]
+    name_unlisted(location, entries)
     return from_entries(location, with_class_folders(location, entries), layout, sheets)
+
+
+def name_unlisted(location: Location, entries: Sequence[Entry]) -> None:
+    """Note the images that lie in a folder with listed ones, but are in no row."""
+    listed = {entry.file for entry in entries}
+    for folder in set(map(tree.folder_of, listed)) if location.path.is_dir() else ():
+        prefix = f"{folder}/" if folder else ""
+        found = (entry.name for entry in walk.entries(location.path / folder))
+        if left := [name for name in found if prefix + name not in listed and is_image_name(name)]:
+            more = f", like {len(left) - 1:,} more beside it" if left[1:] else ""
+            location.ledger.leave(location.path / folder / left[0], f"it is in no row{more}")
 
 
 def with_class_folders(location: Location, entries: list[Entry]) -> list[Entry]:

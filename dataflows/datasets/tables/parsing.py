@@ -1,5 +1,6 @@
 """Parses a file that may be a table or a list of images, with or without a header."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from launcher.core import limits
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
+from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.formats import tables
 from launcher.dataflows.formats.images import IMAGE_SUFFIXES
 from launcher.dataflows.formats.tables import Header, Row
@@ -59,6 +61,7 @@ def parse_text(
     """
     header = tables.find_header(start, [file_titles, label_titles]) or _header_above_images(start)
     header = header or next(_headers_with(start, file_titles), None)
+    header = header or _header_for_later_files(start, may_list_stems)
     if header:
         sample = _sample(tables.read_rows(start, name, header))
         return Parsed(header, sample, lambda: list(tables.read_rows(read_all(), name, header)))
@@ -112,10 +115,50 @@ def _header_above_images(text: str) -> Header | None:
     first = min(naming, key=lambda row: (row.separator == " ", row.line))
     above = [row for row in rows if row.separator == first.separator and row.line < first.line]
     header = next((row for row in reversed(above) if any(row.titles)), None)
+    if header and first.separator == " " and not header.titles[-1]:
+        header = header._replace(titles=header.titles[:-1])  # the line ends in a space
+    if (
+        header
+        and len(header.titles) == len(first.titles) - 1 > 1
+        and is_image_name(first.titles[0])
+    ):
+        header = header._replace(titles=["file", *header.titles])  # as R and CelebA write it
     if not header or len(header.titles) != len(first.titles) or sum(map(bool, header.titles)) < 2:
         return None
     is_data = any(_LISTED.fullmatch(title) for title in header.titles)
     return None if is_data or (first.separator == " " and header.titles[0] == "#") else header
+
+
+def _header_for_later_files(text: str, is_named_as_split: bool) -> Header | None:
+    """Return titles for rows such as `TRAIN,a.png,cat` and `7 0 a.png`, which have none."""
+    for _, separator, cells in (row for row in tables.first_rows(text) if row.line == 1):
+        at = next((at for at, cell in enumerate(cells) if is_image_name(cell)), None)
+        if not at or (len(cells) < 3 and not is_named_as_split):
+            continue
+        if separator != " " or all(re.fullmatch("[0-9.]+", cell) for cell in cells[:at]):
+            titles = [f"column {number}" for number in range(1, len(cells) + 1)]
+            titles[0] = "index" if at > 1 and cells[0].isdecimal() else titles[0]  # MXNet's .lst
+            return Header(0, separator, titles)
+    return None
+
+
+def parse_json_splits(text: str, is_named_as_split: bool) -> Parsed | None:
+    """Return the names in a train.json, or in {"train": [...], "val": [...]}, or else None."""
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    groups = content if isinstance(content, dict) else {"": content}
+    is_by_split = not is_named_as_split and all(map(names.split_word, groups))
+    are_names = (
+        isinstance(each, list) and all(isinstance(name, str) for name in each)
+        for each in groups.values()
+    )
+    if not (is_by_split or is_named_as_split) or not all(are_names):
+        return None
+    rows = [[name, key][: 1 + is_by_split] for key, listed in groups.items() for name in listed]
+    header = Header(0, "", ["file", "split"][: 1 + is_by_split])
+    return whole(header, list(enumerate(rows, 1))) if rows else None
 
 
 def _next_row(rows: list[Header], header: Header) -> Header | None:

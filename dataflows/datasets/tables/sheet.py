@@ -16,7 +16,7 @@ from launcher.dataflows.datasets.walk import normalize_nfc
 from launcher.dataflows.formats import parquet, tables
 from launcher.dataflows.formats.tables import LIST_MARK, Row, title_key
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet")
+SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".parquet")
 
 _START_BYTES = 1 << 17
 _BY_NUMBER = {"0": names.TRAIN, "1": names.VAL, "2": names.TEST}  # as in CelebA's partition
@@ -83,7 +83,7 @@ class Sheet:
         title = (
             self.path.stem if self.parsed.is_list else self.parsed.header.titles[self.roles.split]
         )
-        numbers = _BY_NUMBER if "partition" in title.lower() else {}
+        numbers = _BY_NUMBER if "partition" in title.lower() or self.dataset.split_column else {}
         words = {cell: names.split_word(cell) or numbers.get(cell) for cell in set(cells)}
         for (line, _), cell in zip(self.rows, cells):
             if not words[cell]:
@@ -184,6 +184,8 @@ def _parse(
             read_text(path, limits.TABLE_BYTES) if content is None else decode_text(content, name)
         )
 
+    if suffix == ".json":
+        return parsing.parse_json_splits(read_all(), may_list_stems)
     if suffix == ".jsonl":
         return parsing.whole(*tables.read_json_lines(read_all(), name))
     start = read_first_lines(path, _START_BYTES) if content is None else read_all()[:_START_BYTES]
