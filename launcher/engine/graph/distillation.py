@@ -53,6 +53,10 @@ def _check_teacher_fits(model: Experiment) -> None:
             f"{TEACHER_KEY} takes inputs of shape {other.shape[1:]}, but model.image_shape gives "
             f"{own.shape[1:]}."
         )
+    if (teacher.config.dataset.task or "single-label") != "single-label":
+        raise InputError(
+            f"{TEACHER_KEY} is a {teacher.config.dataset.task} model. Give a classifier."
+        )
     if teacher.class_names and teacher.class_names != model.class_names:
         raise InputError(
             f"{TEACHER_KEY} was trained on other classes than those of dataset.path or "
