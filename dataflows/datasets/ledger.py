@@ -56,9 +56,9 @@ class Ledger:
         for file in data_files(root) if root.is_dir() else ():
             found.setdefault(file, reason_for(file))
         touched = {above for path in self._used for above in (path, *path.parents)}
+        touched |= {above for path in self._reasons if path.is_dir() for above in path.parents}
         for folder in walk.subfolders(root) if with_folders and root.is_dir() else ():
-            is_named = any(folder in path.parents and path.is_dir() for path in self._reasons)
-            if folder not in touched and not is_named and next(walk.images_below(folder), None):
+            if folder not in touched and next(walk.images_below(folder), None):
                 found.setdefault(folder, "its images are in no split")
         alike = collections.defaultdict(list)
         for path in sorted(found.keys() - self._used):

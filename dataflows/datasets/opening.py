@@ -33,6 +33,7 @@ from launcher.dataflows.targets import LABEL, MASK
 _COLUMN_KEYS = ("file_column", "label_column", "split_column")
 
 
+@walk.remembering()
 def open_path(
     path: Path, with_train: bool, dataset: DatasetSettings | None = None
 ) -> DatasetSplits:
@@ -72,6 +73,7 @@ def open_path(
     return _finished(data, location)
 
 
+@walk.remembering()
 def open_annotated(
     root: Path, instances: bool, dataset: MaskDataset | None = None
 ) -> DatasetSplits:

@@ -1,5 +1,8 @@
 """Lists folders in an order that does not depend on the file system, without system files."""
 
+import contextlib
+import contextvars
+import functools
 import os
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -18,6 +21,8 @@ _SYSTEM_FILES = {
     "$recycle.bin",
     "lost+found",
 }
+_REMEMBERED = 24
+_listing = contextvars.ContextVar[Callable[[str], list[os.DirEntry[str]]]]("listing")
 
 
 def normalize_nfc(name: str) -> str:
@@ -30,8 +35,22 @@ def is_system_file(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    """Within the block, list each of the folders that were looked at last only once."""
+    token = _listing.set(functools.lru_cache(_REMEMBERED)(_list))
+    try:
+        yield
+    finally:
+        _listing.reset(token)
+
+
 def entries(folder: Path | str) -> list[os.DirEntry[str]]:
     """Return a folder's entries, sorted by name, without runs and their pictures."""
+    return _listing.get(_list)(os.fspath(folder))
+
+
+def _list(folder: Path | str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as found:
             kept = (
@@ -80,19 +99,20 @@ def is_image(entry: os.DirEntry[str]) -> bool:
 
 def images_below(
     folder: Path,
-    visit: Callable[[Path], None] = lambda folder: None,
+    visit: Callable[[Path], None] | None = None,
     also: str = "",
     above: tuple[Path, ...] = (),
 ) -> Iterator[tuple[str, int]]:
     """Yield the relative path and size of each image, or file that ends in `also`, at any depth.
 
-    Links are followed, but not in a cycle. `visit` is called with each folder.
+    Links are followed, but not in a cycle. `visit` is called with each folder before it is listed.
     """
     real = folder.resolve()
     if real in above:
         return
-    visit(folder)
-    for entry in entries(folder):
+    if visit:
+        visit(folder)
+    for entry in _list(folder) if visit else entries(folder):
         if entry.is_dir():
             for name, size in images_below(Path(entry.path), visit, also, (*above, real)):
                 yield f"{entry.name}/{name}", size

@@ -68,13 +68,16 @@ def one_for_each_split(sheets: Iterable[Sheet], book: ledger.Ledger) -> list[She
 
 def _candidates(root: Path) -> list[Path]:
     files = list(ledger.data_files(root))
-    for folder in walk.subfolders(root):
+    count = len(files)
+    for number, folder in enumerate(walk.subfolders(root)):
+        if number == _MOST_IN_A_FOLDER and len(files) == count:
+            break
         nested = (folder / f"metadata{suffix}" for suffix in SUFFIXES)
-        files += [file for file in nested if file.is_file() and file not in files]
+        files += filter(Path.is_file, nested)
     if names.split_word(root.name):  # the list of val/ is beside it
         beside = (root.absolute().parent / f"{root.name}{suffix}" for suffix in SUFFIXES)
         files += [file for file in beside if file.is_file()]
-    return [file for file in files if _may_be_a_sheet(file)]
+    return [file for file in dict.fromkeys(files) if _may_be_a_sheet(file)]
 
 
 def _may_be_a_sheet(file: Path) -> bool:
