@@ -66,7 +66,7 @@ def with_labels(
             f"{table}: has rows with no label or several ({lists[0].replace(LIST_MARK, ' ')}), but "
             "dataset.task is single-label. Set it to multi-label."
         )
-    spelling = spellings(texts, table) if table and not classes else _as_indices(texts)
+    spelling = _spellings(texts, table) if table and not classes else _as_indices(texts)
     if table and not dataset.task:
         _warn_if_several(texts, table)
     if not classes:
@@ -121,7 +121,7 @@ def single_labels(
     return by_text(layout, splits, classes)
 
 
-def spellings(labels: set[str], table: str) -> dict[str, str]:
+def _spellings(labels: set[str], table: str) -> dict[str, str]:
     """Map each label to one spelling for its class: a spreadsheet writes the label 3 as 3.0."""
     numbers = {label: _WHOLE_NUMBER.fullmatch(label) for label in labels}
     if all(numbers.values()):
@@ -230,7 +230,7 @@ def _numbers(texts: Sequence[str], where: str) -> Array:
 def _label_lists(texts: Sequence[str], separator: str | None, where: str) -> list[list[str]]:
     separator = _separator(texts, separator)
     lists = [list(filter(None, map(str.strip, text.split(separator)))) for text in texts]
-    spelling = spellings({label for labels in lists for label in labels}, where)
+    spelling = _spellings({label for labels in lists for label in labels}, where)
     return [[spelling[label] for label in labels] for labels in lists]
 
 

@@ -1,5 +1,6 @@
 """Turns the `dataset` section of a config into the splits that a run uses."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import TypeVar
@@ -11,7 +12,7 @@ from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.dataflows.datasets import builtin, labels, opening, registry, wnids
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, Subset, limited
-from launcher.dataflows.datasets.splitting import folds
+from launcher.dataflows.datasets.splitting import folds, names
 from launcher.dataflows.targets import MASK
 
 # The keys that say how to read the data and how to split it, beside dataset.name and dataset.path.
@@ -104,9 +105,7 @@ def _load(
     wants_folds = dataset.folds is not None or dataset.fold is not None
     with_train = wants_folds or purpose in (Purpose.TRAIN, Purpose.EVAL_TRAIN)
     if purpose is Purpose.EVAL_EXTERNAL and dataset.reader_version == 1:
-        # Other data is read by today's rules, but EMNIST stays as sideways as the run knows it.
-        data = open_data(dataset.replace(reader_version=2), with_train)
-        data = open_data(dataset, with_train) if data.format == "idx" else data
+        data = _other_data_of_an_old_run(dataset, open_data)
     else:
         data = open_data(dataset, with_train)
     if data.unused:
@@ -117,6 +116,23 @@ def _load(
             open_data(dataset, True), open_data(dataset.replace(reader_version=2), True)
         )
     return _for_purpose(_with_validation(data, dataset, purpose), dataset, purpose)
+
+
+def _other_data_of_an_old_run(
+    dataset: Settings, open_data: Callable[[Settings, bool], DatasetSplits]
+) -> DatasetSplits:
+    """Read data as the run's own was read, unless that finds no classes or clearly wrong ones."""
+    today = dataset.replace(reader_version=2)
+    try:
+        old = open_data(dataset, False)
+    except InputError:
+        return open_data(today, False)
+    are_wrong = all(names.split_word(name) or names.is_part(name) for name in old.class_names)
+    if (are_wrong or "Caffe" in old.layout) and not isinstance(dataset, MaskDataset):
+        with contextlib.suppress(InputError):
+            if (new := open_data(today, False)).class_names and new.task == old.task:
+                return new
+    return old
 
 
 def _with_test_split(old: DatasetSplits, new: DatasetSplits) -> DatasetSplits:

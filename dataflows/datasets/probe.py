@@ -8,7 +8,7 @@ from typing import NamedTuple
 from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.splits import ImageSource, Subset, evenly_spaced
+from launcher.dataflows.datasets.splits import ArraySource, ImageSource, Subset, evenly_spaced
 from launcher.dataflows.formats import samples
 from launcher.dataflows.formats.images import (
     Header,
@@ -57,6 +57,10 @@ def probe_images(splits: Sequence[Subset], decoding: Decoding) -> ImageInfo:
     else:
         _warn_of_false_alpha(first)
     channels = len(decoding.bands) or _channels(first)
+    if isinstance(source := splits[0].image_source, ArraySource):  # scaled when it was opened
+        return ImageInfo(
+            size, channels, source.scale.bit_depth, source.scale.pixel_range or decoding.pixel_range
+        )
     return ImageInfo(size, channels, *_scale(sample, decoding))
 
 
@@ -103,15 +107,15 @@ def _depth_or_none(values: Array) -> int | None:
 
 
 def _scale(images: list[_Image], decoding: Decoding) -> tuple[int | None, Range | None]:
-    if decoding.pixel_range:
+    if decoding.range_of_whole_numbers or (decoding.pixel_range and decoding.bit_depth):
         return decoding.bit_depth, decoding.pixel_range
     depths, extents, where = [], {}, ""
     try:
         for where, found in _deep(images, decoding):
-            if found.colour.dtype.kind == "f":
-                extents[where] = samples.extent(found.colour)
-            else:
+            if found.colour.dtype.kind != "f":
                 depths.append(samples.least_depth(found.colour))
+            elif not decoding.pixel_range:
+                extents[where] = samples.extent(found.colour)
         where = min(extents, key=extents.__getitem__, default="")
         of_floats = samples.float_range(extents.values(), decoding.bit_depth) if extents else None
     except ValueError as error:
@@ -120,7 +124,7 @@ def _scale(images: list[_Image], decoding: Decoding) -> tuple[int | None, Range 
         log.info("Floats of %g to %g are black to white (dataset.pixel_range).", *of_floats)
     if depths and not decoding.bit_depth:
         log.info("Samples are scaled from %d bits (dataset.bit_depth).", max(depths))
-    return max(depths, default=None), of_floats
+    return max(depths, default=None), decoding.pixel_range or of_floats
 
 
 def _channels(images: list[_Image]) -> int:

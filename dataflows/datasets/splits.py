@@ -84,12 +84,14 @@ class EncodedSource(ImageSource):
 
 
 class ArraySource(ImageSource):
-    """Images of one size in memory."""
+    """Images of one size in memory. `scale` says how they were brought to uint8."""
 
     is_decoded = True
 
-    def __init__(self, images: Array, names: Sequence[str] = ()) -> None:
-        self.images, self._names = images, names
+    def __init__(
+        self, images: Array, names: Sequence[str] = (), scale: Decoding | None = None
+    ) -> None:
+        self.images, self._names, self.scale = images, names, scale or Decoding()
 
     def __len__(self) -> int:
         return len(self.images)

@@ -134,13 +134,9 @@ def decode(content: bytes, name: str, decoding: Decoding | None = None) -> Array
 
 def read_samples(content: bytes, name: str, decoding: Decoding) -> Samples:
     """Return the unscaled samples of the bands that `decoding` chooses."""
-    if content.startswith(tiff.MAGIC):
+    if content.startswith(tiff.MAGIC) and (decoding.version > 1 or _is_deep_planar(content, name)):
         with reported(name), tiff.opened(io.BytesIO(content)) as stored:
-            if decoding.version == 1:  # which takes the first page, and at most three bands
-                is_read = stored.is_deep_planar and stored.slices == 1 and stored.bands == 3
-            else:
-                is_read = stored.slices > 1 or not stored.needs_conversion
-            if is_read:
+            if stored.slices > 1 or not stored.needs_conversion:
                 return decoding.chosen(stored.samples(), name)
     with opened(io.BytesIO(content), name) as image:
         grey, (_, turn), alpha = _is_grey(image, content), orientations(image), None
@@ -154,6 +150,14 @@ def read_samples(content: bytes, name: str, decoding: Decoding) -> Samples:
             mode = "L" if grey else "RGB"
             colour = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
         return decoding.chosen(Samples(colour[..., :1] if grey else colour, alpha, turn), name)
+
+
+def _is_deep_planar(content: bytes, name: str) -> bool:
+    """Return whether a TIFF is one that version 1 too must leave to tifffile, as OpenCV fails."""
+    with opened(io.BytesIO(content), name) as image:
+        is_planar = image.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2  # type: ignore[attr-defined]
+        is_one_page = not getattr(image, "is_animated", False)
+        return is_planar and is_one_page and image.mode == "RGB" and is_deep(image, content)
 
 
 def opacity_of(alpha: Array) -> Array:

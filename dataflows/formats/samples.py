@@ -44,6 +44,12 @@ class Decoding:
         """Return the decoding that a config's `dataset` section asks for."""
         return cls(dataset.bit_depth, dataset.pixel_range, dataset.bands, dataset.reader_version)
 
+    @property
+    def range_of_whole_numbers(self) -> Range | None:
+        """pixel_range, if it also holds for deep whole numbers. One such as 0 to 1 does not."""
+        is_wide = self.pixel_range and self.pixel_range[1] - self.pixel_range[0] > _DARK
+        return self.pixel_range if is_wide and not self.bit_depth else None
+
     def picked(self, pixels: Array, name: str) -> Array:
         """Return the bands that dataset.bands names, or all."""
         if not self.bands:
@@ -71,8 +77,8 @@ class Decoding:
             is_fraction = values.dtype.kind == "f" and values.max() <= 1
             return np.rint(values * (255 / (1 if is_fraction else white))).astype(np.uint8)
         is_float = values.dtype.kind == "f"
-        if self.pixel_range and (is_float or not self.bit_depth):
-            low, high = self.pixel_range
+        if given := self.pixel_range if is_float else self.range_of_whole_numbers:
+            low, high = given
         elif is_float:
             low, high = float_range([extent(values)], self.bit_depth)
         else:

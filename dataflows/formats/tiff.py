@@ -89,10 +89,6 @@ class Tiff:
         return self._page.dtype.itemsize > 1 or self._page.dtype.kind == "i"
 
     @property
-    def is_deep_planar(self) -> bool:
-        return self.is_deep and self._page.shaped[0] > 1
-
-    @property
     def shows_zero_as_white(self) -> bool:
         return self._page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
 

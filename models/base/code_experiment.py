@@ -108,10 +108,8 @@ def _fill_from_tokenizer(config: Config, tokenizer: Any) -> Config:
     """Return the config with the tokenizer's shapes, and with its data if none is named."""
     if not (config.dataset.name or config.dataset.path):
         theirs = tokenizer.config.dataset
-        defaults = type(config.dataset)()
-        unset = [
-            key for key in READING_KEYS if getattr(config.dataset, key) == getattr(defaults, key)
-        ]
+        given = config.dataset.model_dump(exclude_unset=True, exclude_none=True)
+        unset = [key for key in READING_KEYS if key not in given]
         inherited = {key: getattr(theirs, key) for key in ("name", "path", *unset)}
         config = with_values(config, "dataset", **inherited)
     shapes = {

@@ -84,6 +84,8 @@ class ImageExperiment(DatasetExperiment):
             if cls.takes_new_classes(config.model):
                 classes += tuple(name for name in splits.class_names if name not in classes)
             splits = splits.relabelled(classes)
+        elif splits.task == "single-label" and _labelled(splits):
+            splits = _without_empty_indices(splits, getattr(config.model, "num_labels", None))
         return DatasetInfo(splits, images, purpose, classes)
 
     @classmethod
@@ -234,6 +236,21 @@ def _label_spec(config: Config, tasks: tuple[str, ...], count: int | None = None
 
 def _uses_labels(config: Config) -> bool:
     return getattr(config.model, "num_labels", 0) != 0
+
+
+def _without_empty_indices(splits: DatasetSplits, count: int | None) -> DatasetSplits:
+    """Return classes such as 1, 2 and 3 as three, and not as indices, if num_labels says three."""
+    names = splits.class_names
+    if not count or count >= len(names) or names != numbered(len(names)):
+        return splits
+    used = np.unique(np.concatenate([split.labels for split in splits.splits]))
+    if len(used) != count:
+        return splits
+    known = (
+        splits.test is None or splits.test.labels is None or np.isin(splits.test.labels, used).all()
+    )
+    kept = splits if known else dataclasses.replace(splits, test=None)
+    return kept.relabelled([names[label] for label in used])
 
 
 def _labelled(splits: DatasetSplits) -> bool:

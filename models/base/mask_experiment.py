@@ -20,7 +20,7 @@ from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import to_csv
 from launcher.dataflows.datasets.load import load_masks
-from launcher.dataflows.datasets.mask_sources import AnnotatedSource
+from launcher.dataflows.datasets.mask_sources import AnnotatedSource, PairedFiles
 from launcher.dataflows.datasets.probe import probe_images
 from launcher.dataflows.datasets.splits import (
     DatasetSplits,
@@ -123,8 +123,10 @@ class MaskExperiment(DatasetExperiment):
         config = with_values(config, "model", image_shape=shape)
         check_channels(images.channels, shape[2])
         config = with_scale(config, images)
-        if colours := getattr(info.splits.splits[0].image_source, "colours", ()):
-            config = with_values(config, "dataset", colours=tuple(colours))
+        if isinstance(source := info.splits.splits[0].image_source, PairedFiles):
+            config = with_values(config, "dataset", colours=tuple(source.colours))
+            if source.mask_values in ("grey", "alpha"):
+                config = with_values(config, "dataset", mask_values=source.mask_values)
         return cls.infer_classes(config, info)
 
     @classmethod

@@ -45,6 +45,7 @@ def paletted(indices, *colours):
 def test_white_is_the_foreground_whatever_its_index():
     write(paletted([0, 1, 1], WHITE, BLACK), paletted([0, 0, 0], BLACK), paletted([0, 0, 0], WHITE))
     assert labels() == [[1, 0, 0], [0, 0, 0], [1, 1, 1]]
+    assert model_of().config.dataset.mask_values == "grey"
 
 
 def test_a_gif_that_packs_its_greys_keeps_their_labels():

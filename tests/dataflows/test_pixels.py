@@ -112,6 +112,15 @@ def test_one_scale_holds_for_all_files_and_for_all_arrays(values, keys, expected
         assert [image[0, 0, 0] for image in pixels(path, **keys)] == expected
 
 
+def test_the_scale_of_arrays_is_kept_for_other_data():
+    np.savez("bright.npz", images=np.full((2, 4, 4), 4000, np.uint16))
+    np.savez("dim.npz", images=np.full((2, 4, 4), 800, np.uint16))
+    splits = load_images(DatasetSettings(path="bright.npz"), Purpose.TRAIN).splits
+    depth = probed_decoding(splits, Decoding()).bit_depth
+    assert (depth, pixels("dim.npz", bit_depth=depth)[0].max()) == (12, 50)
+    assert pixels("dim.npz", pixel_range=[0, 1])[0].max() == 199  # which is a range for floats
+
+
 def test_the_value_for_no_data_is_black_and_sets_no_scale():
     put("data/a.tif", tiff(np.uint16([[1023, 65535]]), extratags=[(42113, "s", 0, "65535", True)]))
     assert pixels()[0].ravel().tolist() == [255, 0]

@@ -284,3 +284,18 @@ def test_a_run_from_before_the_key_resumes_on_its_old_classes(cli, stop_after):
     del config["dataset"]["reader_version"]
     put("run/config.json", json.dumps(config))
     assert "classes (2): 10, 2" in cli(*run).err
+
+
+def test_an_old_run_reads_other_data_by_its_own_rules_unless_they_find_no_classes():
+    files("seg_val/x/a.png", "seg_train/x/b.png")
+    assert opened(Purpose.EVAL_EXTERNAL, reader_version=1).class_names == ("x",)
+    put("data/a.csv", "file,label\na,0.5\nb,1.5")
+    as_classes = opened(Purpose.EVAL_EXTERNAL, reader_version=1, path="data/a.csv")
+    assert as_classes.class_names == ("0.5", "1.5")
+
+
+def test_num_labels_may_count_only_the_numbered_folders_that_there_are(cli):
+    files(*(f"{label}/{number}.png" for label in (1, 2, 10) for number in range(2)))
+    keys = sets("model.num_labels=3", "model.depth=8", "trainer.batch_size=2")
+    lines = cli("run", "resnet", "--data=data", "--dry-run", *keys)
+    assert "classes (3): 1, 2, 10" in lines.err + lines.out

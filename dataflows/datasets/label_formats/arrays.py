@@ -26,19 +26,22 @@ def from_arrays(
     """Return the splits of some images and labels. Errors start with `name`."""
     dataset = dataset or DatasetSettings()
     images = {split: _as_images(pair[0], name) for split, pair in pairs.items()}
+    scale = Decoding()
     if dataset.reader_version == 1:
         images = {split: _scaled_alone(array, name) for split, array in images.items()}
     else:
-        images = _scaled(images, name, Decoding.of(dataset))
+        scale = _scale_of(list(images.values()), name, Decoding.of(dataset))
+        images = _scaled(images, name, scale)
+    sources = {split: ArraySource(array, scale=scale) for split, array in images.items()}
     given = {split: pair[1] for split, pair in pairs.items() if pair[1] is not None}
     task = dataset.task or _task_of(list(given.values()))
     are_rows = task != "single-label" and all(_are_rows(each, task) for each in given.values())
     convert = _as_rows if are_rows else _as_labels
     labels = {split: convert(array, len(images[split]), name) for split, array in given.items()}
     if "test" in images and "test" not in labels and "val" in labels:
-        del images["test"]
+        del sources["test"]
     if are_rows and labels:
-        return _with_rows(layout, name, images, labels, task)
+        return _with_rows(layout, name, sources, labels, task)
     if any(column.dtype.kind == "U" for column in labels.values()):
         class_names = tuple(sorted({str(label) for column in labels.values() for label in column}))
         labels = {
@@ -46,12 +49,16 @@ def from_arrays(
         }
     else:
         class_names = numbered(max((int(each.max()) + 1 for each in labels.values()), default=0))
-    splits = {key: Subset.whole(ArraySource(each), labels.get(key)) for key, each in images.items()}
+    splits = {key: Subset.whole(each, labels.get(key)) for key, each in sources.items()}
     return DatasetSplits.of(layout, splits, class_names)
 
 
 def _with_rows(
-    layout: str, name: str, images: Mapping[str, Array], rows: Mapping[str, Array], task: Task
+    layout: str,
+    name: str,
+    sources: Mapping[str, ArraySource],
+    rows: Mapping[str, Array],
+    task: Task,
 ) -> DatasetSplits:
     width, *others = {each.shape[1] for each in rows.values()}
     dtype = np.uint8 if task == "multi-label" else np.float32
@@ -61,11 +68,9 @@ def _with_rows(
         raise InputError(f"{name}: the splits differ in how many targets an image has.")
     splits = {
         split: Subset(
-            ArraySource(array),
-            np.arange(len(array)),
-            rows[split].astype(dtype) if split in rows else None,
+            each, np.arange(len(each)), rows[split].astype(dtype) if split in rows else None
         )
-        for split, array in images.items()
+        for split, each in sources.items()
     }
     names = ("value",) if task == "regression" and width == 1 else numbered(width)
     return dataclasses.replace(DatasetSplits.of(layout, splits, names), task=task)
@@ -109,37 +114,45 @@ def _as_images(array: Array, name: str) -> Array:
     return images.transpose(0, 2, 3, 1) if is_channels_first and last not in (1, 3) else images
 
 
-def _scaled(images: Mapping[str, Array], name: str, decoding: Decoding) -> dict[str, Array]:
-    """Return the images of all splits as uint8: floats on one scale, and whole numbers on one."""
-    scaled = {split: np.ascontiguousarray(array) for split, array in images.items()}
-    for is_float in (False, True):
-        alike = {key: each for key, each in scaled.items() if (each.dtype.kind == "f") == is_float}
-        try:
-            ends = alike and (decoding.pixel_range or _range(list(alike.values()), decoding))
-        except ValueError as error:
-            raise InputError(f"{name}: {error}.") from error
-        for split, array in alike.items():
-            if ends and (array.dtype != np.uint8 or ends != (0, 255)):
-                scale = Decoding(pixel_range=ends)
-                parts = np.array_split(array.ravel(), -(-array.size // _AT_ONCE))
-                pixels = np.concatenate([scale.to_bytes(part, name) for part in parts])
-                scaled[split] = pixels.reshape(array.shape)
-                if pixels.max() <= 1 and array.any():
-                    log.warning(
-                        "%s: %s is black on the data's scale of %g to %g.", name, split, *ends
-                    )
+def _scale_of(arrays: list[Array], name: str, given: Decoding) -> Decoding:
+    """Return one range for all floats and one depth for all whole numbers, unless given."""
+    floats = [array for array in arrays if array.dtype.kind == "f"]
+    whole = [array for array in arrays if _is_deep(array) and array.dtype.kind != "f"]
+    depth, ends = given.bit_depth, given.pixel_range
+    try:
+        if floats and not ends:
+            ends = samples.float_range(map(samples.extent, floats), depth)
+        if whole and not given.range_of_whole_numbers:
+            needed = max(map(samples.least_depth, whole))
+            depth = depth or (needed if needed > 8 or floats else None)
+    except ValueError as error:
+        raise InputError(f"{name}: {error}.") from error
+    return Decoding(depth, ends)
+
+
+def _scaled(images: Mapping[str, Array], name: str, scale: Decoding) -> dict[str, Array]:
+    """Return the images of all splits as uint8. Only 0 and 1 are black and white."""
+    whole = [array for array in images.values() if array.dtype.kind != "f"]
+    is_binary = (
+        max((array.max() for array in whole), default=0) == 1 and not scale.range_of_whole_numbers
+    )
+    scaled = {}
+    for split, array in images.items():
+        if is_binary and array.dtype.kind != "f":
+            pixels = array.astype(np.uint8) * np.uint8(255)
+        elif _is_deep(array):
+            parts = np.array_split(array.ravel(), -(-array.size // _AT_ONCE))
+            pixels = np.concatenate([scale.to_bytes(part, name) for part in parts])
+            if pixels.max() <= 1 and array.any():
+                log.warning("%s: %s is black on the scale of the data as a whole.", name, split)
+        else:
+            pixels = array.astype(np.uint8, copy=False)
+        scaled[split] = np.ascontiguousarray(pixels.reshape(array.shape))
     return scaled
 
 
-def _range(arrays: list[Array], decoding: Decoding) -> samples.Range:
-    if arrays[0].dtype.kind == "f":
-        return samples.float_range(map(samples.extent, arrays), decoding.bit_depth)
-    ends = np.array([end for array in arrays for end in (array.min(), array.max())])
-    depth = samples.least_depth(ends)
-    if ends.max() == 1:
-        return 0, 1
-    is_deep = any(array.dtype.itemsize > 1 for array in arrays)
-    return 0, 2 ** ((is_deep and decoding.bit_depth) or depth) - 1
+def _is_deep(array: Array) -> bool:
+    return array.dtype not in (np.uint8, np.bool_)
 
 
 def _scaled_alone(images: Array, name: str) -> Array:

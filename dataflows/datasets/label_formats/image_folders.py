@@ -128,7 +128,7 @@ def _checked_depth(
     inside = collections.defaultdict(set)
     for _, classes in places.values():
         inside[classes[:1]].add(classes[1:2])
-    first, *others = inside.values()
+    first, *others = sorted(inside.values(), key=len, reverse=True)
     if () in first or len(first) < 2:
         return places
     if not others and location.sheets:

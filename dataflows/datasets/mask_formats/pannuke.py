@@ -62,7 +62,7 @@ class StackedArrays(AnnotatedSource):
         return [self._read(row)[0] for row in evenly_spaced(len(self), _SAMPLED)]
 
     def image(self, row: int, decoding: Decoding) -> Array:
-        return self.scale.to_bytes(self._read(row)[0], self.where(row))
+        return self.scale.to_bytes(self._read(row)[0].astype(np.float64), self.where(row))
 
     def header(self, row: int) -> Header:
         height, width, channels = self._read(row)[0].shape

@@ -93,8 +93,8 @@ def _read_lists(location: Location) -> dict[str, list[str]]:
         by_split = location.by_split(file for file in files if not names.other_words(file.stem))
         paths = {split: each[0] for split, each in by_split.items() if split}
         for file in files:
-            if names.split_word(file.stem) != "trainval":
-                location.ledger.leave(file, "it is not train.txt, val.txt or test.txt")
+            location.ledger.leave(file, "it is not train.txt, val.txt or test.txt")
+        location.ledger.use(*(file for file in files if names.split_word(file.stem) == "trainval"))
     location.ledger.use(*paths.values())
     return {
         split: [

@@ -31,6 +31,10 @@ def with_published_splits(
     lists = [sheet for sheet in sheets if sheet.has_splits and not sheet.is_applied]
     assert data.train is not None
     said, source = _listed_splits(data, location, lists) if lists else ({}, "")
+    for sheet in lists:
+        is_known = sheet.split in (*data.by_name, "trainval")
+        reason = "the data has that split already" if is_known else "it names no labelled images"
+        location.ledger.leave(sheet.path, reason)
     if not said and data.val is None and data.test is None:
         said, source = _named_splits(data.train), "the files' names"
     if not said:

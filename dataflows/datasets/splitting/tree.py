@@ -24,7 +24,7 @@ def places(folders: Iterable[str], split: str | None = None) -> dict[str, Place]
         split: The split that the top is known to be.
     """
     found: dict[str, Place] = {}
-    paths = [(folder, folder.split("/") if folder else []) for folder in set(folders)]
+    paths = [(folder, folder.split("/") if folder else []) for folder in sorted(set(folders))]
     _descend(paths, 0, Place(split), found, among_folds=False)
     return found
 
@@ -44,7 +44,8 @@ def _descend(
     splits = names.splits_among(below, nested)
     is_inner = bool(place.split or place.classes)
     is_repeated = place.split and all(names.split_word(name) == place.split for name in below)
-    if is_inner and not all(map(names.split_word, below)):
+    has_both = not place.split and len(set(splits.values())) > 1  # cat/train/, cat/val/, cat/extra/
+    if is_inner and not has_both and not all(map(names.split_word, below)):
         splits = {}
     if place.split and len(set(splits.values())) == 1 and place.split not in splits.values():
         splits = {}  # val/train/ holds pictures of trains

@@ -1,6 +1,7 @@
 """`table`: one CSV or TSV with the columns file, label and, optionally, split."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 from launcher.core import limits
@@ -39,10 +40,18 @@ def open_dataset(location: Location) -> DatasetSplits:
         split = "train" if word in TRAIN_NAMES else "test" if word in TEST_NAMES else "val"
         if not (file := finder.find(cells["file"])):
             raise InputError(f"{path}, line {line}: {cells['file']} is missing. Put it back.")
-        file = Path(cells["file"]).as_posix() if (path.parent / cells["file"]).is_file() else file
+        written = (cells["file"], cells["file"].replace("\\", "/"))
+        file = next(
+            (Path(each).as_posix() for each in written if (path.parent / each).is_file()), file
+        )
         by_split.setdefault(split, {})[file] = walk.normalize_nfc(cells["label"])
     texts = {label for rows in by_split.values() for label in rows.values()}
-    spelling = labels.spellings(texts, str(path))
+    numbers = {text: re.fullmatch(r"([0-9]{1,9})([.,]0+)?", text) for text in texts}
+    are_numbers = all(numbers.values())
+    spelling = {
+        text: str(int(match[1])) if match and are_numbers else text
+        for text, match in numbers.items()
+    }
     splits = {}
     for split in ("train", "val" if "val" in by_split else "test"):
         if rows := by_split.get(split):
