@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -129,10 +130,11 @@ def _spellings(labels: set[str], table: str) -> dict[str, str]:
     seen: dict[str, str] = {}
     for label in sorted(labels):
         # "A" and "a" may be two letters.
-        if len(label) > 2 and seen.setdefault(label.casefold(), label) != label:
+        key = _plain(label).casefold().rstrip(".")
+        if len(label) > 2 and seen.setdefault(key, label) != label:
             raise InputError(
-                f"{table}: the labels {seen[label.casefold()]} and {label} differ only in case. "
-                "Use one."
+                f"{table}: the labels {seen[key]} and {label} differ only in case or in form. Use "
+                "one."
             )
     return {label: label for label in labels}
 
@@ -191,9 +193,15 @@ def _task_of(texts: set[str], columns: Sequence[str]) -> Task:
     if any(LIST_MARK in text for text in texts):
         return "multi-label"
     is_whole = re.compile(r"[-+]?[0-9]+([.,]0*)?").fullmatch
-    if texts and all(map(_NUMBER.fullmatch, texts)) and not all(map(is_whole, texts)):
-        return "regression"
+    numbers = list(filter(_NUMBER.fullmatch, map(_plain, texts)))
+    if 2 * len(numbers) > len(texts) and not all(map(is_whole, numbers)):
+        return "regression"  # which refuses the other cells
     return "single-label"
+
+
+def _plain(text: str) -> str:
+    """Return text with ordinary digits, letters and minus signs."""
+    return unicodedata.normalize("NFKC", text).replace("\u2212", "-")
 
 
 def _are_indices(names: set[str]) -> bool:
@@ -209,10 +217,13 @@ def _as_indices(folders: set[str]) -> dict[str, str]:
 
 
 def _numbers(texts: Sequence[str], where: str) -> Array:
-    rows = [text.split(LIST_MARK) for text in texts]
+    rows = [_plain(text).split(LIST_MARK) for text in texts]
     cells = [cell for row in rows for cell in row]
     if wrong := [cell for cell in cells if not _NUMBER.fullmatch(cell)]:
-        raise InputError(f"{where}: {wrong[0]!r} is not a number, which regression needs.")
+        raise InputError(
+            f"{where}: {wrong[0]!r} is not a plain number. Fix it or, if the cells are classes, "
+            "set dataset.task to single-label."
+        )
     with_comma = [cell for cell in cells if "," in cell]
     if with_comma and all(map(_MAYBE_THOUSANDS.fullmatch, with_comma)):
         raise InputError(

@@ -130,7 +130,9 @@ def _other_data_of_an_old_run(
     are_wrong = all(names.split_word(name) or names.is_part(name) for name in old.class_names)
     if (are_wrong or "Caffe" in old.layout) and not isinstance(dataset, MaskDataset):
         with contextlib.suppress(InputError):
-            if (new := open_data(today, False)).class_names and new.task == old.task:
+            new = open_data(today, False)
+            is_same_split = old.class_names or len(new.splits[-1]) == len(old.splits[-1])
+            if new.class_names and new.task == old.task and is_same_split:
                 return new
     return old
 

@@ -18,7 +18,7 @@ from launcher.dataflows.datasets.mask_formats import (
     parquet,
     pascal_voc,
 )
-from launcher.dataflows.datasets.mask_sources import PairedFiles
+from launcher.dataflows.datasets.mask_sources import AnnotatedSource, PairedFiles
 from launcher.dataflows.datasets.mask_values import infer_mask_values
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.datasets.splitting import names
@@ -255,6 +255,10 @@ def _finished(data: DatasetSplits, location: Location) -> DatasetSplits:
     data = with_published_splits(data, location, location.sheets)
     data = data.map(lambda split: with_slices(split, dataset.tiff_pages)).with_validation()
     unused = location.ledger.unused(location.path, with_folders=data.format != "hovernet-patches")
+    first = next(iter(data.by_name.values()))
+    if first.labels is None and not isinstance(first.image_source, AnnotatedSource):
+        doubts = (sheet for sheet in location.sheets if sheet.roles.doubt)
+        unused |= {str(sheet.path): sheet.roles.doubt for sheet in doubts}  # though it splits
     if "ILSVRC12" in data.layout:
         unused = {
             path: why

@@ -187,7 +187,7 @@ def test_a_flat_validation_folder_is_labelled_by_ones_own_list():
 
 def test_an_ambiguous_table_is_named_and_a_key_settles_it(cli):
     files("images_001/a.png", "images_002/b.png")
-    put("data/meta.csv", "image_id,dx,sex\na,nv,f\nb,mel,m")
+    put("data/meta.csv", "image_id,dx,sex,split\na,nv,f,train\nb,mel,m,train")
     error = cli("run", "resnet", "--data", "data", status=2).err
     assert "meta.csv: set dataset.label_column to its column of labels: dx, sex" in error
     assert found(label_column="DX") == {"train": {0: "nv", 1: "mel"}}

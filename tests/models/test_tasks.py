@@ -69,12 +69,18 @@ def test_numbers_as_tables_write_them(table, keys, expected):
     ("table", "expected"),
     [
         ("file;y\na;1,234\nb;2\nc;3", "decimals or thousands"),
-        ("file,y\na,1\nb,nan\nc,2", "'nan' is not"),
+        ("file,y\na,1\nb,nan\nc,2", "'nan' is not a plain"),
     ],
 )
 def test_doubtful_numbers_are_refused(table, expected):
     with pytest.raises(InputError, match=expected):
         targets(table, task="regression")
+
+
+def test_one_odd_cell_does_not_turn_numbers_into_classes():
+    assert targets("file,y\na,1.5\nb,\u22122\nc,3")[2] == [[1.5], [-2], [3]]
+    with pytest.raises(InputError, match="'n/a' is not a plain number"):
+        targets("file,y\na,1.5\nb,n/a\nc,3")
 
 
 def test_cells_that_look_like_several_labels_are_named_and_two_words_are_not(cli):

@@ -38,8 +38,6 @@ def open_dataset(location: Location) -> DatasetSplits:
         source, texts = open_source(location, files, images[0]), []
         for file in files:
             sheet, named = _other_columns(location, file)
-            if sheet.roles.doubt:
-                location.ledger.leave(file.with_name("*.parquet"), sheet.roles.doubt)
             texts += (
                 _named(sheet.labels(), named, file)
                 if sheet.roles.labels

@@ -98,6 +98,8 @@ def _opened(file: Path, folder: str, dataset: DatasetSettings, book: ledger.Ledg
             raise
         book.leave(file, str(error).removeprefix(str(file)).strip(":,. "))
         return None
+    if not sheet and file.suffix.lower() not in (".txt", ".json", ".parquet"):
+        book.leave(file, "no column of image files was found in it; see dataset.file_column")
     if sheet and sheet.roles.doubt:
         book.leave(file, sheet.roles.doubt)
     return sheet

@@ -96,14 +96,17 @@ def read_fields(path: Path, expected: str, rest_is_one: bool = False) -> list[Ro
 
 
 def _headers_with(text: str, file_titles: Sequence[str]) -> Iterator[Header]:
-    """Yield the lines that have a title of files, and no more cells than the next line."""
-    rows = list(tables.first_rows(text))
+    """Yield the lines with a title of files, first those with as many cells as the next line."""
+    rows, others = list(tables.first_rows(text)), []
     for header in sorted(rows, key=lambda row: len(row.titles) == 1):
         if set(map(tables.title_key, header.titles)).isdisjoint(file_titles):
             continue
         below = _next_row(rows, header)
         if below and len(below.titles) == len(header.titles):
             yield header
+        elif header.separator != " " and header.titles[1:] and not is_image_name(header.titles[0]):
+            others.append(header)
+    yield from others
 
 
 def _header_above_images(text: str) -> Header | None:
