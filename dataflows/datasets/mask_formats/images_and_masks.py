@@ -52,9 +52,9 @@ class _Pair(NamedTuple):
 
 def detect(location: Location) -> bool:
     """Return whether the location may hold pairs. Splits that each hold their own do not count."""
-    if location.mask_split_folders and not any(
-        _is_of_masks(each.name) for each in location.subfolders
-    ):
+    if any(_is_of_masks(each.name) for each in location.subfolders):
+        return True
+    if location.mask_split_folders:
         return False
     return not location.guessing or any(
         pairing.is_named_as_mask(name) or any(map(_is_of_masks, name.split("/")[:-1]))
