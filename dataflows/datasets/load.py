@@ -11,6 +11,7 @@ from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.dataflows.datasets import builtin, labels, opening, registry, wnids
+from launcher.dataflows.datasets.locating import has_masks
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, Subset, limited
 from launcher.dataflows.datasets.splitting import folds, names
 from launcher.dataflows.targets import MASK
@@ -89,9 +90,7 @@ def load_whole(dataset: MaskDataset) -> DatasetSplits:
         if dataset.format
         else set()
     )
-    if targets == {MASK} or (
-        len(targets) != 1 and not dataset.task and opening.has_masks(dataset.path)
-    ):
+    if targets == {MASK} or (len(targets) != 1 and not dataset.task and has_masks(dataset.path)):
         return opening.open_annotated(dataset.path, False, dataset)
     return opening.open_path(dataset.path, True, dataset)
 

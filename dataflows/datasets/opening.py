@@ -6,31 +6,23 @@ from pathlib import Path
 
 from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets import imagenet_labels, ledger, registry, walk
+from launcher.dataflows.datasets import imagenet_labels, registry, walk
 from launcher.dataflows.datasets.file_index import FileSource
+from launcher.dataflows.datasets.finishing import finished
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
+from launcher.dataflows.datasets.locating import has_masks, locate
 from launcher.dataflows.datasets.mask_formats import (
-    cityscapes,
     images_and_masks,
-    oxford_pets,
-    pairing,
-    pannuke,
     parquet,
     pascal_voc,
 )
-from launcher.dataflows.datasets.mask_sources import AnnotatedSource, PairedFiles
+from launcher.dataflows.datasets.mask_sources import PairedFiles
 from launcher.dataflows.datasets.mask_values import infer_mask_values
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.datasets.splitting import names
-from launcher.dataflows.datasets.splitting.published import with_published_splits
-from launcher.dataflows.datasets.stacks import with_slices
 from launcher.dataflows.datasets.survey import survey
-from launcher.dataflows.datasets.tables.parsing import is_image_name
-from launcher.dataflows.datasets.version_1.location import OldLocation
 from launcher.dataflows.formats.masks import Colours, MaskValues
 from launcher.dataflows.targets import LABEL, MASK
-
-_COLUMN_KEYS = ("file_column", "label_column", "split_column")
 
 
 @walk.remembering()
@@ -53,7 +45,7 @@ def open_path(
         raise InputError(
             f"dataset.path: {path} does not exist. Give the data's folder or file with --data."
         )
-    location = _location(imagenet_labels.skip_kaggle_folders(path), dataset, with_train=with_train)
+    location = locate(imagenet_labels.skip_kaggle_folders(path), dataset, with_train=with_train)
     try:
         found = next((entry for entry in formats if entry.detect(location)), None)
         if not found:
@@ -70,7 +62,7 @@ def open_path(
         doubts = [sheet for sheet in vars(location).get("sheets", ()) if sheet.roles.doubt]
         lines = [f"{sheet.path}: {sheet.roles.doubt}" for sheet in doubts if path.is_dir()]
         raise InputError(f"{error}{listing(lines, 3)}") from None
-    return _finished(data, location)
+    return finished(data, location)
 
 
 @walk.remembering()
@@ -96,9 +88,9 @@ def open_annotated(
             f"dataset.path: {root} is not a folder. Give the data's folder with --data."
         )
     inner = pascal_voc.skip_devkit_folders(root) if root.is_dir() else root
-    location = _location(inner, dataset, instances=instances)
+    location = locate(inner, dataset, instances=instances)
     try:
-        data = _finished(_open_masks(location, formats), location)
+        data = finished(_open_masks(location, formats), location)
     except NothingFound as error:
         raise InputError(f"{error}{survey(root, registry.candidates(MASK, None))}") from None
     return _with_mask_settings(data, dataset, instances)
@@ -107,82 +99,6 @@ def open_annotated(
 def explain(path: Path) -> str:
     """Return lines that say what is at a path, and which format with labels is nearest."""
     return survey(path, registry.candidates(LABEL, None))
-
-
-def has_masks(root: Path, beside_images: bool = True, depth: int = 2) -> bool:
-    """Return whether a path, or a folder up to `depth` levels below it, seems to hold masks.
-
-    It looks at a few folders only, so it is quick on a large set of labelled images. Without
-    `beside_images`, masks count only where the images cannot be read apart from them.
-    """
-    location = Location(root)
-    if beside_images and parquet.detect(location):
-        return True
-    if not root.is_dir():
-        return False
-    folders = location.subfolders
-    if walk.named(folders, (*pascal_voc.DEVKIT_FOLDERS, "segmentationclass", "segmentationobject")):
-        return True
-    if cityscapes.detect(location) or oxford_pets.detect(location):
-        return True
-    if images_and_masks.has_mask_folder(root) and (beside_images or not location.split_folders):
-        return True
-    files = [entry.name for entry in walk.entries(root) if not entry.is_dir()]
-    if beside_images and pairing.masks_beside_images(name for name in files if is_image_name(name)):
-        return True
-    inner = next(iter(location.split_folders.values()), None) or next(iter(folders), None)
-    if inner is not None:
-        return (depth > 0 and has_masks(inner, beside_images, depth - 1)) or (
-            depth == 2 and pannuke.detect(location)
-        )
-    arrays = [name for name in files if name.lower().endswith(".npy")]
-    has_labels = any({"y", "labels"} & set(names.words(name)) for name in arrays)
-    return bool(arrays) and not has_labels and not next(walk.images_below(root), None)
-
-
-def _location(path: Path, dataset: DatasetSettings, **options: bool) -> Location:
-    if dataset.reader_version == 1:
-        return OldLocation(path, not dataset.format, dataset=dataset, **options)  # type: ignore[arg-type]
-    return Location(_unwrapped(path), not dataset.format, dataset=dataset, **options)  # type: ignore[arg-type]
-
-
-def _unwrapped(path: Path) -> Path:
-    """Return the folder inside the one that an archive was unpacked to, if that is all it holds."""
-    inner = path
-    for _ in range(4):
-        folders = walk.subfolders(inner) if inner.is_dir() else []
-        if len(folders) != 1 or (
-            names.split_word(folders[0].name) and not walk.subfolders(folders[0])
-        ):
-            break
-        has_data = any(file.parent == inner for file in ledger.data_files(inner))
-        if has_data or len(walk.entries(inner)) > len(walk.other_files(inner)) + 1:
-            break
-        inner = folders[0]
-        if _is_a_whole_data_set(inner):
-            return inner
-    return path
-
-
-def _is_a_whole_data_set(folder: Path) -> bool:
-    """Return whether a folder has splits, tables or the like, which a class or a split has not."""
-    location = Location(folder)
-    if (
-        len(location.split_folders) > 1
-        or cityscapes.detect(location)
-        or oxford_pets.detect(location)
-    ):
-        return True
-    if names.split_word(folder.name):
-        return False
-    files = [file for file in ledger.data_files(folder) if file.suffix.lower() != ".json"]
-    has_tables = any(file.suffix.lower() != ".txt" or names.split_word(file.stem) for file in files)
-    is_voc = walk.named(location.subfolders, ("segmentationclass", "segmentationobject"))
-    return (
-        bool(is_voc or location.split_folders)
-        or (has_tables and len(files) < 100)
-        or (folder / "images.txt").is_file()
-    )
 
 
 def _open_masks(location: Location, formats: Sequence[DatasetFormat]) -> DatasetSplits:
@@ -247,60 +163,11 @@ def _nothing_fits(location: Location, formats: Sequence[DatasetFormat], what: st
     )
 
 
-def _finished(data: DatasetSplits, location: Location) -> DatasetSplits:
-    """Apply what holds for every format: lists of splits, stacks, and the naming of the unused."""
-    dataset = location.dataset
-    if dataset.reader_version == 1:
-        return data.with_validation()
-    data = with_published_splits(data, location, location.sheets)
-    data = data.map(lambda split: with_slices(split, dataset.tiff_pages)).with_validation()
-    unused = location.ledger.unused(location.path, with_folders=data.format != "hovernet-patches")
-    first = next(iter(data.by_name.values()))
-    if first.labels is None and not isinstance(first.image_source, AnnotatedSource):
-        doubts = (sheet for sheet in location.sheets if sheet.roles.doubt)
-        unused |= {str(sheet.path): sheet.roles.doubt for sheet in doubts}  # though it splits
-    if "ILSVRC12" in data.layout:
-        unused = {
-            path: why
-            for path, why in unused.items()
-            if not imagenet_labels.LABEL_FILE.fullmatch(Path(path).name)
-        }
-    if location.path.is_file() and names.split_word(location.path.stem):
-        for file in walk.other_files(location.folder):
-            if (
-                file != location.path
-                and file.suffix == location.path.suffix
-                and names.split_word(file.stem)
-                and location.with_train
-            ):
-                unused[str(file)] = "give its folder with --data to use all splits"
-    has_tables = bool(location.sheets) or data.format in ("parquet", "webdataset")
-    for key in _COLUMN_KEYS if location.with_train and not has_tables else ():
-        if getattr(dataset, key):
-            raise InputError(
-                f"dataset.{key} is set, but {location.path} has no table with such a column."
-            )
-    if (
-        dataset.split_column
-        and location.with_train
-        and not any(sheet.roles.split is not None or sheet.roles.flags for sheet in location.sheets)
-    ):
-        raise InputError(
-            f"dataset.split_column: no table of {location.path} has the column "
-            f"{dataset.split_column}."
-        )
-    return dataclasses.replace(data, unused=unused)
-
-
 def _with_mask_settings(
     data: DatasetSplits, dataset: MaskDataset, instances: bool
 ) -> DatasetSplits:
-    sources = [split.image_source for split in data.by_name.values()]
-    masks = [
-        source.masks
-        for source in dict(zip(map(id, sources), sources)).values()
-        if isinstance(source, PairedFiles)
-    ]
+    sources = (split.image_source for split in data.by_name.values())
+    masks = [source.masks for source in sources if isinstance(source, PairedFiles)]
     kind: MaskValues | None = "index" if dataset.mask_values == "auto" else dataset.mask_values
     colours: Colours = dataset.colours
     if dataset.reader_version == 1:

@@ -9,7 +9,8 @@ from launcher import InputError
 from launcher.callbacks.metrics.instances import instance_scores
 from launcher.config.schema import MaskDataset
 from launcher.core.arrays import generator
-from launcher.dataflows.datasets.opening import has_masks, open_annotated
+from launcher.dataflows.datasets.locating import has_masks
+from launcher.dataflows.datasets.opening import open_annotated
 from launcher.dataflows.formats.masks import decode_mask
 from launcher.dataflows.masks.examples import RandomWarp
 from launcher.dataflows.masks.instances import (

@@ -41,18 +41,7 @@ def _descend(
         if len(parts) > depth:
             below[parts[depth]].append((folder, parts))
     nested = [name for name in below if any(len(parts) > depth + 1 for _, parts in below[name])]
-    splits = names.splits_among(below, nested)
-    is_inner = bool(place.split or place.classes)
-    is_repeated = place.split and all(names.split_word(name) == place.split for name in below)
-    has_both = not place.split and len(set(splits.values())) > 1  # cat/train/, cat/val/, cat/extra/
-    if is_inner and not has_both and not all(map(names.split_word, below)):
-        splits = {}
-    if place.split and len(set(splits.values())) == 1 and place.split not in splits.values():
-        splits = {}  # val/train/ holds pictures of trains
-    if not all(map(names.split_word, below)) and all(
-        len(parts) > depth + 1 and names.split_word(parts[depth + 1]) for _, parts in paths
-    ):
-        splits = {}  # train/val/ beside bus/val/
+    splits = _splits_at(list(below), nested, place, [parts[depth + 1 :][:1] for _, parts in paths])
     folds = {names.other_words(name) for name in splits if "fold" in names.words(name)}
     if len(set(splits.values())) > 1 and (among_folds or len(folds) > 1):
         raise InputError(
@@ -61,24 +50,46 @@ def _descend(
         )
     if not splits:
         found.update((folder, place) for folder, parts in paths if len(parts) == depth)
-    parts_ = [] if splits else list(filter(names.is_part, below))
-    if len(parts_) == 1 and len(below) > 1:
-        parts_ = []
-    if not (splits or parts_) and len(nested) == 1 and names.is_generic(nested[0]) and not is_inner:
-        parts_ = nested  # images/ with the classes in it, beside samples/
+    skipped = [] if splits else _parts_at(list(below), nested, place)
+    is_repeated = place.split and all(names.split_word(name) == place.split for name in below)
     subjects = {name: names.subject_of(name) for name in splits}
     by_subject = collections.Counter(subjects.values())
     has_classes = sum(count > 1 for count in by_subject.values()) > 1  # cats_train, dogs_test
-    for name in splits or parts_ or below:
+    for name in splits or skipped or below:
         split, classes = place
         if splits:
             split = splits[name] if split in (None, names.TRAIN) else split
             classes += (subjects[name],) * has_classes
-        elif not (parts_ or (len(below) == 1 and names.is_generic(name))):
+        elif not (skipped or (len(below) == 1 and names.is_generic(name))):
             bare = names.subject_of(name) if is_repeated and len(below) > 1 else name  # train_cat
             classes += (normalize_nfc(bare or name),)
-        is_fold = len(parts_) > 1 and not {"fold", "split"}.isdisjoint(names.words(name))
+        is_fold = len(skipped) > 1 and not {"fold", "split"}.isdisjoint(names.words(name))
         _descend(below[name], depth + 1, Place(split, classes), found, among_folds or is_fold)
+
+
+def _splits_at(
+    folders: list[str], nested: list[str], place: Place, next_level: list[list[str]]
+) -> dict[str, str]:
+    """Return the split of those sibling folders that are one, given what is above and below."""
+    splits = names.splits_among(folders, nested)
+    kinds = set(splits.values())
+    if place.split and len(kinds) == 1 and place.split not in kinds:
+        return {}  # val/train/ holds pictures of trains
+    if all(map(names.split_word, folders)):
+        return splits
+    if all(inner and names.split_word(inner[0]) for inner in next_level):
+        return {}  # train/val/ beside bus/val/
+    is_top = not (place.split or place.classes)
+    return splits if is_top or (not place.split and len(kinds) > 1) else {}
+
+
+def _parts_at(folders: list[str], nested: list[str], place: Place) -> list[str]:
+    """Return those sibling folders that only divide the data up. The others are then left out."""
+    parts = list(filter(names.is_part, folders))
+    if len(parts) > 1 or parts == folders:
+        return parts
+    is_wrapper = len(nested) == 1 and names.is_generic(nested[0])  # images/cat/ beside samples/
+    return nested if is_wrapper and not (place.split or place.classes) else []
 
 
 def folder_of(path: str) -> str:
