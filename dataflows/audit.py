@@ -11,8 +11,8 @@ from launcher.core.arrays import Array, digest
 from launcher.core.console import Progress
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.probe import probed_decoding, with_decoding
+from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.masks.scan import MaskContents, warn_of_single_values

@@ -18,7 +18,7 @@ from launcher.config.settings import Natural, NonNegative, Positive
 from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.mask_sources import AnnotatedSource
+from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.examples import Example
 from launcher.dataflows.masks.examples import IGNORED, Masks
 from launcher.dataflows.masks.ignoring import marks_ignored_pixels

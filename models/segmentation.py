@@ -17,7 +17,7 @@ from launcher.config.schema import Config, MaskDataset
 from launcher.config.settings import Count, Formerly, Natural, NonNegative, Positive
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.mask_sources import AnnotatedSource
+from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import numbered
 from launcher.dataflows.examples import Example
 from launcher.dataflows.masks.examples import IGNORED, Masks

@@ -70,8 +70,8 @@ def load() -> None:
     """Crop and flip. With `imagenet`, vary the colours as that config does; with `cached`, read
     from dataset.cache at a short side of 256.
     """
-    from launcher.dataflows.datasets.decoded_cache import cached
     from launcher.dataflows.datasets.opening import open_path
+    from launcher.dataflows.datasets.sources.decoded_cache import cached
     from launcher.dataflows.images import CentreCrop, ImageExamples
     from launcher.dataflows.stream import BatchStream
     from launcher.dataflows.transforms.augmentation import Colour, RandomResizedCrop

@@ -12,7 +12,7 @@ from launcher.core.environment import cache_folder
 from launcher.core.errors import InputError, listing, suggestion
 from launcher.dataflows.datasets.label_formats.cifar10 import open_cifar10
 from launcher.dataflows.datasets.label_formats.idx import open_idx
-from launcher.dataflows.datasets.mask_sources import Shapes
+from launcher.dataflows.datasets.sources.mask_sources import Shapes
 from launcher.dataflows.datasets.splits import ArraySource, DatasetSplits, Subset
 from launcher.dataflows.formats.images import decode
 

@@ -4,13 +4,14 @@ import dataclasses
 from pathlib import Path
 
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import imagenet_labels, walk
+from launcher.dataflows.datasets import imagenet_labels
+from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import Location
-from launcher.dataflows.datasets.mask_sources import AnnotatedSource
+from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
+from launcher.dataflows.datasets.sources.stacks import with_slices
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.datasets.splitting.published import with_published_splits
-from launcher.dataflows.datasets.stacks import with_slices
 
 
 def finished(data: DatasetSplits, location: Location) -> DatasetSplits:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from launcher.config.schema import DatasetSettings
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import walk
-from launcher.dataflows.datasets.ledger import Ledger
+from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets.files.ledger import Ledger
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import names, tree
 from launcher.dataflows.datasets.tables.discovery import find_sheets

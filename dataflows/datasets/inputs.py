@@ -5,11 +5,11 @@ from pathlib import Path
 
 from launcher.config.schema import Config
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import walk
-from launcher.dataflows.datasets.file_index import IndexBuilder
+from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.probe import probed_decoding, with_decoding
+from launcher.dataflows.datasets.sources.file_index import IndexBuilder
+from launcher.dataflows.datasets.sources.stacks import with_slices
 from launcher.dataflows.datasets.splits import Subset
-from launcher.dataflows.datasets.stacks import with_slices
 from launcher.dataflows.formats.samples import Decoding
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from launcher.config.schema import DatasetSettings
-from launcher.dataflows.datasets import ledger, walk
+from launcher.dataflows.datasets.files import ledger, walk
 from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.mask_formats import (
     cityscapes,

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets import imagenet_labels, registry, walk
-from launcher.dataflows.datasets.file_index import FileSource
+from launcher.dataflows.datasets import imagenet_labels, registry
+from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets.files.survey import survey
 from launcher.dataflows.datasets.finishing import finished
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.locating import has_masks, locate
@@ -16,11 +17,11 @@ from launcher.dataflows.datasets.mask_formats import (
     parquet,
     pascal_voc,
 )
-from launcher.dataflows.datasets.mask_sources import PairedFiles
-from launcher.dataflows.datasets.mask_values import infer_mask_values
+from launcher.dataflows.datasets.sources.file_index import FileSource
+from launcher.dataflows.datasets.sources.mask_sources import PairedFiles
+from launcher.dataflows.datasets.sources.mask_values import infer_mask_values
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.datasets.splitting import names
-from launcher.dataflows.datasets.survey import survey
 from launcher.dataflows.formats.masks import Colours, MaskValues
 from launcher.dataflows.targets import LABEL, MASK
 

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from launcher.core.arrays import Array
-from launcher.dataflows.datasets.mask_sources import AnnotatedSource
+from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import Subset
 from launcher.dataflows.examples import Example, Examples
 from launcher.dataflows.images import with_channels

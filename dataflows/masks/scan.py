@@ -11,7 +11,7 @@ import numpy as np
 from launcher.core.console import Progress, log
 from launcher.core.environment import usable_cpus
 from launcher.dataflows.cache import cache_path, read_cached, write_cached
-from launcher.dataflows.datasets.mask_sources import AnnotatedSource
+from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import Subset
 from launcher.dataflows.formats.images import UnreadableImage
 

@@ -17,8 +17,8 @@ from launcher.config.trees import Tree, merge
 from launcher.core.console import log
 from launcher.core.decisions import Decisions
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import run_folders
-from launcher.dataflows.datasets.decoded_cache import CachedSource
+from launcher.dataflows.datasets.files import run_folders
+from launcher.dataflows.datasets.sources.decoded_cache import CachedSource
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.distributed import tf32
 from launcher.distributed.devices import Devices

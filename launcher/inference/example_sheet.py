@@ -14,7 +14,7 @@ from launcher.config.request import Request
 from launcher.core import console
 from launcher.core.arrays import Array, generator, viewable
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.mask_sources import AnnotatedSource
+from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, evenly_spaced
 from launcher.dataflows.datasets.wnids import english_names
 from launcher.dataflows.examples import Example, Examples

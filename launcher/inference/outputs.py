@@ -12,7 +12,7 @@ from launcher.core.console import log
 from launcher.core.environment import cache_folder
 from launcher.core.errors import InputError
 from launcher.core.files import write_output
-from launcher.dataflows.datasets.belonging import DataFiles
+from launcher.dataflows.datasets.files.belonging import DataFiles
 from launcher.dataflows.formats.images import IMAGE_SUFFIXES
 
 # An existing file of one of these kinds is never replaced by an output of another kind.

@@ -18,7 +18,7 @@ from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import to_csv
 from launcher.core.paths import is_url, place_of
-from launcher.dataflows.datasets import run_folders
+from launcher.dataflows.datasets.files import run_folders
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.datasets.splitting.names import split_word
 from launcher.distributed import determinism

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any, ClassVar, Self
 
 from launcher.config.schema import Config
-from launcher.dataflows.datasets.decoded_cache import cached
 from launcher.dataflows.datasets.probe import ImageInfo, with_decoding
+from launcher.dataflows.datasets.sources.decoded_cache import cached
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose
 from launcher.dataflows.formats.samples import Decoding
 from launcher.models.base.context import Context, DatasetInfo, FromContext

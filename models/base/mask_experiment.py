@@ -20,8 +20,8 @@ from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import to_csv
 from launcher.dataflows.datasets.load import load_masks
-from launcher.dataflows.datasets.mask_sources import AnnotatedSource, PairedFiles
 from launcher.dataflows.datasets.probe import probe_images
+from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource, PairedFiles
 from launcher.dataflows.datasets.splits import (
     DatasetSplits,
     Purpose,

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from launcher import InputError
-from launcher.dataflows.datasets import decoded_cache, file_index
 from launcher.dataflows.datasets.opening import open_path
+from launcher.dataflows.datasets.sources import decoded_cache, file_index
 from tests.harness.compare_runs import differences
 from tests.support import class_folders, picture, save_image, sets, tiny_config, toy, write_config
 

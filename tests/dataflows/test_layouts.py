@@ -17,8 +17,10 @@ from hypothesis import strategies as st
 
 from launcher import InputError
 from launcher.config.schema import DatasetSettings
-from launcher.dataflows.datasets import builtin, file_index, walk
+from launcher.dataflows.datasets import builtin
+from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.load import load_images
+from launcher.dataflows.datasets.sources import file_index
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.formats.arrays import read_idx
 from tests.support import class_folders, contents, picture, save_image

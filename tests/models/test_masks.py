@@ -10,7 +10,7 @@ from scipy import ndimage
 
 import launcher
 from launcher.config.request import Request
-from launcher.dataflows.datasets.mask_sources import Shapes
+from launcher.dataflows.datasets.sources.mask_sources import Shapes
 from launcher.distributed.devices import Devices
 from launcher.inference.trained import open_trained
 from launcher.models.base.predictor import Predictor

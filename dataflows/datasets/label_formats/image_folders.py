@@ -9,10 +9,10 @@ from pathlib import Path
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import folders, imagenet_labels
-from launcher.dataflows.datasets.file_index import FileSource
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.label_formats import idx, tar, tfrecord
 from launcher.dataflows.datasets.mask_formats import pairing
+from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.splits import DatasetSplits, evenly_spaced
 from launcher.dataflows.datasets.splitting import names, tree
 from launcher.dataflows.datasets.splitting.names import TEST, TRAIN, VAL

@@ -7,7 +7,7 @@ from launcher.core.errors import InputError
 from launcher.dataflows.datasets import labels
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats.tfrecord import warn_of_missing_shards
-from launcher.dataflows.datasets.parquet_source import KEPT_BYTES, ParquetSource
+from launcher.dataflows.datasets.sources.parquet_source import KEPT_BYTES, ParquetSource
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.datasets.splitting.names import TEST, TRAIN

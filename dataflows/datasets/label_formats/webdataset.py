@@ -9,10 +9,11 @@ from typing import Any
 
 from launcher.core import limits
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import labels, walk
-from launcher.dataflows.datasets.file_index import FileSource
+from launcher.dataflows.datasets import labels
+from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats import tar
+from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import names, tree
 from launcher.dataflows.datasets.splitting.names import TEST, TRAIN

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from launcher.dataflows.datasets import walk
-from launcher.dataflows.datasets.file_index import index_files
+from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
-from launcher.dataflows.datasets.mask_sources import Patches
+from launcher.dataflows.datasets.sources.file_index import index_files
+from launcher.dataflows.datasets.sources.mask_sources import Patches
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.targets import MASK
 

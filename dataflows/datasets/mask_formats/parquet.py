@@ -5,7 +5,7 @@ import numpy as np
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats import parquet
-from launcher.dataflows.datasets.mask_sources import PairedFiles
+from launcher.dataflows.datasets.sources.mask_sources import PairedFiles
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.targets import MASK

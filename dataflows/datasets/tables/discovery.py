@@ -7,7 +7,8 @@ from pathlib import Path
 
 from launcher.config.schema import DatasetSettings
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import imagenet_labels, ledger, walk
+from launcher.dataflows.datasets import imagenet_labels
+from launcher.dataflows.datasets.files import ledger, walk
 from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.datasets.tables.sheet import SUFFIXES, Sheet, open_sheet
 

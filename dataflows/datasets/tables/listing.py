@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets import folders, labels, walk
-from launcher.dataflows.datasets.file_index import FileSource, index_files
+from launcher.dataflows.datasets import folders, labels
+from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import Location, sampled_classes
+from launcher.dataflows.datasets.sources.file_index import FileSource, index_files
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import names, tree
 from launcher.dataflows.datasets.splitting.names import SPLITS, TEST, TRAIN

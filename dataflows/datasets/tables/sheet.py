@@ -10,9 +10,9 @@ from launcher.config.schema import DatasetSettings
 from launcher.core import limits
 from launcher.core.errors import InputError
 from launcher.core.files import decode_text, read_first_lines, read_text
+from launcher.dataflows.datasets.files.walk import normalize_nfc
 from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.datasets.tables import columns, parsing
-from launcher.dataflows.datasets.walk import normalize_nfc
 from launcher.dataflows.formats import parquet, tables
 from launcher.dataflows.formats.tables import LIST_MARK, Row, title_key
 

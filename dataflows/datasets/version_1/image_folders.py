@@ -3,10 +3,11 @@
 import dataclasses
 from pathlib import Path
 
-from launcher.dataflows.datasets import folders, imagenet_labels, walk
-from launcher.dataflows.datasets.file_index import FileSource
+from launcher.dataflows.datasets import folders, imagenet_labels
+from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.label_formats import image_folders, tfrecord
+from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.version_1.location import TEST_NAMES, has_class_folders
 

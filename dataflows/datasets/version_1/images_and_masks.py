@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.mask_formats import images_and_masks, pairing
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import Location
 
 _ENDINGS = ("", "_set", "_data", "_images")

@@ -7,10 +7,11 @@ from pathlib import Path
 from launcher.core import limits
 from launcher.core.errors import InputError
 from launcher.core.files import read_first_lines, read_text
-from launcher.dataflows.datasets import labels, walk
-from launcher.dataflows.datasets.file_index import index_files
+from launcher.dataflows.datasets import labels
+from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.label_formats import table
+from launcher.dataflows.datasets.sources.file_index import index_files
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.tables.finder import Finder
 from launcher.dataflows.datasets.version_1.location import TEST_NAMES, TRAIN_NAMES

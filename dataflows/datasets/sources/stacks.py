@@ -8,7 +8,7 @@ import numpy as np
 from launcher.core.arrays import Array, digest
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.mask_sources import PairedFiles
+from launcher.dataflows.datasets.sources.mask_sources import PairedFiles
 from launcher.dataflows.datasets.splits import EncodedSource, Subset, evenly_spaced
 from launcher.dataflows.formats import tiff
 from launcher.dataflows.formats.images import reported, skip_unreadable

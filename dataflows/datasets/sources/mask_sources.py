@@ -9,7 +9,7 @@ import numpy as np
 
 from launcher.core.arrays import Array, digest, generator
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.file_index import FileSource
+from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.splits import EncodedSource, ImageSource
 from launcher.dataflows.formats.arrays import read_npy
 from launcher.dataflows.formats.images import Header, read_header, reported, upright

@@ -24,7 +24,7 @@ from launcher.core.arrays import Array, digest
 from launcher.core.console import Progress, log
 from launcher.core.environment import cache_folder, usable_cpus
 from launcher.core.errors import Failure, InputError
-from launcher.dataflows.datasets.mask_sources import AnnotatedSource
+from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import ImageSource, Subset, evenly_spaced
 from launcher.dataflows.formats.images import Header, UnreadableImage, skip_unreadable
 from launcher.dataflows.formats.masks import Annotation

@@ -10,7 +10,7 @@ import numpy as np
 from launcher.core import limits
 from launcher.core.arrays import digest
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.file_index import version_of
+from launcher.dataflows.datasets.sources.file_index import version_of
 from launcher.dataflows.datasets.splits import EncodedSource, evenly_spaced
 from launcher.dataflows.formats import parquet
 from launcher.dataflows.formats.images import UnreadableImage, skip_unreadable

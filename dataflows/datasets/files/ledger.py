@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.splitting import names
 
 DATA_SUFFIXES = (

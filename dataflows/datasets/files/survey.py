@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.core.errors import listing
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import DatasetFormat
 
 _MOST_USUAL = ("folders", "images-and-masks")

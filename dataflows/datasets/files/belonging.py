@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import run_folders, walk
+from launcher.dataflows.datasets.files import run_folders, walk
 from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.label_formats import tfrecord
 from launcher.dataflows.datasets.tables import sheet

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import run_folders
+from launcher.dataflows.datasets.files import run_folders
 from launcher.dataflows.formats.images import IMAGE_SUFFIXES, looks_like_image
 
 _SYSTEM_FILES = {

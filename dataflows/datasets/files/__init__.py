@@ -1,0 +1,1 @@
+"""Which files and folders belong to a data set, and which of them were not read."""

@@ -1,0 +1,1 @@
+"""Where a split's images and masks are read from, by row."""
