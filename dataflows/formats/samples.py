@@ -14,6 +14,7 @@ from launcher.core.errors import InputError
 BIT_DEPTHS = (8, 10, 12, 14, 16)
 
 _OVERSHOOT = 0.25  # the share of their range by which floats may pass it, as after a cubic resize
+_UNDERSHOOT = 64  # lower values are data, as in CT, and not noise around black
 _OUTLIERS = 0.001  # the share of an image's floats that do not decide the range
 _DARK = 32  # floats that stay below this are not taken to run to 255
 
@@ -73,7 +74,7 @@ class Decoding:
     def to_bytes(self, values: Array, name: str) -> Array:
         """Scale samples of more than 8 bits to uint8. Raises ValueError if no scale is known."""
         if self.version == 1:
-            white = 2 ** max(least_depth(values), self.bit_depth or 8) - 1
+            white = 2 ** max(least_depth(values, lowest=0), self.bit_depth or 8) - 1
             is_fraction = values.dtype.kind == "f" and values.max() <= 1
             return np.rint(values * (255 / (1 if is_fraction else white))).astype(np.uint8)
         is_float = values.dtype.kind == "f"
@@ -99,10 +100,10 @@ class Decoding:
         return np.rint(scaled.clip(0, 255)).astype(np.uint8)
 
 
-def least_depth(values: Array) -> int:
-    """Return the least of `BIT_DEPTHS` that holds the values, or raise ValueError."""
+def least_depth(values: Array, lowest: int = -_UNDERSHOOT) -> int:
+    """Return the least of `BIT_DEPTHS` that holds the highest value, or raise ValueError."""
     low, high = values.min(), values.max()
-    if not (low >= 0 and high <= 65535):
+    if not (low >= (lowest if high > -4 * lowest else 0) and high <= 65535):
         raise _out_of_range(low, high)
     return next(depth for depth in BIT_DEPTHS if high <= 2**depth - 1)
 
@@ -130,7 +131,7 @@ def float_range(extents: Iterable[Range], bit_depth: int | None = None) -> Range
     else:
         whites = (2.0**depth - 1 for depth in BIT_DEPTHS)
         white = next((white for white in whites if high <= white * (1 + _OVERSHOOT)), 0)
-    if not white or low < -white * _OVERSHOOT:
+    if not white or low < -min(white * _OVERSHOOT, _UNDERSHOOT):
         raise _out_of_range(low, high)
     return 0.0, white
 

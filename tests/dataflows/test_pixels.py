@@ -126,8 +126,11 @@ def test_the_value_for_no_data_is_black_and_sets_no_scale():
     assert pixels()[0].ravel().tolist() == [255, 0]
 
 
-def test_negative_data_names_the_key():
-    put("data/ct.tif", tiff(np.full((4, 4), -1000, np.int16)))
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+def test_noise_below_zero_is_black_but_negative_data_names_the_key(dtype):
+    put("data/ct.tif", tiff(np.array([[-20, 4095]], dtype)))
+    assert pixels()[0].ravel().tolist() == [0, 255]
+    put("data/ct.tif", tiff(np.array([[-1000, 4095]], dtype)))
     with pytest.raises(InputError, match="ct.tif.*dataset.pixel_range"):
         pixels()
 
