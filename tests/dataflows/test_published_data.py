@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.io
 from PIL import Image
 
 from launcher import InputError
@@ -119,6 +120,14 @@ def test_tables_and_lists_give_their_labels_and_splits(tables):
         put(f"data/{name}", text)
     assert found() == {"train": {0: "x", 1: "y"}, "val": {2: "x"}}
     assert not unused()
+
+
+def test_stanford_dogs_lists_are_honoured():
+    files("Images/x/a.png", "Images/y/b.png", "Images/x/c.png")
+    put("data/Annotation/x/a", "<annotation/>")
+    for split, listed in (("train", ["x/a.png", "y/b.png"]), ("test", ["x/c.png"])):
+        scipy.io.savemat(f"data/{split}_list.mat", {"file_list": np.array(listed, object)[:, None]})
+    assert found() == {"train": {0: "x", 1: "y"}, "val": {2: "x"}}
 
 
 def test_a_list_may_name_folders():

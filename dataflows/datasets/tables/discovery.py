@@ -15,7 +15,7 @@ from launcher.dataflows.datasets.tables.sheet import SUFFIXES, Sheet, open_sheet
 _ABOUT_OTHER_THINGS = re.compile(
     r"(?i)submission|^loc_|^predictions$|^(classes|class_?names|class_dict|categories|label_map)$"
 )
-_MOST_JSON_BYTES = 1 << 25  # a larger file holds annotations, and is not parsed to find that out
+_MOST_LIST_BYTES = 1 << 25  # a larger file holds annotations, and is not parsed to find that out
 _MOST_IN_A_FOLDER = 64  # more files than this are one for each image, such as captions
 
 
@@ -82,9 +82,11 @@ def _candidates(root: Path) -> list[Path]:
 
 
 def _may_be_a_sheet(file: Path) -> bool:
+    if file.suffix.lower() == ".mat":
+        return names.words(file.stem)[1:] == ("list",) and walk.size_of(file) < _MOST_LIST_BYTES
     if file.suffix.lower() == ".json":
         is_about_splits = names.split_word(file.stem) or "split" in file.stem.lower()
-        return bool(is_about_splits) and walk.size_of(file) < _MOST_JSON_BYTES
+        return bool(is_about_splits) and walk.size_of(file) < _MOST_LIST_BYTES
     return file.suffix.lower() in ("", *SUFFIXES) and not _ABOUT_OTHER_THINGS.search(file.stem)
 
 
@@ -99,7 +101,7 @@ def _opened(file: Path, folder: str, dataset: DatasetSettings, book: ledger.Ledg
             raise
         book.leave(file, str(error).removeprefix(str(file)).strip(":,. "))
         return None
-    if not sheet and file.suffix.lower() not in (".txt", ".json", ".parquet"):
+    if not sheet and file.suffix.lower() not in (".txt", ".json", ".mat", ".parquet"):
         book.leave(file, "no column of image files was found in it; see dataset.file_column")
     if sheet and sheet.roles.doubt:
         book.leave(file, sheet.roles.doubt)

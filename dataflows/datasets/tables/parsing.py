@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from launcher.core import limits
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
@@ -162,6 +164,18 @@ def parse_json_splits(text: str, is_named_as_split: bool) -> Parsed | None:
     rows = [[name, key][: 1 + is_by_split] for key, listed in groups.items() for name in listed]
     header = Header(0, "", ["file", "split"][: 1 + is_by_split])
     return whole(header, list(enumerate(rows, 1))) if rows else None
+
+
+def parse_mat_list(path: Path) -> Parsed | None:
+    """Return the `file_list` of a MATLAB file, as in Stanford Dogs, or None if it has none."""
+    import scipy.io
+
+    try:
+        found = scipy.io.loadmat(path, variable_names=["file_list"], squeeze_me=True)["file_list"]
+    except Exception:  # SciPy raises all kinds; the file is then named as unused
+        return None
+    rows = [[str(name).strip()] for name in np.ravel(found)]
+    return whole(Header(0, "", ["file"]), list(enumerate(rows, 1))) if rows else None
 
 
 def _next_row(rows: list[Header], header: Header) -> Header | None:

@@ -184,6 +184,8 @@ def _parse(
             read_text(path, limits.TABLE_BYTES) if content is None else decode_text(content, name)
         )
 
+    if suffix == ".mat":
+        return parsing.parse_mat_list(path)
     if suffix == ".json":
         return parsing.parse_json_splits(read_all(), may_list_stems)
     if suffix == ".jsonl":
