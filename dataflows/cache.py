@@ -37,3 +37,16 @@ def write_cached(path: Path, arrays: Weights) -> None:
             path.parent,
             error.strerror,
         )
+
+
+def receipt(path: Path) -> Path:
+    """Return the marker file that exists if `path` is an unchanged output of an earlier command.
+
+    The marker distinguishes such an output from the data around it.
+    """
+    status = path.stat()
+    return (
+        cache_folder()
+        / "outputs"
+        / digest(str(path.resolve()), f"{status.st_size} {status.st_mtime_ns}")
+    )

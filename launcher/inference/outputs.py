@@ -7,11 +7,10 @@ from pathlib import Path
 
 from launcher.checkpoint.contents import is_reserved
 from launcher.checkpoint.folder import RunFolder
-from launcher.core.arrays import digest
 from launcher.core.console import log
-from launcher.core.environment import cache_folder
 from launcher.core.errors import InputError
 from launcher.core.files import write_output
+from launcher.dataflows.cache import receipt
 from launcher.dataflows.datasets.files.belonging import DataFiles
 from launcher.dataflows.formats.images import IMAGE_SUFFIXES
 
@@ -64,8 +63,8 @@ class Outputs:
         # With a receipt, the next command can replace this file without listing the data.
         if is_inside or (self._data and not self._has_written):
             with contextlib.suppress(OSError):  # Without one, the data is checked as usual.
-                _receipt(path).parent.mkdir(parents=True, exist_ok=True)
-                _receipt(path).touch()
+                receipt(path).parent.mkdir(parents=True, exist_ok=True)
+                receipt(path).touch()
         self._has_written = True
 
     def _reason_to_refuse(self, path: Path, suffixes: tuple[str, ...], header: bytes) -> str | None:
@@ -77,7 +76,7 @@ class Outputs:
             return None
         if real in self._inputs:
             return "is one of the inputs"
-        if _receipt(real).exists() or (header and _begins_with(real, header)):
+        if receipt(real).exists() or (header and _begins_with(real, header)):
             return None
         for data in self._data:
             if data.holds(path):
@@ -98,16 +97,3 @@ def _begins_with(path: Path, start: bytes) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:
         return file.read(len(start)) == start
     return False
-
-
-def _receipt(path: Path) -> Path:
-    """Return the marker file that exists if `path` is an unchanged output of an earlier command.
-
-    The marker distinguishes such an output from the data around it.
-    """
-    status = path.stat()
-    return (
-        cache_folder()
-        / "outputs"
-        / digest(str(path.resolve()), f"{status.st_size} {status.st_mtime_ns}")
-    )

@@ -156,7 +156,11 @@ class ImageExperiment(DatasetExperiment):
             if cls.needs_labels or config.model.num_labels:
                 unused = [f"{path}: {reason}" for path, reason in info.splits.unused.items()]
                 found = explain(config.dataset.path) if config.dataset.path else ""
-                raise InputError(f"{source}: the images have no labels.{listing(unused, 8)}{found}")
+                raise InputError(
+                    f"{source}: the images have no labels. Put them in a folder for each class, or "
+                    "add a CSV, or train.txt and val.txt, with a file and its label on each line."
+                    f"{listing(unused, 8)}{found}"
+                )
             return with_defaults(config, "model", num_labels=0)
         if not is_training and info.trained_classes and cls.takes_new_classes(config.model):
             return config

@@ -120,6 +120,8 @@ def test_tables_and_lists_give_their_labels_and_splits(tables):
         put(f"data/{name}", text)
     assert found() == {"train": {0: "x", 1: "y"}, "val": {2: "x"}}
     assert not unused()
+    put("data/rows.csv", "file,label,top1\nc.png,0,1")  # an earlier eval --predictions
+    assert found()["train"] == {0: "x", 1: "y"}
 
 
 def test_stanford_dogs_lists_are_honoured():

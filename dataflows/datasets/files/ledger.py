@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from launcher.dataflows.cache import receipt
 from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.splitting import names
 
@@ -62,7 +63,8 @@ class Ledger:
                 found.setdefault(folder, "its images are in no split")
         alike = collections.defaultdict(list)
         for path in sorted(found.keys() - self._used):
-            alike[path.parent / f"*{path.suffix}"].append(path)
+            if not (path.is_file() and receipt(path).exists()):  # the launcher's own output
+                alike[path.parent / f"*{path.suffix}"].append(path)
         return {
             str(pattern if len(paths) > _MOST_ALIKE else path): found[path]
             for pattern, paths in alike.items()

@@ -15,6 +15,8 @@ from launcher.dataflows.datasets.tables.sheet import SUFFIXES, Sheet, open_sheet
 _ABOUT_OTHER_THINGS = re.compile(
     r"(?i)submission|^loc_|^predictions$|^(classes|class_?names|class_dict|categories|label_map)$"
 )
+# What eval --predictions writes has a column of labels too.
+_PREDICTIONS = [["file", "label", third] for third in ("top1", "probabilities", "values")]
 _MOST_LIST_BYTES = 1 << 25  # a larger file holds annotations, and is not parsed to find that out
 _MOST_IN_A_FOLDER = 64  # more files than this are one for each image, such as captions
 
@@ -103,6 +105,9 @@ def _opened(file: Path, folder: str, dataset: DatasetSettings, book: ledger.Ledg
         return None
     if not sheet and file.suffix.lower() not in (".txt", ".json", ".mat", ".parquet"):
         book.leave(file, "no column of image files was found in it; see dataset.file_column")
+    if sheet and sheet.parsed.header.titles[:3] in _PREDICTIONS:
+        book.use(file)
+        return None
     if sheet and sheet.roles.doubt:
         book.leave(file, sheet.roles.doubt)
     return sheet
