@@ -21,7 +21,7 @@ def finished(data: DatasetSplits, location: Location) -> DatasetSplits:
         return data.with_validation()
     if location.with_train:
         _check_column_keys(data, location)
-    data = with_published_splits(data, location, location.sheets)
+    data = with_published_splits(data, location)
     data = data.map(lambda split: with_slices(split, dataset.tiff_pages)).with_validation()
     return dataclasses.replace(data, unused=_unused(data, location))
 

@@ -41,8 +41,7 @@ def from_sources(
         if not test.classes or (VAL in sources and test.labels.min() < 0):
             is_folder = not test.archives and test.root != location.path
             place = test.root if is_folder else test.root / (test.archives or [test.name(0)])[0]
-            location.ledger.forget(place)
-            location.ledger.leave(place, "its test images have no labels")
+            location.ledger.drop(place, "its test images have no labels")
             del sources[TEST]
     for source in sources.values():
         if source.classes and source.labels.min() < 0:

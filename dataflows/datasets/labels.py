@@ -37,6 +37,13 @@ class Labelled(NamedTuple):
         indices = np.array([seen.setdefault(text, len(seen)) for text in texts], np.int32)
         return cls(source, list(seen), indices)
 
+    @classmethod
+    def all_or_none(cls, source: ImageSource, texts: Sequence[str]) -> "Labelled":
+        """Do what `of` does where an empty text is no label. Either all have one, or none."""
+        if any(texts) and not all(texts):
+            raise InputError(f"{source.where(texts.index(''))}: has no label. Add or remove it.")
+        return cls.of(source, texts if any(texts) else ())
+
 
 def with_labels(
     layout: str,

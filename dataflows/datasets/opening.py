@@ -151,8 +151,7 @@ def _drop_other_kinds_of_mask(location: Location, opened: dict[str, DatasetSplit
         is_inside = taken.parent == location.mask_split_folders[names.TRAIN]
         if is_inside and folder.name != taken.name and taken.with_name(folder.name).is_dir():
             del opened[split]
-            location.ledger.forget(location.mask_split_folders[split])
-            location.ledger.leave(location.mask_split_folders[split], f"it has no {taken.name}/")
+            location.ledger.drop(location.mask_split_folders[split], f"it has no {taken.name}/")
 
 
 def _nothing_fits(location: Location, formats: Sequence[DatasetFormat], what: str) -> NothingFound:

@@ -11,20 +11,8 @@ from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.splitting import names
 
 DATA_SUFFIXES = (
-    *(
-        ".csv",
-        ".tsv",
-        ".txt",
-        ".lst",
-        ".list",
-        ".json",
-        ".jsonl",
-        ".parquet",
-        ".xls",
-        ".xlsx",
-        ".mat",
-    ),
-    *(".xml", ".npz", ".tar", ".tgz", ".tar.gz", ".zip", ".h5", ".hdf5"),
+    *(".csv", ".tsv", ".txt", ".lst", ".list", ".json", ".jsonl", ".parquet", ".xls", ".xlsx"),
+    *(".mat", ".xml", ".npz", ".tar", ".tgz", ".tar.gz", ".zip", ".h5", ".hdf5"),
 )
 _NO_DATA = re.compile(r"(?i)readme|licen[cs]e|copyright|citation|requirements|config|^cite")
 _TABLE_FOLDERS = {"meta", "metadata", "splits", "lists", "imagesets", "csv", "csvs"}
@@ -43,9 +31,10 @@ class Ledger:
         """Note that these files, or images in or below these folders, are read."""
         self._used.update(paths)
 
-    def forget(self, path: Path) -> None:
-        """Undo `use`."""
+    def drop(self, path: Path, reason: str) -> None:
+        """Undo `use`, and note why."""
         self._used.discard(path)
+        self.leave(path, reason)
 
     def leave(self, path: Path, reason: str) -> None:
         """Note why a file or folder is not read, unless it is used after all."""

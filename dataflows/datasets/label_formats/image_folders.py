@@ -148,5 +148,4 @@ FORMAT = DatasetFormat(
     expects="a folder of images, or of one folder for each class",
     detect=detect,
     open=open_dataset,
-    clues=r"",
 )

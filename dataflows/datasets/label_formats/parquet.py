@@ -34,7 +34,8 @@ def open_dataset(location: Location) -> DatasetSplits:
             "dataset.file_column."
         )
     splits, classes, titles = {}, list[str](), list[str]()
-    for split, files in shards(location).items():
+    by_split = shards(location)
+    for split, files in by_split.items():
         source, texts = open_source(location, files, images[0]), []
         for file in files:
             sheet, named = _other_columns(location, file)
@@ -45,13 +46,10 @@ def open_dataset(location: Location) -> DatasetSplits:
             )
             classes, titles = list(dict.fromkeys(classes + named)), titles or sheet.target_names
             location.sheets.append(sheet)
-        if any(texts) and not all(texts):
-            raise InputError(f"{source.where(texts.index(''))}: has no label. Add or remove it.")
-        splits[split] = labels.Labelled.of(source, texts if any(texts) else ())
+        splits[split] = labels.Labelled.all_or_none(source, texts)
     if TEST in splits and not splits[TEST].texts and any(split.texts for split in splits.values()):
-        for file in shards(location)[TEST]:
-            location.ledger.forget(file)
-            location.ledger.leave(file, "its test images have no labels")
+        for file in by_split[TEST]:
+            location.ledger.drop(file, "its test images have no labels")
         del splits[TEST]
     has_lists = any(tables.LIST_MARK in text for split in splits.values() for text in split.texts)
     layout, table = "Parquet shards", str(location.path)
@@ -107,9 +105,8 @@ def _files(location: Location) -> list[Path]:
 def _other_columns(location: Location, file: Path) -> tuple[Sheet, list[str]]:
     """Return a shard's columns without the images as a sheet, and the names of its classes."""
     with parquet.opened(file) as opened:
-        titles = [
-            name for name in opened.schema_arrow.names if name not in parquet.image_columns(opened)
-        ]
+        images = parquet.image_columns(opened)
+        titles = [name for name in opened.schema_arrow.names if name not in images]
         count = opened.metadata.num_rows
         records = parquet.read_columns(file, opened, titles) if titles else [{}] * count
         header = tables.Header(0, "", ["file", *titles])

@@ -8,7 +8,8 @@ from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import tree
 from launcher.dataflows.datasets.tables import listing
-from launcher.dataflows.datasets.tables.sheet import SUFFIXES, Sheet, open_sheet
+from launcher.dataflows.datasets.tables.discovery import is_named_as_table
+from launcher.dataflows.datasets.tables.sheet import Sheet, open_sheet
 from launcher.dataflows.targets import LABEL
 
 
@@ -16,8 +17,7 @@ def detect(location: Location) -> bool:
     """Return whether the location is, or holds, a label table that has a header."""
     if location.path.is_dir():
         return bool(chosen(location, _has_header))
-    is_table = location.path.suffix.lower() in SUFFIXES
-    return is_table and location.path.name.lower() != "loc_val_solution.csv"
+    return is_named_as_table(location.path)
 
 
 def open_dataset(location: Location) -> DatasetSplits:

@@ -10,7 +10,7 @@ from typing import Any
 from launcher.core import limits
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import labels
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets.files import ledger, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats import tar
 from launcher.dataflows.datasets.sources.file_index import FileSource
@@ -48,7 +48,8 @@ def open_dataset(location: Location) -> DatasetSplits:
     members = tar.index_splits(location)
     if "" in members and TRAIN in members:
         for archive in members.pop("").archives:
-            location.ledger.forget(location.folder / archive)
+            path = location.folder / archive
+            location.ledger.drop(path, ledger.reason_for(path))
     splits: dict[str, labels.Labelled] = {}
     for split, source in members.items():
         for inner, found in _examples(location, source, split or None).items():
@@ -56,8 +57,7 @@ def open_dataset(location: Location) -> DatasetSplits:
                 raise InputError(f"{location.path}: shards of two splits hold {inner} examples.")
     if TEST in splits and not splits[TEST].texts and any(split.texts for split in splits.values()):
         for archive in members[TEST].archives if TEST in members else ():
-            location.ledger.forget(location.folder / archive)
-            location.ledger.leave(location.folder / archive, "its test images have no labels")
+            location.ledger.drop(location.folder / archive, "its test images have no labels")
         del splits[TEST]
     return labels.with_labels("WebDataset shards", splits, location.dataset, str(location.path))
 
@@ -101,11 +101,7 @@ def _examples(
     found = {}
     for word, name in names.settled({word: word for word in by_split}).items():
         rows, texts = zip(*by_split[word])
-        if any(texts) and not all(texts):
-            raise InputError(
-                f"{members.where(rows[texts.index('')])}: has no label. Add or remove it."
-            )
-        found[name] = labels.Labelled.of(members.select(rows), texts if any(texts) else ())
+        found[name] = labels.Labelled.all_or_none(members.select(rows), texts)
     return found
 
 

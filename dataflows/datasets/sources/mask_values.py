@@ -33,13 +33,13 @@ def infer_mask_values(
     found = [pair for source in sources for pair in _distinct_looks(source)]
     visible = {colour for _, looks in found for colour in looks.visible}
     owners = {pair: where for where, looks in reversed(found) for pair in looks.palette.items()}
-    has_only_opacity = len(visible) <= 1 and len({colour for _, colour in owners}) <= 1
-    has_moved_alpha = len(visible) <= 1 and len(dict(owners.keys())) < len(owners)
+    by_index = dict(owners.keys())
+    colours = sorted({colour for _, colour in owners})
+    has_only_opacity = len(visible) <= 1 and len(colours) <= 1
+    has_moved_alpha = len(visible) <= 1 and len(by_index) < len(owners)
     if any(looks.is_transparent for _, looks in found) and (has_only_opacity or has_moved_alpha):
         log.info("The masks are drawn in their alpha channel (dataset.mask_values).")
         return "alpha", ()
-    by_index = dict(owners.keys())
-    colours = sorted({colour for _, colour in owners})
     clashes = [
         (at, colour) for at, colour in owners if by_index[at] != colour and not (instances and at)
     ]

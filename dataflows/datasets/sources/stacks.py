@@ -74,11 +74,12 @@ def with_slices(split: Subset, pages: str) -> Subset:
         found = skip_unreadable(lambda row: (row, _count(images, masks, row, pages)), tiffs)
         return {row: count for row, count in found if count > 1}
 
-    sample = split.rows if pages == "slices" else split.rows[evenly_spaced(len(split), _SAMPLED)]
-    if not stacks(sample.tolist()):
+    rows = split.rows.tolist()
+    if pages != "slices" and not stacks(rows[at] for at in evenly_spaced(len(rows), _SAMPLED)):
         return split
-    by_row = stacks(split.rows.tolist())
-    counts = np.array([by_row.get(row, 1) for row in split.rows.tolist()])
+    if not (by_row := stacks(rows)):
+        return split
+    counts = np.array([by_row.get(row, 1) for row in rows])
     log.info(
         "Each of the %d slices of TIFF stacks such as %s is an example (dataset.tiff_pages).",
         *(sum(by_row.values()), images.where(min(by_row))),

@@ -20,12 +20,11 @@ from launcher.dataflows.datasets.tables.listing import warn_of_overlap
 from launcher.dataflows.datasets.tables.sheet import Sheet
 
 
-def with_published_splits(
-    data: DatasetSplits, location: Location, sheets: Sequence[Sheet]
-) -> DatasetSplits:
+def with_published_splits(data: DatasetSplits, location: Location) -> DatasetSplits:
     """Move training examples to the splits that the data lacks, but that its sheets list."""
     if data.train is None or data.train.image_source.is_decoded:
         return data
+    sheets = location.sheets
     if sheets:
         data = _with_columns(data, location, sheets)
     lists = [sheet for sheet in sheets if sheet.has_splits and not sheet.is_applied]

@@ -27,8 +27,7 @@ def find_sheets(path: Path, dataset: DatasetSettings, book: ledger.Ledger) -> li
     A file that cannot be read is noted in `book`. If it is named like a split, that is an error.
     """
     if not path.is_dir():
-        is_table = path.suffix.lower() in SUFFIXES and path.name.lower() != "loc_val_solution.csv"
-        given = open_sheet(path, "", None, dataset) if is_table else None
+        given = open_sheet(path, "", None, dataset) if is_named_as_table(path) else None
         return [given] if given else []
     by_folder = collections.defaultdict(list)
     for file in _candidates(path):
@@ -46,6 +45,11 @@ def find_sheets(path: Path, dataset: DatasetSettings, book: ledger.Ledger) -> li
         inside = folder.name if folder.parent == path else ""
         sheets += [_opened(file, inside, dataset, book) for file in files]
     return [sheet for sheet in sheets if sheet]
+
+
+def is_named_as_table(file: Path) -> bool:
+    """Return whether a file that is given by itself is taken for a table of images."""
+    return file.suffix.lower() in SUFFIXES and file.name.lower() != "loc_val_solution.csv"
 
 
 def one_for_each_split(sheets: Iterable[Sheet], book: ledger.Ledger) -> list[Sheet]:

@@ -109,14 +109,9 @@ class Sheet:
         """Return each row's fold, if the table has a column of them."""
         if self.roles.fold is None:
             return None
-        found = [
-            re.fullmatch(r"(?i)(?:fold)?[-_ ]?([0-9]{1,6})(\.0)?", cell) for cell in self._folds
-        ]
+        cells = self.column(self.roles.fold, "fold", may_be_empty=True)
+        found = [re.fullmatch(r"(?i)(?:fold)?[-_ ]?([0-9]{1,6})(\.0)?", cell) for cell in cells]
         return [int(match[1]) for match in found if match] if all(found) else None
-
-    @property
-    def _folds(self) -> list[str]:
-        return self.column(self.roles.fold or 0, "fold", may_be_empty=True)
 
     @property
     def _is_one_hot(self) -> bool:
