@@ -14,18 +14,19 @@ from launcher.core.variables import plain_name
 from launcher.models.base.tower import Assignments, current_tower
 from launcher.models.base.weight_slots import precomputed
 from launcher.models.layers.linear import Padding, convolve, to_float
+from launcher.models.layers.quantization import quantize_kernel
 from launcher.models.layers.variables import Initializer, filled_variable, random_variable, scope
 
 EPSILON, MOMENTUM = 1e-5, 0.9
 
 
-def batch_norm(x: tf.Tensor, first_scale: float = 1.0) -> tf.Tensor:
+def batch_norm(x: tf.Tensor, first_scale: float = 1.0, epsilon: float = EPSILON) -> tf.Tensor:
     """Normalise NHWC `x`, with variables in the scope bn whose gamma starts at `first_scale`."""
     with scope("bn"):
         variables = _variables(x.shape[-1], first_scale)
         if _uses_batch():
-            return _normalise_by_batch(x, *variables)
-        scale, shift = _affine(*variables)
+            return _normalise_by_batch(x, variables, epsilon)
+        scale, shift = _affine(variables, epsilon)
         return x * tf.cast(scale, x.dtype) + tf.cast(shift, x.dtype)
 
 
@@ -39,18 +40,22 @@ def conv_bn(
     initializer: Initializer = "he",
     groups: int = 1,
     first_scale: float = 1.0,
+    quantized: bool = False,
 ) -> tf.Tensor:
     """Apply a convolution and its BatchNorm.
 
-    With fixed statistics, that is one convolution and a bias.
+    With fixed statistics, that is one convolution and a bias. If `quantized`, training rounds
+    the kernel as an int8 export will.
     """
     with scope(name):
         kernel = random_variable("W", [size, size, x.shape[-1] // groups, channels], initializer)
+        if quantized:
+            kernel = quantize_kernel(kernel)
         with scope("bn"):
             variables = _variables(channels, first_scale)
             if _uses_batch():
-                return _normalise_by_batch(convolve(x, kernel, stride, padding), *variables)
-        scale, shift = _affine(*variables)
+                return _normalise_by_batch(convolve(x, kernel, stride, padding), variables, EPSILON)
+        scale, shift = _affine(variables, EPSILON)
         folded = convolve(x, precomputed(operator.mul, kernel, scale), stride, padding)
         return tf.nn.bias_add(folded, tf.cast(shift, folded.dtype))
 
@@ -73,22 +78,16 @@ def _uses_batch() -> bool:
     )
 
 
-def _affine(
-    gamma: tf.Variable, beta: tf.Variable, mean: tf.Variable, variance: tf.Variable
-) -> tuple[tf.Tensor, tf.Tensor]:
+def _affine(variables: list[tf.Variable], epsilon: float) -> tuple[tf.Tensor, tf.Tensor]:
+    gamma, beta, mean, variance = variables
     scale = precomputed(
-        lambda gamma, variance: gamma * (variance + EPSILON) ** -0.5, gamma, variance
+        lambda gamma, variance: gamma * (variance + epsilon) ** -0.5, gamma, variance
     )
     return scale, precomputed(lambda beta, mean, scale: beta - mean * scale, beta, mean, scale)
 
 
-def _normalise_by_batch(
-    x: tf.Tensor,
-    gamma: tf.Variable,
-    beta: tf.Variable,
-    moving_mean: tf.Variable,
-    moving_variance: tf.Variable,
-) -> tf.Tensor:
+def _normalise_by_batch(x: tf.Tensor, variables: list[tf.Variable], epsilon: float) -> tf.Tensor:
+    gamma, beta, moving_mean, moving_variance = variables
     tower = current_tower()
     count = x.shape[:3].num_elements() or to_float(tf.reduce_prod(tf.shape(x)[:3]))
     if tower.sync_batch_norm and tower.count > 1:
@@ -98,12 +97,12 @@ def _normalise_by_batch(
         mean = tf.reduce_mean(means, axis=0)
         variance = tf.reduce_mean(variances + tf.square(means - mean), axis=0)
         y = tf.cast(
-            (to_float(x) - mean) * (gamma * tf.math.rsqrt(variance + EPSILON)) + beta, x.dtype
+            (to_float(x) - mean) * (gamma * tf.math.rsqrt(variance + epsilon)) + beta, x.dtype
         )
         count *= tower.count
         unbiased = variance * _bessel(count)
     else:
-        y, mean, unbiased = tfv1.nn.fused_batch_norm(x, gamma, beta, epsilon=EPSILON)
+        y, mean, unbiased = tfv1.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)
     if tower.example_ids is not None:  # for precise BatchNorm
         moments = tf.stack([mean, unbiased / _bessel(count)])
         tfv1.add_to_collection(BATCH_MOMENTS, (tfv1.get_variable_scope().name, moments))

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from launcher.models.base.tower import current_tower
 from launcher.models.layers import cpu_convolutions
+from launcher.models.layers.quantization import quantize_kernel
 from launcher.models.layers.variables import Initializer, filled_variable, random_variable, scope
 
 # The same on both sides, as in PyTorch; or TensorFlow's, with more at the end.
@@ -58,11 +59,19 @@ def conv_transpose(name: str, x: tf.Tensor, channels: int) -> tf.Tensor:
         return add_bias(tf.nn.conv2d_transpose(x, kernel, shape, 2))
 
 
-def dense(name: str, x: tf.Tensor, units: int, initializer: Initializer = "fan-in") -> tf.Tensor:
+def dense(
+    name: str,
+    x: tf.Tensor,
+    units: int,
+    initializer: Initializer = "fan-in",
+    quantized: bool = False,
+) -> tf.Tensor:
     """Apply a fully connected layer, with the variables NAME/W and NAME/b."""
     dtype = current_tower().dtype
     with scope(name):
         kernel = random_variable("W", [x.shape[-1], units], initializer)
+        if quantized:
+            kernel = quantize_kernel(kernel)
         return add_bias(tf.matmul(tf.cast(x, dtype), tf.cast(kernel, dtype)))
 
 
