@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from launcher.core.arrays import Array, digest, generator
+from launcher.core.arrays import Array, derive_seed, digest, generator
 from launcher.dataflows.datasets.splits import evenly_spaced
 from launcher.dataflows.targets import TargetType
 
@@ -116,18 +116,32 @@ def shuffled(size: int, seed: int) -> Order:
     return order
 
 
+def evenly_by_class(labels: Array, seed: int) -> Order:
+    """Return an order that takes the classes in shuffled turns, and each in shuffled passes."""
+    members = _by_class(labels)
+    turns = shuffled(len(members), derive_seed("turns", seed))
+    passes = [shuffled(len(own), derive_seed("class", seed, k)) for k, own in enumerate(members)]
+
+    def order(position: int, count: int) -> Array:
+        drawn = enumerate(turns(position, count).tolist(), position)
+        return np.array([members[own][passes[own](k // len(members), 1)[0]] for k, own in drawn])
+
+    return order
+
+
+def _by_class(labels: Array) -> list[Array]:
+    """Return the indices of each class that occurs."""
+    by_label = np.argsort(labels, kind="stable")
+    return np.split(by_label, np.flatnonzero(np.diff(labels[by_label])) + 1)
+
+
 def class_balanced(labels: Array, classes: int, per_class: int, seed: int) -> Order:
     """Return an order whose batches hold `per_class` examples of each of `classes` classes.
 
     A class with fewer examples repeats some. A class with one example has no positive pair, and is
     left out.
     """
-    by_label = np.argsort(labels, kind="stable")
-    members = [
-        group
-        for group in np.split(by_label, np.flatnonzero(np.diff(labels[by_label])) + 1)
-        if len(group) > 1
-    ]
+    members = [group for group in _by_class(labels) if len(group) > 1]
     size = classes * per_class
 
     @functools.lru_cache(maxsize=2)

@@ -10,7 +10,7 @@ from PIL import Image
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.splits import ArraySource, Subset
-from launcher.dataflows.examples import Example, Examples
+from launcher.dataflows.examples import Example, Examples, Order, evenly_by_class
 from launcher.dataflows.targets import LABEL
 from launcher.dataflows.transforms.bands import by_bands
 from launcher.dataflows.transforms.warp import Warp, Window, window_warp
@@ -47,11 +47,14 @@ class CentreCrop:
     """Resizes an image and cuts out its middle, which is `share` of its tighter side.
 
     With Pillow's filters, which are antialiased, the pixels are those of timm and torchvision.
+    `resize` is crop; crop-floor, which rounds the crop's corner down as transformers does; or
+    stretch, which gives up the aspect ratio.
     """
 
     shape: Shape
     share: float = 1.0
     interpolation: str = "bilinear"
+    resize: str = "crop"
 
     def __call__(self, image: Array) -> Array:
         height, width, channels = self.shape
@@ -76,11 +79,16 @@ class CentreCrop:
         """Return the resized image's (width, height), and the top and left of the crop in it."""
         height, width, _ = self.shape
         least_height, least_width = int(height / self.share), int(width / self.share)
-        if rows * least_width <= columns * least_height:
+        if self.resize == "stretch":
+            size = (least_width, least_height)
+        elif rows * least_width <= columns * least_height:
             size = (int(least_height * columns / rows), least_height)
         else:
             size = (least_width, int(least_width * rows / columns))
-        return size, round((size[1] - height) / 2), round((size[0] - width) / 2)
+        top, left = (size[1] - height) / 2, (size[0] - width) / 2
+        if self.resize == "crop-floor":
+            return size, int(top), int(left)
+        return size, round(top), round(left)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +98,7 @@ class ImageExamples(Examples):
     split: Subset
     crop: CentreCrop
     augmentation: Augmentation | None = None  # takes the place of `crop`
+    balanced: bool = False  # whether training draws each class equally often
 
     target_type = LABEL
     can_fork = True
@@ -113,6 +122,11 @@ class ImageExamples(Examples):
         if source.images.shape[1:] != self.crop.shape or self.split.decoding.bands:
             return None
         return source.images[self.split.rows[indices]], self.labels(indices)
+
+    def order(self, seed: int) -> Order:
+        if self.balanced:
+            return evenly_by_class(self.labels(np.arange(len(self))), seed)
+        return super().order(seed)
 
     def labels(self, indices: Array | int) -> Array:
         """Return the labels of these examples."""

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -143,7 +143,7 @@ class BatchStream(DataFlow):
 
 
 def in_order(
-    examples: Examples, indices: range, batch_size: int, workers: int
+    examples: Examples, indices: Sequence[int], batch_size: int, workers: int
 ) -> Iterator[tuple[Array, Batch]]:
     """Yield (indices, batch) with each example once. A batch ends where the shape changes."""
     groups = (indices[start : start + batch_size] for start in range(0, len(indices), batch_size))
