@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from launcher.callbacks.metrics.base import Metric
+from launcher.callbacks.metrics.classes import by_class
 from launcher.core.arrays import Array
 
 
@@ -12,11 +13,12 @@ class MultiLabelScores(Metric):
     """Scores map, f1 and f1_micro. A label is predicted where its logit is above 0.
 
     map and f1 are means over the classes: map over those that some example has, and f1 over those
-    that some example has or is given.
+    that some example has or is given. With `names` it adds ap/CLASS and f1/CLASS.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, names: Sequence[str] = ()) -> None:
         super().__init__("label", "scores")
+        self._names = names
 
     def measure(self, *values: Array) -> None:
         self.keep("truth", values[0].astype(bool))
@@ -24,15 +26,17 @@ class MultiLabelScores(Metric):
 
     def scores(self) -> Mapping[str, float]:
         truth, logits = self.kept("truth"), self.kept("logits")
-        precisions = [average_precision(*pair) for pair in zip(truth.T, logits.T) if pair[0].any()]
+        pairs = zip(truth.T, logits.T)
+        ap = np.array([average_precision(*pair) if pair[0].any() else np.nan for pair in pairs])
         hits, sizes = (truth & (logits > 0)).sum(0), truth.sum(0) + (logits > 0).sum(0)
         if not sizes.any():
             return dict.fromkeys(("map", "f1", "f1_micro"), np.nan)
+        f1 = np.where(sizes > 0, 2 * hits / np.maximum(sizes, 1), np.nan)
         return {
-            "map": float(np.mean(precisions)) if precisions else np.nan,
-            "f1": np.mean(2 * hits[sizes > 0] / sizes[sizes > 0]),
+            "map": float(np.mean(ap[truth.any(0)])) if truth.any() else np.nan,
+            "f1": np.mean(f1[sizes > 0]),
             "f1_micro": 2 * hits.sum() / sizes.sum(),
-        }
+        } | by_class(self._names, {"ap": ap, "f1": f1})
 
 
 class RegressionErrors(Metric):
