@@ -1,5 +1,6 @@
-"""Finding and reading weights: a run, a checkpoint, an .npz, a .safetensors or hf:OWNER/NAME."""
+"""Finding and reading weights: a run, a checkpoint, a file of weights, or hf:OWNER/NAME."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -35,6 +36,7 @@ from launcher.models.base.pretrained import Pretrained
 from launcher.models.registry import BUILTIN
 
 ABOUT = "launcher/about"  # in an exported .npz: the config, as the bytes of JSON
+HUB_FILES = ("config.json", "preprocessor_config.json")  # beside a .safetensors
 
 _TRIES = 3
 # In stock tensorpack's files.
@@ -93,6 +95,8 @@ def _from_path(path: Path) -> Pretrained:
         return _from_safetensors(path, str(path))
     if path.is_file() and path.suffix.lower() == ".npz":
         return _from_npz(path)
+    if path.is_file() and path.suffix.lower() in (".h5", ".hdf5", ".keras"):
+        return Pretrained(str(path), "keras", {})
     prefix = path.parent / CHECKPOINT_PART.sub("", path.name)
     if prefix.name and checkpoint_file(prefix, INDEX).is_file():
         try:
@@ -115,7 +119,7 @@ def _from_path(path: Path) -> Pretrained:
     )
     raise InputError(
         f"{path}: {'is not' if path.exists() else 'does not exist. It should be'} a run folder, a "
-        f"checkpoint prefix, an .npz or a .safetensors file, or hf:OWNER/NAME.{pickled}"
+        f"checkpoint prefix, an .npz, a .safetensors or a Keras file, or hf:OWNER/NAME.{pickled}"
     )
 
 
@@ -218,32 +222,43 @@ def _from_safetensors(path: Path, name: str) -> Pretrained:
         raise InputError(
             f"{name}: cannot be read as a .safetensors file ({error}). Fetch it again."
         ) from error
-    beside = path.with_name("config.json")
-    try:
-        config = json.loads(read_text(beside, limits.CONFIG_BYTES * 16)) if beside.is_file() else {}
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{beside}: is not valid JSON ({error}). Fetch it again.") from error
     weights = {key: _as_float32(array) for key, array in arrays.items()}
+    config, preprocessing = (_json_beside(path, name) for name in HUB_FILES)
     return Pretrained(
-        name, "safetensors", weights, hub_config=config if isinstance(config, dict) else {}
+        name, "safetensors", weights, hub_config=config, hub_preprocessing=preprocessing
     )
+
+
+def _json_beside(weights: Path, name: str) -> dict[str, Any]:
+    path = weights.with_name(name)
+    try:
+        content = json.loads(read_text(path, limits.CONFIG_BYTES * 16)) if path.is_file() else {}
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: is not valid JSON ({error}). Fetch it again.") from error
+    return content if isinstance(content, dict) else {}
 
 
 def _download(repository: str) -> Path:
     import huggingface_hub
     from huggingface_hub.utils import disable_progress_bars
 
+    def fetch(name: str) -> Path:
+        cached = huggingface_hub.try_to_load_from_cache(repository, name)
+        if not isinstance(cached, str):
+            log.info("Downloading %s of hf:%s", name, repository)
+            cached = huggingface_hub.hf_hub_download(repository, name)
+        return Path(str(cached))
+
     disable_progress_bars()
     try:
-        for name in ("config.json", "model.safetensors"):
-            cached = huggingface_hub.try_to_load_from_cache(repository, name)
-            if not isinstance(cached, str):
-                log.info("Downloading %s of hf:%s", name, repository)
-                cached = huggingface_hub.hf_hub_download(repository, name)
+        config, preprocessing = HUB_FILES
+        if b'"model_type"' in fetch(config).read_bytes():  # which only transformers writes
+            with contextlib.suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
+                fetch(preprocessing)
+        return fetch("model.safetensors")
     # The hub's client and the HTTP library under it each have their own kinds.
     except Exception as error:
         raise InputError(
             f"hf:{repository}: cannot be fetched ({type(error).__name__}). Check the name and the "
             "network, or give --load a model.safetensors with its config.json beside it."
         ) from error
-    return Path(str(cached))

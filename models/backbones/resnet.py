@@ -4,16 +4,19 @@ He et al. 2015 and 2016 (resnet, preact), Hu et al. 2018 (se), Xie et al. 2017 (
 """
 
 import functools
+import itertools
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import tensorflow as tf
 
-from launcher.models.backbones.resnet_weights import convert_resnet_weights
+from launcher.models.backbones.base import Block
 from launcher.models.backbones.settings import BLOCKS, BOTTLENECK_DEPTHS, BackboneSettings
-from launcher.models.base.pretrained import Pretrained
 from launcher.models.layers.batch_norm import batch_norm, conv_bn
-from launcher.models.layers.linear import Padding, convolve, dense
+from launcher.models.layers.linear import Padding, convolve, dense, to_float
+from launcher.models.layers.quantization import quantize_activation
 from launcher.models.layers.recompute import recompute_grad
+from launcher.models.layers.stochastic_depth import drop_path, drop_probabilities
 from launcher.models.layers.variables import Initializer, random_variable, scope
 
 
@@ -23,6 +26,7 @@ class ResNetBackbone:
     The depths for small images leave out the stem's, which has the stride of their first group.
     """
 
+    side_multiple = 1
     pretrained_on_colour: ClassVar[bool] = True
 
     def __init__(self, settings: BackboneSettings) -> None:
@@ -38,27 +42,37 @@ class ResNetBackbone:
         self.strides = strides if settings.for_small_images else [2, *strides]
         self.channels = channels if settings.for_small_images else [self._width, *channels]
         self.sees_whole_image = settings.mode == "se"
+        self.blocks = [Block(("conv0/",), self.strides[0])]
+        for group, (count, stride) in enumerate(zip(self._blocks, strides)):
+            *inner, last = (f"group{group}/block{number}/" for number in range(count))
+            self.blocks += [Block((own,), stride) for own in inner]
+            self.blocks.append(Block((last, f"group{group}/bnlast/"), stride))
 
-    def features(self, x: tf.Tensor) -> list[tf.Tensor]:
+    def features(self, x: tf.Tensor, count: int | None = None) -> list[tf.Tensor]:
         """Return the feature maps. The variables start with conv0/ and groupN/."""
         settings, features = self._settings, []
         size, stride = (3, 1) if settings.for_small_images else (7, 2)
-        x = tf.nn.relu(
-            conv_bn("conv0", x, self._width, size, stride, settings.padding, settings.initializer)
-        )
+        x = _rounded("input", x, settings)
+        x = tf.nn.relu(_conv_bn(settings)("conv0", x, self._width, size, stride))
+        x = _rounded("conv0", x, settings)
         if not settings.for_small_images:
             features.append(x)
             x = _max_pool(x, settings.padding)
-        for group, count in enumerate(self._blocks):
+        drops = iter(drop_probabilities(settings.stochastic_depth, sum(self._blocks)))
+        for group, length in enumerate(self._blocks):
+            if len(features) == count:
+                break
             with scope(f"group{group}"):
-                x = _group(x, settings, count, self._width << group, stride=2 if group else 1)
+                own_drops = list(itertools.islice(drops, length))
+                x = _group(x, settings, own_drops, self._width << group, stride=2 if group else 1)
             features.append(x)
         return features
 
-    @staticmethod
-    def convert_weights(pretrained: Pretrained) -> Pretrained:
-        """Convert the weights of tensorpack's model zoo, of timm or of torchvision."""
-        return convert_resnet_weights(pretrained)
+    def pooled(self, x: tf.Tensor) -> tf.Tensor:
+        """Return the mean of the last feature map."""
+        return _rounded(
+            "pool", tf.reduce_mean(to_float(self.features(x)[-1]), [1, 2]), self._settings
+        )
 
 
 class _Conv(NamedTuple):
@@ -69,15 +83,33 @@ class _Conv(NamedTuple):
     groups: int = 1
 
 
+def _is_quantized(settings: BackboneSettings) -> bool:
+    return getattr(settings, "quantization_aware", False)  # Only a classifier has the key.
+
+
+def _rounded(name: str, x: tf.Tensor, settings: BackboneSettings) -> tf.Tensor:
+    """Pass on a tensor that an int8 export keeps in 8 bits."""
+    return quantize_activation(name, x) if _is_quantized(settings) else x
+
+
+def _conv_bn(settings: BackboneSettings) -> Callable[..., tf.Tensor]:
+    return functools.partial(
+        conv_bn,
+        padding=settings.padding,
+        initializer=settings.initializer,
+        quantized=_is_quantized(settings),
+    )
+
+
 def _group(
-    x: tf.Tensor, settings: BackboneSettings, count: int, width: int, stride: int
+    x: tf.Tensor, settings: BackboneSettings, drops: list[float], width: int, stride: int
 ) -> tf.Tensor:
-    """Apply `count` blocks, of which the first has the stride."""
+    """Apply a block for each probability of stochastic depth. The first has the stride."""
     is_preact = settings.mode == "preact"
-    for number in range(count):
+    for number, drop in enumerate(drops):
         build = functools.partial(_preact_block, first=number == 0) if is_preact else _block
         block = functools.partial(
-            build, settings=settings, width=width, stride=1 if number else stride
+            build, settings=settings, width=width, stride=1 if number else stride, drop=drop
         )
         x = recompute_grad(f"block{number}", block, x)
     if is_preact:
@@ -105,28 +137,31 @@ def _convolutions(settings: BackboneSettings, width: int, stride: int) -> list[_
     ]
 
 
-def _block(x: tf.Tensor, settings: BackboneSettings, width: int, stride: int) -> tf.Tensor:
-    layer = functools.partial(conv_bn, padding=settings.padding, initializer=settings.initializer)
+def _block(
+    x: tf.Tensor, settings: BackboneSettings, width: int, stride: int, drop: float
+) -> tf.Tensor:
+    layer = _conv_bn(settings)
     *inner, last = _convolutions(settings, width, stride)
     y = x
     for conv in inner:
         y = layer(conv.name, y, conv.channels, conv.size, conv.stride, groups=conv.groups)
-        y = tf.nn.relu(y)
+        y = _rounded(conv.name, tf.nn.relu(y), settings)
     first_scale = 0.0 if settings.zero_init_residual else 1.0
     y = layer(last.name, y, last.channels, last.size, first_scale=first_scale)
+    y = _rounded(last.name, y, settings)
     if settings.mode == "se":
         squeezed = tf.nn.relu(dense("fc1", tf.reduce_mean(y, [1, 2]), max(last.channels // 16, 4)))
         y *= tf.sigmoid(dense("fc2", squeezed, last.channels))[:, None, None]
     if x.shape[-1] != last.channels:
-        x = layer("convshortcut", x, last.channels, 1, stride)
-    return tf.nn.relu(y + x)
+        x = _rounded("convshortcut", layer("convshortcut", x, last.channels, 1, stride), settings)
+    return _rounded("output", tf.nn.relu(drop_path("branch", y, drop) + x), settings)
 
 
 def _preact_block(
-    x: tf.Tensor, settings: BackboneSettings, width: int, stride: int, first: bool
+    x: tf.Tensor, settings: BackboneSettings, width: int, stride: int, drop: float, first: bool
 ) -> tf.Tensor:
     """Apply a pre-activation block. The `first` of a group gets an input that is activated."""
-    layer = functools.partial(conv_bn, padding=settings.padding, initializer=settings.initializer)
+    layer = _conv_bn(settings)
     *inner, last = _convolutions(settings, width, stride)
     y = x
     if not first:
@@ -137,7 +172,7 @@ def _preact_block(
     y = _plain_conv(last.name, y, last.channels, last.size, 1, settings.initializer)
     if x.shape[-1] != last.channels:
         x = _plain_conv("convshortcut", x, last.channels, 1, stride, settings.initializer)
-    return y + x
+    return drop_path("branch", y, drop) + x
 
 
 def _plain_conv(

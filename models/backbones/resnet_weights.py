@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from launcher.core.arrays import Array, Weights
-from launcher.core.errors import InputError
 from launcher.dataflows.datasets.splits import numbered
 from launcher.dataflows.datasets.wnids import all_wnids
 from launcher.models.backbones.settings import BLOCKS, BOTTLENECK_DEPTHS
+from launcher.models.backbones.transformers_files import from_transformers, require
 from launcher.models.base.pretrained import Pretrained
 
 _NORM = {
@@ -20,6 +20,10 @@ _NORM = {
 _LAYER = {"weight": "W", "bias": "b"}
 _PYTORCH_NAME = re.compile(
     r"(?:layer([1-4])\.([0-9]+)\.)?(conv[1-3]|bn[1-3]|downsample\.[01]|se\.fc[12]|fc)\.(\w+)"
+)
+_TRANSFORMERS_NAME = re.compile(
+    r"(?:embedder\.embedder|encoder\.stages\.(\d+)\.layers\.(\d+)\.(?:layer\.(\d)|shortcut))"
+    r"\.(convolution|normalization)\.(\w+)"
 )
 _TIMM_ARCHITECTURE = re.compile(r"(tv_|gluon_|ssl_|swsl_)?(se)?(resnet[0-9]+|resnext[0-9]+_32x4d)")
 
@@ -37,23 +41,35 @@ _TORCHVISION = {
 }
 
 
-def convert_resnet_weights(pretrained: Pretrained) -> Pretrained:
-    """Return the weights under our names, with the config and the class names that they imply.
+def convert_resnet_weights(pretrained: Pretrained) -> Pretrained | None:
+    """Convert a ResNet's weights, or return None if these are another network's.
 
-    A run's weights are taken as they are. An .npz or a bare checkpoint is read as tensorpack's
-    zoo's, and a .safetensors as timm's or torchvision's.
+    An .npz or a bare checkpoint is read as tensorpack's zoo's, and a .safetensors as timm's,
+    torchvision's or transformers'.
     """
-    if pretrained.experiment:
-        return pretrained
-    weights, model = pretrained.weights, dict(_ZOO)
+    weights, model, config = pretrained.weights, dict(_ZOO), pretrained.hub_config
+    if config.get("model_type", "resnet") != "resnet":
+        return None
+    if not _TIMM_ARCHITECTURE.fullmatch(str(config.get("architecture") or "resnet18")):
+        return None
     if pretrained.format == "safetensors":
         weights = dict(
-            _from_pytorch(name, array)
+            _from_pytorch(_as_in_torchvision(name), array)
             for name, array in weights.items()
             if "num_batches" not in name
         )
         model = _TORCHVISION | _from_timm(pretrained)
-    model = _architecture(weights, pretrained.name) | model
+    if not (architecture := _architecture(weights)):
+        return None
+    model = architecture | model
+    if "model_type" in config:
+        require(
+            pretrained,
+            hidden_act="relu",
+            downsample_in_first_stage=False,
+            downsample_in_bottleneck=False,
+        )
+        return from_transformers(pretrained, weights, model, architecture["image_shape"][2])
     count = model.get("num_labels")
     names = pretrained.hub_config.get("label_names")
     if not (isinstance(names, list) and len(names) == count):
@@ -62,6 +78,19 @@ def convert_resnet_weights(pretrained: Pretrained) -> Pretrained:
     return dataclasses.replace(
         pretrained, weights=weights, config={"model": model}, class_names=class_names
     )
+
+
+def _as_in_torchvision(name: str) -> str:
+    """Return torchvision's name for a parameter of transformers' ResNet. Others keep theirs."""
+    if not (match := _TRANSFORMERS_NAME.fullmatch(name.removeprefix("resnet."))):
+        return name.replace("classifier.1.", "fc.")
+    stage, block, layer, module, kind = match.groups()
+    is_norm = module == "normalization"
+    own = f"{'bn' if is_norm else 'conv'}{int(layer or 0) + 1}"
+    if stage is None:
+        return f"{own}.{kind}"
+    inner = f"downsample.{int(is_norm)}" if layer is None else own
+    return f"layer{int(stage) + 1}.{block}.{inner}.{kind}"
 
 
 def _from_pytorch(name: str, array: Array) -> tuple[str, Array]:
@@ -91,13 +120,7 @@ def _from_pytorch(name: str, array: Array) -> tuple[str, Array]:
 
 def _from_timm(pretrained: Pretrained) -> dict[str, Any]:
     """Return the preprocessing keys that timm's config.json gives, if there is one."""
-    architecture = str(pretrained.hub_config.get("architecture", ""))
     given = pretrained.hub_config.get("pretrained_cfg")
-    if architecture and not _TIMM_ARCHITECTURE.fullmatch(architecture):
-        raise InputError(
-            f"{pretrained.name}: is a {architecture}. Only plain ResNets, SE-ResNets and ResNeXts "
-            "load."
-        )
     if not isinstance(given, dict):
         return {}
     names = {
@@ -113,15 +136,12 @@ def _from_timm(pretrained: Pretrained) -> dict[str, Any]:
     return model
 
 
-def _architecture(weights: Weights, name: str) -> dict[str, Any]:
+def _architecture(weights: Weights) -> dict[str, Any]:
     """Return the keys of the nearest ResNet, so that its missing variables can be listed later."""
     found = filter(None, (re.match(r"group(\d+)/block(\d+)/", key) for key in weights))
     blocks = [(int(match[1]), int(match[2])) for match in found]
     if not blocks:
-        raise InputError(
-            f"{name}: holds no ResNet. Its variables should be named like group0/block0/conv1/W or "
-            f"layer1.0.conv1.weight, but are: {', '.join(list(weights)[:5]) or '(none)'}."
-        )
+        return {}
     counts = [
         max((block + 1 for group, block in blocks if group == number), default=0)
         for number in range(4)

@@ -1,13 +1,13 @@
-"""The config keys of models with a backbone: which ResNet, and how pixels are normalised."""
+"""The config keys of models with a backbone: its size, its recipe, and how it takes pixels."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 import tensorflow as tf
 from pydantic import Field, model_validator
 
 from launcher.config.schema import ModelSettings
-from launcher.config.settings import Positive
+from launcher.config.settings import Count, Fraction, Positive, Settings
 from launcher.core.errors import InputError
 from launcher.models.layers.linear import Padding, to_float
 
@@ -26,8 +26,10 @@ BOTTLENECK_DEPTHS = (50, 101, 152)
 
 
 class BackboneSettings(ModelSettings):
+    """The keys of a ResNet, and those that all backbones share."""
+
     depth: Depth = 20
-    """18, 34, 50, 101 or 152; or, for small images, 8, 20, 32, 56 or 110."""
+    """The ResNet's depth: 18, 34, 50, 101 or 152; or, for small images, 8, 20, 32, 56 or 110."""
     mode: Literal["resnet", "preact", "se", "resnext"] = "resnet"
     """resnet, preact, se, or resnext (32x4d, from depth 50)."""
     initializer: Literal["he", "xavier", "truncated-normal"] = "he"
@@ -44,6 +46,16 @@ class BackboneSettings(ModelSettings):
     """
     pixel_std: Annotated[tuple[Positive, ...], Field(min_length=1)] = (0.229, 0.224, 0.225)
     """Each channel is divided by its value, after pixel_mean is subtracted."""
+    stochastic_depth: Fraction = 0.0
+    """The probability that training skips the last residual block for an example. It rises to this
+    linearly over the blocks.
+    """
+    backbone_rate: Positive = 1.0
+    """Multiplies the learning rate of the backbone, and not that of the head or the decoder."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Layer-wise rate decay: multiplies the learning rate again for each block from the head
+    towards the input.
+    """
 
     @model_validator(mode="after")
     def _resnext_has_bottlenecks(self) -> Self:
@@ -57,6 +69,59 @@ class BackboneSettings(ModelSettings):
     def for_small_images(self) -> bool:
         """Whether the depth is one of CIFAR's, with three groups and no strided stem."""
         return len(BLOCKS[self.depth]) == 3
+
+
+class ViTSettings(Settings):
+    """The size of a vit or a dinov2. The defaults are ViT-S/16's, and --load sets them all."""
+
+    patch_size: Annotated[int, Field(ge=2, le=256)] = 16
+    """The side of a patch, in pixels."""
+    width: Count = 384
+    """The channels of a token."""
+    depth: Count = 12
+    """The number of blocks."""
+    heads: Count = 6
+    """The number of attention heads. It must divide the width."""
+    mlp_width: Count | None = None
+    """The hidden units of each block's MLP. null: four times the width."""
+    grid: Count = 14
+    """The side of the grid of learned position embeddings, which is resized to each image's."""
+    epsilon: Positive = 1e-6
+    """What LayerNorm adds to the variance."""
+    pooling: Literal["class", "class+mean"] = "class"
+    """An image's features: its class token, or that followed by the mean of its patches."""
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"{self.heads} heads do not divide the width {self.width}")
+        return self
+
+
+class AnyBackboneSettings(BackboneSettings):
+    """The keys of a model that takes any backbone. A subclass has its name as `backbone`."""
+
+    vit: ViTSettings = ViTSettings()
+    """The size of a vit or a dinov2, in a section of its own."""
+
+    # The backbones that each key describes. A unet has always accepted a ResNet's keys.
+    _OWNERS: ClassVar[dict[str, tuple[str, ...]]] = {
+        "vit": ("vit", "dinov2"),
+        **dict.fromkeys(("depth", "mode", "initializer", "padding"), ("resnet", "unet")),
+    }
+
+    @model_validator(mode="after")
+    def _keys_fit_backbone(self) -> Self:
+        backbone, fields = self.backbone, type(self).model_fields  # type: ignore[attr-defined]
+        for key, owners in self._OWNERS.items():
+            if backbone not in owners and getattr(self, key) != fields[key].default:
+                raise ValueError(
+                    f"model.{key} describes a {owners[0]}, but the backbone is {backbone}. Remove "
+                    "it, or leave the choice of the backbone to --load"
+                )
+        if self.stochastic_depth and backbone == "unet":
+            raise ValueError("model.stochastic_depth needs residual blocks, and a unet has none")
+        return self
 
 
 def normalise(images: tf.Tensor, settings: BackboneSettings) -> tf.Tensor:

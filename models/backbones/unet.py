@@ -5,8 +5,9 @@ from typing import ClassVar, Protocol
 
 import tensorflow as tf
 
-from launcher.models.base.pretrained import Pretrained
+from launcher.models.backbones.base import Block
 from launcher.models.layers.batch_norm import conv_bn
+from launcher.models.layers.linear import to_float
 from launcher.models.layers.recompute import recompute_grad
 from launcher.models.layers.variables import scope
 
@@ -22,6 +23,7 @@ class UNetSettings(Protocol):
 class UNetEncoder:
     """A `Backbone` whose every level halves the resolution and doubles the channels."""
 
+    side_multiple = 1
     sees_whole_image = False
     pretrained_on_colour: ClassVar[bool] = False
 
@@ -30,12 +32,13 @@ class UNetEncoder:
         self.strides = [settings.stem_stride << level for level in levels]
         self.channels = [settings.num_hiddens << level for level in levels]
         self.receptive_field = 2 * sum(self.strides)  # two 3x3 convolutions a level
+        self.blocks = [Block((f"encoder/level{level}/",), self.strides[level]) for level in levels]
 
-    def features(self, x: tf.Tensor) -> list[tf.Tensor]:
+    def features(self, x: tf.Tensor, count: int | None = None) -> list[tf.Tensor]:
         """Return the output of each level. The variables start with encoder/."""
         features = []
         with scope("encoder"):
-            for level, channels in enumerate(self.channels):
+            for level, channels in enumerate(self.channels[:count]):
                 if level:
                     x = tf.nn.max_pool2d(x, 2, 2, "VALID")
                 stride = 1 if level else self.strides[0]
@@ -44,10 +47,9 @@ class UNetEncoder:
                 features.append(x)
         return features
 
-    @staticmethod
-    def convert_weights(pretrained: Pretrained) -> Pretrained:
-        """Return the weights as they are, because no foreign format of this network is known."""
-        return pretrained
+    def pooled(self, x: tf.Tensor) -> tf.Tensor:
+        """Return the mean of the last feature map."""
+        return tf.reduce_mean(to_float(self.features(x)[-1]), [1, 2])
 
 
 def double_conv(x: tf.Tensor, channels: int, stride: int = 1) -> tf.Tensor:

@@ -16,7 +16,8 @@ class Pretrained:
     Attributes:
         name: Where they were read from, for messages.
         format: The kind of file.
-        weights: The variables by name, without the optimiser's state.
+        weights: The variables by name, without the optimiser's state. Those of a Keras file are
+            read by its converter.
         config: A run's own config, or the keys that foreign weights imply.
         experiment: The experiment that trained them, or None if they are not from a run.
         class_names: The name of each label.
@@ -26,11 +27,13 @@ class Pretrained:
         source: The fingerprint of the user's code that trained them.
         begun_by_0_1_0: When release 0.1.0 began the run, or 0 if it did not.
         hub_config: The config.json beside a .safetensors.
+        hub_preprocessing: The preprocessor_config.json beside it.
+        recipe: The config keys with which these weights fine-tune well.
         global_step: The number of steps that trained them, or 0 if that is unknown.
     """
 
     name: str
-    format: Literal["checkpoint", "npz", "safetensors"]
+    format: Literal["checkpoint", "npz", "safetensors", "keras"]
     weights: dict[str, Array]
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     experiment: str | None = None
@@ -41,6 +44,8 @@ class Pretrained:
     source: str | None = None
     begun_by_0_1_0: float = 0.0
     hub_config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    hub_preprocessing: dict[str, Any] = dataclasses.field(default_factory=dict)
+    recipe: dict[str, Any] = dataclasses.field(default_factory=dict)
     global_step: int = 0
 
     @property
