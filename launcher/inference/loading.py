@@ -8,7 +8,7 @@ from launcher.checkpoint.weights import load_weights
 from launcher.config.resolve import config_class, resolve
 from launcher.config.schema import Config
 from launcher.config.settings import Formerly
-from launcher.config.trees import Tree, flatten
+from launcher.config.trees import Tree, flatten, merge
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.splits import Purpose
@@ -22,7 +22,7 @@ from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.source import source_fingerprint
 
 # These keys of `model` describe what loaded weights were trained for, and not their network.
-_TASK_KEYS = ("learning_rate", "num_labels")
+_TASK_KEYS = ("learning_rate", "num_labels", "linear_probe")
 
 
 def configure(experiment: type[Experiment], layers: Iterable[Tree]) -> Config:
@@ -43,7 +43,7 @@ def configure(experiment: type[Experiment], layers: Iterable[Tree]) -> Config:
 
 def former_values(experiment: type[Experiment], stored: Tree) -> Tree:
     """Return the values of the keys that did not exist when a run's config was `stored`."""
-    if "trainer" not in stored:  # what foreign weights imply is no run's config
+    if "seed" not in stored.get("trainer", {}):  # What weights imply is no run's config.
         return {}
     sections = {"dataset": experiment.DatasetSettings, "model": experiment.Settings}
     return {
@@ -118,6 +118,11 @@ def convert_weights(name: str, experiment: type[Experiment], source: Any) -> Pre
     pretrained = load_weights(source)
     if issubclass(experiment, WeightConverter):
         pretrained = experiment.convert_weights(pretrained)
+    elif pretrained.format == "keras":
+        raise InputError(
+            f"{source}: {experiment.__name__} cannot take a Keras file by --load. Call "
+            "load_weights in the build function of its KerasModel."
+        )
     trained_by = pretrained.experiment
     if trained_by and registry.short_name(trained_by) != registry.short_name(name):
         return Pretrained(pretrained.name, pretrained.format, pretrained.weights)
@@ -125,12 +130,13 @@ def convert_weights(name: str, experiment: type[Experiment], source: Any) -> Pre
 
 
 def network_config_of(pretrained: Pretrained) -> Tree:
-    """Return the keys that describe the network of --load.
+    """Return the keys that describe the network of --load, and its recipe for fine-tuning.
 
     They override the experiment's defaults, and the user's config overrides them.
     """
     model = pretrained.config.get("model", {})
-    return {"model": {name: value for name, value in model.items() if name not in _TASK_KEYS}}
+    network = {name: value for name, value in model.items() if name not in _TASK_KEYS}
+    return merge({"model": network}, pretrained.recipe)
 
 
 def load_dependencies(

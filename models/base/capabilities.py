@@ -37,6 +37,32 @@ class ImagePredictor(Protocol):
 
 
 @runtime_checkable
+class FeatureExtractor(Protocol):
+    """A model whose backbone's features `predict --features` can write."""
+
+    features_file: str
+
+    def predict_features(self, weights: Weights, inputs: Subset) -> Files:
+        """Do as `ImagePredictor.predict` does, with `features_file` as the only file."""
+
+
+@runtime_checkable
+class LayeredRates(Protocol):
+    """A model whose variables learn at different rates."""
+
+    def rate_factor(self, variable: str) -> float:
+        """Return what the learning rate of the variable of this name is multiplied by."""
+
+
+@runtime_checkable
+class ExportScorer(Protocol):
+    """A model whose metrics read other outputs than `serve` gives."""
+
+    def report_served(self, served: dict[str, tf.Tensor], *inputs: tf.Tensor) -> None:
+        """Report what the best checkpoint's metric needs, from an export's outputs alone."""
+
+
+@runtime_checkable
 class Sampler(Protocol):
     """A model that the command `sample` can draw images from."""
 

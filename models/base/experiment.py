@@ -41,6 +41,7 @@ class Experiment(ModelDesc):
         best_mode: Whether its lowest or its highest value is the best.
         hyperparameters: The settings that trainer.schedules may vary.
         head: Patterns of the variables whose size follows the number of classes.
+        optional_weights: Patterns of the variables that either --load or the model may lack.
         served_outputs: The reported outputs or named tensors that export and `load` give.
         config: The whole config. It does not change after construction.
         devices, upstream, class_names, data_layout: See `Context`.
@@ -54,6 +55,7 @@ class Experiment(ModelDesc):
     best_mode: ClassVar[Literal["min", "max"]] = "min"
     hyperparameters: ClassVar[tuple[str, ...]] = ()
     head: ClassVar[tuple[str, ...]] = ()
+    optional_weights: ClassVar[tuple[str, ...]] = ()
     served_outputs: ClassVar[tuple[str, ...]] = ()
 
     _launch_context = Context()

@@ -18,6 +18,7 @@ from launcher.engine.graph.own_optimizer import (
     optimizer_of,
     refuse_idle_keys,
 )
+from launcher.models.base.capabilities import LayeredRates
 from launcher.models.base.experiment import Experiment, has_own_optimizer
 from launcher.models.base.objective import Objective
 from launcher.models.base.tower import Tower
@@ -135,7 +136,9 @@ class Optimizers:
         scope = f"{OPTIMIZER}{objective.name}/" if objective.name else OPTIMIZER
         if not self.is_own(objective):
             replica = f"tower{copy}/" if copy else ""
-            return Optimizer(self._settings, tf.identity(self._rate), replica, scope)
+            model = self._model
+            factor = model.rate_factor if isinstance(model, LayeredRates) else lambda _: 1
+            return Optimizer(self._settings, tf.identity(self._rate), replica, scope, factor)
         if (given := objective.optimizer) is not None:
             made = made_by(given, scope) if callable(given) else given
             return OwnOptimizer(self._settings, made, scope, f"The Objective {objective.name!r}")

@@ -41,13 +41,19 @@ class Optimizer:
     """The optimiser that the config describes, for one copy of the variables.
 
     `replica` is "" for the copy that is saved, and "tower1/" and so on for the others. `scope` is
-    the start of its variables' names.
+    the start of its variables' names. `rate_factor` gives the model's own factor on the rate of a
+    variable.
     """
 
     def __init__(
-        self, settings: TrainerSettings, learning_rate: tf.Tensor, replica: str, scope: str
+        self,
+        settings: TrainerSettings,
+        learning_rate: tf.Tensor,
+        replica: str,
+        scope: str,
+        rate_factor: Callable[[str], float],
     ) -> None:
-        self._scope = scope
+        self._scope, self._rate_factor = scope, rate_factor
         self._settings, self._learning_rate, self._replica = settings, learning_rate, replica
         self._updates = self._variable("updates", dtype=tf.int64)
         self.loss_scale: tf.Variable | float = settings.loss_scale or 1.0
@@ -107,7 +113,7 @@ class Optimizer:
             for pattern, factor in settings.learning_rate_multipliers.items()
             if re.search(pattern, name)
         )
-        factor = next(factors, 1)
+        factor = next(factors, 1) * self._rate_factor(name)
         rate = self._learning_rate if factor == 1 else self._learning_rate * factor
         patterns = settings.weight_decay_patterns
         decays = matches(name, patterns) if patterns else variable.shape.rank > 1

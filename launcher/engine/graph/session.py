@@ -126,8 +126,9 @@ class FromWeights(FromScratch):
             more = ", ..." if len(head) > 4 else ""
             log.info("The head is reinitialised: %s%s.", ", ".join(list(head)[:4]), more)
             weights, shapes = _without(weights, model.head), _without(shapes, model.head)
-        problems = _mismatches(weights, shapes)
-        problems += [f"{name} is not in the model" for name in weights if name not in shapes]
+        problems = _mismatches(weights, _without(shapes, model.optional_weights))
+        needed = _without(weights, model.optional_weights)
+        problems += [f"{name} is not in the model" for name in needed if name not in shapes]
         usable = {name: array for name, array in weights.items() if shapes.get(name) == array.shape}
         if problems and not usable:
             raise InputError(
