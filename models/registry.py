@@ -42,11 +42,15 @@ BUILTIN = {
     "embedding": Entry(
         "launcher.models.embedding:Embedding", "Softmax or triplet embeddings on a trained VQ-VAE"
     ),
+    "classifier": Entry(
+        "launcher.models.classifier:Classifier",
+        "Classes or numbers from a ResNet, ViT, DINOv2, MobileNet, EfficientNet or ConvNeXt",
+    ),
     "resnet": Entry(
         "launcher.models.resnet:ResNet", "ResNet, pre-activation ResNet, SE-ResNet and ResNeXt"
     ),
     "segmentation": Entry(
-        "launcher.models.segmentation:Segmentation", "Semantic masks with a U-Net or a ResNet"
+        "launcher.models.segmentation:Segmentation", "Semantic masks with a U-Net or any backbone"
     ),
     "hovernet": Entry(
         "launcher.models.hovernet:HoVerNet", "Nuclei instances and their types (Graham et al. 2019)"

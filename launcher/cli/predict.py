@@ -19,6 +19,11 @@ def add_command(commands: Any) -> None:
         help="images, or folders of them",
     )
     flags.add_out(parser, "DIR", "the folder for the results", default="predictions")
+    parser.add_argument(
+        "--features",
+        action="store_true",
+        help="write the backbone's features to features.npz, in place of predictions",
+    )
 
 
 def predict(arguments: argparse.Namespace) -> None:
@@ -27,12 +32,17 @@ def predict(arguments: argparse.Namespace) -> None:
 
     inputs = index_inputs(arguments.inputs)
     trained = flags.open_target(arguments)
-    model = trained.image_predictor()
+    if arguments.features:
+        extractor = trained.feature_extractor()
+        names, results = [extractor.features_file], extractor.predict_features
+    else:
+        model = trained.image_predictor()
+        names, results = model.predicted_files(inputs), model.predict
     outputs = trained.outputs("--out", (Path(inputs.name(index)) for index in range(len(inputs))))
     inputs = as_trained_on(inputs, trained.model.config)
-    for name in model.predicted_files(inputs):
+    for name in names:
         outputs.check(arguments.out / name, (Path(name).suffix,))
-    for result in model.predict(trained.pretrained.values, inputs):
+    for result in results(trained.pretrained.values, inputs):
         if isinstance(result, str):
             print(result)
             continue

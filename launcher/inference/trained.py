@@ -1,5 +1,6 @@
 """Opening a trained model, and evaluating it. Nothing here writes to a run folder."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
@@ -10,14 +11,15 @@ from launcher.callbacks.inference_runner import evaluate
 from launcher.callbacks.metrics.base import Columns, Metric
 from launcher.callbacks.out_of_memory import out_of_memory_in_evaluation
 from launcher.checkpoint.folder import RunFolder
-from launcher.checkpoint.weights import load_weights
+from launcher.checkpoint.weights import HUB_FILES, load_weights
 from launcher.config.request import Request
 from launcher.config.schema import Config
 from launcher.config.trees import Tree, flatten
-from launcher.core.console import log
+from launcher.core.console import log, quietly
 from launcher.core.errors import InputError, listing
 from launcher.core.files import to_csv
 from launcher.core.paths import is_url, place_of
+from launcher.core.variables import matches
 from launcher.dataflows.datasets.files import run_folders
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.datasets.splitting.names import split_word
@@ -28,7 +30,12 @@ from launcher.inference import loading
 from launcher.inference.loader import DataLoader, open_loader
 from launcher.inference.outputs import Outputs
 from launcher.models import registry
-from launcher.models.base.capabilities import ImagePredictor, Sampler
+from launcher.models.base.capabilities import (
+    FeatureExtractor,
+    ImagePredictor,
+    Sampler,
+    WeightConverter,
+)
 from launcher.models.base.context import Context
 from launcher.models.base.dataset_experiment import DatasetExperiment
 from launcher.models.base.experiment import Experiment
@@ -77,12 +84,19 @@ class Trained:
             raise InputError(f"{type(self.model).__name__} does not predict from images.")
         return self.model
 
+    def feature_extractor(self) -> FeatureExtractor:
+        """Return the model, or raise `InputError` if it has no features to write."""
+        if not isinstance(self.model, FeatureExtractor):
+            name = type(self.model).__name__
+            raise InputError(f"--features: {name} has no vector for an image. Use classifier.")
+        return self.model
+
     def outputs(self, flag: str, more_inputs: Iterable[Path] = ()) -> Outputs:
         """Return the guard that keeps the files of `flag` off this model's inputs and data."""
         config = None if isinstance(self.request.config, Mapping) else self.request.config
         weights = Path(self.pretrained.name)
-        beside_weights = weights.with_name("config.json") if self.pretrained.hub_config else None
-        inputs = [config, weights, beside_weights, self.name.rpartition(":")[0], *more_inputs]
+        beside_weights = map(weights.with_name, HUB_FILES if self.pretrained.hub_config else ())
+        inputs = [config, weights, *beside_weights, self.name.rpartition(":")[0], *more_inputs]
         runs = [self.pretrained, *self.pretrained.upstream.values()]
         data = [
             self.model.config.dataset.path,
@@ -107,6 +121,20 @@ def open_trained(target: str, request: Request, purpose: Purpose | None = None) 
     return loaded.build(loaded.config, purpose)
 
 
+def open_with_splits(
+    target: str, request: Request
+) -> tuple[Trained, DataLoader, DataLoader | None]:
+    """Open a trained model with the examples that `eval` takes, and the training split if any."""
+    loaded = _load(target, request)
+    _refuse_headless(loaded)
+    trained, validation = _open_with_data(loaded)
+    if not issubclass(loaded.experiment, DatasetExperiment):
+        return trained, validation, open_loader(trained.model, training=True)
+    with contextlib.suppress(InputError), quietly():
+        return trained, validation, _open_split(loaded, Purpose.EVAL_TRAIN)[1]
+    return trained, validation, None
+
+
 def evaluate_trained(
     target: str, request: Request, predictions: Path | None, split: str | None = None
 ) -> dict[str, Any]:
@@ -125,6 +153,7 @@ def evaluate_trained(
     if split is not None and not purpose:
         raise InputError(f"--split {split}: should be train, val or test.")
     loaded = _load(target, request)
+    _refuse_headless(loaded)
     trained, loader = _open_split(loaded, purpose) if purpose else _open_with_data(loaded)
     model, weights = trained.model, trained.pretrained.values
     log.info("weights: %s\ndata: %s", trained.pretrained.name, model.data_layout)
@@ -139,7 +168,7 @@ def evaluate_trained(
     def outputs(*arguments: Any) -> Any:
         for number, batch in enumerate(loader.outputs(*arguments)):
             if number == 0 and request.load and model.config.trainer.strict_load:
-                _refuse_unused(set(trained.pretrained.weights) - loader.used)
+                _refuse_unused(set(trained.pretrained.weights) - loader.used, model)
             yield batch
 
     metrics = [*model.metrics(), table] if table else model.metrics()
@@ -299,8 +328,20 @@ def _paths_in(config: Config) -> list[Path]:
     return [*map(Path, files), *(value for value in values if isinstance(value, Path))]
 
 
-def _refuse_unused(unused: set[str]) -> None:
-    if unused:
+def _refuse_headless(loaded: _Loaded) -> None:
+    pretrained, experiment = loaded.pretrained, loaded.experiment
+    is_backbone = bool(pretrained.config) and not pretrained.experiment
+    has_head = any(matches(name, experiment.head) for name in pretrained.weights)
+    if is_backbone and issubclass(experiment, WeightConverter) and not has_head:
+        raise InputError(
+            f"{pretrained.name}: has no trained head for this task, so it has no score. Train one "
+            f"with: python -m launcher run {registry.short_name(loaded.name)} --load ... --data ..."
+        )
+
+
+def _refuse_unused(names: set[str], model: Experiment) -> None:
+    optional = model.optional_weights
+    if unused := [name for name in names if not matches(name, optional)]:
         raise InputError(
             f"--load: the model has no use for these. Check its config:{listing(sorted(unused))}"
         )

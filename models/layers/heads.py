@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from launcher.callbacks.metrics.base import Columns, Mean, Metric
+from launcher.callbacks.metrics.classes import ClassScores
 from launcher.callbacks.metrics.targets import MultiLabelScores, RegressionErrors
 from launcher.core.arrays import Array
 from launcher.models.base.tower import current_tower
@@ -34,8 +35,8 @@ class Head(Protocol):
     def serve(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         """Return the outputs of a trained model."""
 
-    def metrics(self) -> list[Metric]:
-        """Return the validation metrics."""
+    def metrics(self, by_class: bool) -> list[Metric]:
+        """Return the validation metrics, with or without figures for each class."""
 
     def predictions(self) -> Metric:
         """Return the columns of eval --predictions."""
@@ -80,8 +81,9 @@ class SingleLabel:
     def serve(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"logits": logits, "probabilities": tf.nn.softmax(logits)}
 
-    def metrics(self) -> list[Metric]:
-        return [Mean("top1_error", "top5_error", "loss")]
+    def metrics(self, by_class: bool) -> list[Metric]:
+        means = Mean("top1_error", "top5_error", "loss")
+        return [means, ClassScores(self.names)] if by_class else [means]
 
     def predictions(self) -> Metric:
         return Columns("label", *_TOP, "top1_probability")
@@ -121,8 +123,8 @@ class MultiLabel:
     def serve(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"logits": logits, "probabilities": tf.sigmoid(logits)}
 
-    def metrics(self) -> list[Metric]:
-        return [MultiLabelScores(), Mean("loss")]
+    def metrics(self, by_class: bool) -> list[Metric]:
+        return [MultiLabelScores(self.names if by_class else ()), Mean("loss")]
 
     def predictions(self) -> Metric:
         return Columns("label", "probabilities")
@@ -159,7 +161,7 @@ class Regression:
     def serve(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"values": logits * np.array(self.std, np.float32) + np.array(self.mean, np.float32)}
 
-    def metrics(self) -> list[Metric]:
+    def metrics(self, by_class: bool) -> list[Metric]:
         return [RegressionErrors(self.names), Mean("loss")]
 
     def predictions(self) -> Metric:

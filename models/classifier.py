@@ -1,0 +1,336 @@
+"""Image classification and regression on any backbone."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import tensorflow as tf
+from pydantic import model_validator
+from tensorpack import Callback, Inferencer
+
+from launcher.callbacks.confusion_picture import confusion_picture
+from launcher.callbacks.image_summary import ImageSummary
+from launcher.callbacks.metrics.base import Metric
+from launcher.callbacks.metrics.classes import ClassScores
+from launcher.config.schema import Config
+from launcher.config.settings import Positive
+from launcher.core.arrays import Array, Weights
+from launcher.core.console import log
+from launcher.core.errors import InputError
+from launcher.core.files import to_csv
+from launcher.core.graph_keys import MIXED_INPUTS
+from launcher.dataflows.datasets.probe import ImageInfo
+from launcher.dataflows.datasets.splits import Purpose, Subset, numbered
+from launcher.dataflows.datasets.wnids import english_names
+from launcher.dataflows.examples import Examples
+from launcher.dataflows.images import Augmentation, CentreCrop, ImageExamples
+from launcher.dataflows.transforms.augmentation import Colour, RandomResizedCrop, RandomShift
+from launcher.dataflows.transforms.policies import Policy
+from launcher.models.backbones.rates import backbone_rates, rate_factor
+from launcher.models.backbones.registry import BackboneName, backbone_of, convert_backbone_weights
+from launcher.models.backbones.settings import AnyBackboneSettings, normalise
+from launcher.models.base.capabilities import Files
+from launcher.models.base.classification_settings import (
+    ClassificationDataset,
+    ClassificationSettings,
+)
+from launcher.models.base.context import Context, DatasetInfo
+from launcher.models.base.dataset_experiment import with_defaults
+from launcher.models.base.image_experiment import ImageExperiment, npz_with_files
+from launcher.models.base.pretrained import Pretrained
+from launcher.models.base.tower import current_tower
+from launcher.models.layers.class_weights import check_class_weights, class_weights
+from launcher.models.layers.heads import Head, MultiLabel, Regression, SingleLabel
+from launcher.models.layers.linear import dense, to_float
+from launcher.models.layers.mixing import mix
+from launcher.models.layers.quantization import RANGE
+
+_MOST_SCORED_CLASSES, _LARGEST_SHIFTED_SIDE = 100, 64
+
+
+class ClassifierSettings(ClassificationSettings, AnyBackboneSettings):
+    learning_rate: Positive = 1e-3
+    """The base learning rate, which trainer.schedule varies."""
+    backbone: BackboneName = "resnet"
+    """resnet, vit, dinov2, or one of keras.applications, such as mobilenet_v2, mobilenet_v3_small,
+    efficientnet_b0 or convnext_tiny. --load chooses it.
+    """
+    pre_logits: bool = True
+    """Whether a MobileNetV3 has the hidden layer of its top. A file without the top sets false."""
+
+    @model_validator(mode="after")
+    def _is_no_unet(self) -> Self:
+        if self.backbone == "unet":
+            raise ValueError("model.backbone unet is only for masks; choose resnet or another")
+        return self
+
+
+class Classifier(ImageExperiment):
+    """Classifies images with a linear layer on a backbone's pooled features."""
+
+    Settings = ClassifierSettings
+    DatasetSettings = ClassificationDataset
+    defaults = {
+        "trainer": {
+            "batch_size": 32,
+            "max_epochs": 5,
+            "optimizer": "adamw",
+            "weight_decay": 0.05,
+            "schedule": {"type": "cosine", "warmup": 0.5},
+        }
+    }
+    best_metric = "top1_error"
+    supported_tasks = ("single-label", "multi-label", "regression")
+    hyperparameters = ("label_smoothing",)
+    head = ("^linear/",)
+    optional_weights = (f"/{RANGE}$",)
+    predicted_file = "predictions.csv"
+    features_file = "features.npz"
+    serves_features: ClassVar[bool] = True
+
+    @functools.cached_property
+    def _task_head(self) -> Head:
+        dataset, count = self.config.dataset, self.settings.num_labels or 0
+        names = english_names(
+            self.class_names if len(self.class_names) == count else numbered(count)
+        )
+        if dataset.task == "regression":
+            return Regression(names, dataset.target_mean or (0,), dataset.target_std or (1,))
+        return MultiLabel(names) if dataset.task == "multi-label" else SingleLabel(names)
+
+    @functools.cached_property
+    def _metrics(self) -> list[Metric]:
+        wanted = self.settings.class_figures
+        is_few = self.settings.num_labels <= _MOST_SCORED_CLASSES
+        return self._task_head.metrics(is_few if wanted is None else wanted)
+
+    @functools.cached_property
+    def _class_weights(self) -> Sequence[float]:
+        def count() -> Array:
+            labels = self.data.splits[0].labels
+            assert labels is not None
+            counts = np.bincount(labels, minlength=self.settings.num_labels)
+            return counts > 0 if self.config.dataset.balanced_sampling else counts
+
+        return class_weights(self.settings.class_weights, count)
+
+    def build_graph(self, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        tower, settings, targets = current_tower(), self.settings, self._task_head.targets(labels)
+        if tower.training and (settings.mixup or settings.cutmix):
+            images, targets = mix(to_float(images), targets, settings.mixup, settings.cutmix)
+            tf.compat.v1.add_to_collection(MIXED_INPUTS, [images, labels])
+        logits = self.logits(self.features(images))
+        if tower.training:
+            targets = self._task_head.smoothed(targets, self.hyperparameter("label_smoothing"))
+            if self._class_weights:
+                targets *= np.array(self._class_weights, np.float32)
+        return tf.reduce_mean(self._task_head.loss(logits, targets, labels))
+
+    def features(self, images: tf.Tensor) -> tf.Tensor:
+        """Return the backbone's float32 vector for each image, for pixels of 0 to 255."""
+        tower, settings = current_tower(), self.settings
+        is_frozen = tower.training and settings.linear_probe
+        frozen = dataclasses.replace(tower, training=False, recompute=False)
+        with frozen.active() if is_frozen else contextlib.nullcontext():
+            features = backbone_of(settings).pooled(normalise(images, settings))
+        return tf.stop_gradient(features) if is_frozen else features
+
+    def logits(self, features: tf.Tensor) -> tf.Tensor:
+        """Return the float32 outputs of the last layer."""
+        count, is_quantized = self.settings.num_labels, self.settings.quantization_aware
+        return to_float(dense("linear", features, count, "truncated-normal", is_quantized))
+
+    def rate_factor(self, variable: str) -> float:
+        return rate_factor(variable, self.settings)
+
+    def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
+        features = self.features(images)
+        if not self.settings.num_labels:  # weights without a head
+            return {"features": features}
+        outputs = self._task_head.serve(self.logits(features))
+        return outputs | {"features": features} if self.serves_features else outputs
+
+    def report_served(self, served: dict[str, tf.Tensor], *inputs: tf.Tensor) -> None:
+        head, labels = self._task_head, inputs[1]
+        logits = served["logits"] if "logits" in served else head.targets(served["values"])
+        head.loss(logits, head.targets(labels), labels)
+
+    def metrics(self) -> list[Inferencer]:
+        return list(self._metrics)
+
+    def callbacks(self) -> list[Callback]:
+        scores = self._metrics[-1]
+        is_drawn = self.data.val is not None and self.config.trainer.num_examples_to_generate
+        if not (is_drawn and isinstance(scores, ClassScores)):
+            return []
+        return [ImageSummary("confusion", lambda _: confusion_picture(scores.matrix, scores.names))]
+
+    def predictions(self) -> Metric:
+        return self._task_head.predictions()
+
+    @classmethod
+    def with_context(cls, config: Config, context: Context) -> Self:
+        model = super().with_context(config, context)
+        multiple, shape = backbone_of(config.model).side_multiple, config.model.image_shape or ()
+        if any(side % multiple for side in shape[:2]):
+            raise InputError(
+                f"model.image_shape is {list(shape)}, but the backbone takes whole patches. Make "
+                f"height and width multiples of {multiple}."
+            )
+        if model.best_metric == SingleLabel.best_metric != model._task_head.best_metric:
+            for name in ("best_metric", "best_mode"):  # unless a subclass has chosen its own
+                setattr(model, name, getattr(model._task_head, name))
+        return model
+
+    @classmethod
+    def default_side_for(cls, settings: Any) -> int:
+        return 32 if settings.backbone == "resnet" and settings.for_small_images else 224
+
+    @classmethod
+    def _input_shape(cls, config: Config, images: ImageInfo) -> tuple[int, ...]:
+        *size, channels = super()._input_shape(config, images)
+        multiple = 1 if config.model.image_shape else backbone_of(config.model).side_multiple
+        return (*(side + -side % multiple for side in size), channels)
+
+    @classmethod
+    def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
+        config = super().fill_config(config, info)
+        if info.purpose is Purpose.TRAIN:
+            _check_recipes(config)
+        if info.is_fake:
+            return config
+        if config.dataset.task == "regression":
+            config = _with_target_scale(config, info)
+        crop, settings = _centre_crop(config), config.model
+        name = settings.backbone
+        if name == "resnet":
+            name = f"{settings.mode}-{settings.depth}, {settings.padding} padding"
+        target = f"a short side of {int(min(crop.shape[:2]) / crop.share)}"
+        log.info(
+            "network: %s, %s; evaluated at %dx%d after a %s resize %s",
+            name,
+            settings.channel_order.upper(),
+            crop.shape[0],
+            crop.shape[1],
+            crop.interpolation,
+            "of both sides" if crop.resize == "stretch" else f"to {target}",
+        )
+        return with_defaults(config, "model", crop_share=crop.share)
+
+    def crop(self) -> CentreCrop:
+        return _centre_crop(self.config)
+
+    def dataflow(self, training: bool) -> Examples | None:
+        if not training or self.data.train is None:
+            return super().dataflow(training)
+        augmentation, balanced = _augmentation(self.config), self.config.dataset.balanced_sampling
+        return ImageExamples(self.data.train, self.crop(), augmentation, balanced)
+
+    def check_batch(self, batch_size: int, microbatch_size: int) -> None:
+        for key in ("mixup", "cutmix"):
+            if getattr(self.settings, key) and microbatch_size % 2:
+                raise InputError(
+                    f"model.{key} mixes pairs, but trainer.batch_size {batch_size} leaves "
+                    f"{microbatch_size} to a tower."
+                )
+
+    @classmethod
+    def convert_weights(cls, pretrained: Pretrained) -> Pretrained:
+        """Convert a backbone's weights or a resnet run's, and add the recipe to fine-tune them."""
+        if pretrained.experiment == "resnet":
+            pretrained = dataclasses.replace(pretrained, experiment="classifier")
+        converted = convert_backbone_weights(pretrained)
+        if converted.experiment:
+            return converted
+        rates = backbone_rates(converted.config["model"].get("backbone", "resnet"))
+        recipe = {"model": rates, "dataset": {"min_crop_area": 0.35}}
+        return dataclasses.replace(converted, recipe=recipe)
+
+    def predicted_files(self, inputs: Subset) -> list[str]:
+        return [self.predicted_file if self.settings.num_labels else self.features_file]
+
+    def predict_features(self, weights: Weights, inputs: Subset) -> Files:
+        batches = self.each_batch(lambda x: {"features": self.features(x)}, weights, inputs)
+        features = np.concatenate([outputs["features"] for _, outputs in batches])
+        yield self.features_file, npz_with_files(inputs, {"features": features})
+
+    def predict(self, weights: Weights, inputs: Subset) -> Files:
+        if not self.settings.num_labels:
+            yield from self.predict_features(weights, inputs)
+            return
+        table: list[list] = []
+        for indices, outputs in self.each_batch(self.serve, weights, inputs):
+            titles, rows, lines = self._task_head.table(outputs)
+            table = table or [["file", *titles]]
+            for index, row, line in zip(indices, rows, lines):
+                table.append([inputs.name(index), *row])
+                yield f"{inputs.name(index)}: {line}"
+        yield self.predicted_file, to_csv(table)
+
+
+def _with_target_scale(config: Any, info: DatasetInfo) -> Config:
+    if config.model.label_smoothing:
+        raise InputError("model.label_smoothing has no meaning for regression. Set it to 0.")
+    if info.splits.train is not None and info.splits.train.labels is not None:
+        targets = info.splits.train.labels.astype(np.float64)
+        # Six digits are the same on every machine, whatever order it sums in.
+        mean, std = (
+            [float(f"{x:.6g}") for x in each] for each in (targets.mean(0), targets.std(0))
+        )
+        config = with_defaults(
+            config, "dataset", target_mean=tuple(mean), target_std=tuple(x or 1.0 for x in std)
+        )
+    for key in ("target_mean", "target_std"):
+        if len(getattr(config.dataset, key) or ()) != config.model.num_labels:
+            raise InputError(
+                f"dataset.{key} should have a value for each of the {config.model.num_labels} "
+                "targets. Leave it out to have it measured in training."
+            )
+    return config
+
+
+def _check_recipes(config: Config) -> None:
+    check_class_weights(config.model)
+    by_class = {
+        "model.class_weights": config.model.class_weights,
+        "dataset.balanced_sampling": config.dataset.balanced_sampling,
+    }
+    for key, is_set in by_class.items():
+        if is_set and config.dataset.task not in (None, "single-label"):
+            raise InputError(
+                f"{key} needs one class an image, but the data is {config.dataset.task}. Remove it."
+            )
+
+
+def _cropping(config: Config) -> str:
+    settings = config.model
+    if config.dataset.augmentation != "auto":
+        return config.dataset.augmentation
+    if settings.backbone == "resnet":
+        is_small = settings.for_small_images
+    else:
+        is_small = max(settings.image_shape[:2]) <= _LARGEST_SHIFTED_SIDE
+    return "shift" if is_small else "resized-crop"
+
+
+def _augmentation(config: Config) -> Augmentation | None:
+    dataset, crop, kind = config.dataset, _centre_crop(config), _cropping(config)
+    colour = Colour(dataset.colour_jitter, dataset.lighting)
+    croppings: dict[str, Augmentation] = {
+        "none": RandomShift(crop, 0, False, Colour()),
+        "shift": RandomShift(crop, dataset.max_shift, dataset.flip, colour),
+        "resized-crop": RandomResizedCrop(crop.shape, dataset.min_crop_area, dataset.flip, colour),
+    }
+    if dataset.policy != "none" or dataset.random_erasing:
+        count, magnitude = dataset.rand_augment
+        return Policy(croppings[kind], dataset.policy, count, magnitude, dataset.random_erasing)
+    return None if kind == "none" else croppings[kind]
+
+
+def _centre_crop(config: Config) -> CentreCrop:
+    settings = config.model
+    fraction = settings.crop_share or (0.875 if _cropping(config) == "resized-crop" else 1.0)
+    return CentreCrop(settings.image_shape, fraction, settings.interpolation, settings.resize)
