@@ -30,9 +30,8 @@ from launcher.models.base.tower import current_tower
 from launcher.models.layers.encoder_decoder import (
     EncoderDecoderSettings,
     decode,
+    decoder_head,
     encode,
-    encoder_of,
-    pixel_head,
 )
 from launcher.models.layers.linear import to_float
 from launcher.models.layers.mask_losses import cross_entropy, dice_loss
@@ -154,13 +153,12 @@ class HoVerNet(MaskExperiment):
         widths = {"foreground": 2, "offsets": 2}
         if settings.num_labels:
             widths["types"] = settings.num_labels
-        stride = encoder_of(settings).strides[0]
         with scope("decoder"):
             shared = decode(features, settings) if settings.shared_decoder else None
             for name, width in widths.items():
                 with scope(name):
                     finest = (shared or decode(features, settings))[0]
-                    outputs[name] = pixel_head("head", finest, width, stride, images)
+                    outputs[name] = decoder_head("head", finest, width, settings, images)
         return outputs
 
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -169,6 +167,9 @@ class HoVerNet(MaskExperiment):
             name: value if name == "offsets" else tf.nn.softmax(value)
             for name, value in branches.items()
         }
+
+    def report_served(self, served: dict[str, tf.Tensor], *inputs: tf.Tensor) -> None:
+        current_tower().report(**postprocess(served))
 
     def pixel_outputs(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         return postprocess(self.branches(images))

@@ -3,6 +3,8 @@
 To separate touching objects it predicts interiors and contours (Chen et al., "DCAN", 2016).
 """
 
+import functools
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -16,25 +18,29 @@ from launcher.callbacks.metrics.masks import AUC, Confusion
 from launcher.config.schema import Config, MaskDataset
 from launcher.config.settings import Count, Formerly, Natural, NonNegative, Positive
 from launcher.core.arrays import Array
-from launcher.core.errors import InputError
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
-from launcher.dataflows.datasets.splits import numbered
+from launcher.dataflows.datasets.splits import evenly_spaced, numbered
 from launcher.dataflows.examples import Example
+from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.masks.examples import IGNORED, Masks
 from launcher.dataflows.masks.instances import contour_classes, from_contours
 from launcher.models.base import mask_labels
 from launcher.models.base.context import DatasetInfo
 from launcher.models.base.mask_experiment import MaskExperiment
 from launcher.models.base.tower import current_tower
+from launcher.models.layers.class_weights import ClassWeights, check_class_weights, class_weights
 from launcher.models.layers.encoder_decoder import (
     EncoderDecoderSettings,
     decode,
+    decoder_head,
+    decoder_strides,
     encode,
-    encoder_of,
     pixel_head,
 )
 from launcher.models.layers.mask_losses import cross_entropy, dice_loss
 from launcher.models.layers.variables import scope
+
+_COUNTED_MASKS = 500  # for automatic class weights
 
 
 class SegmentationDataset(MaskDataset):
@@ -69,8 +75,10 @@ class SegmentationSettings(EncoderDecoderSettings):
     """The weight of the cross-entropy."""
     dice_weight: NonNegative = 1.0
     """The weight of the Dice loss."""
-    class_weights: tuple[NonNegative, ...] = ()
-    """A weight for each class in the cross-entropy. null: 1."""
+    class_weights: ClassWeights = ()
+    """A weight for each class in the cross-entropy; or auto, for its share of the training pixels
+    to the power -0.5; or balanced, for the power -1. []: all 1.
+    """
     auxiliary_weight: NonNegative = 0.0
     """The weight of a second cross-entropy, from a head on the encoder's last features. 0: no such
     head.
@@ -97,6 +105,7 @@ class Segmentation(MaskExperiment):
     defaults = {"trainer": {"batch_size": 8, "max_epochs": 3}}
     hyperparameters = ("dice_weight",)
     head = ("^decoder/(logits|auxiliary)/",)
+    fine_tuning = {"decoder": "fpn", "num_hiddens": 32, "class_weights": "auto"}
 
     @classmethod
     def needs_instances(cls, settings: Any) -> bool:
@@ -106,11 +115,7 @@ class Segmentation(MaskExperiment):
     def infer_classes(cls, config: Config, info: DatasetInfo) -> Config:
         config = mask_labels.fill_use_ignore_label(config, info)
         config = mask_labels.fill_classes(config, info)
-        weights, count = len(config.model.class_weights), config.model.num_labels
-        if weights not in (0, count):
-            raise InputError(
-                f"model.class_weights has {weights} values, but there are {count} classes."
-            )
+        check_class_weights(config.model)
         return config
 
     @classmethod
@@ -152,20 +157,38 @@ class Segmentation(MaskExperiment):
             prediction=tf.argmax(logits, -1, tf.int32),
             margin=logits[..., 1] - logits[..., 0],
         )
-        loss = settings.cross_entropy_weight * cross_entropy(logits, masks, settings.class_weights)
+        is_given = not isinstance(settings.class_weights, str)
+        weights = self._class_weights if is_given or self.training else ()
+        loss = settings.cross_entropy_weight * cross_entropy(logits, masks, weights)
         if settings.dice_weight or "dice_weight" in current_tower().hyperparameters:
             loss += self.hyperparameter("dice_weight") * dice_loss(logits, masks)
         return loss + sum(
-            settings.auxiliary_weight * cross_entropy(head, masks, settings.class_weights)
-            for head in auxiliary
+            settings.auxiliary_weight * cross_entropy(head, masks, weights) for head in auxiliary
         )
+
+    @functools.cached_property
+    def _class_weights(self) -> Sequence[float]:
+        return class_weights(self.settings.class_weights, self._count_pixels)
+
+    def _count_pixels(self) -> Array:
+        """Return how many pixels each class has in a sample of the training masks."""
+        split, classes = self.data.splits[0], self.settings.num_labels
+        source = split.image_source
+        assert isinstance(source, AnnotatedSource)
+
+        def count(row: int) -> Array:
+            mask = self.targets(self.read_masks(source, row), training=True)[0]
+            return np.bincount(mask[mask >= 0], minlength=classes)
+
+        rows = split.rows[evenly_spaced(len(split), _COUNTED_MASKS)].tolist()
+        return sum(skip_unreadable(count, rows), np.zeros(classes))
 
     def logits(self, images: tf.Tensor) -> list[tf.Tensor]:
         """Return the logits of the main head, and those of the auxiliary head if there is one."""
         settings, features = self.settings, encode(images, self.settings)
-        strides, count = encoder_of(settings).strides, settings.num_labels
+        strides, count = decoder_strides(settings), settings.num_labels
         with scope("decoder"):
-            heads = [pixel_head("logits", decode(features, settings)[0], count, strides[0], images)]
+            heads = [decoder_head("logits", decode(features, settings)[0], count, settings, images)]
             if settings.auxiliary_weight:
                 coarse = pixel_head("auxiliary", features[-1], count, 1, images)
                 size = tf.shape(images)
@@ -176,6 +199,9 @@ class Segmentation(MaskExperiment):
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         logits = self.logits(images)[0]
         return {"probabilities": tf.nn.softmax(logits), "mask": tf.argmax(logits, -1, tf.int32)}
+
+    def report_served(self, served: dict[str, tf.Tensor], *inputs: tf.Tensor) -> None:
+        current_tower().report(prediction=served["mask"])
 
     def pixel_outputs(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"mask": tf.cast(self.serve(images)["mask"], tf.int16)}

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import io
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
@@ -38,7 +39,8 @@ from launcher.dataflows.masks.examples import IGNORED, MaskExamples, Masks, Rand
 from launcher.dataflows.masks.instances import connected, renumbered
 from launcher.dataflows.masks.scan import scan_masks, warn_of_single_values
 from launcher.dataflows.transforms.augmentation import Colour
-from launcher.models.backbones.registry import BACKBONES
+from launcher.models.backbones.rates import backbone_rates, rate_factor
+from launcher.models.backbones.registry import backbone_of, convert_backbone_weights
 from launcher.models.base.capabilities import Files
 from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_scale, with_values
@@ -46,11 +48,13 @@ from launcher.models.base.image_experiment import output_stems
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.tiles import Tiles
-from launcher.models.layers.encoder_decoder import encoder_of, receptive_field
+from launcher.models.layers.encoder_decoder import encoder_strides, receptive_field
+from launcher.models.layers.quantization import RANGE
 
 _LARGEST_CROP, _LARGEST_SHOWN, _MOST_SHOWN = 256, 512, 8
 _MEASURED = 32  # validation images whose size is looked up
-_BACKBONE_KEYS = ("depth", "mode", "padding", "channel_order", "pixel_mean", "pixel_std")
+_BACKBONE_KEYS = ("depth", "mode", "padding", "vit", "channel_order", "pixel_mean", "pixel_std")
+_FINE_TUNING = {"optimizer": "adamw", "schedule": {"type": "cosine", "warmup": 0.5}}
 
 
 class MaskExperiment(DatasetExperiment):
@@ -58,10 +62,14 @@ class MaskExperiment(DatasetExperiment):
 
     Its settings are `EncoderDecoderSettings`, and its decoders' variables start with decoder/. It
     is an `ImagePredictor`, a `TiledEvaluator` and a `WeightConverter`.
+
+    Attributes:
+        fine_tuning: The keys of `model` that suit a pretrained encoder.
     """
 
     DatasetSettings = MaskDataset
     best_mode = "max"
+    fine_tuning: ClassVar[dict[str, Any]] = {}
 
     # What a subclass defines
 
@@ -117,7 +125,7 @@ class MaskExperiment(DatasetExperiment):
     def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
         images = info.images
         size = [min(side, _LARGEST_CROP) for side in images.size or (_LARGEST_CROP, _LARGEST_CROP)]
-        needs_colour = encoder_of(config.model).pretrained_on_colour and images.channels == 1
+        needs_colour = backbone_of(config.model).pretrained_on_colour and images.channels == 1
         channels = 3 if needs_colour else images.channels
         shape = (*(config.model.image_shape or size), channels)[:3]
         config = with_values(config, "model", image_shape=shape)
@@ -211,17 +219,21 @@ class MaskExperiment(DatasetExperiment):
 
     @classmethod
     def convert_weights(cls, pretrained: Pretrained) -> Pretrained:
-        """Turn whatever the experiment `resnet` loads into the encoder."""
+        """Turn whatever the experiment `classifier` loads into the encoder."""
         if any(name.startswith("decoder/") for name in pretrained.weights):
             return pretrained
-        if pretrained.experiment != "resnet":
+        if pretrained.experiment not in ("resnet", "classifier"):
             pretrained = dataclasses.replace(pretrained, experiment=None)
-        resnet = BACKBONES["resnet"].convert_weights(pretrained)
-        model = {
-            key: value for key, value in resnet.config["model"].items() if key in _BACKBONE_KEYS
-        }
+        source = convert_backbone_weights(pretrained)
+        given = source.config["model"]
+        encoder = given.get("backbone", "resnet")
+        model = {key: value for key, value in given.items() if key in _BACKBONE_KEYS}
+        if encoder != "resnet":
+            model.pop("depth", None)  # a classifier's default, which is not ours
         weights = {
-            name: array for name, array in resnet.weights.items() if not name.startswith("linear/")
+            name: array
+            for name, array in source.weights.items()
+            if not (name.startswith("linear/") or name.endswith(RANGE))
         }
         # The encoder always takes colour.
         if "conv0/W" in weights and weights["conv0/W"].shape[2:3] == (1,):
@@ -229,13 +241,23 @@ class MaskExperiment(DatasetExperiment):
             for name in ("pixel_mean", "pixel_std"):
                 grey = np.mean(model.get(name, cls.Settings.model_fields[name].default))
                 model[name] = [float(grey)] * 3
+        recipe = {}
+        # With the ResNets that release 0.1.0 loaded, a command does what it did there.
+        if "backbone" in given or "model_type" in source.hub_config:
+            recipe = {"model": cls.fine_tuning | backbone_rates(encoder), "trainer": _FINE_TUNING}
+        config = {"model": model | {"encoder": encoder}}
         return Pretrained(
-            resnet.name,
-            resnet.format,
-            weights,
-            {"model": model | {"encoder": "resnet"}},
-            uncovered=("^decoder/",),
+            source.name, source.format, weights, config, uncovered=("^decoder/",), recipe=recipe
         )
+
+    @property
+    def optional_weights(self) -> tuple[str, ...]:  # type: ignore[override]
+        last = encoder_strides(self.settings)[-1]
+        beyond = (block for block in backbone_of(self.settings).blocks if block.stride > last)
+        return tuple(f"^{re.escape(name)}" for block in beyond for name in block.scopes)
+
+    def rate_factor(self, variable: str) -> float:
+        return rate_factor(variable, self.settings)
 
     def callbacks(self) -> list[Callback]:
         def draw(weights: Weights) -> Array:
@@ -274,7 +296,7 @@ class MaskExperiment(DatasetExperiment):
     ) -> Iterator[tuple[Array, dict[str, Array]]]:
         """Cut large images into tiles. Their margin is the receptive field, so no score changes."""
         tiles = self._tiles(receptive_field(self.settings))
-        sees_whole_image = encoder_of(self.settings).sees_whole_image
+        sees_whole_image = backbone_of(self.settings).sees_whole_image
         for is_large, group in itertools.groupby(
             batches, lambda batch: tiles.save_memory(batch[1][0].shape[1:3])
         ):
@@ -288,7 +310,7 @@ class MaskExperiment(DatasetExperiment):
 
     def _tiles(self, margin: int) -> Tiles:
         """Return tiles that start on the network's coarsest grid, as the image does."""
-        side, stride = self.settings.tile_size, encoder_of(self.settings).strides[-1]
+        side, stride = self.settings.tile_size, encoder_strides(self.settings)[-1]
         return Tiles(side + -side % stride, margin + -margin % stride)
 
     def predicted_files(self, inputs: Subset) -> list[str]:
