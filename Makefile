@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slurm lint install
+.PHONY: demo test test-slow test-slurm lint install
 
 demo: $(VENV)/installed
 	$(BIN)/python -m launcher run vqvae --dir runs/demo --force
@@ -10,6 +10,9 @@ demo: $(VENV)/installed
 
 test: install
 	$(BIN)/python -m pytest -n 2 -q
+
+test-slow: install
+	$(BIN)/python -m pytest -n 2 -q -m slow
 
 test-slurm: install
 	scripts/with_slurm.sh $(BIN)/python -m pytest -q -m slurm
@@ -28,5 +31,5 @@ $(VENV)/installed: setup.cfg constraints.txt
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,cloud,mlflow,onnx,wandb]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,cloud,mlflow,onnx,tflite,wandb]'
 	touch $@

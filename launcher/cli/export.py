@@ -4,19 +4,27 @@ import argparse
 from typing import Any
 
 from launcher.cli import flags
+from launcher.compat.startup import start_tensorflow
+from launcher.core.console import log
+from launcher.core.errors import InputError
 
 
 def add_command(commands: Any) -> None:
     """Add `export` and its flags to the parser's subcommands."""
     parser = flags.command_parser(commands, "export", export)
-    flags.add_trained_model(parser)
+    flags.add_trained_model(parser, data=True)
     parser.add_argument(
         "--format",
         required=True,
-        choices=("saved-model", "frozen", "onnx", "npz"),
+        choices=("saved-model", "frozen", "onnx", "tflite", "npz"),
         help="npz holds only the weights; the others can be run",
     )
     flags.add_out(parser, "PATH", "the file to write; for saved-model, a folder")
+    parser.add_argument(
+        "--int8",
+        action="store_true",
+        help="quantise an onnx or a tflite export, calibrated on the run's data or --data",
+    )
     parser.add_argument(
         "--benchmark", action="store_true", help="also measure latency and throughput"
     )
@@ -24,8 +32,26 @@ def add_command(commands: Any) -> None:
 
 def export(arguments: argparse.Namespace) -> None:
     """Export a trained model for other programs, and verify the export."""
-    trained = flags.open_target(arguments)
-    from launcher.inference.export import export_model
+    kind, int8 = arguments.format, arguments.int8
+    if int8 and kind not in ("onnx", "tflite"):
+        raise InputError(f"--int8 needs --format onnx or tflite, not {kind}.")
+    if arguments.data and kind == "npz":
+        raise InputError("--data evaluates an export, and --format npz holds only weights.")
+    start_tensorflow()
+    from launcher.inference.export.command import export_model
+    from launcher.inference.export.data import open_with_data
+    from launcher.inference.export.formats import check_installed
 
-    for line in export_model(trained, arguments.format, arguments.out, arguments.benchmark):
+    check_installed(kind)
+    if int8 or arguments.data or kind == "tflite":
+        try:
+            trained, data = open_with_data(arguments.target, flags.request_of(arguments))
+        except InputError as error:
+            if int8 or arguments.data:
+                raise
+            trained, data = flags.open_target(arguments), None
+            log.info("The export will not be evaluated. %s", error)
+    else:
+        trained, data = flags.open_target(arguments), None
+    for line in export_model(trained, kind, arguments.out, arguments.benchmark, data, int8):
         print(line, flush=True)

@@ -112,7 +112,7 @@ def _train(
 
 
 def _export(run: Path, kind: str, gpus: tuple[int, ...]) -> str:
-    from launcher.inference.export import export_model
+    from launcher.inference.export.command import export_model
     from launcher.inference.trained import open_trained
 
     out = run.with_name(f"export.{kind}")

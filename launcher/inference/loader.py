@@ -14,6 +14,7 @@ from launcher.core.decisions import Decisions
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
 from launcher.dataflows.collate import FittedExamples
+from launcher.dataflows.datasets.splits import evenly_spaced
 from launcher.dataflows.examples import Examples
 from launcher.dataflows.plain import PlainFlow
 from launcher.dataflows.stream import Batch, BatchStream, in_order
@@ -117,6 +118,23 @@ class DataLoader:
         stream.replace_unreadable = self._model.config.dataset.on_unreadable == "replace"
         return stream
 
+    def once(self, share: tuple[int, int] = (0, 1)) -> Iterator:
+        """Yield the numbers and the inputs of this host's examples, in evaluation's batches."""
+        source, (rank, hosts) = self._source, share
+        size = self._eval_batch_size(hosts)
+        if isinstance(source, PlainFlow):
+            return source.once(size)
+        own = range(len(source) * rank // hosts, len(source) * (rank + 1) // hosts)
+        return in_order(source, own, size, self._workers)
+
+    def sample(self, most: int) -> list[Sequence[Array]]:
+        """Return batches of one example each: evenly spaced ones, or a DataFlow's first."""
+        source = self._source
+        if isinstance(source, PlainFlow):
+            return [batch for _, batch in itertools.islice(source.once(1), most)]
+        spaced = evenly_spaced(len(source), most)
+        return [batch for _, batch in in_order(source, spaced, 1, self._workers)]
+
     def outputs(
         self, weights: Weights, names: Sequence[str], share: tuple[int, int] = (0, 1)
     ) -> Iterator[tuple[Array, dict[str, Array]]]:
@@ -130,13 +148,8 @@ class DataLoader:
         Yields:
             The example numbers and the named outputs of each batch, in order.
         """
-        model, (rank, hosts) = self._model, share
-        size = self._eval_batch_size(hosts)
-        if isinstance(self._source, PlainFlow):
-            batches: Iterator = self._source.once(size)
-        else:
-            own = range(len(self._source) * rank // hosts, len(self._source) * (rank + 1) // hosts)
-            batches = in_order(self._source, own, size, self._workers)
+        model, (rank, _) = self._model, share
+        batches = self.once(share)
         if model.devices.gpus:
             batches = tf32.unlike_training(batches)
         predictor = self.predictor(weights, names)

@@ -11,7 +11,7 @@ from tensorpack.tfutils.tower import PredictTowerContext
 from launcher.compat.tensorflow_internals import fold_batch_norms
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.wnids import english_names
-from launcher.inference.export_formats import Served
+from launcher.inference.export.served import Served
 from launcher.inference.trained import Trained
 from launcher.models import registry
 from launcher.models.base.predictor import TowerFunction, refuse_stray_variables
@@ -40,7 +40,7 @@ def serving_graph(
         outputs = {name: tf.identity(tensor, name) for name, tensor in results.items()}
     input_names = [tensor.op.name for tensor in inputs]
     names = [tensor.op.name for tensor in outputs.values()]
-    description = {
+    description: dict[str, Any] = {
         "experiment": registry.short_name(trained.name),
         "inputs": {tensor.op.name: _describe_tensor(tensor) for tensor in inputs},
         "outputs": {tensor.op.name: _describe_tensor(tensor) for tensor in outputs.values()},
@@ -53,6 +53,8 @@ def serving_graph(
     crop = model.crop() if hasattr(model, "crop") else None
     if crop:
         description["preparation"] = {"resize": crop.interpolation, "centre_crop_share": crop.share}
+        if crop.resize != "crop":
+            description["preparation"]["fit"] = crop.resize
     compact = _compact(_with_filled_tables(graph), [*input_names, *names])
     return Served(compact, input_names, names, description)
 

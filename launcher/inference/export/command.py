@@ -13,19 +13,30 @@ from launcher.checkpoint.weights import ABOUT, load_weights, upstream_arrays
 from launcher.core.errors import Failure, InputError
 from launcher.core.files import to_json
 from launcher.distributed.devices import Devices
-from launcher.inference.export_check import median_seconds, verify
-from launcher.inference.export_formats import FORMATS
-from launcher.inference.export_graph import serving_graph
+from launcher.inference.export.check import median_seconds, verify
+from launcher.inference.export.comparison import Candidate, comparison
+from launcher.inference.export.data import ExportData
+from launcher.inference.export.formats import FORMATS
+from launcher.inference.export.graph import serving_graph
+from launcher.inference.export.served import Calibration, Served
 from launcher.inference.outputs import Outputs
 from launcher.inference.serving import serving
 from launcher.inference.trained import Trained
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
+from launcher.models.layers.quantization import marking_ranges
 
 _BENCHMARK_BATCH = 32
 
 
-def export_model(trained: Trained, kind: str, out: Path, benchmark: bool) -> Iterator[str]:
+def export_model(
+    trained: Trained,
+    kind: str,
+    out: Path,
+    benchmark: bool,
+    data: ExportData | None = None,
+    int8: bool = False,
+) -> Iterator[str]:
     """Export a model, with a JSON description beside it unless the format is npz.
 
     Args:
@@ -33,6 +44,8 @@ def export_model(trained: Trained, kind: str, out: Path, benchmark: bool) -> Ite
         kind: "npz", or a key of `FORMATS`.
         out: The file to write or, for a SavedModel, the folder.
         benchmark: Whether to time the export too.
+        data: With this, the export is evaluated beside the float model.
+        int8: Whether to quantise it, which needs `data`.
 
     Yields:
         The lines to print.
@@ -71,6 +84,28 @@ def export_model(trained: Trained, kind: str, out: Path, benchmark: bool) -> Ite
         network = FORMATS[kind].open(served, draft, cpu)
         reference = Predictor(function, weights, cpu, tower, specs)
         difference = verify(network, served.outputs, reference, specs)
+        candidates = [Candidate("float32", _size(draft), network)]
+        summary = f"read back, and within {difference:.1e} of the checkpoint"
+        if data and int8:
+            with marking_ranges():
+                served = serving_graph(trained, specs, function)
+            draft = Path(scratch, "int8")
+            summary = _write_int8(kind, served, draft, data)
+            network = FORMATS[kind].open(served, draft, cpu)
+            candidates.append(Candidate("int8", _size(draft), network))
+        else:
+            size = sum(weights[name].nbytes for name in reference.used)
+            candidates.insert(
+                0,
+                Candidate(
+                    "checkpoint", size, lambda *x: dict(zip(served.outputs, reference(*x).values()))
+                ),
+            )
+        table = (
+            list(comparison(model, weights, candidates, data.places, data.validation))
+            if data
+            else []
+        )
         if benchmark and model.devices.gpus:
             network = FORMATS[kind].open(served, draft, model.devices)
         for file in sorted(draft.rglob("*")) if is_folder else [draft]:
@@ -82,15 +117,34 @@ def export_model(trained: Trained, kind: str, out: Path, benchmark: bool) -> Ite
             stale.unlink()
         (out / "variables").mkdir(exist_ok=True)
     outputs.write(json_path, to_json(served.description))
-    yield (
-        f"{out}: read back, and within {difference:.1e} of the checkpoint. "
-        f"{json_path} describes it."
-    )
+    yield f"{out}: {summary}. {json_path} describes it."
+    yield from table
     if benchmark:
         latency = median_seconds(network, specs, 1)
         yield f"latency: {1000 * latency:.2f} ms at batch 1"
         seconds = median_seconds(network, specs, _BENCHMARK_BATCH)
         yield f"throughput: {_BENCHMARK_BATCH / seconds:,.0f} images/s at batch {_BENCHMARK_BATCH}"
+
+
+def _write_int8(kind: str, served: Served, path: Path, data: ExportData) -> str:
+    """Write the 8-bit export, and say where its ranges come from."""
+    write = FORMATS[kind].write_int8
+    assert write
+    examples: Calibration
+    if served.has_layer_norm:
+        examples, ranges = [], "with ranges that it measures as it runs, because it has LayerNorm"
+    else:
+        examples, source = data.calibration()
+        ranges = f"calibrated on {source}"
+    if served.has_learned_ranges:
+        ranges = "with the ranges that it learned in training"
+    served.description["int8"] = ranges
+    write(served, path, examples)
+    return f"in 8 bits, {ranges}"
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
 def _check_saved_model_folder(out: Path, trained: Trained) -> None:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from launcher.compat import single_images
 from launcher.core.arrays import Array, generator
 from launcher.core.errors import Failure
-from launcher.inference.export_formats import Network
+from launcher.inference.export.served import Network
 
 TOLERANCE = 1e-4  # times an output's largest value, if that is above 1
 
@@ -43,7 +43,11 @@ def verify(
 
 def median_seconds(network: Network, specs: Sequence[tf.TensorSpec], count: int) -> float:
     """Time `network` on a batch of `count` examples."""
-    arrays = [_test_input(spec, count, 0) for spec in specs]
+    return seconds_for(network, [_test_input(spec, count, 0) for spec in specs])
+
+
+def seconds_for(network: Network, arrays: Sequence[Array]) -> float:
+    """Return the median time of a call with these inputs."""
     network(*arrays)  # The first call warms up.
     times: list[float] = []
     while len(times) < 3 or sum(times) < _BENCHMARK_SECONDS:

@@ -1,0 +1,1 @@
+"""Exporting a trained model for other programs."""

@@ -1,0 +1,126 @@
+"""The size, the latency and the score of an export, beside those of the float model."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from tabulate import tabulate
+
+from launcher.callbacks.inference_runner import evaluate
+from launcher.callbacks.metrics.scalar_stats import exact
+from launcher.compat.tensorflow_internals import replace_uses
+from launcher.core.arrays import Array, Weights
+from launcher.distributed.determinism import needed_ops
+from launcher.distributed.hosts import Hosts
+from launcher.inference.export.check import seconds_for
+from launcher.inference.export.served import Network
+from launcher.inference.loader import DataLoader
+from launcher.models.base.capabilities import ExportScorer
+from launcher.models.base.experiment import Experiment
+from launcher.models.base.tower import current_tower
+
+_COMPARED = 16  # examples whose outputs are compared
+
+
+class Candidate(NamedTuple):
+    """One form of the model."""
+
+    name: str
+    size: int  # in bytes
+    network: Network
+
+
+def comparison(
+    model: Experiment,
+    weights: Weights,
+    candidates: Sequence[Candidate],
+    places: Sequence[int],
+    loader: DataLoader,
+) -> Iterator[str]:
+    """Yield the lines of a table with a row for each candidate. The first is the reference.
+
+    `places` are those of the model's inputs that a candidate takes.
+    """
+    examples = [[batch[place] for place in places] for batch in loader.sample(_COMPARED)]
+    wanted = [candidates[0].network(*example) for example in examples]
+    rows = []
+    for name, size, network in candidates:
+        count, score = _score(model, weights, network, places, loader)
+        error = _error([network(*example) for example in examples], wanted)
+        milliseconds = 1000 * seconds_for(network, examples[0])
+        rows.append([name, f"{size / 1e6:.2f}", f"{milliseconds:.2f}", score, f"{error:.2%}"])
+    titles = ["", "MB", "ms at batch 1", f"{model.best_metric} on {count:,}", "output error"]
+    if not count:
+        for row in (titles, *rows):
+            del row[3]
+    yield tabulate(
+        rows, titles, disable_numparse=True, colalign=["left"] + ["right"] * (len(titles) - 1)
+    )
+    if not count:
+        yield f"There is no score: {model.best_metric} needs more than the export's outputs."
+
+
+def _score(
+    model: Experiment, weights: Weights, network: Network, places: Sequence[int], loader: DataLoader
+) -> tuple[int, str]:
+    """Return the number of examples and the best checkpoint's metric, or 0 if it has no value."""
+    first = loader.sample(1)[0]
+    served = network(*(first[place] for place in places))
+    metrics = exact(model.metrics())
+    needs = [{name.removesuffix(":0") for name in metric.get_fetches()} for metric in metrics]
+
+    def reported(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        return _reported(
+            model, dict(zip(served, tensors)), tensors[len(served) :], set().union(*needs)
+        )
+
+    specs = [tf.TensorSpec([None] * array.ndim, array.dtype) for array in served.values()]
+    scorer = model.predictor(reported, weights, [*specs, *model.get_input_signature()])
+    known = scorer(*served.values(), *first).keys()
+    usable = [metric for metric, names in zip(metrics, needs) if names <= known]
+    if not usable:
+        return 0, ""
+
+    def outputs(*_: object) -> Iterator[tuple[Array, dict[str, Array]]]:
+        for numbers, batch in loader.once():
+            found = network(*(batch[place] for place in places))
+            yield from scorer.map([(numbers, [*(found[name] for name in served), *batch])])
+
+    count, scores = evaluate(outputs, weights, usable, loader.size, Hosts())
+    score = scores.get(model.best_metric, scores.get(f"validation_{model.best_metric}"))
+    return (0, "") if score is None else (count, f"{score:.4f}")
+
+
+def _reported(
+    model: Experiment, served: dict[str, tf.Tensor], inputs: Sequence[tf.Tensor], wanted: set[str]
+) -> dict[str, tf.Tensor]:
+    """Build those of the model's outputs that follow from an export's, without any weight."""
+    found = {spec.name: tensor for spec, tensor in zip(model.get_input_signature(), inputs)}
+    if isinstance(model, ExportScorer):
+        model.report_served(served, *inputs)
+        return found | current_tower().outputs
+    if type(model).serve is not Experiment.serve:  # Its names may mean something else there.
+        return found
+    outputs = model.outputs(sorted(wanted | served.keys()), *inputs)
+    for name, tensor in served.items():
+        if outputs[name] not in inputs:
+            replace_uses(outputs[name], tensor)
+    return found | {
+        name: tensor
+        for name, tensor in (outputs | served).items()
+        if all(op.type != "ReadVariableOp" for op in needed_ops([tensor.op]))
+    }
+
+
+def _error(got: Sequence[dict[str, Array]], wanted: Sequence[dict[str, Array]]) -> float:
+    """Return the largest, over the float outputs, of the differences' norm over the values'."""
+    errors = [0.0]
+    for name in (name for name, array in wanted[0].items() if array.dtype.kind == "f"):
+        ours, theirs = (
+            np.concatenate([row[name].ravel() for row in rows]) for rows in (got, wanted)
+        )
+        is_finite = np.isfinite(theirs)
+        norm = float(np.linalg.norm(theirs[is_finite]))
+        errors.append(float(np.linalg.norm(ours[is_finite] - theirs[is_finite])) / (norm or 1))
+    return float(np.max(errors))
