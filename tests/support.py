@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from PIL import Image
 
@@ -24,6 +25,15 @@ ROOT = Path(__file__).parents[1]
 TOYS = Path(__file__).with_name("toys.py")
 
 _SMALL_NET = {"num_hiddens": 4, "num_layers": 2, "image_shape": [32, 32]}
+_SMALL_VIT = {"patch_size": 4, "width": 8, "depth": 2, "heads": 2, "grid": 3}
+_SMALL_ENCODER = _SMALL_NET | {"max_stride": 4, "stochastic_depth": 0.3}
+KERAS_FAMILIES = [
+    "mobilenet_v2_0.35",
+    "mobilenet_v3_small",
+    "efficientnet_b0",
+    "efficientnet_v2_b0",
+    "convnext_tiny",
+]
 _TINY = {
     "vqvae": {
         "model": {
@@ -50,8 +60,46 @@ _TINY = {
     },
     "segmentation": {"model": _SMALL_NET | {"auxiliary_weight": 0.3}, "dataset": {"rotation": 20}},
     "hovernet": {"model": _SMALL_NET | {"shared_decoder": True}},
+    "classifier": {
+        "model": {
+            "backbone": "dinov2",
+            "vit": _SMALL_VIT,
+            "image_shape": [8, 12],
+            "mixup": 0.4,
+            "cutmix": 1.0,
+            "stochastic_depth": 0.3,
+            "layer_decay": 0.8,
+            "class_weights": "auto",
+        },
+        "dataset": {"policy": "trivial-augment", "random_erasing": 0.5, "balanced_sampling": True},
+    },
+    "classifier/int8": {
+        "model": {"depth": 8, "image_shape": [8, 8], "quantization_aware": True},
+        "dataset": {"policy": "rand-augment"},
+    },
+    "segmentation/keras": {
+        "model": _SMALL_ENCODER
+        | {"backbone": "mobilenet_v2_0.35", "decoder": "fpn", "class_weights": "auto"}
+    },
+    # These take minutes, so only `make test-slow` runs them.
+    "classifier/probe": {"model": {"depth": 8, "image_shape": [8, 8], "linear_probe": True}},
+    "hovernet/vit": {
+        "model": _SMALL_NET | {"backbone": "vit", "vit": _SMALL_VIT | {"patch_size": 8}}
+    },
+    "hovernet/convnext": {"model": _SMALL_ENCODER | {"backbone": "convnext_tiny"}},
+    **{
+        f"classifier/{name}": {
+            "model": {"backbone": name, "image_shape": [64, 64], "stochastic_depth": 0.2}
+        }
+        for name in KERAS_FAMILIES
+    },
 }
-VARIANTS = ["embedding/triplet"]
+VARIANTS = ["embedding/triplet", "classifier/int8", "segmentation/keras"]
+VARIANTS += [
+    pytest.param(name, marks=pytest.mark.slow)
+    for name in _TINY
+    if "/" in name and name not in VARIANTS
+]
 
 
 def tiny_config(name, trained=None, **sections):

@@ -19,12 +19,17 @@ from tests.support import picture
         {"encoder": "unet", "stem_stride": 2},
         {"encoder": "resnet", "depth": 20, "mode": "preact"},
         {"encoder": "resnet", "depth": 50},
+        {"encoder": "vit", "vit": {"depth": 2, "width": 12}},
+        {"encoder": "mobilenet_v3_small"},
     ],
 )
-def test_a_backbone_builds_the_strides_and_channels_that_it_declares(keys):
+def test_a_backbone_builds_the_strides_channels_and_blocks_that_it_declares(keys):
     backbone = BACKBONES[keys["encoder"]](EncoderDecoderSettings(**keys))
     with tf.Graph().as_default():
         features = backbone.features(tf.zeros([1, 64, 64, 3]))
+        names = [variable.op.name for variable in tf.compat.v1.global_variables()]
+    owners = [sum(name.startswith(block.scopes) for block in backbone.blocks) for name in names]
+    assert set(owners) == {1}
     assert [64 // feature.shape[1] for feature in features] == backbone.strides
     assert [feature.shape[3] for feature in features] == backbone.channels
 

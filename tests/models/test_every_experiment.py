@@ -6,6 +6,8 @@ A new one fails here until support.py has a tiny config for it.
 import json
 from pathlib import Path
 
+import numpy as np
+import onnxruntime
 import pytest
 import yaml
 
@@ -16,19 +18,21 @@ from tests.support import (
     VARIANTS,
     assert_close,
     contents,
+    picture,
     stats,
     tiny_config,
     variables,
     write_config,
 )
 
-pytestmark = pytest.mark.parametrize("name", [*BUILTIN, *VARIANTS])
+every = pytest.mark.parametrize("name", [*BUILTIN, *VARIANTS])
 
 
 def experiment(name):
     return name.split("/")[0]
 
 
+@every
 def test_a_run_stopped_twice_ends_bit_identical_with_any_number_of_loaders(
     name, trained, cli, stop_after
 ):
@@ -51,6 +55,7 @@ def test_a_run_stopped_twice_ends_bit_identical_with_any_number_of_loaders(
     }
 
 
+@every
 def test_all_trainers_agree_to_rounding(name, trained):
     recipe = {
         "optimizer": "momentum",
@@ -73,9 +78,12 @@ def test_all_trainers_agree_to_rounding(name, trained):
             set=[f"trainer.cpu_towers={towers}"],
         )
         assert stats(trainer, "loss") == pytest.approx(stats("simple", "loss"), rel=1e-5)
-        assert_close(variables("simple"), variables(trainer), 1e-3 if name == "vae" else 1e-4)
+        # In 8 bits, a last digit can put a value on the other side of a level or a range.
+        tolerance = 1e-3 if name in ("vae", "classifier/int8") else 1e-4
+        assert_close(variables("simple"), variables(trainer), tolerance)
 
 
+@every
 def test_eval_gives_the_runs_own_figures_at_any_batch_size_and_changes_nothing(name, trained, cli):
     run = trained(name)
     before, best = contents(run), json.loads((run / "status.json").read_text())["best"]["epoch_num"]
@@ -97,6 +105,19 @@ def test_eval_gives_the_runs_own_figures_at_any_batch_size_and_changes_nothing(n
     assert contents(run) == before
 
 
+@pytest.mark.parametrize("name", ["classifier", *VARIANTS[1:]])  # test_results.py has the others
+def test_the_onnx_export_gives_what_the_checkpoint_does(name, trained, cli):
+    cli("export", trained(name), "--format", "onnx", "--out", "x.onnx")
+    session = onnxruntime.InferenceSession("x.onnx")
+    size = [side if isinstance(side, int) else 37 for side in session.get_inputs()[0].shape[1:3]]
+    images = np.stack([picture(seed, size) for seed in range(2)])
+    wanted = launcher.load(trained(name))(images)
+    floats = [key for key in wanted if wanted[key].dtype.kind == "f"]
+    for key, found in zip(floats, session.run(floats, {"image": images}), strict=True):
+        np.testing.assert_allclose(found, wanted[key], atol=1e-4 * max(abs(wanted[key]).max(), 1))
+
+
+@every
 def test_the_printed_config_is_complete_and_is_accepted_back(name, cli):
     Path("printed.yaml").write_text(cli("config", experiment(name)).out)
     default = json.loads(cli("config", experiment(name), "--json").out)

@@ -14,7 +14,8 @@ from launcher.distributed.devices import Devices
 from launcher.inference.loading import configure
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
-from launcher.models.resnet import ResNet, mix_up
+from launcher.models.layers.mixing import mix_up
+from launcher.models.resnet import ResNet
 from tests.support import class_folders, picture, save_image, sets, variables
 
 
@@ -22,7 +23,7 @@ def shapes(**settings):
     """Return the shapes of the trainable variables, and those of the others."""
     model = ResNet(configure(ResNet, [{"model": {"num_labels": 1000} | settings}]))
     with tf.Graph().as_default(), PredictTowerContext(""):
-        model.logits(tf.zeros([1, 32, 32, 3]))
+        model.serve(tf.zeros([1, 32, 32, 3]))
         found = tf.compat.v1.global_variables()
         return [
             {var.op.name: tuple(var.shape) for var in found if var.trainable == kind}

@@ -162,7 +162,8 @@ def test_an_exported_npz_evaluates_as_its_run_does(name, trained, cli):
 
 
 def test_the_benchmark_times_the_export_at_one_image_and_at_32(trained, cli, monkeypatch):
-    from launcher.inference import export_check, export_formats
+    from launcher.inference.export import check as export_check
+    from launcher.inference.export import formats as export_formats
 
     write, open_frozen = export_formats.FORMATS["frozen"]
     clock = SimpleNamespace(seconds=0.0)
