@@ -11,6 +11,7 @@ from launcher.config.aliases import aliases_of
 from launcher.config.schema import DatasetSettings, TrainerSettings
 from launcher.config.settings import MUTABLE_ON_RESUME, Settings
 from launcher.models import registry
+from launcher.models.backbones.settings import ViTSettings
 
 _INTRODUCTION = """\
 # Config reference
@@ -61,7 +62,7 @@ def table(section: type[Settings], skip: type[Settings] | None = None) -> Iterat
 def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    return "see below" if isinstance(field.default, Settings) else f"`{json.dumps(field.default)}`"
+    return "a section" if isinstance(field.default, Settings) else f"`{json.dumps(field.default)}`"
 
 
 def page() -> str:
@@ -82,6 +83,7 @@ def page() -> str:
     }
     for title, section in sections.items():
         lines += [f"### {title}", *table(section)]
+    lines += ["## `model.vit`", *table(ViTSettings)]
     for name in registry.BUILTIN:
         experiment = registry.find(name)
         lines += [
