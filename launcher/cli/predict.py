@@ -34,7 +34,7 @@ def predict(arguments: argparse.Namespace) -> None:
     trained = flags.open_target(arguments)
     if arguments.features:
         extractor = trained.feature_extractor()
-        names, results = [extractor.features_file], extractor.predict_features
+        names, results = [extractor.features_file()], extractor.predict_features
     else:
         model = trained.image_predictor()
         names, results = model.predicted_files(inputs), model.predict

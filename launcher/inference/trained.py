@@ -1,6 +1,5 @@
 """Opening a trained model, and evaluating it. Nothing here writes to a run folder."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
@@ -37,7 +36,7 @@ from launcher.models.base.capabilities import (
     WeightConverter,
 )
 from launcher.models.base.context import Context
-from launcher.models.base.dataset_experiment import DatasetExperiment
+from launcher.models.base.dataset_experiment import DatasetExperiment, with_values
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.pretrained import Pretrained
 
@@ -126,13 +125,20 @@ def open_with_splits(
 ) -> tuple[Trained, DataLoader, DataLoader | None]:
     """Open a trained model with the examples that `eval` takes, and the training split if any."""
     loaded = _load(target, request)
-    _refuse_headless(loaded)
+    if _is_headless(loaded) and issubclass(loaded.experiment, FeatureExtractor):
+        config = with_values(loaded.config, "model", num_labels=0)  # so that labels are ignored
+        loaded = dataclasses.replace(loaded, config=config)
+    else:
+        _refuse_headless(loaded)
     trained, validation = _open_with_data(loaded)
     if not issubclass(loaded.experiment, DatasetExperiment):
         return trained, validation, open_loader(trained.model, training=True)
-    with contextlib.suppress(InputError), quietly():
-        return trained, validation, _open_split(loaded, Purpose.EVAL_TRAIN)[1]
-    return trained, validation, None
+    try:
+        with quietly():  # The data has been described once.
+            return trained, validation, _open_split(loaded, Purpose.EVAL_TRAIN)[1]
+    except InputError as error:
+        log.info("No training split is used: %s", str(error).splitlines()[0])
+        return trained, validation, None
 
 
 def evaluate_trained(
@@ -328,13 +334,18 @@ def _paths_in(config: Config) -> list[Path]:
     return [*map(Path, files), *(value for value in values if isinstance(value, Path))]
 
 
-def _refuse_headless(loaded: _Loaded) -> None:
+def _is_headless(loaded: _Loaded) -> bool:
+    """Tell whether the weights are a converted backbone's, with nothing on top."""
     pretrained, experiment = loaded.pretrained, loaded.experiment
     is_backbone = bool(pretrained.config) and not pretrained.experiment
     has_head = any(matches(name, experiment.head) for name in pretrained.weights)
-    if is_backbone and issubclass(experiment, WeightConverter) and not has_head:
+    return is_backbone and issubclass(experiment, WeightConverter) and not has_head
+
+
+def _refuse_headless(loaded: _Loaded) -> None:
+    if _is_headless(loaded):
         raise InputError(
-            f"{pretrained.name}: has no trained head for this task, so it has no score. Train one "
+            f"{loaded.pretrained.name}: has no trained head for this task. Train one "
             f"with: python -m launcher run {registry.short_name(loaded.name)} --load ... --data ..."
         )
 

@@ -40,10 +40,11 @@ class ImagePredictor(Protocol):
 class FeatureExtractor(Protocol):
     """A model whose backbone's features `predict --features` can write."""
 
-    features_file: str
+    def features_file(self) -> str:
+        """Return the name that `predict_features` will give."""
 
     def predict_features(self, weights: Weights, inputs: Subset) -> Files:
-        """Do as `ImagePredictor.predict` does, with `features_file` as the only file."""
+        """Do as `ImagePredictor.predict` does, with `features_file()` as the only file."""
 
 
 @runtime_checkable

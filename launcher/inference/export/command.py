@@ -101,11 +101,7 @@ def export_model(
                     "checkpoint", size, lambda *x: dict(zip(served.outputs, reference(*x).values()))
                 ),
             )
-        table = (
-            list(comparison(model, weights, candidates, data.places, data.validation))
-            if data
-            else []
-        )
+        table = list(comparison(model, weights, candidates, data)) if data else []
         if benchmark and model.devices.gpus:
             network = FORMATS[kind].open(served, draft, model.devices)
         for file in sorted(draft.rglob("*")) if is_folder else [draft]:

@@ -14,8 +14,8 @@ from launcher.core.arrays import Array, Weights
 from launcher.distributed.determinism import needed_ops
 from launcher.distributed.hosts import Hosts
 from launcher.inference.export.check import seconds_for
+from launcher.inference.export.data import ExportData
 from launcher.inference.export.served import Network
-from launcher.inference.loader import DataLoader
 from launcher.models.base.capabilities import ExportScorer
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.tower import current_tower
@@ -35,18 +35,14 @@ def comparison(
     model: Experiment,
     weights: Weights,
     candidates: Sequence[Candidate],
-    places: Sequence[int],
-    loader: DataLoader,
+    data: ExportData,
 ) -> Iterator[str]:
-    """Yield the lines of a table with a row for each candidate. The first is the reference.
-
-    `places` are those of the model's inputs that a candidate takes.
-    """
-    examples = [[batch[place] for place in places] for batch in loader.sample(_COMPARED)]
+    """Yield the lines of a table with a row for each candidate. The first is the reference."""
+    examples = list(map(data.inputs, data.validation.sample(_COMPARED)))
     wanted = [candidates[0].network(*example) for example in examples]
     rows = []
     for name, size, network in candidates:
-        count, score = _score(model, weights, network, places, loader)
+        count, score = _score(model, weights, network, data)
         error = _error([network(*example) for example in examples], wanted)
         milliseconds = 1000 * seconds_for(network, examples[0])
         rows.append([name, f"{size / 1e6:.2f}", f"{milliseconds:.2f}", score, f"{error:.2%}"])
@@ -62,11 +58,12 @@ def comparison(
 
 
 def _score(
-    model: Experiment, weights: Weights, network: Network, places: Sequence[int], loader: DataLoader
+    model: Experiment, weights: Weights, network: Network, data: ExportData
 ) -> tuple[int, str]:
     """Return the number of examples and the best checkpoint's metric, or 0 if it has no value."""
+    loader = data.validation
     first = loader.sample(1)[0]
-    served = network(*(first[place] for place in places))
+    served = network(*data.inputs(first))
     metrics = exact(model.metrics())
     needs = [{name.removesuffix(":0") for name in metric.get_fetches()} for metric in metrics]
 
@@ -84,7 +81,7 @@ def _score(
 
     def outputs(*_: object) -> Iterator[tuple[Array, dict[str, Array]]]:
         for numbers, batch in loader.once():
-            found = network(*(batch[place] for place in places))
+            found = network(*data.inputs(batch))
             yield from scorer.map([(numbers, [*(found[name] for name in served), *batch])])
 
     count, scores = evaluate(outputs, weights, usable, loader.size, Hosts())

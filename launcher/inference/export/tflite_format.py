@@ -65,9 +65,11 @@ def _converted(served: Served, **options: Any) -> bytes:
         try:
             return thread.submit(convert, f"{scratch}/model").result()
         except Exception as error:  # The converter's own kind has no public name.
-            if not (ops := re.findall(r"(?:TF Select|Custom) ops: (.*)", str(error))):
+            if type(error).__name__ != "ConverterError":
                 raise
             log.debug("%s", error)
+            found = re.findall(r"'tf\.(\w+)'", str(error))
+            ops = sorted(set(found)) or [str(error).splitlines()[0][:200]]
             raise InputError(
                 f"--format tflite cannot express these ops of the model: {', '.join(ops)}. Use "
                 "--format saved-model, or leave them out of serve()."
