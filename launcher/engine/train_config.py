@@ -212,9 +212,10 @@ def _session_init(run: Run, phase: ResolvedPhase) -> FromScratch:
         arrays = {name: array for name, array in arrays.items() if name != "learning_rate"}
         if phase.sets_learning_rate:
             arrays["learning_rate"] = np.array(phase.value("learning_rate", 0), np.float32)
+    optional = run.job.model.optional_weights
     if run.is_new_fork:
-        return FromParent(arrays, facts.get("optimizer_state", ()))
-    return FromCheckpoint(arrays)
+        return FromParent(arrays, optional, facts.get("optimizer_state", ()))
+    return FromCheckpoint(arrays, optional)
 
 
 def _rate_keys(config: Tree, phase: ResolvedPhase) -> list[Any]:

@@ -1,6 +1,6 @@
 """Creating the training session, and giving its variables their first values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -71,13 +71,13 @@ class FromScratch(SessionInit):
 
 
 class FromCheckpoint(FromScratch):
-    """Restores a checkpoint of the run itself, which must hold the whole model."""
+    """Restores a checkpoint of the run itself, which must hold all but `optional` variables."""
 
-    def __init__(self, arrays: Weights) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: Weights, optional: tuple[str, ...]) -> None:
+        self._arrays, self._optional = arrays, optional
 
     def first_values(self) -> Weights:
-        if problems := _mismatches(self._arrays, model_shapes()):
+        if problems := _mismatches(self._arrays, _without(model_shapes(), self._optional)):
             raise InputError(
                 "The run's checkpoint does not fit the model. Use another --dir, or "
                 f"--force:{listing(problems)}"
@@ -92,15 +92,21 @@ class FromCheckpoint(FromScratch):
 class FromParent(FromCheckpoint):
     """Restores the checkpoint that a fork begins with. The model must have just its variables."""
 
-    def __init__(self, arrays: Weights, optimizer_state: Sequence[str]) -> None:
-        super().__init__(arrays)
+    def __init__(
+        self, arrays: Weights, optional: tuple[str, ...], optimizer_state: Sequence[str]
+    ) -> None:
+        super().__init__(arrays, optional)
         self._optimizer_state = optimizer_state
 
     def first_values(self) -> Weights:
         shapes = model_shapes()
         known = {*shapes, *self._optimizer_state, *tfv1.get_collection(OPTIMIZER_STATE)}
-        unknown = [name for name in self._arrays if is_model_variable(name) and name not in known]
-        problems = _mismatches(self._arrays, shapes)
+        unknown = [
+            name
+            for name in _without(self._arrays, self._optional)
+            if is_model_variable(name) and name not in known
+        ]
+        problems = _mismatches(self._arrays, _without(shapes, self._optional))
         if problems := problems + [f"{name} is not in the model" for name in unknown]:
             raise InputError(
                 "--fork: the parent's weights do not fit the changed model. Undo the change, or "
@@ -160,7 +166,7 @@ def initializer_feeds(variables: Sequence[tf.Variable], values: Weights) -> dict
     }
 
 
-def _without(by_name: dict, patterns: tuple[str, ...]) -> dict:
+def _without(by_name: Mapping, patterns: tuple[str, ...]) -> dict:
     return {name: value for name, value in by_name.items() if not matches(name, patterns)}
 
 

@@ -128,7 +128,13 @@ class Step:
 
         self._averages = None
         if self._settings.moving_average_decay is not None:
-            floats = [variable for variable in variables if variable.dtype.is_floating]
+            # One that a fork may add, with a value of 0, would take long to reach its average.
+            optional = model.optional_weights
+            floats = [
+                variable
+                for variable in variables
+                if variable.dtype.is_floating and not matches(variable.op.name, optional)
+            ]
             self._averages = MovingAverages(floats, self._settings.moving_average_decay)
         with randomness.keying_new_ops(towers[0].tower.blank(offset=0)):  # alike on all hosts
             updates = [self._update(copy, towers[copy], sums[copy]) for copy in range(len(sums))]

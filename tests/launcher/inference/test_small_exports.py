@@ -16,7 +16,7 @@ import launcher
 from launcher.inference.export import check
 from launcher.models.base.tower import Tower
 from launcher.models.layers.quantization import quantize_activation, quantize_kernel
-from tests.support import ROOT, class_folders, picture, sets, variables
+from tests.support import ROOT, class_folders, picture, save_image, sets, variables
 
 
 @pytest.fixture(autouse=True)
@@ -99,6 +99,18 @@ def test_a_float_run_continues_quantization_aware_and_back(trained, cli):
     cli("eval", "resnet", "--load", "runs/resnet", *sets("model.quantization_aware=false"))
 
 
+def test_a_fork_makes_the_rest_of_a_run_quantization_aware(trained, cli):
+    keys = sets(
+        "trainer.max_epochs=3",
+        "model.quantization_aware=true",
+        "trainer.moving_average_decay=0.999",
+    )
+    cli("run", "resnet", "--fork", trained("resnet"), *keys)
+    saved = variables("runs/resnet")
+    assert saved["conv0/int8_range"][1] > 0
+    assert "average/conv0/int8_range" not in saved  # which would still be near 0
+
+
 def test_training_rounds_as_tensorflows_fake_quant_does_and_passes_gradients_inside_the_range():
     values = np.random.default_rng(0).normal(0, 2, (50, 4)).astype(np.float32)
     with tf.Graph().as_default(), Tower(training=True).active():
@@ -165,6 +177,29 @@ def test_a_users_model_is_scored_through_its_own_metric(cli):
     printed = cli("export", "run", "--format", "onnx", "--int8", "--out", "x.onnx").out
     metric = re.search(r"(\w+) on 40", printed)[1]
     assert table(printed)["float32"][2] == f"{launcher.evaluate('run')[metric]:.4f}"
+
+
+def test_data_is_cast_to_the_inputs_types_and_an_op_that_tflite_lacks_is_named(cli):
+    quick = sets("trainer.max_epochs=1", "trainer.steps_per_epoch=1")
+    cli("run", f"{ROOT}/examples/graph_network.py:Reach", "--dir", "float64", *quick)
+    assert table(cli("export", "float64", "--format", "tflite", "--out", "x.tflite").out)
+    cli("run", f"{ROOT}/examples/sequences.py:Brackets", "--dir", "gru", *quick)
+    assert (
+        "TensorListReserve"
+        in cli("export", "gru", "--format=tflite", "--out=y.tflite", status=2).err
+    )
+
+
+def test_a_backbone_without_a_head_is_quantized_on_unlabelled_images(trained, cli):
+    weights = variables(trained("resnet"))
+    np.savez(
+        "body", **{name: weights[name] for name in weights if name.startswith(("conv0", "group"))}
+    )
+    for number in range(3):
+        save_image(f"photos/{number}.png")
+    options = ["--load=body.npz", "--data=photos", "--format=tflite", "--int8", "--out=x.tflite"]
+    assert "There is no score" in cli("export", "classifier", *options).out
+    assert run_export("x.tflite", picture(0, (32, 32))[None])["features"].shape == (1, 64)
 
 
 def test_a_metric_that_needs_more_than_the_outputs_is_named(trained, cli):
