@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -62,7 +62,9 @@ class ClassifierSettings(ClassificationSettings, AnyBackboneSettings):
     """Whether a MobileNetV3 has the hidden layer of its top. A file without the top sets false."""
 
     @model_validator(mode="after")
-    def _is_no_unet(self) -> Self:
+    def _check_backbone(self) -> Self:
+        if not (self.pre_logits or self.backbone.startswith("mobilenet_v3")):
+            raise ValueError(f"model.pre_logits is for MobileNetV3, not {self.backbone}; remove it")
         if self.backbone == "unet":
             raise ValueError("model.backbone unet is only for masks; choose resnet or another")
         return self
@@ -88,8 +90,6 @@ class Classifier(ImageExperiment):
     head = ("^linear/",)
     optional_weights = (f"/{RANGE}$",)
     predicted_file = "predictions.csv"
-    features_file = "features.npz"
-    serves_features: ClassVar[bool] = True
 
     @functools.cached_property
     def _task_head(self) -> Head:
@@ -122,7 +122,7 @@ class Classifier(ImageExperiment):
         if tower.training and (settings.mixup or settings.cutmix):
             images, targets = mix(to_float(images), targets, settings.mixup, settings.cutmix)
             tf.compat.v1.add_to_collection(MIXED_INPUTS, [images, labels])
-        logits = self.logits(self.features(images))
+        logits = self.logits(images)
         if tower.training:
             targets = self._task_head.smoothed(targets, self.hyperparameter("label_smoothing"))
             if self._class_weights:
@@ -138,8 +138,11 @@ class Classifier(ImageExperiment):
             features = backbone_of(settings).pooled(normalise(images, settings))
         return tf.stop_gradient(features) if is_frozen else features
 
-    def logits(self, features: tf.Tensor) -> tf.Tensor:
-        """Return the float32 outputs of the last layer."""
+    def logits(self, images: tf.Tensor) -> tf.Tensor:
+        """Return the float32 outputs of the last layer, for pixels of 0 to 255."""
+        return self._last_layer(self.features(images))
+
+    def _last_layer(self, features: tf.Tensor) -> tf.Tensor:
         count, is_quantized = self.settings.num_labels, self.settings.quantization_aware
         return to_float(dense("linear", features, count, "truncated-normal", is_quantized))
 
@@ -150,10 +153,11 @@ class Classifier(ImageExperiment):
         features = self.features(images)
         if not self.settings.num_labels:  # weights without a head
             return {"features": features}
-        outputs = self._task_head.serve(self.logits(features))
-        return outputs | {"features": features} if self.serves_features else outputs
+        return self._task_head.serve(self._last_layer(features)) | {"features": features}
 
     def report_served(self, served: dict[str, tf.Tensor], *inputs: tf.Tensor) -> None:
+        if not self.settings.num_labels:
+            return
         head, labels = self._task_head, inputs[1]
         logits = served["logits"] if "logits" in served else head.targets(served["values"])
         head.loss(logits, head.targets(labels), labels)
@@ -250,12 +254,15 @@ class Classifier(ImageExperiment):
         return dataclasses.replace(converted, recipe=recipe)
 
     def predicted_files(self, inputs: Subset) -> list[str]:
-        return [self.predicted_file if self.settings.num_labels else self.features_file]
+        return [self.predicted_file if self.settings.num_labels else self.features_file()]
+
+    def features_file(self) -> str:
+        return "features.npz"
 
     def predict_features(self, weights: Weights, inputs: Subset) -> Files:
         batches = self.each_batch(lambda x: {"features": self.features(x)}, weights, inputs)
         features = np.concatenate([outputs["features"] for _, outputs in batches])
-        yield self.features_file, npz_with_files(inputs, {"features": features})
+        yield self.features_file(), npz_with_files(inputs, {"features": features})
 
     def predict(self, weights: Weights, inputs: Subset) -> Files:
         if not self.settings.num_labels:

@@ -1,8 +1,11 @@
 """Image classification and regression with the ResNet family."""
 
+import dataclasses
 from typing import Annotated
 
-from launcher.config.settings import MUTABLE_ON_RESUME
+import tensorflow as tf
+
+from launcher.config.settings import MUTABLE_ON_RESUME, NOT_LOADED
 from launcher.core.errors import InputError
 from launcher.models.backbones.registry import convert_backbone_weights
 from launcher.models.base.classification_settings import ClassificationSettings
@@ -11,7 +14,7 @@ from launcher.models.classifier import Classifier
 
 
 class ResNetSettings(ClassificationSettings):
-    class_figures: Annotated[bool | None, MUTABLE_ON_RESUME] = False
+    class_figures: Annotated[bool | None, MUTABLE_ON_RESUME, NOT_LOADED] = False
     """Also score each class, and draw the confusion matrix. null: for up to 100 classes."""
 
     @property
@@ -32,11 +35,25 @@ class ResNet(Classifier):
             "weight_decay": 1e-4,
         }
     }
-    serves_features = False
+
+    def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
+        if not self.settings.num_labels:
+            return super().serve(images)
+        return self._task_head.serve(self.logits(images))
 
     @classmethod
     def convert_weights(cls, pretrained: Pretrained) -> Pretrained:
         converted = convert_backbone_weights(pretrained)
-        if (backbone := converted.config.get("model", {}).get("backbone", "resnet")) != "resnet":
-            raise InputError(f"{converted.name}: is a {backbone}. Use classifier, and not resnet.")
-        return converted
+        model = converted.config.get("model", {})
+        if (
+            converted.experiment in (None, "classifier")
+            and model.get("backbone", "resnet") != "resnet"
+        ):
+            raise InputError(
+                f"{converted.name}: is a {model['backbone']}. Use classifier, not resnet."
+            )
+        if converted.experiment != "classifier":
+            return converted
+        own = {key: value for key, value in model.items() if key in cls.Settings.model_fields}
+        config = converted.config | {"model": own}
+        return dataclasses.replace(converted, experiment="resnet", config=config)

@@ -19,6 +19,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 # Put this in a field's `Annotated` if the value may change when a run is resumed.
 MUTABLE_ON_RESUME = "mutable on resume"
+# Put this there if a run that starts from --load does not take the value from those weights.
+NOT_LOADED = "not loaded"
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,30}(?<!_)")

@@ -144,7 +144,7 @@ def prepare(
         saved_upstream, saved_config = saved.upstream, saved.config
     elif load:
         start_from = loading.convert_weights(name, experiment, load)
-        config_from_weights = loading.network_config_of(start_from)
+        config_from_weights = loading.network_config_of(start_from, experiment)
     if any(config_from_weights.values()):
         config = loading.configure_over(experiment, config_from_weights, layers)
 

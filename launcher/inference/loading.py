@@ -7,7 +7,7 @@ from typing import Any
 from launcher.checkpoint.weights import load_weights
 from launcher.config.resolve import config_class, resolve
 from launcher.config.schema import Config
-from launcher.config.settings import Formerly
+from launcher.config.settings import NOT_LOADED, Formerly
 from launcher.config.trees import Tree, flatten, merge
 from launcher.core.console import log
 from launcher.core.errors import InputError
@@ -22,7 +22,7 @@ from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.source import source_fingerprint
 
 # These keys of `model` describe what loaded weights were trained for, and not their network.
-_TASK_KEYS = ("learning_rate", "num_labels", "linear_probe")
+_TASK_KEYS = ("learning_rate", "num_labels")
 
 
 def configure(experiment: type[Experiment], layers: Iterable[Tree]) -> Config:
@@ -129,13 +129,15 @@ def convert_weights(name: str, experiment: type[Experiment], source: Any) -> Pre
     return pretrained
 
 
-def network_config_of(pretrained: Pretrained) -> Tree:
+def network_config_of(pretrained: Pretrained, experiment: type[Experiment]) -> Tree:
     """Return the keys that describe the network of --load, and its recipe for fine-tuning.
 
     They override the experiment's defaults, and the user's config overrides them.
     """
     model = pretrained.config.get("model", {})
-    network = {name: value for name, value in model.items() if name not in _TASK_KEYS}
+    fields = experiment.Settings.model_fields
+    left_out = {*_TASK_KEYS, *(name for name in fields if NOT_LOADED in fields[name].metadata)}
+    network = {name: value for name, value in model.items() if name not in left_out}
     return merge({"model": network}, pretrained.recipe)
 
 

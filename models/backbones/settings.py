@@ -107,7 +107,9 @@ class AnyBackboneSettings(BackboneSettings):
     # The backbones that each key describes. A unet has always accepted a ResNet's keys.
     _OWNERS: ClassVar[dict[str, tuple[str, ...]]] = {
         "vit": ("vit", "dinov2"),
-        **dict.fromkeys(("depth", "mode", "initializer", "padding"), ("resnet", "unet")),
+        **dict.fromkeys(
+            ("depth", "mode", "initializer", "zero_init_residual", "padding"), ("resnet", "unet")
+        ),
     }
 
     @model_validator(mode="after")

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from launcher.config.schema import DatasetSettings
 from launcher.config.settings import (
     MUTABLE_ON_RESUME,
+    NOT_LOADED,
     Count,
     Fraction,
     Natural,
@@ -72,17 +73,17 @@ class ClassificationSettings(BackboneSettings):
     """Paste a box of that neighbour into each image, with an area drawn from Beta(cutmix, cutmix).
     0: off. With mixup too, each image gets one of the two.
     """
-    class_weights: ClassWeights = ()
+    class_weights: Annotated[ClassWeights, NOT_LOADED] = ()
     """A weight for each class in the training loss; or auto, for its share of the training examples
     to the power -0.5; or balanced, for the power -1. []: all 1.
     """
-    linear_probe: bool = False
+    linear_probe: Annotated[bool, NOT_LOADED] = False
     """Train only the last layer, on a backbone that is frozen and runs as in evaluation."""
     quantization_aware: bool = False
     """Train with 8-bit rounding, and learn the ranges that export --int8 then uses. For a resnet of
     mode resnet or resnext.
     """
-    class_figures: Annotated[bool | None, MUTABLE_ON_RESUME] = None
+    class_figures: Annotated[bool | None, MUTABLE_ON_RESUME, NOT_LOADED] = None
     """Also score each class, and draw the confusion matrix. null: for up to 100 classes."""
     resize: Literal["crop", "crop-floor", "stretch"] = "crop"
     """How evaluation brings an image to its shape: crop, from the middle; crop-floor, which rounds
@@ -106,5 +107,5 @@ class ClassificationSettings(BackboneSettings):
                 "resnext. For others, export --int8 calibrates after training"
             )
         if self.linear_probe:
-            raise ValueError("model.quantization_aware cannot go with model.linear_probe; keep one")
+            raise ValueError("model.linear_probe needs model.quantization_aware set to false")
         return self

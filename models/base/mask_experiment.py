@@ -54,6 +54,7 @@ from launcher.models.layers.quantization import RANGE
 _LARGEST_CROP, _LARGEST_SHOWN, _MOST_SHOWN = 256, 512, 8
 _MEASURED = 32  # validation images whose size is looked up
 _BACKBONE_KEYS = ("depth", "mode", "padding", "vit", "channel_order", "pixel_mean", "pixel_std")
+_STEM = re.compile(r"conv0/W|vit/patches/W|backbone/(Conv1|conv|.*stem_conv)/kernel")
 _FINE_TUNING = {"optimizer": "adamw", "schedule": {"type": "cosine", "warmup": 0.5}}
 
 
@@ -236,8 +237,9 @@ class MaskExperiment(DatasetExperiment):
             if not (name.startswith("linear/") or name.endswith(RANGE))
         }
         # The encoder always takes colour.
-        if "conv0/W" in weights and weights["conv0/W"].shape[2:3] == (1,):
-            weights["conv0/W"] = np.repeat(weights["conv0/W"] / 3, 3, axis=2)
+        stem = next(filter(_STEM.fullmatch, weights), None)
+        if stem and weights[stem].shape[2:3] == (1,):
+            weights[stem] = np.repeat(weights[stem] / 3, 3, axis=2)
             for name in ("pixel_mean", "pixel_std"):
                 grey = np.mean(model.get(name, cls.Settings.model_fields[name].default))
                 model[name] = [float(grey)] * 3

@@ -25,7 +25,7 @@ def mix(images: tf.Tensor, targets: tf.Tensor, mixup: float, cutmix: float) -> M
 
 def mix_up(images: tf.Tensor, targets: tf.Tensor, alpha: float) -> Mixed:
     """Blend each image and its targets with its neighbour's."""
-    weight = _beta("mixup", alpha)
+    weight, targets = _beta("mixup", alpha), tf.ensure_shape(targets, [images.shape[0], None])
     return _blend(images, _by_example(weight, images)), _blend(targets, weight[:, None])
 
 

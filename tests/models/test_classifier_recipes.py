@@ -169,6 +169,8 @@ def test_class_names_stay_text_in_the_confusion_matrix():
         (["model.class_weights=[1,2]"], "has 2 values, but there are 7 classes"),
         (["model.cutmix=1", "trainer.batch_size=3"], "model.cutmix mixes pairs"),
         (["dataset.rand_augment=[3,5]"], "needs dataset.policy"),
+        (["model.pre_logits=false"], "is for MobileNetV3"),
+        (["model.backbone=vit", "model.zero_init_residual=false"], "describes a resnet"),
         (["model.vit.depth=3"], "model.vit describes a vit"),
     ],
 )

@@ -202,6 +202,29 @@ def test_an_encoder_takes_the_stages_up_to_its_stride_and_a_released_command_is_
     assert (b["encoder"], b["decoder"], b["class_weights"]) == ("vit", "fpn", "auto")
 
 
+def test_classifier_and_resnet_load_each_others_network_but_not_the_class_weights():
+    quick = ["trainer.max_epochs=1", "trainer.steps_per_epoch=1", "dataset.limit_val=2"]
+    own = ["model.depth=8", "model.padding=even", "model.class_weights=[1,2,3,4,5,6,7]"]
+    launcher.run("classifier", set=quick + own, dir="first")
+    launcher.run("resnet", load="first", set=quick, dir="second")
+    model = json.loads(Path("second/config.json").read_text())["model"]
+    assert (model["depth"], model["padding"], model["class_weights"]) == (8, "even", [])
+    assert model["class_figures"] is False
+
+
+@pytest.mark.parametrize("backbone", ["vit", pytest.param("mobilenet_v2_0.35", marks=slow)])
+def test_a_classifier_of_grey_images_becomes_an_encoder(backbone):
+    quick = ["trainer.max_epochs=1", "trainer.steps_per_epoch=1", "dataset.limit_val=2"]
+    quick += ["trainer.num_examples_to_generate=0"]
+    size = {"vit": {"depth": 1, "width": 12}} if backbone == "vit" else {}
+    model = {"backbone": backbone, "image_shape": [32, 32, 1]} | size
+    launcher.run("classifier", config={"model": model}, set=quick, dir="grey")
+    launcher.run(
+        "segmentation", load="grey", set=[*quick, "model.image_shape=[32,32]"], dir="masks"
+    )
+    assert json.loads(Path("masks/config.json").read_text())["model"]["encoder"] == backbone
+
+
 def saved_by_keras(function, path, size, **options):
     """Save a model with statistics that keep its activations alive. Give its outputs."""
 

@@ -23,7 +23,7 @@ def shapes(**settings):
     """Return the shapes of the trainable variables, and those of the others."""
     model = ResNet(configure(ResNet, [{"model": {"num_labels": 1000} | settings}]))
     with tf.Graph().as_default(), PredictTowerContext(""):
-        model.serve(tf.zeros([1, 32, 32, 3]))
+        model.logits(tf.zeros([1, 32, 32, 3]))
         found = tf.compat.v1.global_variables()
         return [
             {var.op.name: tuple(var.shape) for var in found if var.trainable == kind}
