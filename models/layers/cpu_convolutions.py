@@ -1,7 +1,7 @@
-"""Two other ways to compute a convolution, for the cases in which oneDNN is slow on a CPU.
+"""Other ways to compute a convolution, for the cases in which oneDNN is slow on a CPU.
 
-Both give the plain convolution's result up to rounding, and only linear.py chooses between them.
-They consist of matrix products, so TensorFlow derives their gradients.
+All give the plain convolution's result up to rounding, and only linear.py chooses between them.
+They consist of plain ops, so TensorFlow derives their gradients.
 
 Winograd: Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016. A 4x4 tile of
 outputs of a 3x3 kernel takes 36 products for each pair of channels, in place of 144. GPU libraries
@@ -9,6 +9,9 @@ do this themselves; oneDNN does not.
 
 Patches: a transposed convolution to fewer channels than oneDNN's vector width is many times slower
 than need be. This form is used on GPUs too.
+
+Padding first: without AVX-512, oneDNN has only its reference kernel for the filter's gradient on a
+map that is smaller than the filter, as ResNet-18's last are for images of up to 64 pixels.
 """
 
 import functools
@@ -16,6 +19,7 @@ import functools
 import numpy as np
 import tensorflow as tf
 
+from launcher.compat import single_images
 from launcher.core.arrays import Array
 from launcher.models.base.tower import current_tower
 
@@ -43,6 +47,21 @@ def conv_transpose_by_patches(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     ]
     summed = tf.add_n([tf.pad(block, shift) for block, shift in zip(blocks, shifts)])
     return tf.nn.depth_to_space(summed, 2)[:, 1:-1, 1:-1]
+
+
+def padding_first_is_faster(x: tf.Tensor, kernel: tf.Tensor) -> bool:
+    """Return whether a SAME convolution should be a VALID one of `padded`."""
+    if not (current_tower().training and x.shape[1:3].is_fully_defined()) or "GPU" in x.device:
+        return False
+    is_small = any(side < size for side, size in zip(x.shape[1:3], kernel.shape))
+    return is_small and single_images.are_slow()
+
+
+def padded(x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
+    """Return `x` with the zeros of SAME padding."""
+    totals = [size - 1 - (side - 1) % stride for side, size in zip(x.shape[1:3], kernel.shape)]
+    sides = [[total // 2, total - total // 2] for total in np.maximum(totals, 0).tolist()]
+    return tf.pad(x, [[0, 0], *sides, [0, 0]])
 
 
 def winograd_is_faster(x: tf.Tensor, kernel: tf.Tensor, stride: int) -> bool:

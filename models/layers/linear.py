@@ -25,6 +25,8 @@ def convolve(
     if cpu_convolutions.winograd_is_faster(x, kernel, stride):
         return cpu_convolutions.winograd_conv(x, kernel, padding=1)
     if padding == "same" or stride == 1:
+        if cpu_convolutions.padding_first_is_faster(x, kernel):
+            return tf.nn.conv2d(cpu_convolutions.padded(x, kernel, stride), kernel, stride, "VALID")
         return tf.nn.conv2d(x, kernel, stride, "SAME")
     rows, columns = (size // 2 for size in kernel.shape[:2])
     padded = tf.pad(x, [[0, 0], [rows, rows], [columns, columns], [0, 0]]) if rows or columns else x

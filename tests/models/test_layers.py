@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from launcher.models.layers.cpu_convolutions import winograd_conv
+from launcher.models.layers.cpu_convolutions import padded, winograd_conv
 
 
 def assert_same_with_gradients(ours, plain, *shapes):
@@ -27,3 +27,15 @@ def test_winograds_convolution_is_the_plain_one(size):
         (3, *size, 5),
         (3, 3, 5, 6),
     )
+
+
+@pytest.mark.parametrize(("size", "stride"), [((1, 1), 1), ((2, 5), 1), ((2, 2), 2), ((1, 6), 2)])
+def test_padding_first_gives_the_same_convolution(size, stride):
+    rng = np.random.default_rng(0)
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x, kernel = (
+            tf.constant(rng.normal(size=s), tf.float32) for s in ((2, *size, 4), (3, 3, 4, 5))
+        )
+        ours = tf.nn.conv2d(padded(x, kernel, stride), kernel, stride, "VALID")
+        ours, plain = session.run([ours, tf.nn.conv2d(x, kernel, stride, "SAME")])
+    np.testing.assert_allclose(ours, plain, atol=1e-5)
