@@ -20,4 +20,4 @@ def backbone_rates(backbone: str) -> dict[str, Any]:
     """
     if backbone in ("vit", "dinov2") or backbone.startswith("convnext"):
         return {"backbone_rate": 0.02, "layer_decay": 0.9}
-    return {"backbone_rate": 0.3}
+    return {"backbone_rate": 1.0 if backbone == "resnet" else 0.3}
