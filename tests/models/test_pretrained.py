@@ -267,11 +267,11 @@ NO_TOP, TOP = {"include_top": False, "pooling": "avg"}, {"classes": 5}
         pytest.param("MobileNetV3Large", "m.keras", NO_TOP, marks=slow),
         pytest.param("MobileNetV2", "m.h5", NO_TOP | {"alpha": 0.35}, marks=slow),
         pytest.param("MobileNetV2", "m.keras", TOP, marks=slow),
-        ("EfficientNetB0", "m.h5", NO_TOP),
+        pytest.param("EfficientNetB0", "m.h5", NO_TOP, marks=slow),
         pytest.param("EfficientNetB1", "m.weights.h5", TOP, marks=slow),
         pytest.param("EfficientNetV2B0", "m.weights.h5", TOP, marks=slow),
         pytest.param("EfficientNetV2S", "m.weights.h5", NO_TOP, marks=slow),
-        ("ConvNeXtTiny", "m.keras", NO_TOP),
+        pytest.param("ConvNeXtTiny", "m.keras", NO_TOP, marks=slow),
         pytest.param("ConvNeXtTiny", "m.weights.h5", TOP, marks=slow),
     ],
 )

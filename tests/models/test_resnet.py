@@ -209,7 +209,7 @@ def test_mixup_mixes_images_and_labels_of_neighbours_in_the_same_shares():
     ("depth", "flags"),
     [
         (18, ["trainer.eval_batch_size=7", "trainer.cpu_towers=3"]),
-        (50, ["trainer.eval_batch_size=16"]),
+        pytest.param(50, ["trainer.eval_batch_size=16"], marks=pytest.mark.slow),
     ],
 )
 def test_timms_weights_give_timms_predictions(depth, flags, public_data, cli):

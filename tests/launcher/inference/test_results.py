@@ -165,7 +165,7 @@ def test_the_benchmark_times_the_export_at_one_image_and_at_32(trained, cli, mon
     from launcher.inference.export import check as export_check
     from launcher.inference.export import formats as export_formats
 
-    write, open_frozen = export_formats.FORMATS["frozen"]
+    write, open_frozen = export_formats.FORMATS["frozen"][:2]
     clock = SimpleNamespace(seconds=0.0)
 
     def open_timed(*arguments):
@@ -197,7 +197,7 @@ def test_an_npz_cannot_have_a_file_imported(cli):
 def test_an_export_that_differs_is_not_written_and_other_folders_are_spared(
     trained, cli, monkeypatch
 ):
-    from launcher.inference import export_formats
+    from launcher.inference.export import formats as export_formats
 
     Path("mine").mkdir()
     Path("mine/file").touch()
@@ -205,7 +205,7 @@ def test_an_export_that_differs_is_not_written_and_other_folders_are_spared(
         "left alone"
         in cli("export", trained("vae"), "--format", "saved-model", "--out", "mine", status=2).err
     )
-    write, open_frozen = export_formats.FORMATS["frozen"]
+    write, open_frozen = export_formats.FORMATS["frozen"][:2]
     monkeypatch.setitem(
         export_formats.FORMATS,
         "frozen",
