@@ -117,7 +117,7 @@ def evaluate(
     with _borrowed_process():
         table = local_path(predictions, "--predictions") if predictions else None
         start_tensorflow()
-        from launcher.inference.trained import evaluate_trained
+        from launcher.inference.evaluate import evaluate_trained
 
         name = registry.canonical(target) if isinstance(target, type) else str(target)
         return evaluate_trained(name, Request(config, set, data, load, gpus=gpus), table, split)

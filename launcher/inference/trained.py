@@ -1,30 +1,24 @@
-"""Opening a trained model, and evaluating it. Nothing here writes to a run folder."""
+"""Opening a trained model, with or without its data. Nothing here writes to a run folder."""
 
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from launcher.callbacks.inference_runner import evaluate
-from launcher.callbacks.metrics.base import Columns, Metric
-from launcher.callbacks.out_of_memory import out_of_memory_in_evaluation
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.weights import HUB_FILES, load_weights
 from launcher.config.request import Request
 from launcher.config.schema import Config
 from launcher.config.trees import Tree, flatten
 from launcher.core.console import log, quietly
-from launcher.core.errors import InputError, listing
-from launcher.core.files import to_csv
+from launcher.core.errors import InputError
 from launcher.core.paths import is_url, place_of
 from launcher.core.variables import matches
 from launcher.dataflows.datasets.files import run_folders
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.datasets.splitting.names import split_word
-from launcher.distributed import determinism
 from launcher.distributed.devices import choose_devices
-from launcher.distributed.hosts import Hosts
 from launcher.inference import loading
 from launcher.inference.loader import DataLoader, open_loader
 from launcher.inference.outputs import Outputs
@@ -120,6 +114,18 @@ def open_trained(target: str, request: Request, purpose: Purpose | None = None) 
     return loaded.build(loaded.config, purpose)
 
 
+def open_for_evaluation(
+    target: str, request: Request, split: str | None
+) -> tuple[Trained, DataLoader]:
+    """Open a trained model with the examples of `split`, or else its validation examples."""
+    purpose = None if split is None else _PURPOSES.get(split_word(split) or "")
+    if split is not None and not purpose:
+        raise InputError(f"--split {split}: should be train, val or test.")
+    loaded = _load(target, request)
+    _refuse_headless(loaded)
+    return _open_split(loaded, purpose) if purpose else _open_with_data(loaded)
+
+
 def open_with_splits(
     target: str, request: Request
 ) -> tuple[Trained, DataLoader, DataLoader | None]:
@@ -139,55 +145,6 @@ def open_with_splits(
     except InputError as error:
         log.info("No training split is used: %s", str(error).splitlines()[0])
         return trained, validation, None
-
-
-def evaluate_trained(
-    target: str, request: Request, predictions: Path | None, split: str | None = None
-) -> dict[str, Any]:
-    """Evaluate a trained model.
-
-    Args:
-        target: As for `open_trained`.
-        request: As for `open_trained`. It may name other data.
-        predictions: A table to write, with a row for each example.
-        split: The name of the split to evaluate on, or None for validation.
-
-    Returns:
-        `count`, the number of examples, and every metric by name.
-    """
-    purpose = None if split is None else _PURPOSES.get(split_word(split) or "")
-    if split is not None and not purpose:
-        raise InputError(f"--split {split}: should be train, val or test.")
-    loaded = _load(target, request)
-    _refuse_headless(loaded)
-    trained, loader = _open_split(loaded, purpose) if purpose else _open_with_data(loaded)
-    model, weights = trained.model, trained.pretrained.values
-    log.info("weights: %s\ndata: %s", trained.pretrained.name, model.data_layout)
-    table = model.predictions() if predictions else None
-    guard = trained.outputs("--predictions")
-    if predictions:
-        header = to_csv([["file", *table.fetches]]) if isinstance(table, Columns) else b""
-        guard.check(predictions, (".csv", ".tsv"), header)
-        # Find out now whether the file can be written, and not after the evaluation.
-        guard.write(predictions, predictions.read_bytes() if predictions.is_file() else b"")
-
-    def outputs(*arguments: Any) -> Any:
-        for number, batch in enumerate(loader.outputs(*arguments)):
-            if number == 0 and request.load and model.config.trainer.strict_load:
-                _refuse_unused(set(trained.pretrained.weights) - loader.used, model)
-            yield batch
-
-    metrics = [*model.metrics(), table] if table else model.metrics()
-    with out_of_memory_in_evaluation(), determinism.explained():
-        count, scores = evaluate(
-            outputs, weights, metrics, loader.size, Hosts(), loader.shrink_batches
-        )
-    if predictions and table:
-        names = [loader.name(index) for index in range(count)]
-        guard.write(predictions, to_csv(_rows(table, names)))
-    return {"count": count} | {
-        name.removeprefix("validation_"): value for name, value in scores.items()
-    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -348,28 +305,3 @@ def _refuse_headless(loaded: _Loaded) -> None:
             f"{loaded.pretrained.name}: has no trained head for this task. Train one "
             f"with: python -m launcher run {registry.short_name(loaded.name)} --load ... --data ..."
         )
-
-
-def _refuse_unused(names: set[str], model: Experiment) -> None:
-    optional = model.optional_weights
-    if unused := [name for name in names if not matches(name, optional)]:
-        raise InputError(
-            f"--load: the model has no use for these. Check its config:{listing(sorted(unused))}"
-        )
-
-
-def _rows(table: Metric, names: list[str]) -> list[list[Any]]:
-    """Return the table of --predictions. Files lose their folders if their names are distinct."""
-    bare = [PurePosixPath(name).name for name in names]
-    columns = {name: table.kept(name) for name in table.rows}
-    cells = [[_cell(value) for value in values] for values in columns.values()]
-    return [
-        ["file", *columns],
-        *map(list, zip(bare if len(set(bare)) == len(bare) else names, *cells)),
-    ]
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return float(str(value)) if value.ndim == 0 and value.dtype.kind == "f" else value.tolist()
