@@ -1,6 +1,5 @@
 """The base class of experiments that label every pixel."""
 
-import dataclasses
 import functools
 import io
 import itertools
@@ -39,23 +38,20 @@ from launcher.dataflows.masks.examples import IGNORED, MaskExamples, Masks, Rand
 from launcher.dataflows.masks.instances import connected, renumbered
 from launcher.dataflows.masks.scan import scan_masks, warn_of_single_values
 from launcher.dataflows.transforms.augmentation import Colour
-from launcher.models.backbones.rates import backbone_rates, rate_factor
-from launcher.models.backbones.registry import backbone_of, convert_backbone_weights
+from launcher.models.backbones.rates import rate_factor
+from launcher.models.backbones.registry import backbone_of
 from launcher.models.base.capabilities import Files
 from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_scale, with_values
+from launcher.models.base.encoder_weights import as_encoder
 from launcher.models.base.image_experiment import output_stems
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.tiles import Tiles
 from launcher.models.layers.encoder_decoder import encoder_strides, receptive_field
-from launcher.models.layers.quantization import RANGE
 
 _LARGEST_CROP, _LARGEST_SHOWN, _MOST_SHOWN = 256, 512, 8
 _MEASURED = 32  # validation images whose size is looked up
-_BACKBONE_KEYS = ("depth", "mode", "padding", "vit", "channel_order", "pixel_mean", "pixel_std")
-_STEM = re.compile(r"conv0/W|vit/patches/W|backbone/(Conv1|conv|.*stem_conv)/kernel")
-_FINE_TUNING = {"optimizer": "adamw", "schedule": {"type": "cosine", "warmup": 0.5}}
 
 
 class MaskExperiment(DatasetExperiment):
@@ -221,36 +217,7 @@ class MaskExperiment(DatasetExperiment):
     @classmethod
     def convert_weights(cls, pretrained: Pretrained) -> Pretrained:
         """Turn whatever the experiment `classifier` loads into the encoder."""
-        if any(name.startswith("decoder/") for name in pretrained.weights):
-            return pretrained
-        if pretrained.experiment not in ("resnet", "classifier"):
-            pretrained = dataclasses.replace(pretrained, experiment=None)
-        source = convert_backbone_weights(pretrained)
-        given = source.config["model"]
-        encoder = given.get("backbone", "resnet")
-        model = {key: value for key, value in given.items() if key in _BACKBONE_KEYS}
-        if encoder != "resnet":
-            model.pop("depth", None)  # a classifier's default, which is not ours
-        weights = {
-            name: array
-            for name, array in source.weights.items()
-            if not (name.startswith("linear/") or name.endswith(RANGE))
-        }
-        # The encoder always takes colour.
-        stem = next(filter(_STEM.fullmatch, weights), None)
-        if stem and weights[stem].shape[2:3] == (1,):
-            weights[stem] = np.repeat(weights[stem] / 3, 3, axis=2)
-            for name in ("pixel_mean", "pixel_std"):
-                grey = np.mean(model.get(name, cls.Settings.model_fields[name].default))
-                model[name] = [float(grey)] * 3
-        recipe = {}
-        # With the ResNets that release 0.1.0 loaded, a command does what it did there.
-        if "backbone" in given or "model_type" in source.hub_config:
-            recipe = {"model": cls.fine_tuning | backbone_rates(encoder), "trainer": _FINE_TUNING}
-        config = {"model": model | {"encoder": encoder}}
-        return Pretrained(
-            source.name, source.format, weights, config, uncovered=("^decoder/",), recipe=recipe
-        )
+        return as_encoder(pretrained, cls.Settings, cls.fine_tuning)
 
     @property
     def optional_weights(self) -> tuple[str, ...]:  # type: ignore[override]
