@@ -1,10 +1,10 @@
 """Target types: what goes with an image, how it follows a warp, and how it is batched.
 
-A new type, such as boxes, is one more class with the members of `TargetType`.
+A new type, such as keypoints, is one more class with the members of `TargetType`.
 """
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -13,11 +13,18 @@ from launcher.dataflows.transforms.warp import Warp
 
 IGNORED = -1  # the label of a pixel that counts in no loss and no metric
 
+# The kinds of box. Finding a crowd or a difficult object, and missing it, both count for nothing.
+# A crowd takes any number of detections inside it, and a difficult object only one that fits it.
+PLAIN, CROWD, DIFFICULT = range(3)
+
+_LEAST_VISIBLE = 0.3  # of its area; an object that a crop leaves less of becomes difficult
+
 
 class TargetType(Protocol):
     """A kind of value that a model learns to predict from an image."""
 
     name: str
+    plural: str
 
     def follow(self, targets: Sequence[Array], warp: Warp) -> Sequence[Array]:
         """Move one example's targets as its image was moved.
@@ -44,7 +51,7 @@ class TargetType(Protocol):
 class Label:
     """The whole image's class, row of labels or row of numbers, which no warp changes."""
 
-    name = "label"
+    name, plural = "label", "labels"
 
     def follow(self, targets: Sequence[Array], warp: Warp) -> Sequence[Array]:
         return targets
@@ -56,7 +63,7 @@ class Label:
 class Mask:
     """A value for each pixel. A warp takes the nearest pixel's, and so never invents a label."""
 
-    name = "mask"
+    name, plural = "mask", "masks"
 
     def follow(self, targets: Sequence[Array], warp: Warp) -> Sequence[Array]:
         rows, columns = np.ogrid[: warp.size[0], : warp.size[1]]
@@ -70,8 +77,71 @@ class Mask:
         return np.stack(values)
 
 
+class Objects(NamedTuple):
+    """The objects of one image.
+
+    Attributes:
+        boxes: float64 rows of left, top, right and bottom. (0, 0) is the image's top left corner,
+            so a box around all of it is (0, 0, width, height).
+        labels: The int32 class of each.
+        kinds: PLAIN, CROWD or DIFFICULT for each, as int32.
+    """
+
+    boxes: Array
+    labels: Array
+    kinds: Array
+
+    @classmethod
+    def joined(cls, parts: Sequence[Sequence[Array]]) -> Self:
+        """Return the objects of all `parts`, of which there is at least one."""
+        return cls(*map(np.concatenate, zip(*parts)))
+
+    def take(self, which: Array | slice) -> "Objects":
+        """Return some of the objects."""
+        return Objects(*(column[which] for column in self))
+
+
+class Boxes:
+    """The three arrays of `Objects`. A batch pads each with rows of `IGNORED`."""
+
+    name, plural = "box", "boxes"
+
+    def follow(self, targets: Sequence[Array], warp: Warp) -> Objects:
+        """Move each box, cut it to the new image, and drop those that are outside."""
+        boxes, labels, kinds = targets
+        moved = moved_boxes(boxes, warp)
+        inside = moved.clip(0, warp.size[::-1] * 2)
+        is_cut_off = (areas(inside) < _LEAST_VISIBLE * areas(moved)) & (kinds == PLAIN)
+        kinds = np.where(is_cut_off, np.int32(DIFFICULT), kinds)
+        return Objects(inside, labels, kinds).take(areas(inside) > 0)
+
+    def batch(self, values: Sequence[Array]) -> Array:
+        most = max(1, *map(len, values))
+        return np.stack([padded(value, most) for value in values])
+
+
 LABEL: TargetType = Label()
 MASK: TargetType = Mask()
+BOXES = Boxes()
+
+
+def areas(boxes: Array) -> Array:
+    """Return the area of each box. It is 0 where left and right, or top and bottom, are swapped."""
+    return np.maximum(boxes[:, 2:] - boxes[:, :2], 0).prod(axis=1)
+
+
+def moved_boxes(boxes: Array, warp: Warp) -> Array:
+    """Return the smallest boxes in a warp's new image that hold those of its source."""
+    matrix = np.array(warp.matrix)
+    corners = boxes[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] - 0.5  # a warp counts pixels' centres
+    moved = (corners - matrix[:, 2]) @ np.linalg.inv(matrix[:, :2]).T + 0.5
+    return np.hstack([moved.min(axis=1), moved.max(axis=1)])
+
+
+def padded(rows: Array, count: int) -> Array:
+    """Return `count` rows: these, and then rows of `IGNORED`."""
+    filling = np.full((count - len(rows), *rows.shape[1:]), IGNORED, rows.dtype)
+    return np.concatenate([rows, filling])
 
 
 def _reflected(coordinates: Array, size: int) -> Array:

@@ -1,0 +1,1 @@
+"""Examples of images with boxes, and their augmentation."""
