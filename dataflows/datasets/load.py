@@ -10,11 +10,14 @@ import numpy as np
 from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
+from launcher.dataflows.boxes.settings import BoxDataset
 from launcher.dataflows.datasets import builtin, labels, opening, registry, wnids
+from launcher.dataflows.datasets.box_formats.opening import open_boxes
 from launcher.dataflows.datasets.locating import has_masks
+from launcher.dataflows.datasets.sources.box_sources import faults_of
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, Subset, limited
 from launcher.dataflows.datasets.splitting import folds, names
-from launcher.dataflows.targets import MASK
+from launcher.dataflows.targets import BOXES, MASK, TargetType
 
 # The keys that say how to read the data and how to split it, beside dataset.name and dataset.path.
 READING_KEYS = (
@@ -62,13 +65,7 @@ def load_masks(dataset: MaskDataset, purpose: Purpose, instances: bool) -> Datas
     Returns:
         The splits for that purpose. The image source of each is an `AnnotatedSource`.
     """
-    if (dataset.name or "synthetic") != "synthetic":
-        raise InputError(
-            f"dataset.name: {dataset.name} has no masks. Use synthetic, or give a folder with "
-            "--data."
-        )
-    if dataset.task:
-        raise InputError("dataset.task is for labels, and not for masks. Leave it out.")
+    _check_keys_for(MASK, dataset)
 
     def open_masks(dataset: MaskDataset, with_train: bool) -> DatasetSplits:
         if not dataset.path:
@@ -78,15 +75,51 @@ def load_masks(dataset: MaskDataset, purpose: Purpose, instances: bool) -> Datas
     return _load(dataset, purpose, open_masks)
 
 
-def load_whole(dataset: MaskDataset) -> DatasetSplits:
+def load_boxes(dataset: BoxDataset, purpose: Purpose) -> DatasetSplits:
+    """Open images with their boxes, and warn of the faults that their annotations have.
+
+    Args:
+        dataset: The config's `dataset` section.
+        purpose: Decides which splits are needed, and whether validation data is held out.
+
+    Returns:
+        The splits for that purpose. The image source of each is a `BoxSource`.
+    """
+    _check_keys_for(BOXES, dataset)
+    data = _load(dataset, purpose, _open_boxes)
+    for fault, places in faults_of(data).items():
+        log.warning("%s %s:%s", f"{len(places):,}", fault, listing(places, 5))
+    return data
+
+
+def _open_boxes(dataset: BoxDataset, with_train: bool) -> DatasetSplits:
+    if not dataset.path:
+        return builtin.synthetic_boxes()
+    return open_boxes(dataset.path, with_train, dataset)
+
+
+def _check_keys_for(target: TargetType, dataset: DatasetSettings) -> None:
+    if (dataset.name or "synthetic") != "synthetic":
+        raise InputError(
+            f"dataset.name: {dataset.name} has no {target.plural}. Use synthetic, or give a folder "
+            "with --data."
+        )
+    if dataset.task:
+        raise InputError(f"dataset.task is for labels, and not for {target.plural}. Leave it out.")
+
+
+def load_whole(dataset: MaskDataset | BoxDataset) -> DatasetSplits:
     """Open data of any format for `check-data`, with nothing held out and no limit applied."""
     if not (dataset.name or dataset.path):
         raise InputError("Give the data to check: check-data PATH.")
     _check_format_has_path(dataset)
+    if isinstance(dataset, BoxDataset):
+        _check_keys_for(BOXES, dataset)
+        return _open_boxes(dataset, True)
     if not dataset.path:
         return builtin.open_builtin(str(dataset.name))
     targets = (
-        {entry.target for entry in registry.formats_named(dataset.format)}
+        {entry.target for entry in registry.formats_named(dataset.format)} - {BOXES}
         if dataset.format
         else set()
     )

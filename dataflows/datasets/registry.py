@@ -1,6 +1,8 @@
 """The registered dataset formats, and the choice of one for a path."""
 
 from launcher.core.errors import InputError, suggestion
+from launcher.dataflows.datasets.box_formats import coco, yolo
+from launcher.dataflows.datasets.box_formats import pascal_voc as voc_boxes
 from launcher.dataflows.datasets.format import DatasetFormat
 from launcher.dataflows.datasets.label_formats import (
     cifar10,
@@ -60,6 +62,9 @@ FORMATS = (
     instance_folders.FORMAT,
     images_and_masks.FORMAT,
     hovernet_patches.FORMAT,
+    yolo.FORMAT,
+    coco.FORMAT,
+    voc_boxes.FORMAT,
 )
 
 
@@ -84,6 +89,6 @@ def candidates(target: TargetType, name: str | None, version: int = 2) -> list[D
     if version == 1 and any(entry.target is target for entry in formats_named(name)):
         raise InputError(f"dataset.format: {named.name} needs dataset.reader_version=2.")
     raise InputError(
-        f"dataset.format: {named.name} gives {named.target.name}s, but this experiment reads "
-        f"the formats with {target.name}s: {', '.join(entry.name for entry in offering)}."
+        f"dataset.format: {named.name} gives {named.target.plural}, but this experiment reads "
+        f"the formats with {target.plural}: {', '.join(entry.name for entry in offering)}."
     )

@@ -20,6 +20,8 @@ _DATA_SUFFIXES = IMAGE_SUFFIXES | {
     ".tar",
     ".gz",
     ".bin",
+    ".xml",
+    ".yaml",
     *sheet.SUFFIXES,
 }
 _LABEL_FILE = re.compile(  # these are read from beside or above the data

@@ -26,7 +26,7 @@ def with_published_splits(data: DatasetSplits, location: Location) -> DatasetSpl
         return data
     sheets = location.sheets
     if sheets:
-        data = _with_columns(data, location, sheets)
+        data = with_columns(data, location, sheets)
     lists = [sheet for sheet in sheets if sheet.has_splits and not sheet.is_applied]
     assert data.train is not None
     said, source = _listed_splits(data, location, lists) if lists else ({}, "")
@@ -156,9 +156,7 @@ def _named_splits(train: Subset) -> dict[int, str]:
     return splits if TRAIN in splits.values() and len(set(splits.values())) > 1 else {}
 
 
-def _with_columns(
-    data: DatasetSplits, location: Location, sheets: Sequence[Sheet]
-) -> DatasetSplits:
+def with_columns(data: DatasetSplits, location: Location, sheets: Sequence[Sheet]) -> DatasetSplits:
     """Give the training split the folds and the groups of the sheets."""
     train = data.train
     grouping = [sheet for sheet in sheets if sheet.roles.group is not None]

@@ -1,0 +1,1 @@
+"""The dataset formats whose images have boxes."""

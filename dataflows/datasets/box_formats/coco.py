@@ -1,0 +1,212 @@
+"""The `coco` format: a JSON file of images, categories and annotations for each split."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from launcher.core import limits
+from launcher.core.errors import InputError, listing
+from launcher.core.files import read_text
+from launcher.dataflows.datasets.box_formats import finding
+from launcher.dataflows.datasets.box_formats.annotations import Annotated, Box, assemble, number
+from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets.format import DatasetFormat, Location
+from launcher.dataflows.datasets.splits import DatasetSplits
+from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.targets import BOXES, CROWD, PLAIN
+
+_OTHER_TASKS = re.compile("captions_|person_keypoints_|stuff_|panoptic_|image_info_")
+_A_LIST = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[\s*[{\]]')
+
+
+class Coco(NamedTuple):
+    """What one file holds. Each image has its `file_name` in place of a path."""
+
+    images: list[Annotated]
+    categories: dict[str, int]  # the id of each class, in their order
+
+
+def detect(location: Location) -> bool:
+    """Return whether the location is, or has, a JSON file like COCO's."""
+    return next(_files(location), None) is not None
+
+
+def open_dataset(location: Location) -> DatasetSplits:
+    """Read the file of each split, and find its images at any depth."""
+    root = location.folder
+    if location.path.is_file() and not next(walk.images_below(root), None):
+        root = root.parent  # from annotations/
+    files = _by_split(location)
+    finder = finding.ImageFinder(name for name, _ in walk.images_below(root))
+    splits, categories = {}, dict[str, int]()
+    for split in finding.wanted_splits(location, files):
+        file = files[split]
+        images, own = read_coco(file)
+        location.ledger.use(file)
+        if split == names.TEST and len(files) > 1 and not any(each.boxes for each in images):
+            location.ledger.drop(file, "it has no annotations")
+            continue
+        categories = categories | own | categories
+        relative, missing = file.relative_to(root).as_posix(), []
+        for annotated in images:
+            if found := finder.find(annotated.image, relative, file):
+                annotated.image = str(root / found)
+            else:
+                missing.append(annotated.image)
+        finding.refuse_missing(file, missing)
+        splits[split] = images
+    return assemble("COCO's JSON", location, splits, list(categories), categories)
+
+
+def read_coco(file: Path) -> Coco:
+    """Read one file, without looking at any image."""
+    tree, reader = _parse(file), _Reader(file)
+    lists = {
+        "categories": reader.add_class,
+        "images": reader.add_image,
+        "annotations": reader.add_box,
+    }
+    for key, add in lists.items():
+        for position, entry in enumerate(tree[key], 1):
+            has_id = isinstance(entry, dict) and "id" in entry
+            place = f"id {str(entry['id'])[:40]}" if has_id else f"entry {position}"
+            try:
+                add(entry, f"{key}, {place}")
+            except (KeyError, TypeError, ValueError, AttributeError) as error:
+                problems = {KeyError: f"has no {error}", ValueError: str(error)}
+                problem = problems.get(type(error), "is not as COCO's format has it")
+                raise InputError(
+                    f"{file}, {key}, {place}: {problem}. Correct or remove it."
+                ) from None
+    return Coco(list(reader.images.values()), reader.categories())
+
+
+class _Reader:
+    """Takes the entries of a file's three lists. A faulty one raises `ValueError` or the like."""
+
+    def __init__(self, file: Path) -> None:
+        self.images: dict[int | str, Annotated] = {}
+        self._file = file
+        self._names: dict[int | str, str] = {}
+        self._with_boxes: set[int | str] = set()
+        self._supercategories: set[str] = set()
+
+    def add_class(self, entry: dict, _: str) -> None:
+        if (key := _id(entry["id"])) in self._names:
+            raise ValueError("another category has this id")
+        self._names[key] = name = _name(entry["name"])
+        self._supercategories |= {_name(entry.get("supercategory"))} - {name}
+
+    def add_image(self, entry: dict, _: str) -> None:
+        if (key := _id(entry["id"])) in self.images:
+            raise ValueError("another image has this id")
+        height, width = (int(number(entry.get(side) or 0)) for side in ("height", "width"))
+        size = (height, width) if min(height, width) > 0 else None
+        self.images[key] = Annotated(str(entry["file_name"]), self._file, size=size, id=entry["id"])
+
+    def add_box(self, entry: dict, place: str) -> None:
+        image, category = _id(entry["image_id"]), _id(entry["category_id"])
+        if image not in self.images:
+            raise ValueError(f"no image has the id {image}")
+        if category not in self._names:
+            raise ValueError(f"no category has the id {category}")
+        if not isinstance(bbox := entry["bbox"], list) or len(bbox) not in (0, 4):
+            raise ValueError("its bbox should be [x, y, width, height]")
+        left, top, width, height = map(number, bbox or [0] * 4)
+        kind = CROWD if entry.get("iscrowd") in (1, "1") else PLAIN
+        corners = (left, top, left + width, top + height)
+        self.images[image].boxes.append(Box(corners, self._names[category], place, kind))
+        self._with_boxes.add(category)
+
+    def categories(self) -> dict[str, int]:
+        """Return the classes by the order of their ids.
+
+        Roboflow adds a category with no box, of which the others are subcategories. It is left out.
+        """
+        taken = {self._names[key] for key in self._with_boxes} | self._supercategories
+        found: dict[str, int] = {}
+        for place, key in enumerate(
+            sorted(self._names, key=lambda key: (isinstance(key, str), key)), 1
+        ):
+            name = self._names[key]
+            if key in self._with_boxes and name in found:
+                raise InputError(f"{self._file}: two categories are called {name}. Rename one.")
+            if key in self._with_boxes or name not in taken:
+                found[name] = key if isinstance(key, int) and key >= 0 else place
+        return found
+
+
+def _parse(file: Path) -> dict[str, list]:
+    def without_outline(entry: dict) -> dict:
+        entry.pop("segmentation", None)  # which is most of the file
+        return entry
+
+    try:
+        tree = json.loads(read_text(file, limits.TABLE_BYTES), object_hook=without_outline)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{file}, line {error.lineno}: is not valid JSON ({error.msg}, column {error.colno}). "
+            "Correct it, or export it again."
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError(
+            f"{file}: has a value too deep or too long. Is it the right file?"
+        ) from None
+    tree = {"annotations": []} | tree if isinstance(tree, dict) else {}
+    for key in ("images", "categories", "annotations"):
+        if not isinstance(tree.get(key), list):
+            raise InputError(f"{file}: has no list called {key}. Give COCO's annotations of boxes.")
+    return tree
+
+
+def _id(value: Any) -> int | str:
+    """Return an id. Tools write the same one as 7, 7.0 and "7"."""
+    text = str(value).removesuffix(".0")
+    return int(text) if re.fullmatch("0|-?[1-9][0-9]{0,17}", text) else text
+
+
+def _name(value: Any) -> str:
+    return walk.normalize_nfc(str(value).strip())
+
+
+def _files(location: Location) -> Iterator[Path]:
+    if location.path.is_file():
+        yield from [location.path] if location.path.suffix.lower() == ".json" else ()
+        return
+    for file in finding.files_near(location.path, ".json"):
+        if _OTHER_TASKS.match(file.name):
+            location.ledger.leave(file, "it is for another of COCO's tasks")
+        elif _A_LIST.search(finding.start_of(file, 1 << 18)):
+            yield file
+
+
+def _by_split(location: Location) -> dict[str, Path]:
+    said = {
+        file: names.split_word(file.stem)
+        or finding.split_of(file.relative_to(location.folder).as_posix())
+        for file in _files(location)
+    }
+    splits = names.settled(said) if location.path.is_dir() else {}
+    if not splits:
+        splits = dict.fromkeys(said, names.TRAIN)
+    for split in set(splits.values()):
+        if len(files := [str(file) for file in splits if splits[file] == split]) > 1:
+            raise InputError(
+                f"{location.path}: has several files for the split {split}. Keep one, or give it "
+                f"with --data:{listing(files, 8)}"
+            )
+    for file in said.keys() - splits.keys():
+        location.ledger.leave(file, "other files give the splits")
+    return {split: file for file, split in splits.items()}
+
+
+FORMAT = DatasetFormat(
+    name="coco",
+    target=BOXES,
+    expects="COCO's JSON for each split, beside the images or in annotations/",
+    detect=detect,
+    open=open_dataset,
+    clues=r"coco|^instances_|\.json$",
+)

@@ -1,0 +1,204 @@
+"""The `pascal-voc` format for boxes: an XML file for each image."""
+
+import collections
+import dataclasses
+import itertools
+from pathlib import Path
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
+
+from launcher.core import limits
+from launcher.core.console import log
+from launcher.core.errors import InputError
+from launcher.core.files import read_text
+from launcher.dataflows.datasets.box_formats import finding
+from launcher.dataflows.datasets.box_formats.annotations import Annotated, Box, assemble, number
+from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets.format import DatasetFormat, Location
+from launcher.dataflows.datasets.splits import DatasetSplits
+from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.formats.images import IMAGE_SUFFIXES
+from launcher.dataflows.targets import BOXES, DIFFICULT, PLAIN
+
+_MOST_BYTES = 16 << 20
+_SNIFFED = 8  # files
+
+
+def detect(location: Location) -> bool:
+    """Return whether the location has XML files of annotations."""
+    if not location.path.is_dir():
+        return False
+    files = itertools.islice(finding.files_near(location.path, ".xml"), _SNIFFED)
+    return not location.guessing or any(_is_voc(file) for file in files)
+
+
+def open_dataset(location: Location) -> DatasetSplits:
+    """Pair each XML file with its image. The splits are those of ImageSets/Main, or of folders."""
+    root = location.path
+    files = [name for name, _ in walk.images_below(root, also=".xml")]
+    xmls = [name for name in files if name.lower().endswith(".xml")]
+    images = [name for name in files if not name.lower().endswith(".xml")]
+    finder, listed = finding.ImageFinder(images), _listed(location, xmls)
+    splits, present = listed or finding.by_folder_split(location, xmls), set(xmls)
+    found = {}
+    for split in finding.wanted_splits(location, splits):
+        if split != names.TEST or not present.isdisjoint(splits[split]):  # VOC 2012 keeps those
+            found[split] = _read_split(location, splits[split], present, finder)
+    if location.with_train:
+        _warn_of_unused(root, images, found, bool(listed))
+    classes = {box.name for split in found.values() for each in split for box in each.boxes}
+    return assemble("Pascal VOC", location, found, sorted(classes))
+
+
+def _read_split(
+    location: Location, xmls: list[str], present: set[str], finder: finding.ImageFinder
+) -> list[Annotated]:
+    """Read the files that are `present`. An image is found by their name, or by <filename>."""
+    found, missing = [], []
+    for xml in xmls:
+        file = location.path / xml
+        annotated = read_xml(file) if xml in present else Annotated("", None)
+        if annotated is None:
+            location.ledger.leave(file, "it is no annotation")
+        elif image := finder.find(xml, xml, file) or finder.find(annotated.image, xml, file):
+            found.append(dataclasses.replace(annotated, image=str(location.path / image)))
+        else:
+            missing.append(xml[:-4])
+    finding.refuse_missing(location.path, missing)
+    return found
+
+
+def read_xml(file: Path) -> Annotated | None:
+    """Return the boxes in a file, with the image's name as it has it; None for other XML."""
+    tree = _parse(file)
+    if tree.tag != "annotation":
+        return None
+    # Roboflow adds 1 to both corners. In VOC, the last pixel's number is the right edge already.
+    shift = int("roboflow" in tree.findtext("source/database", ""))
+    boxes = [_box(element, file, shift) for element in tree.iterfind("object")]
+    try:
+        height, width = (int(number(tree.findtext(f"size/{side}"))) for side in ("height", "width"))
+    except ValueError:
+        height = width = 0  # Tools leave it out, or empty, and the image has it anyway.
+    size = (height, width) if min(height, width) > 0 else None
+    return Annotated(tree.findtext("filename", "").strip(), file, boxes, size)
+
+
+def _box(element: Element, file: Path, shift: int) -> Box:
+    place = f"line {element.get('line')}"
+    texts = [element.findtext(f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")]
+    name = walk.normalize_nfc(element.findtext("name", "").strip())
+    try:
+        if not name or None in texts:
+            raise ValueError("an <object> needs a <name>, and a <bndbox> of xmin, ymin, xmax, ymax")
+        left, top, right, bottom = map(number, texts)
+    except ValueError as error:
+        raise InputError(f"{file}, {place}: {error}. Correct or remove that object.") from None
+    if right <= left or bottom <= top:  # a stray click, and not an object of one pixel
+        right, bottom = left - 1, top - 1
+    # Tools that count from 0 write 0 for the image's edge.
+    corners = (left and left - 1, top and top - 1, right - shift, bottom - shift)
+    is_difficult = element.findtext("difficult", "").strip().lower() in ("1", "true", "yes")
+    return Box(corners, name, place, DIFFICULT if is_difficult else PLAIN)
+
+
+def _parse(file: Path) -> Element:
+    """Return the file's root, in which each element has its `line`."""
+    parser, builder = expat.ParserCreate(), TreeBuilder()
+
+    def refuse_entity(name: str, *_: object) -> None:
+        raise InputError(
+            f"{file}, line {parser.CurrentLineNumber}: has the XML entity {name[:40]}, and those "
+            "are never expanded. Write its text in its place."
+        )
+
+    def start(tag: str, _: object) -> None:
+        builder.start(tag, {"line": str(parser.CurrentLineNumber)})
+
+    parser.StartElementHandler, parser.EndElementHandler = start, builder.end
+    parser.CharacterDataHandler = builder.data
+    parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse_entity
+    text = read_text(file, _MOST_BYTES)
+    try:
+        parser.Parse(text.lstrip() if text.lstrip().startswith("<?xml") else text, True)
+    except expat.ExpatError as error:
+        raise InputError(
+            f"{file}, line {error.lineno}: is not valid XML ({expat.ErrorString(error.code)}). "
+            "Correct or remove the file."
+        ) from None
+    return builder.close()
+
+
+def _is_voc(file: Path) -> bool:
+    start = finding.start_of(file, 4096)
+    return b"<annotation>" in start or b"<annotation " in start
+
+
+def _listed(location: Location, xmls: list[str]) -> dict[str, list[str]]:
+    """Return the XML files that the lists of each ImageSets/ name, whether they exist or not."""
+    root = location.path
+    found: dict[str, list[str]] = collections.defaultdict(list)
+    for folder in sorted({_above_annotations(xml) for xml in xmls}):
+        own = {
+            walk.normalize_nfc(xml[len(folder) :].partition("/")[2][:-4]): xml
+            for xml in xmls
+            if xml.startswith(folder) and _above_annotations(xml) == folder
+        }
+        lists = _read_lists(location, root / folder)
+        held = {*lists.get(names.VAL, ()), *lists.get(names.TEST, ())}
+        if lists:
+            train = lists.get(names.TRAIN, own)
+            lists[names.TRAIN] = [stem for stem in train if stem not in held]
+        for split, stems in lists.items():
+            found[split] += [own.get(stem, f"{folder}{stem}.xml") for stem in dict.fromkeys(stems)]
+    return {split: files for split, files in found.items() if files}
+
+
+def _above_annotations(xml: str) -> str:
+    """Return the path, with its slash, of the folder that holds the file's Annotations/."""
+    parts = xml.split("/")[:-1]
+    at = next((at for at, part in enumerate(parts) if names.names_masks(part)), 0)
+    return "".join(f"{part}/" for part in parts[:at])
+
+
+def _read_lists(location: Location, folder: Path) -> dict[str, list[str]]:
+    sets = walk.named(walk.subfolders(folder), ("imagesets",))
+    inner = (walk.named(walk.subfolders(sets), ("main",)) or sets) if sets else folder
+    texts = [file for file in walk.other_files(inner) if file.suffix.lower() == ".txt"]
+    if sets:  # also cat_train.txt and the lists of other tasks, which need no mention
+        folders = [sets, *walk.subfolders(sets)]
+        location.ledger.use(*(file for each in folders for file in walk.other_files(each)))
+    said = {file: names.split_word(file.stem) for file in texts if not names.other_words(file.stem)}
+    location.ledger.use(*filter(said.get, said))
+    lists: dict[str, list[str]] = {}
+    for file, split in names.settled(said).items():
+        lines = walk.normalize_nfc(read_text(file, limits.TABLE_BYTES)).split("\n")
+        lists.setdefault(split, []).extend(_stem_in(line.strip()) for line in lines if line.strip())
+    return lists
+
+
+def _stem_in(line: str) -> str:
+    path = Path(line.replace("\\", "/"))
+    return path.stem if path.suffix.lower() in {*IMAGE_SUFFIXES, ".xml"} else line
+
+
+def _warn_of_unused(
+    root: Path, images: list[str], found: dict[str, list[Annotated]], by_lists: bool
+) -> None:
+    """Name the images that are left out of a folder from which others are taken."""
+    used = {annotated.image for split in found.values() for annotated in split}
+    folders = {image.rpartition("/")[0] for image in used}
+    paths = (str(root / image) for image in images)
+    if left := [path for path in paths if path not in used and path.rpartition("/")[0] in folders]:
+        reason = "are in no split's list" if by_lists else "have no XML file"
+        log.warning("%d images, such as %s, %s, and are unused.", len(left), left[0], reason)
+
+
+FORMAT = DatasetFormat(
+    name="pascal-voc",
+    target=BOXES,
+    expects="an XML file for each image, beside it or in Annotations/",
+    detect=detect,
+    open=open_dataset,
+    clues=r"jpegimages|imagesets|^voc|\.xml$",
+)
