@@ -1,4 +1,4 @@
-"""A classifier's weights as those of a mask model's encoder."""
+"""A classifier's weights as those of the encoder of a mask model or a detector."""
 
 import dataclasses
 import re
@@ -23,8 +23,8 @@ def as_encoder(
     """Return the weights without their head, and the config that they imply for an encoder.
 
     Args:
-        pretrained: Whatever `classifier` loads. A mask model's weights are returned as they are.
-        settings: The class of the mask model's `model` section.
+        pretrained: Whatever `classifier` loads. Weights with a decoder are returned as they are.
+        settings: The class of the experiment's `model` section.
         fine_tuning: The keys of that section that suit a pretrained encoder.
     """
     if any(name.startswith("decoder/") for name in pretrained.weights):

@@ -3,7 +3,6 @@
 import functools
 import io
 import itertools
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
@@ -48,7 +47,7 @@ from launcher.models.base.image_experiment import output_stems
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.tiles import Tiles
-from launcher.models.layers.encoder_decoder import encoder_strides, receptive_field
+from launcher.models.layers.encoder_decoder import encoder_strides, receptive_field, unused_stages
 
 _LARGEST_CROP, _LARGEST_SHOWN, _MOST_SHOWN = 256, 512, 8
 _MEASURED = 32  # validation images whose size is looked up
@@ -221,9 +220,7 @@ class MaskExperiment(DatasetExperiment):
 
     @property
     def optional_weights(self) -> tuple[str, ...]:  # type: ignore[override]
-        last = encoder_strides(self.settings)[-1]
-        beyond = (block for block in backbone_of(self.settings).blocks if block.stride > last)
-        return tuple(f"^{re.escape(name)}" for block in beyond for name in block.scopes)
+        return unused_stages(self.settings)
 
     def rate_factor(self, variable: str) -> float:
         return rate_factor(variable, self.settings)

@@ -1,6 +1,7 @@
 """Networks that give a value for each pixel: a backbone, and a decoder on top of it."""
 
 import functools
+import re
 from typing import Annotated, Literal
 
 import tensorflow as tf
@@ -22,18 +23,13 @@ _FINEST_ADDED_STRIDE = 4
 _WIDEST_DECODER = 256
 
 
-class EncoderDecoderSettings(AnyBackboneSettings):
-    image_shape: ImageShape | None = None
-    """[height, width, channels] of the training crops.
+class EncoderSettings(AnyBackboneSettings):
+    """The keys of a model that takes a backbone's feature maps."""
 
-    Evaluation takes whole images. null: the data's, up to 256.
-    """
     encoder: Annotated[BackboneName, Alias("backbone")] = "unet"
     """unet, or any backbone of the classifier. --load chooses it."""
     max_stride: Count | None = None
     """Leave out the encoder's stages that are coarser than this, such as 16. null: use all."""
-    decoder: Literal["unet", "fpn"] = "unet"
-    """unet, or fpn: a feature pyramid with bilinear upsampling, for a pretrained encoder."""
     depth: Depth = 18
     """The ResNet's depth: 18, 34, 50, 101 or 152; for small images, 8, 20, 32, 56 or 110."""
     num_hiddens: Count = 16
@@ -47,6 +43,21 @@ class EncoderDecoderSettings(AnyBackboneSettings):
 
     It still predicts every pixel.
     """
+
+    @property
+    def backbone(self) -> str:
+        """The encoder's name."""
+        return self.encoder
+
+
+class EncoderDecoderSettings(EncoderSettings):
+    image_shape: ImageShape | None = None
+    """[height, width, channels] of the training crops.
+
+    Evaluation takes whole images. null: the data's, up to 256.
+    """
+    decoder: Literal["unet", "fpn"] = "unet"
+    """unet, or fpn: a feature pyramid with bilinear upsampling, for a pretrained encoder."""
     tile_size: Annotated[Count, MUTABLE_ON_RESUME] = 768
     """The side of the part of an image that evaluation and predict compute at a time."""
     tile_margin: Annotated[Natural | None, MUTABLE_ON_RESUME] = None
@@ -55,13 +66,8 @@ class EncoderDecoderSettings(AnyBackboneSettings):
     null: the network's whole receptive field, so that tiles leave no seam.
     """
 
-    @property
-    def backbone(self) -> str:
-        """The encoder's name."""
-        return self.encoder
 
-
-def encoder_strides(settings: EncoderDecoderSettings) -> list[int]:
+def encoder_strides(settings: EncoderSettings) -> list[int]:
     """Return the strides of the backbone's feature maps that model.max_stride keeps."""
     strides = backbone_of(settings).strides
     if (limit := settings.max_stride or strides[-1]) < strides[0]:
@@ -71,13 +77,20 @@ def encoder_strides(settings: EncoderDecoderSettings) -> list[int]:
     return [stride for stride in strides if stride <= limit]
 
 
-def decoder_strides(settings: EncoderDecoderSettings) -> list[int]:
+def decoder_strides(settings: EncoderSettings) -> list[int]:
     """Return the strides that `encode` gives. Finer maps are made from a ViT's only one."""
     strides = encoder_strides(settings)
     if len(strides) == 1:
         while strides[0] % 2 == 0 and strides[0] // 2 >= _FINEST_ADDED_STRIDE:
             strides.insert(0, strides[0] // 2)
     return strides
+
+
+def unused_stages(settings: EncoderSettings) -> tuple[str, ...]:
+    """Return patterns for the variables of the backbone's stages beyond model.max_stride."""
+    last = encoder_strides(settings)[-1]
+    beyond = (block for block in backbone_of(settings).blocks if block.stride > last)
+    return tuple(f"^{re.escape(name)}" for block in beyond for name in block.scopes)
 
 
 def receptive_field(settings: EncoderDecoderSettings) -> int:
@@ -88,7 +101,7 @@ def receptive_field(settings: EncoderDecoderSettings) -> int:
     return backbone_of(settings).receptive_field + 2 * sum(decoder_strides(settings))
 
 
-def encode(images: tf.Tensor, settings: EncoderDecoderSettings) -> list[tf.Tensor]:
+def encode(images: tf.Tensor, settings: EncoderSettings) -> list[tf.Tensor]:
     """Return the feature maps of the images, which are padded to a multiple of the last stride."""
     strides, x = encoder_strides(settings), normalise(images, settings)
     last = strides[-1]
@@ -136,7 +149,7 @@ def pixel_head(name: str, x: tf.Tensor, channels: int, stride: int, images: tf.T
     return to_float(tf.nn.depth_to_space(x, stride) if stride > 1 else x)[:, :height, :width]
 
 
-def _width(level: int, settings: EncoderDecoderSettings) -> int:
+def _width(level: int, settings: EncoderSettings) -> int:
     return min(settings.num_hiddens << level, _WIDEST_DECODER)
 
 
