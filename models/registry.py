@@ -55,6 +55,9 @@ BUILTIN = {
     "hovernet": Entry(
         "launcher.models.hovernet:HoVerNet", "Nuclei instances and their types (Graham et al. 2019)"
     ),
+    "detection": Entry(
+        "launcher.models.detection:Detection", "Objects' boxes, without anchors, on any backbone"
+    ),
 }
 
 _given: dict[str, type] = {}  # classes that were handed to the Python API
@@ -213,8 +216,10 @@ def _import_file(path: Path, class_name: str) -> ModuleType:
     return module
 
 
-def usual_for(has_masks: bool, has_labels: bool) -> str:
+def usual_for(has_boxes: bool, has_masks: bool, has_labels: bool) -> str:
     """Return the built-in experiment that such data is usually for."""
+    if has_boxes:
+        return "detection"
     if has_masks:
         return "segmentation"
     return "resnet" if has_labels else "vqvae"

@@ -60,6 +60,12 @@ _TINY = {
     },
     "segmentation": {"model": _SMALL_NET | {"auxiliary_weight": 0.3}, "dataset": {"rotation": 20}},
     "hovernet": {"model": _SMALL_NET | {"shared_decoder": True}},
+    "detection": {
+        "model": _SMALL_NET
+        | {"backbone": "unet", "num_layers": 3, "min_stride": 2, "pyramid_channels": 4}
+        | {"min_score": 0.0, "max_detections": 10},
+        "dataset": {"mosaic": 0.5, "flip": "both"},
+    },
     "classifier": {
         "model": {
             "backbone": "dinov2",
@@ -85,6 +91,15 @@ _TINY = {
     "classifier/probe": {"model": {"depth": 8, "image_shape": [8, 8], "linear_probe": True}},
     "hovernet/vit": {
         "model": _SMALL_NET | {"backbone": "vit", "vit": _SMALL_VIT | {"patch_size": 8}}
+    },
+    "detection/vit": {
+        "model": {"backbone": "vit", "vit": _SMALL_VIT | {"patch_size": 8}, "min_stride": 4}
+        | {"image_shape": [32, 32], "pyramid_channels": 4, "min_score": 0.0, "max_detections": 10}
+    },
+    "detection/keras": {
+        "model": _SMALL_ENCODER
+        | {"backbone": "mobilenet_v2_0.35", "min_stride": 2, "pyramid_channels": 4}
+        | {"min_score": 0.0, "max_detections": 10}
     },
     "hovernet/convnext": {"model": _SMALL_ENCODER | {"backbone": "convnext_tiny"}},
     **{

@@ -122,7 +122,7 @@ assert "tensorflow" not in sys.modules
 
 
 def test_exports_match_the_checkpoint_in_processes_that_have_only_their_runtime(trained, cli):
-    names = ["vqvae", "vae", "embedding", "resnet", "segmentation", "hovernet"]
+    names = ["vqvae", "vae", "embedding", "resnet", "segmentation", "hovernet", "detection"]
     for name in names:
         for kind in ("saved-model", "frozen", "onnx"):
             cli("export", trained(name), "--format", kind, "--out", f"{name}.{kind}")

@@ -1,0 +1,233 @@
+"""The base class of experiments that find objects' boxes."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+from tensorpack import Callback, Inferencer
+
+from launcher.callbacks.box_pictures import with_boxes
+from launcher.callbacks.image_summary import ImageSummary, grid
+from launcher.callbacks.metrics.base import Metric
+from launcher.callbacks.metrics.boxes import AveragePrecision, BoxCounts
+from launcher.config.schema import Config
+from launcher.core.arrays import Array, Weights, generator
+from launcher.core.console import log
+from launcher.core.errors import InputError
+from launcher.core.files import to_csv, to_json
+from launcher.dataflows.boxes import results
+from launcher.dataflows.boxes.examples import AugmentedBoxExamples, BoxExamples, box_source
+from launcher.dataflows.boxes.results import Detections
+from launcher.dataflows.boxes.settings import BoxDataset
+from launcher.dataflows.boxes.transforms import Letterbox, RandomView
+from launcher.dataflows.datasets.load import load_boxes
+from launcher.dataflows.datasets.probe import probe_images
+from launcher.dataflows.datasets.sources.box_sources import with_classes
+from launcher.dataflows.datasets.splits import Purpose, Subset, evenly_spaced
+from launcher.dataflows.formats.images import encode_png, skip_unreadable
+from launcher.dataflows.formats.samples import Decoding
+from launcher.dataflows.images import check_channels, with_channels
+from launcher.dataflows.targets import CROWD, DIFFICULT, PLAIN
+from launcher.dataflows.transforms.augmentation import Colour
+from launcher.models.backbones.registry import backbone_of
+from launcher.models.base.capabilities import Files
+from launcher.models.base.context import Context, DatasetInfo
+from launcher.models.base.dataset_experiment import DatasetExperiment, with_scale, with_values
+from launcher.models.base.image_experiment import output_stems
+from launcher.models.base.tower import current_tower
+
+_LONGEST_SIDE, _SHORTEST_SIDE = 512, 8
+_MOST_SHOWN = 4
+_TABLE, _RESULTS = "detections.csv", "coco-results.json"
+
+
+class BoxExperiment(DatasetExperiment):
+    """An experiment that learns from images with boxes, which it fits into model.image_shape.
+
+    A subclass defines `serve`, which gives `boxes`, `scores` and `classes` as `suppress` does, and
+    `build_graph`, which outside training passes those to `report_served`. Its settings have a
+    backbone, `num_labels`, `max_detections` and `score_threshold`.
+    """
+
+    DatasetSettings = BoxDataset
+    best_metric, best_mode = "map", "max"
+
+    # Data
+
+    @classmethod
+    def open_data(cls, config: Config, context: Context, purpose: Purpose) -> DatasetInfo:
+        splits = load_boxes(config.dataset, purpose)
+        if context.class_names and purpose is not Purpose.TRAIN:
+            splits = with_classes(splits, context.class_names)
+        for name, split in (("training", splits.train), ("validation", splits.val)):
+            if split and not _count_objects(split):
+                raise InputError(
+                    f"{config.dataset.path}: its {name} images have no object. Add some that do; "
+                    "check-data names the boxes that are left out."
+                )
+        images = probe_images(splits.splits, Decoding.of(config.dataset))
+        return DatasetInfo(splits, images, purpose, context.class_names)
+
+    @classmethod
+    def open_fake_data(cls, config: Config, context: Context) -> DatasetInfo:
+        return cls.open_data(config.replace(dataset=BoxDataset()), context, Purpose.TRAIN)
+
+    @classmethod
+    def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
+        images, names = info.images, info.splits.class_names
+        needs_colour = backbone_of(config.model).pretrained_on_colour and images.channels == 1
+        size = config.model.image_shape or _input_size(info.splits.splits[0])
+        shape = (*size, 3 if needs_colour else images.channels)[:3]
+        check_channels(images.channels, shape[2])
+        if min(shape[:2]) < _SHORTEST_SIDE:
+            raise InputError(f"model.image_shape: each side should be at least {_SHORTEST_SIDE}.")
+        count, ids = config.model.num_labels or len(names), config.dataset.category_ids
+        if count < len(names):
+            raise InputError(
+                f"model.num_labels is {count}, but the data has {len(names)} classes. Make it null."
+            )
+        if ids and len(ids) != count:
+            raise InputError(f"dataset.category_ids has {len(ids)} ids, for {count} classes.")
+        given = box_source(info.splits.splits[0]).ids
+        if given and not ids and count == len(names) and info.purpose is Purpose.TRAIN:
+            ids = tuple(given.categories[name] for name in names)
+        _warn_of_full_images(info.splits.splits[-1], config.model.max_detections)
+        config = with_values(config, "model", image_shape=shape, num_labels=count)
+        return with_scale(with_values(config, "dataset", category_ids=ids), images)
+
+    @classmethod
+    def name_classes(cls, config: Config, info: DatasetInfo) -> tuple[str, ...]:
+        names = info.splits.class_names
+        return (*names, *map(str, range(len(names), config.model.num_labels)))
+
+    @functools.cached_property
+    def objects_an_image(self) -> float:
+        """The mean number of objects in a training image, without crowds and difficult ones."""
+        split = self.data.splits[0]
+        return _count_objects(split) / len(split)
+
+    def inputs(self) -> list[tf.TensorSpec]:
+        return [
+            tf.TensorSpec([None, *self.settings.image_shape], tf.uint8, "image"),
+            tf.TensorSpec([None, None, 4], tf.float64, "object_boxes"),
+            tf.TensorSpec([None, None], tf.int32, "labels"),
+            tf.TensorSpec([None, None], tf.int32, "kinds"),
+            tf.TensorSpec([None, 2, 2], tf.int32, "frame"),
+        ]
+
+    def crop(self) -> Letterbox:
+        """Return the transform that brings an image to the input's size outside training."""
+        return Letterbox(self.settings.image_shape[:2])
+
+    def dataflow(self, training: bool) -> BoxExamples | None:
+        dataset, split = self.config.dataset, self.data.train if training else self.data.val
+        channels, letterbox = self.settings.image_shape[2], self.crop()
+        if split is None:
+            return None
+        if not training:
+            return BoxExamples(split, channels, letterbox)
+        view = RandomView(letterbox, dataset.scale, dataset.flip)
+        colour = Colour(dataset.colour_jitter)
+        return AugmentedBoxExamples(split, channels, letterbox, view, colour, dataset.mosaic)
+
+    # Evaluation
+
+    def report_served(self, served: dict[str, tf.Tensor], *inputs: tf.Tensor) -> None:
+        """Report the detections, cut to the image, and the truth, in the original's pixels."""
+        _, boxes, _, kinds, frame = inputs
+        original, fitted = (
+            tf.gather(tf.cast(frame[:, at], tf.float64), [1, 0, 1, 0], axis=1)[:, None]
+            for at in (0, 1)
+        )
+        factors = fitted / original
+        current_tower().report(
+            boxes=tf.minimum(tf.cast(served["boxes"], tf.float64) / factors, original),
+            scores=served["scores"],
+            classes=served["classes"],
+            true_boxes=boxes / factors,
+            is_crowd=tf.equal(kinds, CROWD),
+            is_difficult=tf.equal(kinds, DIFFICULT),
+        )
+
+    def metrics(self) -> list[Inferencer]:
+        return [AveragePrecision(self.class_names)]
+
+    def predictions(self) -> Metric:
+        return BoxCounts(self.settings.score_threshold)
+
+    # Pictures and predictions
+
+    def callbacks(self) -> list[Callback]:
+        def draw(weights: Weights) -> Array:
+            plain = BoxExamples(self.data.splits[-1], self.settings.image_shape[2], self.crop())
+            count = min(self.config.trainer.num_examples_to_generate, _MOST_SHOWN)
+            examples = skip_unreadable(
+                lambda index: plain.load(index, generator()), evenly_spaced(len(plain), count)
+            )
+            network, rows = self.predictor(self.serve, weights), []
+            for image, boxes, labels, kinds, (_, (height, width)) in examples:
+                found = Detections(
+                    **{name: column[0] for name, column in network(image[None]).items()}
+                )
+                shown, names = image[:height, :width], [self.class_names[label] for label in labels]
+                truth = with_boxes(shown, boxes, np.where(kinds == PLAIN, labels, -1), names, True)
+                rows.append([truth, self._overlay(shown, found, enlarge=True)])
+            return grid(rows)
+
+        return [ImageSummary("truth-prediction", draw)]
+
+    def predicted_files(self, inputs: Subset) -> list[str]:
+        return [*(f"{stem}-overlay.png" for stem in output_stems(inputs)), _TABLE, _RESULTS]
+
+    def predict(self, weights: Weights, inputs: Subset) -> Files:
+        found = []
+        for stem, (image, detections) in zip(output_stems(inputs), self._detect(weights, inputs)):
+            found.append(detections)
+            yield f"{stem}-overlay.png", encode_png(self._overlay(image, detections))
+        files, names = [inputs.name(index) for index in range(len(inputs))], self.class_names
+        sure = [detections.above(self.settings.score_threshold) for detections in found]
+        yield _TABLE, to_csv(results.table(files, sure, names))
+        yield _RESULTS, to_json(results.coco_results(files, found, names, self.config.dataset))
+
+    def _detect(self, weights: Weights, inputs: Subset) -> Iterator[tuple[Array, Detections]]:
+        """Yield each image with what is found in it, in its own pixels."""
+        network, letterbox = self.predictor(self.serve, weights), self.crop()
+        for index in range(len(inputs)):
+            image = inputs.image(index)
+            fitted = letterbox(with_channels(image, self.settings.image_shape[2]))
+            found = Detections(
+                **{name: column[0] for name, column in network(fitted[None]).items()}
+            )
+            boxes = np.minimum(
+                found.boxes / letterbox.factors(image.shape[:2]), image.shape[1::-1] * 2
+            )
+            yield image, found._replace(boxes=boxes).above(0)
+
+    def _overlay(self, image: Array, found: Detections, enlarge: bool = False) -> Array:
+        boxes, scores, classes = found.above(self.settings.score_threshold)
+        captions = [
+            f"{self.class_names[label]} {score:.2f}" for label, score in zip(classes, scores)
+        ]
+        return with_boxes(image, boxes, classes, captions, enlarge)
+
+
+def _count_objects(split: Subset) -> int:
+    return int((box_source(split).objects_in(split.rows).kinds == PLAIN).sum())
+
+
+def _input_size(split: Subset) -> tuple[int, ...]:
+    """Return a size that holds all images, each reduced to a long side of at most 512."""
+    sizes = box_source(split).sizes[split.rows]
+    factors = np.minimum(_LONGEST_SIDE / sizes.max(axis=1, keepdims=True), 1)
+    return tuple(
+        max(round(side), _SHORTEST_SIDE) for side in (sizes * factors).max(axis=0).tolist()
+    )
+
+
+def _warn_of_full_images(split: Subset, max_detections: int) -> None:
+    if (most := box_source(split).counts[split.rows].max()) > max_detections:
+        log.warning(
+            "An image has %d objects, but model.max_detections is %d. Raise it to find them all.",
+            *(most, max_detections),
+        )

@@ -1,0 +1,135 @@
+"""Object detection: one stage and no anchors, on a feature pyramid over any backbone."""
+
+from typing import Annotated, Literal
+
+import tensorflow as tf
+from pydantic import Field
+
+from launcher.config.aliases import Alias
+from launcher.config.schema import ImageShape
+from launcher.config.settings import (
+    MUTABLE_ON_RESUME,
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+)
+from launcher.models.backbones.rates import rate_factor
+from launcher.models.backbones.registry import BackboneName
+from launcher.models.base.box_experiment import BoxExperiment
+from launcher.models.base.encoder_weights import as_encoder
+from launcher.models.base.pretrained import Pretrained
+from launcher.models.base.tower import current_tower
+from launcher.models.layers.boxes import suppress
+from launcher.models.layers.detection_head import Cells, detection_head
+from launcher.models.layers.detection_losses import detection_losses
+from launcher.models.layers.encoder_decoder import (
+    EncoderSettings,
+    decoder_strides,
+    encode,
+    unused_stages,
+)
+from launcher.models.layers.feature_pyramid import feature_pyramid
+from launcher.models.layers.linear import to_float
+from launcher.models.layers.variables import scope
+
+_CANDIDATES_A_DETECTION = 5
+
+
+class DetectionSettings(EncoderSettings):
+    learning_rate: Positive = 2e-3
+    """The base learning rate, which trainer.schedule varies."""
+    image_shape: ImageShape | None = None
+    """[height, width, channels] of the input, into which each image is fitted whole.
+
+    null: the data's size, with a long side of at most 512.
+    """
+    encoder: Annotated[BackboneName, Alias("backbone")] = "resnet"
+    """Any backbone of the classifier, or unet. --load chooses it."""
+    num_hiddens: Count = 16
+    """Channels of a U-Net's finest level, or of the finest map that is made from a ViT's."""
+    stem_stride: Literal[1, 2] = 1
+    """2 runs a U-Net at half the resolution."""
+    num_labels: Count | None = None
+    """The number of classes. null: the data's."""
+    min_stride: Count = 8
+    """The pyramid starts at the first feature map of at least this stride. 4 suits tiny objects."""
+    pyramid_channels: Count = 64
+    """Channels of the feature pyramid and of the heads."""
+    head_layers: Natural = 1
+    """The 3x3 convolutions in each level's branch for classes, and in that for boxes."""
+    box_weight: NonNegative = 2.0
+    """The weight of the boxes' GIoU loss, beside that of the classes."""
+    max_detections: Annotated[int, Field(ge=1, le=1000)] = 100
+    """The most detections in an image. COCO's figures are for 100."""
+    nms_iou: Annotated[float, Field(gt=0, le=1)] = 0.6
+    """Non-maximum suppression drops a box that a better one of its class overlaps by more."""
+    min_score: Fraction = 0.02
+    """Detections of a lower score are dropped everywhere: in metrics, results and exports."""
+    score_threshold: Annotated[Fraction, MUTABLE_ON_RESUME] = 0.4
+    """Pictures and tables show only the detections of at least this score."""
+
+
+class Detection(BoxExperiment):
+    """Predicts a box and a score for each class at each cell of a feature pyramid."""
+
+    Settings = DetectionSettings
+    defaults = {
+        "trainer": {
+            "batch_size": 8,
+            "max_epochs": 6,
+            "optimizer": "adamw",
+            "schedule": {"type": "cosine", "warmup": 0.5},
+        }
+    }
+    head = ("^decoder/stride[0-9]+/classes/output/",)
+
+    @classmethod
+    def convert_weights(cls, pretrained: Pretrained) -> Pretrained:
+        """Turn whatever the experiment `classifier` loads into the backbone."""
+        return as_encoder(pretrained, cls.Settings, {})
+
+    @property
+    def optional_weights(self) -> tuple[str, ...]:  # type: ignore[override]
+        return unused_stages(self.settings)
+
+    def rate_factor(self, variable: str) -> float:
+        return rate_factor(variable, self.settings)
+
+    def build_graph(self, *inputs: tf.Tensor) -> tf.Tensor | None:
+        images, boxes, labels, kinds, _ = inputs
+        if not self.training:
+            self.report_served(self.serve(images), *inputs)
+            return None
+        if not self.config.trainer.xla:  # which would compile anew for each length
+            rows = tf.reduce_max(tf.reduce_sum(tf.cast(labels >= 0, tf.int32), axis=1))
+            boxes, labels, kinds = (x[:, : tf.maximum(rows, 1)] for x in (boxes, labels, kinds))
+        losses = detection_losses(self.cells(images), to_float(boxes), labels, kinds)
+        # The launcher averages over the parts of the total batch, so this divides each loss by the
+        # objects that a total batch has on average. Every object then weighs the same, however the
+        # batch is divided among towers, hosts and accumulation steps.
+        objects = self.objects_an_image * to_float(tf.shape(images)[0])
+        class_loss, box_loss = (loss / objects for loss in losses)
+        current_tower().track(class_loss=class_loss, box_loss=box_loss)
+        return class_loss + self.settings.box_weight * box_loss
+
+    def cells(self, images: tf.Tensor) -> Cells:
+        """Build the network, up to the outputs of each cell."""
+        settings, strides = self.settings, decoder_strides(self.settings)
+        first = sum(stride < min(settings.min_stride, strides[-1]) for stride in strides)
+        features = encode(images, settings)[first:]
+        with scope("decoder"):
+            pyramid = feature_pyramid(features, settings.pyramid_channels)
+            return detection_head(
+                pyramid, strides[first:], settings.num_labels, settings.head_layers
+            )
+
+    def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
+        settings, cells = self.settings, self.cells(images)
+        count, (height, width, _) = settings.max_detections, settings.image_shape
+        inside = tf.minimum(tf.maximum(cells.boxes, 0.0), [width, height, width, height])
+        candidates = _CANDIDATES_A_DETECTION * count
+        return suppress(
+            inside, cells.logits, count, candidates, settings.nms_iou, settings.min_score
+        )

@@ -1,0 +1,271 @@
+"""The detector: its metric, suppression, losses, predictions and exports."""
+
+import csv
+import json
+import os
+import random
+import signal
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import tensorflow as tf
+from PIL import Image
+from pycocotools import mask as coco_geometry
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+import launcher
+from launcher.callbacks.metrics.boxes import AveragePrecision
+from launcher.dataflows.boxes.settings import BoxDataset
+from launcher.dataflows.datasets.load import load_boxes
+from launcher.dataflows.datasets.splits import Purpose
+from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT, PLAIN
+from launcher.models.layers.boxes import suppress
+from launcher.models.layers.detection_head import Cells
+from launcher.models.layers.detection_losses import assign
+from tests.harness import box_layouts as layouts
+from tests.harness.compare_runs import differences
+from tests.support import (
+    assert_close,
+    saved_step,
+    sets,
+    stats,
+    tiny_config,
+    variables,
+    write_config,
+)
+
+PHOTOS = layouts.photos(counts=(48, 12, 4))
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory):
+    """A run that has learned to find rectangles in images of many sizes, beside its COCO data."""
+    folder = tmp_path_factory.mktemp("learned")
+    layouts.coco(folder / "data", PHOTOS)
+    config = tiny_config(
+        "detection",
+        dataset={"path": str(folder / "data"), "mosaic": 0, "flip": "horizontal"},
+        model={"num_hiddens": 8, "stem_stride": 2, "min_stride": 8, "pyramid_channels": 16}
+        | {"learning_rate": 0.02, "min_score": 0.02, "score_threshold": 0.2},
+        trainer={"steps_per_epoch": 250, "max_epochs": 1},
+    )
+    launcher.run("detection", config=config, dir=folder / "run")
+    return folder
+
+
+def computed(build):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        return session.run(build())
+
+
+def scored(truths, detections, names=("a", "b")):
+    """Each image's truth is rows of (box, label, kind), and its detections (box, label, score)."""
+    metric = AveragePrecision(names)
+    true, found = (
+        BOXES.batch([np.array(rows, float).reshape(-1, 6) for rows in images])
+        for images in (truths, detections)
+    )
+    kinds = (true[..., 5] == kind for kind in (CROWD, DIFFICULT))
+    metric.measure(
+        found[..., :4], found[..., 5], found[..., 4], true[..., :4], true[..., 4], *kinds
+    )
+    return metric.scores()
+
+
+def test_cocos_sample_detections_score_what_cocos_own_evaluation_gives(public_data):
+    file = public_data / "coco-eval/instances_val2014_100.json"
+    Path("instances.json").write_bytes(file.read_bytes())
+    for image in json.loads(file.read_text())["images"]:
+        Image.new("1", (image["width"], image["height"])).save(image["file_name"], "PNG")
+    data = load_boxes(BoxDataset(path=Path("instances.json").absolute()), Purpose.EVAL_EXTERNAL)
+    source = data.val.image_source
+    labels = {source.ids.categories[name]: label for label, name in enumerate(data.class_names)}
+    detections = {key: [] for key in source.ids.images}
+    results = file.with_name("instances_val2014_fakebbox100_results.json")
+    for found in json.loads(results.read_text()):
+        x, y, width, height = found["bbox"]
+        row = [x, y, x + width, y + height, labels[found["category_id"]], found["score"]]
+        detections[found["image_id"]].append(row)
+    truths = [np.column_stack(source.objects(row)) for row in range(100)]
+    scores = scored(truths, detections.values(), data.class_names)
+    assert (scores["map"], scores["map50"]) == pytest.approx((0.504581, 0.696973), abs=5e-7)
+
+
+def test_a_crowd_takes_many_detections_and_a_difficult_object_one():
+    far, inner = [50, 50, 60, 60], [[0, 0, 5, 5, 0, 0.9], [5, 5, 9, 9, 0, 0.8]]
+    hit = [*far, 0, 0.5]
+
+    def ap(kind, detections):
+        return scored([[[0, 0, 10, 10, 0, kind], [*far, 0, PLAIN]]], [[*detections, hit]])["map"]
+
+    assert ap(CROWD, inner) == ap(DIFFICULT, []) == pytest.approx(1)
+    assert ap(DIFFICULT, inner) == pytest.approx(1 / 3)
+    assert ap(DIFFICULT, [[0, 0, 10, 10, 0, 0.9]] * 2) == pytest.approx(1 / 2)
+
+
+def test_images_with_no_object_or_no_detection_count():
+    box = [0, 0, 10, 10, 1]
+    assert scored([[[*box, PLAIN]]], [[]]) == {"map": 0, "map50": 0, "map75": 0, "ap/b": 0}
+    assert scored([[], [[*box, PLAIN]]], [[[*box, 0.9]], [[*box, 0.8]]])["ap/b"] == pytest.approx(
+        0.5
+    )
+
+
+@pytest.mark.parametrize("count", [5, 200])
+def test_suppression_keeps_what_the_greedy_loop_keeps(count):
+    rng = np.random.default_rng(0)
+    xywh = np.dstack([rng.uniform(0, 40, (3, 60, 2)), rng.uniform(15, 30, (3, 60, 2))])
+    boxes = np.float32(np.dstack([xywh[..., :2], xywh[..., :2] + xywh[..., 2:]]))
+    logits = rng.normal(size=(3, 60, 2)).astype(np.float32)
+    found = computed(
+        lambda: suppress(tf.constant(boxes), tf.constant(logits), count, 120, 0.4, 0.3)
+    )
+    for image in range(3):
+        iou, kept = coco_geometry.iou(xywh[image], xywh[image], [0] * 60), []
+        for cell, label in sorted(np.ndindex(60, 2), key=lambda pair: -logits[image][pair]):
+            is_beaten = any(own == label and iou[cell, other] > 0.4 for other, own in kept)
+            if not is_beaten and 1 / (1 + np.exp(-logits[image, cell, label])) >= 0.3:
+                kept.append((cell, label))
+        cells, labels = map(list, zip(*kept[:count]))
+        assert found["classes"][image].tolist() == labels + [-1] * (count - len(labels))
+        assert found["boxes"][image, : len(cells)].tolist() == boxes[image, cells].tolist()
+        assert not found["scores"][image, len(cells) :].any()
+
+
+def test_a_tiny_object_gets_cells_and_a_crowd_is_no_background_of_its_class():
+    centres = np.float32([[4, 4], [12, 4], [36, 4], [44, 4]])
+    boxes = np.float32([[[9, 1, 11, 3], [32, 0, 48, 8], [-1] * 4]])
+
+    def build():
+        predicted = tf.constant(np.hstack([centres - 4, centres + 4])[None])
+        cells = Cells(tf.zeros([1, 4, 2]), predicted, centres, np.full(4, 8, np.float32))
+        return assign(
+            cells, tf.constant(boxes), tf.constant([[0, 1, -1]]), tf.constant([[PLAIN, CROWD, -1]])
+        )
+
+    targets = computed(build)
+    np.testing.assert_allclose(targets.scores[0], [[0, 0], [4 / 64, 0], [0, 0], [0, 0]], atol=1e-9)
+    np.testing.assert_allclose(targets.box_weights[0], [0, 1, 0, 0], atol=1e-9)
+    assert targets.counts[0].tolist() == [[1, 1], [1, 1], [1, 0], [1, 0]]
+
+
+def test_towers_and_accumulation_do_not_change_the_recipe():
+    """The images have from no object to six, so no part of a batch has its share of them."""
+    layouts.voc(Path("data"), PHOTOS[:16])
+    recipe = {"optimizer": "momentum", "freeze": ["/bn/"], "max_epochs": 1, "steps_per_epoch": 2}
+    config = tiny_config(
+        "detection",
+        dataset={"path": "data", "train_val_split": 0},
+        model={"learning_rate": 0.1},
+        trainer=recipe | {"num_examples_to_generate": 0},
+    )
+    launcher.run("detection", config=config, dir="whole")
+    parts = ["trainer.cpu_towers=2", "trainer.accumulation_steps=2"]
+    launcher.run("detection", config=config, dir="parts", set=parts)
+    assert stats("parts", "loss") == pytest.approx(stats("whole", "loss"), rel=1e-5)
+    assert_close(variables("parts"), variables("whole"))
+
+
+def test_predicts_results_score_in_pycocotools_what_eval_reports(learned, cli):
+    scores = json.loads(cli("eval", learned / "run", "--json").out)
+    assert scores["map50"] > 0.5
+    cli("predict", learned / "run", learned / "data/val2017", "--out", "out")
+    truth = COCO(learned / "data/annotations/instances_val2017.json")
+    truth.dataset["info"] = {}
+    evaluation = COCOeval(truth, truth.loadRes("out/coco-results.json"), "bbox")
+    for step in (evaluation.evaluate, evaluation.accumulate, evaluation.summarize):
+        step()
+    assert [scores[name] for name in ("map", "map50", "map75")] == pytest.approx(
+        evaluation.stats[:3], abs=1e-9
+    )
+
+    results = json.loads(Path("out/coco-results.json").read_text())
+    sure = [found for found in results if found["score"] >= 0.2]
+    rows = list(csv.DictReader(Path("out/detections.csv").read_text().splitlines()))
+    assert len(results) > len(rows) == len(sure) > 0
+    for row, found in zip(rows, sure):
+        assert row["class"] == truth.cats[found["category_id"]]["name"]
+        assert float(row["right"]) == pytest.approx(found["bbox"][0] + found["bbox"][2], abs=0.01)
+    for photo in layouts.of_split(PHOTOS, "val"):
+        assert Image.open(f"out/{photo.stem}-overlay.png").size == (photo.width, photo.height)
+
+
+def test_results_for_other_files_have_the_datas_category_ids_and_the_files_numbers(learned, cli):
+    files = [photo.save("new") for photo in PHOTOS[1:4]]
+    cli("predict", learned / "run", *files, "--out", "out")
+    results = json.loads(Path("out/coco-results.json").read_text())
+    assert {found["image_id"] for found in results} == {1, 2, 3}
+    assert {found["category_id"] for found in results} == set(layouts.CATEGORY_IDS)
+
+
+def test_other_data_is_matched_by_class_names_in_any_format(learned, cli, monkeypatch):
+    own = launcher.evaluate(learned / "run")
+    swapped = [
+        photo._replace(boxes=[(2 - label, *box) for label, *box in photo.boxes]) for photo in PHOTOS
+    ]
+    monkeypatch.setattr(layouts, "CLASSES", layouts.CLASSES[::-1])
+    layouts.yolo(Path("other"), swapped)
+    for photo in PHOTOS:
+        photo.save(f"other/images/{photo.split}")
+    assert json.loads(
+        cli("eval", learned / "run", "--data", "other", "--json").out
+    ) == pytest.approx(own)
+    Path("other/data.yaml").write_text("val: images/val\nnames: [no, yak, émeu]")
+    assert "does not know:\n  yak" in cli("eval", learned / "run", "--data", "other", status=2).err
+
+
+def test_the_onnx_export_gives_the_checkpoints_boxes_and_its_map(learned, cli):
+    flags = ["--format", "onnx", "--out", "x.onnx", "--data", learned / "data"]
+    lines = cli("export", learned / "run", *flags).out.splitlines()
+    score = f"{stats(learned / 'run', 'validation_map')[0]:.4f}"
+    assert [line.split()[3] for line in lines[-2:]] == [score, score]
+    files = [photo.save("images") for photo in PHOTOS[1:8]]
+    images = np.stack([np.asarray(Image.open(file).resize((32, 32))) for file in files])
+    wanted = launcher.load(learned / "run")(images)
+    assert (wanted["classes"] >= 0).sum() > 10
+    found = onnxruntime.InferenceSession("x.onnx").run(list(wanted), {"image": images})
+    assert_close(dict(zip(wanted, found)), wanted, 1e-4)
+
+
+def one_step(frozen, **dataset):
+    trainer = {"max_epochs": 1, "steps_per_epoch": 1, "freeze": [frozen]}
+    return {"dataset": dataset, "model": {"image_shape": [16, 16]}, "trainer": trainer}
+
+
+def test_load_takes_a_classifier_as_the_backbone(trained):
+    source = trained("resnet") / "model-10"
+    launcher.run("detection", config=one_step("^conv0/", limit_val=2), dir="run", load=source)
+    assert (variables("run")["conv0/W"] == variables(source)["conv0/W"]).all()
+
+
+def test_load_takes_a_detector_for_new_classes_and_the_cache_may_reduce_the_images(learned):
+    boxes = [(1, 2, 2, 20, 20)]
+    photos = [layouts.Photo(split, at, 30, 30, boxes) for at, split in enumerate(["train", "val"])]
+    layouts.voc(Path("data"), photos)
+    for file in Path("data").rglob("*"):
+        os.utime(file, (0, 0))  # so that the cache need not wait for them to settle
+    config = one_step("^encoder/", path="data", cache=16)
+    launcher.run("detection", config=config, dir="run", load=learned / "run")
+    name = "encoder/level0/conv0/W"
+    assert (variables("run")[name] == variables(learned / "run")[name]).all()
+    assert [key for key in launcher.evaluate("run") if key.startswith("ap/")] == ["ap/no"]
+
+
+@pytest.mark.slow
+def test_a_detector_survives_20_kills_bit_for_bit(cli, spawn):
+    layouts.coco(Path("data"), PHOTOS)
+    config = write_config(tiny_config("detection", dataset={"path": "data"}))
+    keys = ["steps_per_epoch=41", "max_epochs=14", "checkpoint_every_steps=7", "cpu_towers=2"]
+    command = ["run", "detection", "--config", config, *sets(*(f"trainer.{key}" for key in keys))]
+    cli(*command, "--dir", "undisturbed")
+    rng = random.Random(0)
+    for _ in range(20):
+        target, process = saved_step("run") + rng.randrange(1, 20), spawn(*command, "--dir", "run")
+        process.wait_until(lambda target=target: saved_step("run") >= target)
+        os.kill(process.pid, signal.SIGKILL)
+        assert process.wait() == -signal.SIGKILL
+    cli(*command, "--dir", "run")
+    assert differences(Path("run"), Path("undisturbed")) == []
