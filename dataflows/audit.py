@@ -12,10 +12,12 @@ from launcher.core.console import Progress
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.probe import probed_decoding, with_decoding
+from launcher.dataflows.datasets.sources.box_sources import BoxSource, faults_of
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.masks.scan import MaskContents, warn_of_single_values
+from launcher.dataflows.targets import CROWD, DIFFICULT
 
 _AT_ONCE = 1024
 _LEVELS = np.arange(256) / 255
@@ -77,6 +79,7 @@ def audit(data: DatasetSplits, decoding: Decoding) -> dict[str, Any]:
         "duplicates": [files(group) for group in doubled if len(dict(group)) < len(group)],
         "in_both_splits": [files(group) for group in doubled if len(dict(group)) > 1],
         "classes": _class_sizes(data),
+        **_box_findings(data),
         **_moments(histograms),
         "unused": list(data.unused),
         "why_unused": dict(data.unused),
@@ -110,11 +113,30 @@ def _moments(histograms: dict[int, Array]) -> dict[str, list[float]]:
     return {"pixel_mean": mean.tolist(), "pixel_std": std.tolist()}
 
 
+def _box_findings(data: DatasetSplits) -> dict[str, Any]:
+    """Return the counts of boxes and the faults of their annotations, if the data has boxes."""
+    counts = {}
+    for name, split in data.by_name.items():
+        if isinstance(source := split.image_source, BoxSource):
+            kinds = source.objects_in(split.rows).kinds
+            counts[name] = {
+                "boxes": len(kinds),
+                "crowds": int((kinds == CROWD).sum()),
+                "difficult": int((kinds == DIFFICULT).sum()),
+                "images_with_no_object": int((source.counts[split.rows] == 0).sum()),
+                "most_in_an_image": int(source.counts[split.rows].max()),
+            }
+    return {"boxes": counts, "box_faults": faults_of(data)} if counts else {}
+
+
 def _class_sizes(data: DatasetSplits) -> dict[str, dict[str, int]]:
     names = data.class_names + data.test_only_classes
     counts = {}
     for name, split in data.by_name.items() if data.task != "regression" else ():
-        if split.labels is not None:
+        if isinstance(split.image_source, BoxSource):
+            labels = split.image_source.objects_in(split.rows).labels
+            counts[name] = np.bincount(labels, minlength=len(names)).tolist()
+        elif split.labels is not None:
             labels = split.labels if split.labels.ndim == 1 else np.nonzero(split.labels)[1]
             counts[name] = np.bincount(labels, minlength=len(names)).tolist()
     return {

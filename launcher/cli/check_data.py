@@ -11,6 +11,7 @@ from launcher.reporting.table import text_table
 
 if TYPE_CHECKING:
     from launcher.config.schema import MaskDataset
+    from launcher.dataflows.boxes.settings import BoxDataset
 
 _FINDINGS = {
     "unreadable": "unreadable or truncated",
@@ -33,7 +34,9 @@ def add_command(commands: Any) -> None:
         help="draw training and validation examples as the model gets them",
     )
     parser.add_argument(
-        "--experiment", metavar="NAME", help="that model (default: resnet, segmentation or vqvae)"
+        "--experiment",
+        metavar="NAME",
+        help="the model to check for (default: resnet, segmentation, detection or vqvae)",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -43,16 +46,17 @@ def check_data(arguments: argparse.Namespace) -> int:
 
     The exit status is 1 if any image is damaged or duplicated.
     """
+    from launcher.config.schema import MaskDataset
     from launcher.dataflows.audit import audit
     from launcher.dataflows.datasets.load import load_whole
     from launcher.dataflows.formats.samples import Decoding
 
-    if arguments.experiment and not arguments.sheet:
-        raise InputError("--experiment needs --sheet.")
     if arguments.sheet and arguments.sheet.suffix.lower() != ".png":
         raise InputError(f"--sheet {arguments.sheet}: should end in .png.")
     arguments.data = arguments.path or arguments.data
     dataset = _settings(arguments)
+    if arguments.experiment and not arguments.sheet and isinstance(dataset, MaskDataset):
+        raise InputError("--experiment needs --sheet, unless it is to choose the data's boxes.")
     data = load_whole(dataset)
     found = audit(data, Decoding.of(dataset))
     if arguments.sheet:
@@ -78,22 +82,39 @@ def _print_findings(found: dict[str, Any]) -> None:
             print("  " + (item if isinstance(item, str) else " = ".join(item)))
     print(f"unused: {len(found['unused']) or 'none'}", end="")
     print(listing([f"{path}: {why}" for path, why in found["why_unused"].items()]))
+    for fault, places in found.get("box_faults", {}).items():
+        print(f"{fault}: {len(places):,}{listing(places, len(places))}")
     for key in ("pixel_mean", "pixel_std"):
         print(f"{key}: [{', '.join(f'{value:.4f}' for value in found[key])}]")
-    classes = found["classes"]
-    if classes:
-        splits = next(iter(classes.values()))
-        rows = [[name, *counts.values()] for name, counts in classes.items()]
-        print("\n" + text_table([["class", *splits], *rows]))
+    for title, counts in (("class", found["classes"]), ("split", found.get("boxes"))):
+        if counts:
+            columns = (name.replace("_", " ") for name in next(iter(counts.values())))
+            rows = [[name, *row.values()] for name, row in counts.items()]
+            print("\n" + text_table([[title, *columns], *rows]))
 
 
-def _settings(arguments: argparse.Namespace) -> "MaskDataset":
+def _settings(arguments: argparse.Namespace) -> "MaskDataset | BoxDataset":
     """Return the keys of a config that locate the data and say how to read it."""
-    from launcher.config.resolve import config_class, merge_layers, resolve
-    from launcher.config.schema import MaskDataset, ModelSettings
+    from launcher.config.schema import DatasetSettings, MaskDataset
+    from launcher.dataflows.boxes.settings import BoxDataset
+    from launcher.dataflows.datasets.box_formats.opening import is_for_boxes
+    from launcher.models import registry
 
-    schema = config_class(MaskDataset, ModelSettings)
+    if arguments.experiment:
+        has_boxes = issubclass(registry.find(arguments.experiment).DatasetSettings, BoxDataset)
+    else:
+        dataset = _section(DatasetSettings, arguments)
+        has_boxes = dataset.path and is_for_boxes(dataset.path, dataset.format)
+    return _section(BoxDataset if has_boxes else MaskDataset, arguments)
+
+
+def _section(settings: Any, arguments: argparse.Namespace) -> Any:
+    """Return the `dataset` section with those of the given keys that `settings` has."""
+    from launcher.config.resolve import config_class, merge_layers, resolve
+    from launcher.config.schema import ModelSettings
+
+    schema = config_class(settings, ModelSettings)
     section = merge_layers(schema, flags.request_of(arguments).layers()).get("dataset")
     given = section if isinstance(section, dict) else {}
-    known = {key: value for key, value in given.items() if key in MaskDataset.model_fields}
+    known = {key: value for key, value in given.items() if key in settings.model_fields}
     return resolve(schema, [{"dataset": known}]).dataset

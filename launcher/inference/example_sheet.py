@@ -9,17 +9,19 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from launcher.callbacks.box_pictures import with_boxes
 from launcher.callbacks.mask_pictures import coloured
 from launcher.config.request import Request
 from launcher.core import console
 from launcher.core.arrays import Array, generator, viewable
 from launcher.core.errors import InputError
+from launcher.dataflows.datasets.sources.box_sources import BoxSource
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, evenly_spaced
 from launcher.dataflows.datasets.wnids import english_names
 from launcher.dataflows.examples import Example, Examples
 from launcher.dataflows.formats.images import skip_unreadable
-from launcher.dataflows.targets import MASK
+from launcher.dataflows.targets import BOXES, MASK, PLAIN
 from launcher.inference import loading
 from launcher.inference.outputs import Outputs
 from launcher.models import registry
@@ -43,7 +45,9 @@ def write_sheet(path: Path, name: str | None, request: Request, data: DatasetSpl
     """
     first = data.splits[0]
     usual = registry.usual_for(
-        isinstance(first.image_source, AnnotatedSource), first.labels is not None
+        has_boxes=isinstance(first.image_source, BoxSource),
+        has_masks=isinstance(first.image_source, AnnotatedSource),
+        has_labels=first.labels is not None,
     )
     experiment = registry.find(registry.canonical(name or usual))
     config = loading.configure(experiment, request.layers())
@@ -67,19 +71,19 @@ def write_sheet(path: Path, name: str | None, request: Request, data: DatasetSpl
 def _figure(model: Experiment) -> Figure:
     flows = {"train": model.dataflow(True), "val": model.dataflow(False)}
     rows: list[list[tuple[Array, str]]] = []
-    has_masks = False
+    target, columns = None, _COLUMNS
     for split, examples in flows.items():
         if examples is not None and not (isinstance(examples, Examples) and examples.target_type):
             raise InputError(
                 f"--experiment: {type(model).__name__} has no images that can be drawn."
             )
         if examples is not None:
-            cells = list(_cells(model, examples, split))
-            rows += [cells[start : start + _COLUMNS] for start in range(0, len(cells), _COLUMNS)]
-            has_masks = examples.target_type is MASK
-    size = (_COLUMNS * _INCHES, (len(rows) * 1.25 + 0.4) * _INCHES)
+            target, cells = examples.target_type, list(_cells(model, examples, split))
+            columns = _COLUMNS // 2 if target is BOXES else _COLUMNS  # Boxes need the room.
+            rows += [cells[start : start + columns] for start in range(0, len(cells), columns)]
+    size = (_COLUMNS * _INCHES, (len(rows) * (_COLUMNS / columns + 0.25) + 0.4) * _INCHES)
     figure = Figure(size, dpi=110, layout="constrained")
-    for row, axes in zip(rows, figure.subplots(len(rows), _COLUMNS, squeeze=False)):
+    for row, axes in zip(rows, figure.subplots(len(rows), columns, squeeze=False)):
         for axis in axes:
             axis.set_axis_off()
         for (pixels, title), axis in zip(row, axes):
@@ -87,23 +91,27 @@ def _figure(model: Experiment) -> Figure:
             shown = viewable(pixels[::step, ::step])
             axis.imshow(np.broadcast_to(shown, (*shown.shape[:2], 3)), interpolation="nearest")
             axis.set_title(title, fontsize=8, parse_math=False)
-    if has_masks and not getattr(model, "on_instances", False):
-        _add_legend(figure, model.class_names[:_MOST_IN_LEGEND])
+    if target in (MASK, BOXES) and not getattr(model, "on_instances", False):
+        _add_legend(figure, model.class_names[:_MOST_IN_LEGEND], first=int(target is BOXES))
     return figure
 
 
 def _cells(model: Experiment, examples: Examples, split: str) -> Iterator[tuple[Array, str]]:
-    has_masks = examples.target_type is MASK
+    has_masks, has_boxes = (examples.target_type is target for target in (MASK, BOXES))
 
     def load(index: int) -> tuple[str, Example]:
         name = examples.name(index)
         short = name if len(name) < 20 else f"...{name[-17:]}"
         return f"{split}: {short}", examples.load(index, generator("sheet", index))
 
-    count = _COLUMNS * _ROWS_A_SPLIT // (1 + has_masks)
-    for title, (image, target, *_) in skip_unreadable(load, evenly_spaced(len(examples), count)):
+    count = _COLUMNS * _ROWS_A_SPLIT // (2 if has_masks or has_boxes else 1)
+    for title, (image, target, *rest) in skip_unreadable(load, evenly_spaced(len(examples), count)):
         if has_masks:
             yield from ((image, title), (coloured(target), "its mask"))
+        elif has_boxes:
+            labels, kinds = rest[:2]
+            shown = np.where(kinds == PLAIN, labels, -1)[labels >= 0]
+            yield with_boxes(image, target[labels >= 0], shown, enlarge=True), title
         else:
             yield image, f"{title}\n{_in_words(model, target)[:26]}"
 
@@ -118,8 +126,8 @@ def _in_words(model: Experiment, target: Array) -> str:
     return ", ".join(names[label] for label in labels) or "(none)"
 
 
-def _add_legend(figure: Figure, names: tuple[str, ...]) -> None:
-    colours = coloured(np.array([*range(len(names)), -1])) / 255
+def _add_legend(figure: Figure, names: tuple[str, ...], first: int) -> None:
+    colours = coloured(np.array([*range(first, first + len(names)), -1])) / 255
     patches = [Patch(facecolor=tuple(colour), edgecolor="grey") for colour in colours]
     labels = [f" {name}" for name in (*names, "(ignored)")]  # a label with _ first is left out
     legend = figure.legend(patches, labels, loc="outside lower center", ncols=10, fontsize=8)
