@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
-from launcher.core.paths import BucketUrl, Place, is_url, place_of
+from launcher.core.paths import BucketUrl, HubName, Place, is_url, place_of
 
 Count = Annotated[int, Field(ge=1, le=2**53)]
 Natural = Annotated[int, Field(ge=0, le=2**53)]
@@ -122,6 +122,10 @@ def _read(value: Any, kinds: set[Any]) -> Any:
     if isinstance(value, dict):
         nested = any(section_in(kind) for kind in kinds)
         return value if nested else {name: _read(item, kinds) for name, item in value.items()}
+    if HubName in kinds and isinstance(value, RawValue | str):
+        text = value.text if isinstance(value, RawValue) else value
+        if text.startswith("hf:"):
+            return text
     if Path in kinds and isinstance(value, RawValue | str | Path):
         return _read_path(value, takes_urls=BucketUrl in kinds)
     if isinstance(value, RawValue):

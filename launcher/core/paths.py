@@ -12,6 +12,8 @@ _BUCKET_URL = re.compile(r"(s3|gs|az)://([^/]*)(.*)", re.IGNORECASE | re.DOTALL)
 
 BucketUrl = NewType("BucketUrl", str)  # SCHEME://BUCKET or SCHEME://BUCKET/KEY, with no escapes
 Place = Path | BucketUrl  # where a run or a file of weights may be
+HubName = NewType("HubName", str)  # hf:OWNER/NAME
+WeightsSource = Place | HubName  # all that --load takes
 
 
 def is_url(place: str | Path) -> bool:

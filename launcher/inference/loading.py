@@ -1,6 +1,7 @@
 """The steps from an experiment's class to a model: its config, weights, upstream runs and data."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from launcher.config.settings import NOT_LOADED, Formerly
 from launcher.config.trees import Tree, flatten, merge
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.core.variables import matches
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.distributed.devices import Devices
 from launcher.models import registry
@@ -163,7 +165,7 @@ def swapped_dependencies(
     for role, dependency in _dependencies(experiment, config).items():
         if role in saved and before.get(dependency.key) != now.get(dependency.key):
             with contextlib.suppress(InputError):  # the path is gone, and the saved copy will do
-                if load_weights(dependency.path).fingerprint() != saved[role].fingerprint():
+                if _read(dependency).fingerprint() != saved[role].fingerprint():
                     swapped[role] = dependency.key
     return swapped
 
@@ -174,17 +176,22 @@ def freeze(upstream: dict[str, Pretrained], devices: Devices) -> dict[str, Froze
     for role, pretrained in upstream.items():
         experiment = registry.find(pretrained.experiment or "")
         config = configure_over(experiment, pretrained.config, [])
-        context = trained_context(experiment, config, pretrained, devices)
+        context = trained_context(experiment, config, pretrained, devices, is_inner=True)
         frozen[role] = Frozen(build_model(experiment, config, context), pretrained)
     return frozen
 
 
 def trained_context(
-    experiment: type[Experiment], config: Config, pretrained: Pretrained, devices: Devices
+    experiment: type[Experiment],
+    config: Config,
+    pretrained: Pretrained,
+    devices: Devices,
+    is_inner: bool = False,
 ) -> Context:
     """Return a context with the class names and upstream models that were saved with weights.
 
-    It warns if the experiment's source is not the source that trained them.
+    It warns if the experiment's source is not the source that trained them. A backbone that the
+    config names anew is read, unless the model `is_inner`: frozen inside another.
     """
     if pretrained.source and pretrained.source != source_fingerprint(experiment, pretrained.source):
         log.warning(
@@ -194,7 +201,13 @@ def trained_context(
             pretrained.name,
         )
     needed = {role: inner for role, inner in pretrained.upstream.items() if role != TEACHER}
-    missing = set(experiment.dependencies_of(config)) - set(needed)
+    dependencies = experiment.dependencies_of(config)
+    before, now = flatten(pretrained.config), flatten(config.model_dump(mode="json"))
+    for role, dependency in dependencies.items():
+        is_saved = role in needed and before.get(dependency.key) == now.get(dependency.key)
+        if dependency.loaded_by and not (is_inner or is_saved):
+            needed[role] = _load_dependency(dependency)
+    missing = {role for role in dependencies if not dependencies[role].loaded_by} - set(needed)
     if missing:
         raise InputError(
             f"{pretrained.name}: does not hold the {missing.pop()} that this experiment builds on."
@@ -208,19 +221,45 @@ def _dependencies(experiment: type[Experiment], config: Config) -> dict[str, Dep
     return own | {TEACHER: Dependency(teacher, TEACHER_KEY)} if teacher else own
 
 
+def _read(dependency: Dependency) -> Pretrained:
+    if not (name := dependency.loaded_by):
+        return load_weights(dependency.path)
+    experiment, pretrained = registry.find(name), load_weights(dependency.path)
+    assert issubclass(experiment, WeightConverter)
+    converted = experiment.convert_weights(pretrained)
+    if converted.experiment not in (None, name):
+        raise InputError(
+            f"{dependency.path} is a {converted.experiment} run. Give a {name}'s weights."
+        )
+    weights = {
+        key: value for key, value in converted.weights.items() if not matches(key, experiment.head)
+    }
+    return Pretrained(converted.name, converted.format, weights, converted.config, name)
+
+
+def _without_backbones(pretrained: Pretrained, experiment: type[Experiment]) -> Pretrained:
+    """Drop the backbones of a run's losses and metrics, lest every new checkpoint hold them."""
+    own = experiment.dependencies_of(configure_over(experiment, pretrained.config, []))
+    spare = {role for role in own if own[role].loaded_by}
+    upstream = {role: inner for role, inner in pretrained.upstream.items() if role not in spare}
+    return dataclasses.replace(pretrained, upstream=upstream)
+
+
 def _load_dependency(dependency: Dependency) -> Pretrained:
-    path, key, protocol, example = dependency
+    path, key, protocol, example, _ = dependency
     try:
-        pretrained = load_weights(path)
+        pretrained = _read(dependency)
     except InputError as error:
         cure = f" To make it: python -m launcher run {example} --dir {path}" if example else ""
         raise InputError(f"{key}: {error}{cure}") from error
     if not pretrained.experiment:
         raise InputError(f"{key}: {path} has no run's config beside it. Give a run's checkpoint.")
-    if protocol and not issubclass(registry.find(pretrained.experiment), protocol):
+    experiment = registry.find(pretrained.experiment)
+    if protocol and not issubclass(experiment, protocol):
         raise InputError(
             f"{key}: {path} is a {pretrained.experiment} run. Give a {example} run, or that of "
             f"another {protocol.__name__}."
         )
-    log.info("Building on %s", pretrained.name)
-    return pretrained
+    if not dependency.loaded_by:
+        log.info("Building on %s", pretrained.name)
+    return _without_backbones(pretrained, experiment)

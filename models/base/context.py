@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from launcher.core.paths import Place
+from launcher.core.paths import WeightsSource
 from launcher.dataflows.datasets.probe import ImageInfo
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose
 from launcher.dataflows.masks.scan import MaskContents
@@ -20,12 +20,15 @@ Value = TypeVar("Value")
 
 
 class Dependency(NamedTuple):
-    """Another run that an experiment builds on."""
+    """Another run, or a pretrained backbone, that an experiment builds on."""
 
-    path: Place
+    path: WeightsSource
     key: str  # the config key that names it
     protocol: type | None = None  # what its experiment must implement
     example: str | None = None  # a built-in experiment that does, for messages
+    # If set, the weights may be any that this experiment's --load takes. They serve only losses
+    # and metrics, so a model that is frozen inside another does without them.
+    loaded_by: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
