@@ -1,0 +1,1 @@
+"""What a VQ-VAE has between its encoder and its decoder."""
