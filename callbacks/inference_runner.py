@@ -124,6 +124,8 @@ def _measure(
     wanted = sorted({name for names in fetches for name in names})
     for metric in metrics:
         metric.before_epoch()
+        if isinstance(metric, Metric):
+            metric.use_weights(weights)
     count = 0
     with contextlib.closing(Progress("evaluating", size and -(-size // share[1]))) as progress:
         for numbers, found in outputs(weights, wanted, share):

@@ -19,6 +19,8 @@ _PUBLIC = {
     "Stopped": "launcher.core.errors",
     "Experiment": "launcher.models.base.experiment",
     "ImageExperiment": "launcher.models.base.image_experiment",
+    "VQVAE": "launcher.models.vqvae",
+    "Quantizer": "launcher.models.quantizers.base",
     "ModelSettings": "launcher.config.schema",
     "Objective": "launcher.models.base.objective",
     "KerasModel": "launcher.models.layers.keras_model",

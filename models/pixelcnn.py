@@ -5,27 +5,19 @@ Van den Oord et al., "Conditional Image Generation with PixelCNN Decoders", 2016
 
 from typing import Annotated
 
-import numpy as np
 import tensorflow as tf
 from pydantic import Field
-from tensorpack import Callback
 
-from launcher.callbacks.image_summary import ImageSummary, square_grid
-from launcher.config.settings import Count, Natural
-from launcher.core.arrays import Array, Weights, generator
-from launcher.core.errors import InputError
-from launcher.models.base.code_experiment import CodeExperiment, CodeSettings
+from launcher.config.settings import Count
+from launcher.core.arrays import Array, Weights
+from launcher.models.base.prior import Choose, Prior, PriorSettings
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.incremental_pixelcnn import generate
 from launcher.models.layers.linear import add_bias, conv, to_float
 from launcher.models.layers.variables import filled_variable, random_variable, scope
 
-_SAMPLE_BATCH = 256
 
-
-class PixelCNNSettings(CodeSettings):
-    num_labels: Natural | None = None
-    """Classes to condition on. 0: none. null: what the data has."""
+class PixelCNNSettings(PriorSettings):
     num_layers: Count = 6
     """Gated layers."""
     num_hiddens: Count = 64
@@ -34,23 +26,12 @@ class PixelCNNSettings(CodeSettings):
     """How many codes up and to each side a layer sees. 1 is the paper's masked 3x3."""
 
 
-class PixelCNN(CodeExperiment):
-    """An autoregressive prior over a tokenizer's grid of codes. It is a `Sampler`."""
+class PixelCNN(Prior):
+    """A prior of gated convolutions, in a vertical and a horizontal stack."""
 
     Settings = PixelCNNSettings
     defaults = {"model": {"learning_rate": 3e-3}, "trainer": {"batch_size": 32, "max_epochs": 3}}
-    needs_labels = False
     head = ("/class_bias$",)
-
-    def build_graph(self, codes: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        logits = self.logits(codes, labels)
-        # The dense form, because the sparse one has no deterministic kernel on GPUs.
-        log_probs = tf.reduce_sum(
-            tf.one_hot(codes, logits.shape[-1]) * tf.nn.log_softmax(logits), axis=-1
-        )
-        loss = -tf.reduce_mean(log_probs, axis=[1, 2])
-        current_tower().report(loss=loss, logits=logits)
-        return tf.reduce_mean(loss)
 
     def logits(self, codes: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """Return the logits of each code, given the codes before it and the label.
@@ -82,39 +63,11 @@ class PixelCNN(CodeExperiment):
         hidden = tf.nn.relu(conv("hidden", tf.nn.relu(horizontal), 2 * hiddens, 1))
         return to_float(conv("logits", hidden, self.settings.num_embeddings, 1))
 
-    def callbacks(self) -> list[Callback]:
-        count, seed = self.config.trainer.num_examples_to_generate, self.config.trainer.seed
-        return [
-            ImageSummary(
-                "samples", lambda weights: square_grid(self.sample(weights, count, None, 1.0, seed))
-            )
-        ]
+    def generate(self, weights: Weights, labels: Array, choose: Choose, guidance: float) -> Array:
+        return generate(weights, self.settings.latent_shape, labels, choose)
 
-    def sample(
-        self, weights: Weights, count: int, label: int | None, temperature: float, seed: int
-    ) -> Array:
-        """Draw grids of codes, and decode them. Without `label`, the classes take turns."""
-        if label is not None and not self.settings.num_labels:
-            raise InputError("--class: this pixelcnn was trained without classes. Leave it out.")
-        labels = (
-            np.arange(count) % max(self.settings.num_labels, 1)
-            if label is None
-            else np.full(count, label)
-        )
-        rng, tokenizer = generator("sample", seed), self.tokenizer
-        decode = tokenizer.predictor(lambda codes: {"images": tokenizer.model.decode(codes)})
-
-        def draw(logits: Array, _row: int, _column: int) -> Array:
-            return np.argmax(logits + temperature * rng.gumbel(size=logits.shape), axis=1)
-
-        groups = (labels[start : start + _SAMPLE_BATCH] for start in range(0, count, _SAMPLE_BATCH))
-        grids = (generate(weights, self.settings.latent_shape, group, draw) for group in groups)
-        return np.concatenate([decode(codes)["images"] for codes in grids])
-
-    def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        raise InputError(
-            "A pixelcnn has no outputs for an image. Use sample, or export --format npz."
-        )
+    def why_unguided(self) -> str:
+        return "a pixelcnn never trains without its class, as a transformer does"
 
 
 def padded(x: tf.Tensor, above: int = 0, left: int = 0, right: int = 0) -> tf.Tensor:

@@ -10,16 +10,18 @@ from tensorpack import Callback, Inferencer
 from launcher.callbacks.image_summary import ImageSummary, reconstruction_grid, square_grid
 from launcher.callbacks.metrics.base import Mean
 from launcher.config.recipes import Schedule
-from launcher.config.schema import DatasetSettings, ModelSettings
+from launcher.config.schema import Config, DatasetSettings
 from launcher.config.settings import MUTABLE_ON_RESUME, Count, Natural, NonNegative, Positive
 from launcher.core.arrays import Array, Weights, generator
-from launcher.core.errors import InputError
+from launcher.models.base import fid
+from launcher.models.base.context import Dependency
 from launcher.models.base.image_experiment import ImageExperiment
+from launcher.models.base.predictor import TowerFunction
+from launcher.models.base.sampling import BLOCK, Draw, SampleOptions, Samples, first_images
 from launcher.models.base.tower import current_tower
+from launcher.models.layers.image_quality import psnr, ssim
 from launcher.models.layers.linear import conv, conv_transpose, dense, flatten, to_float, to_pixels
 from launcher.models.layers.variables import scope
-
-_SAMPLE_BATCH = 256
 
 
 class VAEDataset(DatasetSettings):
@@ -29,7 +31,7 @@ class VAEDataset(DatasetSettings):
     """
 
 
-class VAESettings(ModelSettings):
+class VAESettings(fid.FidSettings):
     mode: Literal["conv", "mlp"] = "conv"
     """conv or mlp."""
     latent_dim: Count = 32
@@ -61,6 +63,10 @@ class VAE(ImageExperiment):
     best_metric = "neg_elbo"
     hyperparameters = ("kl_weight",)
 
+    @classmethod
+    def dependencies_of(cls, config: Config) -> dict[str, Dependency]:
+        return fid.fid_dependencies(config.model)
+
     def build_graph(self, images: tf.Tensor, _labels: tf.Tensor) -> tf.Tensor:
         tower, x = current_tower(), self.observed(images, draw=True)
         mean, log_variance = self.encode(x)
@@ -70,6 +76,13 @@ class VAE(ImageExperiment):
         # Appendix B.
         kl = 0.5 * tf.reduce_sum(tf.square(mean) + tf.exp(log_variance) - 1 - log_variance, axis=1)
         tower.report(neg_elbo=kl - log_px_z, avg_logpx_z=log_px_z, kl=kl)
+        if not tower.training and tower.example_ids is not None:
+            # Dynamic binarisation's noise is no part of the image.
+            is_drawn = self.config.dataset.binarizer == "dynamic"
+            target = self.observed(images, draw=False)
+            shown = tf.sigmoid(self.decode(self.encode(target)[0] if is_drawn else mean))
+            tower.report(psnr=psnr(target, shown), ssim=ssim(target, shown))
+            tower.report(**{fid.EXAMPLE_NUMBERS: tower.example_ids})
         if self.settings.importance_samples and not tower.training:
             tower.report(neg_log_likelihood=-self.log_marginal(x, mean, log_variance))
         return tf.reduce_mean(self.hyperparameter("kl_weight") * kl - log_px_z)
@@ -162,6 +175,18 @@ class VAE(ImageExperiment):
             "reconstruction": tf.sigmoid(self.decode(mean)),
         }
 
+    def served_parts(self) -> dict[str, tuple[list[tf.TensorSpec], TowerFunction]]:
+        def encoder(images: tf.Tensor) -> dict[str, tf.Tensor]:
+            return dict(
+                zip(("mean", "log_variance"), self.encode(self.observed(images, draw=False)))
+            )
+
+        latent = tf.TensorSpec([None, self.settings.latent_dim], tf.float32, "z")
+        return {
+            "encoder": (self.served_inputs(), encoder),
+            "decoder": ([latent], lambda z: {"reconstruction": tf.sigmoid(self.decode(z))}),
+        }
+
     def schedules(self) -> dict[str, Schedule]:
         warmup = self.settings.kl_warmup_epochs
         return {"kl_weight": Schedule(warmup=warmup)} if warmup else {}
@@ -170,34 +195,39 @@ class VAE(ImageExperiment):
         names = ["neg_elbo", "avg_logpx_z", "kl"]
         if self.settings.importance_samples:
             names.append("neg_log_likelihood")
-        return [Mean(*names)]
+        return [Mean(*names, "psnr", "ssim"), *fid.of_samples(self)]
+
+    def score_notes(self) -> dict[str, str]:
+        return fid.fid_notes(self)
 
     def callbacks(self) -> list[Callback]:
         def reconstructions(weights: Weights) -> Array:
             serve = self.predictor(self.serve, weights)
             return reconstruction_grid(self.shown(), lambda images: serve(images)["reconstruction"])
 
-        count, seed = self.config.trainer.num_examples_to_generate, self.config.trainer.seed
-        return [
-            ImageSummary("reconstructions", reconstructions),
-            ImageSummary(
-                "samples", lambda weights: square_grid(self.sample(weights, count, None, 1.0, seed))
-            ),
-        ]
+        def samples(weights: Weights) -> Array:
+            trainer = self.config.trainer
+            draw = self.sampler(weights, SampleOptions(trainer.seed))
+            return square_grid(first_images(draw, trainer.num_examples_to_generate))
 
-    def sample(
-        self, weights: Weights, count: int, label: int | None, temperature: float, seed: int
-    ) -> Array:
-        """Return the means of p(x|z) for z from the prior, scaled by `temperature`."""
-        if label is not None:
-            raise InputError("--class: a vae is not conditioned on classes. Leave it out.")
-        z = (
-            temperature * generator("sample", seed).normal(size=(count, self.settings.latent_dim))
-        ).astype(np.float32)
-        draw = self.predictor(lambda z: {"images": to_pixels(tf.sigmoid(self.decode(z)))}, weights)
-        return np.concatenate(
-            [
-                draw(z[start : start + _SAMPLE_BATCH])["images"]
-                for start in range(0, count, _SAMPLE_BATCH)
-            ]
+        return [ImageSummary("reconstructions", reconstructions), ImageSummary("samples", samples)]
+
+    def sampler(self, weights: Weights, options: SampleOptions) -> Draw:
+        """Samples are the means of p(x|z), for z from the prior times the temperature."""
+        options.refuse("a vae is not conditioned on classes", "label", "guidance")
+        options.refuse("a vae has no codes to choose among", "top_k", "top_p")
+        decode = self.predictor(
+            lambda z: {"images": to_pixels(tf.sigmoid(self.decode(z)))}, weights
         )
+        rng, position = generator("sample", options.seed), 0
+
+        def draw(block: int) -> Samples:
+            # All blocks' z come from one stream, so going back means starting it again.
+            nonlocal rng, position
+            if block < position:
+                rng, position = generator("sample", options.seed), 0
+            while position <= block:
+                z, position = rng.normal(size=(BLOCK, self.settings.latent_dim)), position + 1
+            return Samples(decode((options.temperature * z).astype(np.float32))["images"])
+
+        return draw

@@ -1,39 +1,82 @@
 """VQ-VAE: van den Oord et al., "Neural Discrete Representation Learning", 2017."""
 
+import math
+from typing import Annotated, ClassVar, Literal, Self
+
 import numpy as np
 import tensorflow as tf
+import tensorflow.compat.v1 as tfv1
+from pydantic import Field, model_validator
 from tensorpack import Callback, Inferencer
 
 from launcher.callbacks.image_summary import ImageSummary, reconstruction_grid
-from launcher.callbacks.metrics.base import Mean, Perplexity
-from launcher.config.schema import ModelSettings
-from launcher.config.settings import Count, Fraction, Natural, NonNegative, Positive
+from launcher.callbacks.metrics.base import CodeUse, Mean
+from launcher.config.aliases import Alias
+from launcher.config.schema import Config
+from launcher.config.settings import NOT_LOADED, Count, Fraction, Natural, NonNegative, Positive
 from launcher.core.arrays import Array, Weights
+from launcher.core.console import log
+from launcher.core.errors import InputError, suggestion
+from launcher.core.paths import WeightsSource
 from launcher.dataflows.datasets.splits import Subset
 from launcher.dataflows.formats.images import encode_png
+from launcher.models.base import fid
 from launcher.models.base.capabilities import Files
+from launcher.models.base.context import DatasetInfo, Dependency
 from launcher.models.base.image_experiment import ImageExperiment, npz_with_files, output_stems
-from launcher.models.base.tower import Assignments, current_tower
+from launcher.models.base.objective import Objective
+from launcher.models.base.predictor import TowerFunction
+from launcher.models.base.tower import current_tower
+from launcher.models.layers.adversarial import DISCRIMINATOR, adversarial_losses
+from launcher.models.layers.image_quality import mean_square, psnr, ssim
 from launcher.models.layers.linear import conv, conv_transpose, to_float, to_pixels
+from launcher.models.layers.perceptual import perceptual_distance
 from launcher.models.layers.recompute import recompute_grad
-from launcher.models.layers.variables import filled_variable, random_variable, scope
+from launcher.models.layers.variables import scope
+from launcher.models.quantizers.base import Quantizer
+from launcher.models.quantizers.codebook import CODEBOOK_KEYS
+from launcher.models.quantizers.fsq import FiniteScalarQuantizer
+from launcher.models.quantizers.normalised import NormalisedQuantizer
+from launcher.models.quantizers.residual import ResidualQuantizer
+from launcher.models.quantizers.vq import VectorQuantizer
 
-_STRIDE = 4  # of the encoder's two strided convolutions together
+_QUANTIZERS: dict[str, type[Quantizer]] = {
+    "vq": VectorQuantizer,
+    "fsq": FiniteScalarQuantizer,
+    "normalised": NormalisedQuantizer,
+    "normalized": NormalisedQuantizer,
+    "residual": ResidualQuantizer,
+}
+_QUANTIZER_KEYS = (*CODEBOOK_KEYS, "embedding_dim", "levels", "code_dim", "num_stages")
+_PERCEPTUAL = "perceptual_backbone"  # its role in `upstream`
+_MOST_CODES = 1 << 24
 
 
-class VQVAESettings(ModelSettings):
+class VQVAESettings(fid.FidSettings):
     learning_rate: Positive = 3e-4
     """The base learning rate, which trainer.schedule varies."""
+    downsample: Literal[2, 4, 8, 16] = 4
+    """The side, in pixels, of what one of the encoder's vectors stands for: 2, 4, 8 or 16."""
     num_hiddens: Count = 128
     """Channels of the encoder and the decoder. The outermost layer has half as many."""
     num_layers: Natural = 2
     """Residual blocks in the encoder, and in the decoder."""
     num_residual_hiddens: Count = 32
     """Channels inside a residual block."""
+    quantizer: Annotated[str, Alias("quantiser")] = "vq"
+    """vq; fsq, which rounds to a few levels; normalised, which searches by cosine; or residual."""
     embedding_dim: Count = 64
-    """The length of a code's vector."""
+    """The length of a code's vector, for vq and residual."""
     num_embeddings: Count = 512
-    """Codes in the codebook."""
+    """Codes in the codebook, or in each stage's."""
+    levels: Annotated[tuple[Annotated[int, Field(ge=2, le=256)], ...], Field(max_length=24)] = ()
+    """For fsq: the levels of each channel, such as [8, 5, 5, 5]. []: as many as
+    model.num_embeddings allows, which for 512 is [8, 8, 8].
+    """
+    code_dim: Count = 8
+    """For normalised: the length of a code's vector."""
+    num_stages: Annotated[int, Field(ge=1, le=64)] = 2
+    """For residual: the codebooks, and so the codes for each of the encoder's vectors."""
     commitment_cost: NonNegative = 0.25
     """The weight of the loss that holds the encoder to its codes."""
     use_ema: bool = True
@@ -46,37 +89,123 @@ class VQVAESettings(ModelSettings):
 
     0: never.
     """
+    perceptual_weight: NonNegative = 0.0
+    """The weight of the perceptual loss, beside the pixels' mse / 0.1. 0: none."""
+    perceptual_backbone: Annotated[WeightsSource, NOT_LOADED] = fid.DEFAULT_BACKBONE
+    """The frozen network of that loss: any weights that classifier loads."""
+    adversarial_weight: NonNegative = 0.0
+    """Multiplies the adaptive weight of the adversarial loss. 0: no discriminator."""
+    adversarial_start: Natural = 0
+    """The steps before the discriminator begins to learn and to count."""
+    discriminator_hiddens: Count = 64
+    """Channels of the discriminator's first layer. They double with each of the next three."""
+    discriminator_layers: Annotated[int, Field(ge=1, le=8)] = 2
+    """Its strided layers. It judges patches of 26 pixels with 2, and of 54 with 3."""
+
+    @model_validator(mode="after")
+    def _check_levels(self) -> Self:
+        if math.prod(self.levels) > _MOST_CODES:
+            raise ValueError(f"model.levels should multiply to at most {_MOST_CODES:,} codes")
+        return self
 
 
 class VQVAE(ImageExperiment):
-    """An autoencoder with a codebook between its halves. A trained one is a `Tokenizer`."""
+    """An autoencoder with a quantiser between its halves. A trained one is a `Tokenizer`.
+
+    Attributes:
+        quantizers: A subclass's own `Quantizer` classes, by the name that model.quantizer takes.
+    """
 
     Settings = VQVAESettings
     defaults = {"trainer": {"batch_size": 32, "max_epochs": 2}}
     hyperparameters = ("commitment_cost",)
+    optional_weights = (DISCRIMINATOR,)
+    quantizers: ClassVar[dict[str, type[Quantizer]]] = {}
 
-    def build_graph(self, images: tf.Tensor, _labels: tf.Tensor) -> tf.Tensor:
-        z_e = self.encoder(images)
-        codebook, use = self.codebook()
-        codes = nearest_codes(z_e, codebook)
-        z_q = tf.gather(codebook, codes)
-        # The straight-through estimator.
-        reconstruction = self.decoder(z_e + tf.stop_gradient(z_q - z_e))
+    @classmethod
+    def dependencies_of(cls, config: Config) -> dict[str, Dependency]:
+        found, settings = fid.fid_dependencies(config.model), config.model
+        if settings.perceptual_weight:
+            source, key = settings.perceptual_backbone, "model.perceptual_backbone"
+            found[_PERCEPTUAL] = Dependency(source, key, loaded_by="classifier")
+        return found
+
+    @classmethod
+    def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
+        settings, used = config.model, cls._quantizer_class(config.model).settings_used
+        idle = (
+            {}
+            if used is None
+            else {
+                key: f"model.quantizer {settings.quantizer}"
+                for key in _QUANTIZER_KEYS
+                if key not in used
+            }
+        )
+        if settings.levels and "levels" not in idle:
+            idle["num_embeddings"] = "model.levels"
+        if not settings.perceptual_weight:
+            idle["perceptual_backbone"] = "model.perceptual_weight 0"
+        if not settings.adversarial_weight:
+            idle["adversarial_start"] = "model.adversarial_weight 0"
+        for key, cause in idle.items():
+            if getattr(settings, key) != type(settings).model_fields[key].default:
+                log.warning("model.%s has no effect with %s.", key, cause)
+        return super().fill_config(config, info)
+
+    @classmethod
+    def _quantizer_class(cls, settings: VQVAESettings) -> type[Quantizer]:
+        known, name = _QUANTIZERS | cls.quantizers, settings.quantizer
+        if not (found := known.get(name) or known.get(name.lower())):
+            raise InputError(f"model.quantizer: there is no {name}. {suggestion(name, known)}")
+        return found
+
+    def quantizer(self) -> Quantizer:
+        """Return a new quantiser, for use in one graph."""
+        return self._quantizer_class(self.settings)(self.settings)
+
+    def build_graph(self, images: tf.Tensor, _labels: tf.Tensor) -> tf.Tensor | list[Objective]:
+        settings, tower, target = self.settings, current_tower(), to_float(images) / 255
+        z_q, codes, quantizer_loss = self.quantizer().quantize(
+            self.encoder(images), self.hyperparameter("commitment_cost")
+        )
+        reconstruction = self.decoder(z_q)
 
         # Equation 3. The error is divided by a typical pixel variance, which sets it against the
         # other terms.
-        mse = mean_square(reconstruction - to_float(images) / 255)
-        loss = mse / 0.1 + self.hyperparameter("commitment_cost") * mean_square(
-            z_e - tf.stop_gradient(z_q)
-        )
-        if not self.settings.use_ema:
-            loss += mean_square(tf.stop_gradient(z_e) - z_q)
+        mse = mean_square(reconstruction - target)
+        fidelity = mse / 0.1
+        if settings.perceptual_weight:
+            backbone = self.upstream[_PERCEPTUAL]
+            fid.check_colours(backbone, images.shape[3], "model.perceptual_backbone")
+            perceptual = perceptual_distance(backbone, target, reconstruction)
+            tower.report(perceptual=perceptual)
+            fidelity += settings.perceptual_weight * perceptual
+        tower.report(loss=fidelity + quantizer_loss, mse=mse, codes=codes)
+        if not tower.training:
+            shown = tf.clip_by_value(reconstruction, 0, 1)
+            tower.report(
+                psnr=psnr(target, shown), ssim=ssim(target, shown), pixels=to_pixels(shown)
+            )
+        if not (tower.training and settings.adversarial_weight):
+            return tf.reduce_mean(tower.outputs["loss"])
 
-        tower = current_tower()
-        tower.report(loss=loss, mse=mse, codes=codes)
-        if tower.training and not tower.is_frozen(codebook):
-            self.update_codebook(codebook, use, z_e, codes)
-        return tf.reduce_mean(loss)
+        with tfv1.variable_scope("decoder/deconv1", reuse=True):
+            last_kernel = tfv1.get_variable("W")
+        own, theirs = adversarial_losses(
+            target, reconstruction, tf.reduce_mean(fidelity), last_kernel, settings
+        )
+        return [
+            Objective("autoencoder", own + tf.reduce_mean(quantizer_loss), f"(?!{DISCRIMINATOR})^"),
+            Objective("discriminator", theirs, DISCRIMINATOR),
+        ]
+
+    def check_batch(self, batch_size: int, microbatch_size: int) -> None:
+        if self.settings.adversarial_weight and self.config.trainer.accumulation_steps != 1:
+            log.warning(
+                "Under trainer.accumulation_steps, each part of the batch has an adaptive weight "
+                "of its own, so the result depends on their number."
+            )
 
     def encoder(self, images: tf.Tensor) -> tf.Tensor:
         """Return z_e, the grid of vectors before quantisation, for uint8 images."""
@@ -85,17 +214,24 @@ class VQVAE(ImageExperiment):
             x = tf.nn.relu(
                 conv("conv0", to_float(images) / 255 - 0.5, -(-hiddens // 2), 4, stride=2)
             )
-            x = tf.nn.relu(conv("conv1", x, hiddens, 4, stride=2))
+            for name in ("conv1", "down8", "down16")[: self._halvings - 1]:
+                x = tf.nn.relu(conv(name, x, hiddens, 4, stride=2))
             x = self.residual_stack(conv("conv2", x, hiddens, 3))
-            return to_float(conv("to_codes", x, self.settings.embedding_dim, 1))
+            return to_float(conv("to_codes", x, self.quantizer().input_dim, 1))
 
     def decoder(self, z_q: tf.Tensor) -> tf.Tensor:
-        """Return pixels of about 0 to 1, not clipped, for a grid of codebook vectors."""
+        """Return pixels of about 0 to 1, not clipped, for a grid of the quantiser's vectors."""
         hiddens, (height, width, channels) = self.settings.num_hiddens, self.settings.image_shape
+        layers = [("deconv0", -(-hiddens // 2)), ("up8", hiddens), ("up16", hiddens)]
         with scope("decoder"):
             x = self.residual_stack(conv("conv0", z_q, hiddens, 3))
-            x = tf.nn.relu(conv_transpose("deconv0", x, -(-hiddens // 2)))
+            for name, outputs in reversed(layers[: self._halvings - 1]):
+                x = tf.nn.relu(conv_transpose(name, x, outputs))
             return to_float(conv_transpose("deconv1", x, channels))[:, :height, :width] + 0.5
+
+    @property
+    def _halvings(self) -> int:
+        return self.settings.downsample.bit_length() - 1
 
     def residual_stack(self, x: tf.Tensor) -> tf.Tensor:
         """Apply `model.num_layers` residual blocks and a ReLU."""
@@ -108,75 +244,52 @@ class VQVAE(ImageExperiment):
             x = recompute_grad(f"block{number}", block, x)
         return tf.nn.relu(x)
 
-    def codebook(self) -> tuple[tf.Variable, tf.Variable]:
-        """Return the codes' vectors, and the moving average of each code's uses in a batch."""
-        count, length = self.settings.num_embeddings, self.settings.embedding_dim
-        vectors = random_variable(
-            "codebook", [count, length], "fan-in", trainable=not self.settings.use_ema
-        )
-        return vectors, filled_variable("codebook_use", [count], trainable=False)
-
-    def update_codebook(
-        self, codebook: tf.Variable, use: tf.Variable, z_e: tf.Tensor, codes: tf.Tensor
-    ) -> None:
-        """Move the codes after the step as in appendix A.1, and restart those that are unused.
-
-        The variable holds e_i = m_i / N_i, and not the paper's m_i.
-        """
-        tower, count, decay = current_tower(), self.settings.num_embeddings, self.settings.decay
-        vectors, codes = tf.reshape(z_e, [-1, z_e.shape[-1]]), tf.reshape(codes, [-1])
-        counts = tf.math.unsorted_segment_sum(tf.ones_like(codes, tf.float32), codes, count)
-        sums = tf.math.unsorted_segment_sum(vectors, codes, count)
-
-        # Each code draws a vector of the total batch. The part that holds it gives it; the others
-        # give zeros.
-        own, total = vectors.shape[0], vectors.shape[0] * tower.num_microbatches
-        drawn = tf.random.stateless_uniform([count], tower.step_seed("restart"), 0, total, tf.int32)
-        drawn -= tower.offset * (own // tower.size)
-        is_own = to_float((drawn >= 0) & (drawn < own))[:, None]
-        candidates = tf.gather(vectors, tf.clip_by_value(drawn, 0, own - 1)) * is_own
-
-        def assignments(counts: tf.Tensor, sums: tf.Tensor, candidates: tf.Tensor) -> Assignments:
-            new_use, new_codes = decay * use + (1 - decay) * counts, tf.convert_to_tensor(codebook)
-            if self.settings.use_ema:
-                pull = (1 - decay) * (sums - counts[:, None] * new_codes)
-                new_codes += pull / tf.maximum(new_use, 1e-20)[:, None]
-            mean_use = tf.reduce_mean(new_use)
-            dead = new_use < self.settings.restart_below * mean_use
-            revived_use = 2 * self.settings.restart_below * mean_use
-            return [
-                (codebook, tf.where(dead[:, None], candidates, new_codes)),
-                (use, tf.where(dead, revived_use, new_use)),
-            ]
-
-        tower.after_step([counts, sums, candidates], assignments)
-
     def encode(self, images: tf.Tensor) -> tf.Tensor:
-        return nearest_codes(self.encoder(images), self.codebook()[0])
+        return self.quantizer().quantize(self.encoder(images), tf.zeros([]))[1]
 
     def decode(self, codes: tf.Tensor) -> tf.Tensor:
-        return to_pixels(self.decoder(tf.gather(self.codebook()[0], codes)))
+        return to_pixels(self._reconstruction(codes))
 
     def grid_shape(self) -> tuple[int, int]:
-        height, width, _ = self.settings.image_shape
-        return -(-height // _STRIDE), -(-width // _STRIDE)
+        height, width = (
+            -(-side // self.settings.downsample) for side in self.settings.image_shape[:2]
+        )
+        return height, width * self.quantizer().codes_per_vector
 
     def num_codes(self) -> int:
-        return self.settings.num_embeddings
+        return self.quantizer().num_codes
 
     def code_vectors(self, weights: Weights) -> Array:
-        return weights["codebook"]
+        return self.quantizer().code_vectors(weights)
 
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        codebook = self.codebook()[0]
-        codes = nearest_codes(self.encoder(images), codebook)
+        codes = self.encode(images)
+        return {"codes": codes, "reconstruction": self._reconstruction(codes)}
+
+    def served_parts(self) -> dict[str, tuple[list[tf.TensorSpec], TowerFunction]]:
+        grid = tf.TensorSpec([None, *self.grid_shape()], tf.int32, "codes")
         return {
-            "codes": codes,
-            "reconstruction": tf.clip_by_value(self.decoder(tf.gather(codebook, codes)), 0, 1),
+            "encoder": (self.served_inputs(), lambda images: {"codes": self.encode(images)}),
+            "decoder": ([grid], lambda codes: {"reconstruction": self._reconstruction(codes)}),
         }
 
+    def _reconstruction(self, codes: tf.Tensor) -> tf.Tensor:
+        return tf.clip_by_value(self.decoder(self.quantizer().vectors(codes)), 0, 1)
+
     def metrics(self) -> list[Inferencer]:
-        return [Mean("loss", "mse"), Perplexity("codes", self.settings.num_embeddings)]
+        means = ["loss", "mse", "psnr", "ssim"]
+        if self.settings.perceptual_weight:
+            means.append("perceptual")
+        distances = fid.of_reconstructions(self, "image", "pixels")
+        return [Mean(*means), CodeUse("codes", self.num_codes()), *distances]
+
+    def score_notes(self) -> dict[str, str]:
+        return fid.fid_notes(self)
+
+    @property
+    def best_metric(self) -> str:  # type: ignore[override]
+        """The loss lacks the adversarial term, and so prefers the blur from before that begins."""
+        return "fid" if self.settings.adversarial_weight and fid.fid_notes(self) else "loss"
 
     def callbacks(self) -> list[Callback]:
         def draw(weights: Weights) -> Array:
@@ -197,20 +310,3 @@ class VQVAE(ImageExperiment):
             ):
                 yield names[index], encode_png(image)
         yield names[-1], npz_with_files(inputs, {"codes": np.concatenate(codes)})
-
-
-def nearest_codes(z_e: tf.Tensor, codebook: tf.Tensor) -> tf.Tensor:
-    """Return the index of the code that is nearest to each vector (equation 1).
-
-    The k with the least |z - e_k|^2 is the k with the greatest z.e_k - |e_k|^2 / 2.
-    """
-    products = tf.matmul(
-        tf.reshape(tf.stop_gradient(z_e), [-1, z_e.shape[-1]]), codebook, transpose_b=True
-    )
-    closeness = tf.nn.bias_add(products, -0.5 * tf.reduce_sum(tf.square(codebook), axis=1))
-    return tf.reshape(tf.argmax(closeness, axis=1, output_type=tf.int32), [-1, *z_e.shape[1:3]])
-
-
-def mean_square(x: tf.Tensor) -> tf.Tensor:
-    """Return the mean square of each example."""
-    return tf.reduce_mean(tf.square(x), axis=[1, 2, 3])

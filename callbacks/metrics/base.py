@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from tensorpack import Inferencer
 
-from launcher.core.arrays import Array
+from launcher.core.arrays import Array, Weights
 
 
 class Metric(Inferencer):
@@ -35,6 +35,9 @@ class Metric(Inferencer):
     def __init__(self, *fetches: str) -> None:
         self.fetches = fetches
         self._before_inference()
+
+    def use_weights(self, weights: Weights) -> None:
+        """Take the weights that are about to be evaluated, for a metric that runs the model."""
 
     def measure(self, *values: Array) -> None:
         """Process one batch. Subclasses must define it.
@@ -113,8 +116,11 @@ class Mean(Metric):
         return dict(zip(self.fetches, self.sums["sums"] / self.sums["count"]))
 
 
-class Perplexity(Metric):
-    """Scores `perplexity`: exp of the entropy of the use of `size` codes over the whole set."""
+class CodeUse(Metric):
+    """Scores the use of `size` codes over the whole set.
+
+    `perplexity` is exp of its entropy, and `codes_used` the number of codes that occur.
+    """
 
     def __init__(self, fetch: str, size: int) -> None:
         super().__init__(fetch)
@@ -125,7 +131,7 @@ class Perplexity(Metric):
 
     def scores(self) -> Mapping[str, float]:
         probs = self.sums["counts"][self.sums["counts"] > 0] / self.sums["counts"].sum()
-        return {"perplexity": np.exp(-np.sum(probs * np.log(probs)))}
+        return {"perplexity": np.exp(-np.sum(probs * np.log(probs))), "codes_used": len(probs)}
 
 
 class Columns(Metric):

@@ -34,5 +34,5 @@ def evaluate(arguments: argparse.Namespace) -> None:
         return
     width = max(map(len, scores))
     for name, value in scores.items():
-        number_format = "d" if name == "count" else ".6g"
+        number_format = ".6g" if isinstance(value, float) else ""
         print(f"{name:<{width}}  {value:{number_format}}")

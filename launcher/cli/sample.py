@@ -14,7 +14,12 @@ def add_command(commands: Any) -> None:
     """Add `sample` and its flags to the parser's subcommands."""
     parser = flags.command_parser(commands, "sample", sample)
     flags.add_trained_model(parser)
-    flags.add_out(parser, "FILE.png", "the image to write", default="samples.png")
+    flags.add_out(
+        parser,
+        "PATH",
+        "a .png of all samples, an .npz, or a folder for a PNG each",
+        default="samples.png",
+    )
     parser.add_argument(
         "--count", type=flags.at_least(1), default=64, help="the number of samples (default: 64)"
     )
@@ -31,32 +36,63 @@ def add_command(commands: Any) -> None:
         help="below 1 gives more typical, less varied samples (default: 1)",
     )
     parser.add_argument(
+        "--top-k",
+        type=flags.at_least(1),
+        metavar="K",
+        help="draw each code from the K most probable",
+    )
+    parser.add_argument(
+        "--top-p",
+        type=float,
+        default=1.0,
+        metavar="P",
+        help="draw each code from the most probable that have this much probability together",
+    )
+    parser.add_argument(
+        "--guidance",
+        type=float,
+        default=1.0,
+        metavar="SCALE",
+        help="classifier-free guidance, for a transformer: above 1 follows the class more closely",
+    )
+    parser.add_argument(
         "--seed", type=flags.at_least(0), default=0, help="the random seed (default: 0)"
     )
 
 
 def sample(arguments: argparse.Namespace) -> None:
-    """Sample images from a vae or a pixelcnn."""
-    if not 0 <= arguments.temperature < math.inf:
-        raise InputError(f"--temperature {arguments.temperature}: should be 0 or more.")
-    if arguments.count > _MAX_SAMPLES:
-        raise InputError(
-            f"--count {arguments.count}: one image holds at most {_MAX_SAMPLES:,} samples."
-        )
-    if arguments.out.suffix.lower() != ".png":
-        raise InputError(f"--out {arguments.out}: should end in .png.")
+    """Sample images from a vae, a pixelcnn or a transformer."""
+    _check_flags(arguments)
     trained = flags.open_target(arguments)
-    from launcher.callbacks.image_summary import square_grid
-    from launcher.dataflows.formats.images import encode_png
+    from launcher.inference.samples import write_samples
+    from launcher.models.base.sampling import SampleOptions
 
-    outputs = trained.outputs("--out")
-    outputs.check(arguments.out, (".png",))
-    label = _class_index(arguments.label, trained.model.class_names)
-    images = trained.sampler().sample(
-        trained.pretrained.values, arguments.count, label, arguments.temperature, arguments.seed
-    )
-    outputs.write(arguments.out, encode_png(square_grid(images)))
+    given = {
+        name: getattr(arguments, name)
+        for name in ("seed", "temperature", "top_k", "top_p", "guidance")
+    }
+    options = SampleOptions(label=_class_index(arguments.label, trained.model.class_names), **given)
+    write_samples(trained, options, arguments.count, arguments.out)
     print(arguments.out)
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
+    for name in ("temperature", "guidance"):
+        if not 0 <= getattr(arguments, name) < math.inf:
+            raise InputError(f"--{name} {getattr(arguments, name)}: should be 0 or more.")
+    if not 0 < arguments.top_p <= 1:
+        raise InputError(f"--top-p {arguments.top_p}: should be above 0, and at most 1.")
+    suffix = "" if arguments.out.is_dir() else arguments.out.suffix.lower()
+    if suffix not in (".png", ".npz", ""):
+        raise InputError(
+            f"--out {arguments.out}: should end in .png or .npz, or be a folder. A new folder's "
+            "name has no dot."
+        )
+    if suffix == ".png" and arguments.count > _MAX_SAMPLES:
+        raise InputError(
+            f"--count {arguments.count}: one image holds at most {_MAX_SAMPLES:,} samples. Give "
+            "--out an .npz or a folder."
+        )
 
 
 def _class_index(text: str | None, names: tuple[str, ...]) -> int | None:

@@ -9,6 +9,7 @@ from launcher.engine.plan import ResolvedPhase
 from launcher.engine.run import Run
 from launcher.inference.loader import DataLoader
 from launcher.models import registry
+from launcher.models.base.capabilities import ScoreNotes
 from launcher.models.base.dataset_experiment import DatasetExperiment
 
 _CLASSES_SHOWN = 20
@@ -31,6 +32,8 @@ def header(run: Run) -> list[str]:
         *_classes(job),
         f"trainer: {run.trainer.name} ({run.trainer.reason}); {steps}",
     ]
+    if isinstance(job.model, ScoreNotes):
+        lines += [f"{name}: {text}" for name, text in job.model.score_notes().items()]
     if run.is_new_fork:
         parent = run.start.manifest["fork"]["lineage"][-1]["run"]
         lines.append(f"forking {parent} at step {state.global_step:,}, in epoch {state.epochs + 1}")

@@ -14,6 +14,7 @@ from launcher.core.variables import matches
 from launcher.distributed import determinism
 from launcher.distributed.hosts import Hosts
 from launcher.inference.trained import open_for_evaluation
+from launcher.models.base.capabilities import ScoreNotes
 from launcher.models.base.experiment import Experiment
 
 
@@ -29,11 +30,13 @@ def evaluate_trained(
         split: The name of the split to evaluate on, or None for validation.
 
     Returns:
-        `count`, the number of examples, and every metric by name.
+        `count`, the number of examples, and every metric by name. `fid` comes with the text
+        `fid_features`.
     """
     trained, loader = open_for_evaluation(target, request, split)
     model, weights = trained.model, trained.pretrained.values
     log.info("weights: %s\ndata: %s", trained.pretrained.name, model.data_layout)
+    notes = model.score_notes() if isinstance(model, ScoreNotes) else {}
     table = model.predictions() if predictions else None
     guard = trained.outputs("--predictions")
     if predictions:
@@ -56,9 +59,8 @@ def evaluate_trained(
     if predictions and table:
         names = [loader.name(index) for index in range(count)]
         guard.write(predictions, to_csv(_rows(table, names)))
-    return {"count": count} | {
-        name.removeprefix("validation_"): value for name, value in scores.items()
-    }
+    figures = {name.removeprefix("validation_"): value for name, value in scores.items()}
+    return {"count": count, **figures, **notes}
 
 
 def _refuse_unused(names: set[str], model: Experiment) -> None:

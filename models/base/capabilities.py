@@ -11,8 +11,9 @@ import tensorflow as tf
 
 from launcher.core.arrays import Array, Numbered, Weights
 from launcher.dataflows.datasets.splits import Subset
-from launcher.models.base.predictor import Predictor
+from launcher.models.base.predictor import Predictor, TowerFunction
 from launcher.models.base.pretrained import Pretrained
+from launcher.models.base.sampling import Draw, SampleOptions
 
 Files = Iterator[tuple[str, bytes] | str]  # a file's name and content, or a line for the terminal
 
@@ -67,21 +68,28 @@ class ExportScorer(Protocol):
 class Sampler(Protocol):
     """A model that the command `sample` can draw images from."""
 
-    def sample(
-        self, weights: Weights, count: int, label: int | None, temperature: float, seed: int
-    ) -> Array:
-        """Draw images.
+    def sampler(self, weights: Weights, options: SampleOptions) -> Draw:
+        """Return the function that draws a block of samples with these trained variables.
 
-        Args:
-            weights: The trained variables, by name.
-            count: The number of images.
-            label: The class to condition on, or None to leave that to the model.
-            temperature: 1 is the model's own distribution, and less gives more typical images.
-            seed: The same seed gives the same images.
-
-        Returns:
-            uint8 images of shape [count, height, width, channels].
+        Raises:
+            InputError: The model cannot follow one of the options.
         """
+
+
+@runtime_checkable
+class PartExporter(Protocol):
+    """A model of which `export --part` can write a part alone."""
+
+    def served_parts(self) -> dict[str, tuple[list[tf.TensorSpec], TowerFunction]]:
+        """Return, by name, the specs of each part's inputs and the function that builds it."""
+
+
+@runtime_checkable
+class ScoreNotes(Protocol):
+    """A model whose scores mean little without a word on how they were made."""
+
+    def score_notes(self) -> dict[str, str]:
+        """Return text by name, which `eval` gives beside the scores, and a run at its start."""
 
 
 @runtime_checkable
@@ -110,8 +118,8 @@ class TiledEvaluator(Protocol):
 class Tokenizer(Protocol):
     """A model that turns an image into a grid of discrete codes and back.
 
-    `pixelcnn` and `embedding` work on the codes of any trained run whose experiment is one. They
-    give it images of the shape of its first input.
+    `pixelcnn`, `transformer` and `embedding` work on the codes of any trained run whose experiment
+    is one. They give it images of the shape of its first input.
     """
 
     def encode(self, images: tf.Tensor) -> tf.Tensor:

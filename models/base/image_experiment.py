@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import Any, ClassVar
 
@@ -270,14 +270,15 @@ def npz_with_files(inputs: Subset, arrays: dict[str, Array]) -> bytes:
 
 
 def output_stems(inputs: Subset) -> list[str]:
-    """Return a distinct file name, without folder or extension, for each input.
+    """Return a distinct file name, without folder or extension, for each input."""
+    return distinct_stems(PurePath(inputs.name(index)).stem for index in range(len(inputs)))
 
-    Names that clash are numbered.
-    """
+
+def distinct_stems(given: Iterable[str]) -> list[str]:
+    """Return the same names, with a number after each that clashes with an earlier one."""
     taken: set[str] = set()
     stems = []
-    for index in range(len(inputs)):
-        stem = PurePath(inputs.name(index)).stem
+    for index, stem in enumerate(given):
         choices = itertools.chain(
             [stem], (f"{stem}-{number}" for number in itertools.count(index + 1))
         )

@@ -6,15 +6,12 @@ It is NumPy because the work comes in thousands of small, dependent pieces.
 """
 
 import itertools
-from collections.abc import Callable
 
 import numpy as np
 
 from launcher.core.arrays import Array, Weights
 from launcher.core.variables import with_prefix
-
-# (logits of each grid, row, column) -> each grid's code there.
-Choose = Callable[[Array, int, int], Array]
+from launcher.models.base.prior import Choose
 
 
 def generate(weights: Weights, shape: tuple[int, int], labels: Array, choose: Choose) -> Array:

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import mannwhitneyu
 
 from launcher.callbacks.metrics import retrieval
-from launcher.callbacks.metrics.base import Mean, Perplexity
+from launcher.callbacks.metrics.base import CodeUse, Mean
 from launcher.callbacks.metrics.instances import NAMES, instance_scores
 from launcher.callbacks.metrics.masks import AUC, Confusion
 from launcher.dataflows.formats.masks import decode_mask
@@ -64,7 +64,7 @@ def test_a_users_own_metric_sees_each_example_once_in_every_evaluation(cli):
 
 
 def test_perplexity_comes_from_the_counts_of_all_batches():
-    assert scored(Perplexity("codes", 9), [[0, 0]], [[1, 1]], [[2, 2, 3, 3]])[
+    assert scored(CodeUse("codes", 9), [[0, 0]], [[1, 1]], [[2, 2, 3, 3]])[
         "perplexity"
     ] == pytest.approx(4)
 
