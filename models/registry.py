@@ -38,6 +38,9 @@ BUILTIN = {
     "pixelcnn": Entry(
         "launcher.models.pixelcnn:PixelCNN", "Gated PixelCNN prior over a trained VQ-VAE's codes"
     ),
+    "transformer": Entry(
+        "launcher.models.transformer:Transformer", "Transformer prior over a trained VQ-VAE's codes"
+    ),
     "vae": Entry("launcher.models.vae:VAE", "Variational autoencoder (Kingma and Welling 2014)"),
     "embedding": Entry(
         "launcher.models.embedding:Embedding", "Softmax or triplet embeddings on a trained VQ-VAE"

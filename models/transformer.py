@@ -1,0 +1,149 @@
+"""A decoder-only transformer as a prior, after Esser et al. 2021 ("Taming Transformers").
+
+Training sometimes hides the class, for classifier-free guidance (Ho and Salimans 2021).
+"""
+
+import functools
+from typing import Self
+
+import numpy as np
+import tensorflow as tf
+from pydantic import model_validator
+
+from launcher.config.settings import Count, Fraction, Positive
+from launcher.core.arrays import Array, Weights
+from launcher.models.base.prior import Choose, Prior, PriorSettings
+from launcher.models.base.tower import current_tower
+from launcher.models.layers.cached_transformer import EPSILON, generate, offset_indices
+from launcher.models.layers.linear import dense, to_float
+from launcher.models.layers.recompute import recompute_grad
+from launcher.models.layers.stochastic_depth import drop_path, drop_probabilities
+from launcher.models.layers.variables import filled_variable, random_variable, scope
+
+_MASKED = -1e9
+
+
+class TransformerSettings(PriorSettings):
+    learning_rate: Positive = 3e-3
+    """The base learning rate, which trainer.schedule varies."""
+    num_layers: Count = 3
+    """Blocks of attention and an MLP."""
+    num_hiddens: Count = 128
+    """Channels of a token."""
+    num_heads: Count = 4
+    """Attention heads. Their number must divide model.num_hiddens."""
+    mlp_ratio: Count = 2
+    """The MLP's hidden units, as a multiple of model.num_hiddens."""
+    label_dropout: Fraction = 0.1
+    """The probability that training hides an example's class, which sample --guidance needs."""
+    stochastic_depth: Fraction = 0.0
+    """The probability that training skips a branch of the last block for an example. It rises to
+    this linearly over the blocks.
+    """
+
+    @model_validator(mode="after")
+    def _heads_divide_the_width(self) -> Self:
+        if self.num_hiddens % self.num_heads:
+            raise ValueError("model.num_heads should divide model.num_hiddens")
+        return self
+
+
+class Transformer(Prior):
+    """A prior in which each position attends to all before it.
+
+    A position's token is the sum of four embeddings: of the code before it, the code above it,
+    the position and the class. Attention has a learned bias for each offset in the grid.
+    """
+
+    Settings = TransformerSettings
+    defaults = {
+        "trainer": {
+            "batch_size": 32,
+            "max_epochs": 3,
+            "optimizer": "adamw",
+            "beta2": 0.95,
+            "weight_decay": 0.05,
+            "schedule": {"type": "cosine", "warmup": 0.05},
+        }
+    }
+    head = ("^classes$",)
+
+    def logits(self, codes: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        settings, x = self.settings, self._embed(codes, labels)
+        drops = drop_probabilities(settings.stochastic_depth, settings.num_layers)
+        for number, drop in enumerate(drops):
+            x = recompute_grad(f"block{number}", functools.partial(self._block, drop=drop), x)
+        logits = to_float(dense("logits", _normed_rows("norm", x), settings.num_embeddings))
+        return tf.reshape(logits, [-1, *settings.latent_shape, settings.num_embeddings])
+
+    def _embed(self, codes: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """Return float32 [batch, positions, channels]. Each table's last row stands for none."""
+        settings, tower = self.settings, current_tower()
+        (height, width), none = settings.latent_shape, settings.num_embeddings
+
+        def table(name: str, rows: int) -> tf.Variable:
+            return random_variable(
+                name, [rows, settings.num_hiddens], "fan-in", fan_in=settings.num_hiddens
+            )
+
+        def shifted(count: int) -> tf.Tensor:
+            flat = tf.reshape(codes, [-1, height * width])
+            return tf.pad(flat, [[0, 0], [count, 0]], constant_values=none)[:, : height * width]
+
+        if not settings.num_labels:
+            labels = tf.zeros_like(labels)
+        elif tower.training and settings.label_dropout:
+            draws = tower.noise("label_dropout", [], tf.random.stateless_uniform)
+            labels = tf.where(draws < settings.label_dropout, settings.num_labels, labels)
+        return (
+            tf.gather(table("before", none + 1), shifted(1))
+            + tf.gather(table("above", none + 1), shifted(width))
+            + table("positions", height * width)
+            + tf.gather(table("classes", settings.num_labels + 1), labels)[:, None]
+        )
+
+    def _block(self, x: tf.Tensor, drop: float) -> tf.Tensor:
+        for name, branch in (("attention", self._attention), ("mlp", self._mlp)):
+            with scope(name):
+                y = tf.reshape(to_float(branch(_normed_rows("norm", x))), [-1, *x.shape[1:]])
+                x += drop_path("branch", y, drop)
+        return x
+
+    def _attention(self, rows: tf.Tensor) -> tf.Tensor:
+        channels, heads = self.settings.num_hiddens, self.settings.num_heads
+        offsets = offset_indices(self.settings.latent_shape)
+        length = len(offsets)
+
+        def by_head(name: str) -> tf.Tensor:
+            projected = tf.reshape(
+                dense(name, rows, channels), [-1, length, heads, channels // heads]
+            )
+            return tf.transpose(projected, [0, 2, 1, 3])
+
+        queries, keys, values = map(by_head, ("query", "key", "value"))
+        bias = tf.gather(filled_variable("offset_bias", [offsets.max() + 1, heads]), offsets)
+        bias = tf.transpose(bias, [2, 0, 1]) + _MASKED * (1 - np.tri(length, dtype=np.float32))
+        scores = to_float(tf.matmul(queries * (channels // heads) ** -0.5, keys, transpose_b=True))
+        mixed = tf.matmul(tf.cast(tf.nn.softmax(scores + bias), values.dtype), values)
+        return dense(
+            "projection", tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, channels]), channels
+        )
+
+    def _mlp(self, rows: tf.Tensor) -> tf.Tensor:
+        channels = self.settings.num_hiddens
+        return dense(
+            "fc2", tf.nn.relu(dense("fc1", rows, self.settings.mlp_ratio * channels)), channels
+        )
+
+    def generate(self, weights: Weights, labels: Array, choose: Choose, guidance: float) -> Array:
+        return generate(weights, self.settings.latent_shape, labels, choose, guidance)
+
+    def why_unguided(self) -> str | None:
+        return None if self.settings.label_dropout else "it was trained with model.label_dropout 0"
+
+
+def _normed_rows(name: str, x: tf.Tensor) -> tf.Tensor:
+    """Return a row for each token, after RMSNorm (Zhang and Sennrich 2019)."""
+    rows = tf.reshape(x, [-1, x.shape[-1]])
+    scale = tf.math.rsqrt(tf.reduce_mean(tf.square(rows), 1, keepdims=True) + EPSILON)
+    return rows * scale * filled_variable(f"{name}/gamma", x.shape[-1:], 1)
