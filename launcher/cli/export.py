@@ -26,6 +26,9 @@ def add_command(commands: Any) -> None:
         help="quantise an onnx or a tflite export, calibrated on the run's data or --data",
     )
     parser.add_argument(
+        "--part", metavar="NAME", help="export only the encoder or the decoder of a vqvae or a vae"
+    )
+    parser.add_argument(
         "--benchmark", action="store_true", help="also measure latency and throughput"
     )
 
@@ -37,13 +40,15 @@ def export(arguments: argparse.Namespace) -> None:
         raise InputError(f"--int8 needs --format onnx or tflite, not {kind}.")
     if arguments.data and kind == "npz":
         raise InputError("--data evaluates an export, and --format npz holds only weights.")
+    if arguments.part and (int8 or arguments.data or kind == "npz"):
+        raise InputError("--part cannot go with --int8, --data or --format npz. Leave one out.")
     start_tensorflow()
     from launcher.inference.export.command import export_model
     from launcher.inference.export.data import open_with_data
     from launcher.inference.export.formats import check_installed
 
     check_installed(kind)
-    if int8 or arguments.data or kind == "tflite":
+    if int8 or arguments.data or (kind == "tflite" and not arguments.part):
         try:
             trained, data = open_with_data(arguments.target, flags.request_of(arguments))
         except InputError as error:
@@ -53,5 +58,7 @@ def export(arguments: argparse.Namespace) -> None:
             log.info("The export will not be evaluated. %s", error)
     else:
         trained, data = flags.open_target(arguments), None
-    for line in export_model(trained, kind, arguments.out, arguments.benchmark, data, int8):
+    for line in export_model(
+        trained, kind, arguments.out, arguments.benchmark, data, int8, arguments.part
+    ):
         print(line, flush=True)

@@ -20,7 +20,7 @@ from launcher.inference.export.formats import FORMATS
 from launcher.inference.export.graph import serving_graph
 from launcher.inference.export.served import Calibration, Served
 from launcher.inference.outputs import Outputs
-from launcher.inference.serving import serving
+from launcher.inference.serving import serving, serving_part
 from launcher.inference.trained import Trained
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
@@ -36,6 +36,7 @@ def export_model(
     benchmark: bool,
     data: ExportData | None = None,
     int8: bool = False,
+    part: str | None = None,
 ) -> Iterator[str]:
     """Export a model, with a JSON description beside it unless the format is npz.
 
@@ -46,6 +47,7 @@ def export_model(
         benchmark: Whether to time the export too.
         data: With this, the export is evaluated beside the float model.
         int8: Whether to quantise it, which needs `data`.
+        part: The name of the part to export, or None for the whole model.
 
     Yields:
         The lines to print.
@@ -74,7 +76,7 @@ def export_model(
             "Choose another --out."
         )
     model, weights = trained.model, trained.pretrained.values
-    specs, function = serving(model, weights)
+    specs, function = serving_part(model, part) if part else serving(model, weights)
     served = serving_graph(trained, specs, function)
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, "export")

@@ -50,7 +50,7 @@ def serving_graph(
         description["pixels"] = (
             "[batch, height, width, channels] of 0 to 255, grey or RGB. null is any size."
         )
-    crop = model.crop() if hasattr(model, "crop") else None
+    crop = model.crop() if takes_pixels and hasattr(model, "crop") else None
     if crop:
         description["preparation"] = {"resize": crop.interpolation, "centre_crop_share": crop.share}
         if crop.resize != "crop":
