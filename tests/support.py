@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[1]
 TOYS = Path(__file__).with_name("toys.py")
 
 _SMALL_NET = {"num_hiddens": 4, "num_layers": 2, "image_shape": [32, 32]}
+_SMALL_VQVAE = {"num_hiddens": 8, "num_residual_hiddens": 4, "num_embeddings": 16, "num_layers": 1}
 _SMALL_VIT = {"patch_size": 4, "width": 8, "depth": 2, "heads": 2, "grid": 3}
 _SMALL_ENCODER = _SMALL_NET | {"max_stride": 4, "stochastic_depth": 0.3}
 KERAS_FAMILIES = [
@@ -35,14 +36,21 @@ KERAS_FAMILIES = [
     "convnext_tiny",
 ]
 _TINY = {
-    "vqvae": {
-        "model": {
-            "num_hiddens": 8,
-            "num_residual_hiddens": 4,
-            "embedding_dim": 4,
-            "num_embeddings": 16,
-            "num_layers": 1,
-        }
+    "vqvae": {"model": _SMALL_VQVAE | {"embedding_dim": 4}},
+    "vqvae/fsq": {"model": _SMALL_VQVAE | {"quantizer": "fsq", "downsample": 8}},
+    "vqvae/normalised": {
+        "model": _SMALL_VQVAE | {"quantizer": "normalised", "code_dim": 3, "downsample": 16}
+    },
+    "vqvae/residual": {
+        "model": _SMALL_VQVAE | {"quantizer": "residual", "embedding_dim": 4, "downsample": 2}
+    },
+    "vqvae/adversarial": {
+        "model": _SMALL_VQVAE
+        | {"embedding_dim": 4, "perceptual_weight": 1, "adversarial_weight": 0.5}
+        | {"adversarial_start": 1, "discriminator_hiddens": 4}
+    },
+    "transformer": {
+        "model": {"num_hiddens": 8, "num_heads": 2, "num_layers": 2, "label_dropout": 0.3}
     },
     "pixelcnn": {"model": {"num_hiddens": 4, "num_layers": 2}},
     "vae": {
@@ -87,7 +95,6 @@ _TINY = {
         "model": _SMALL_ENCODER
         | {"backbone": "mobilenet_v2_0.35", "decoder": "fpn", "class_weights": "auto"}
     },
-    # These take minutes, so only `make test-slow` runs them.
     "classifier/probe": {"model": {"depth": 8, "image_shape": [8, 8], "linear_probe": True}},
     "hovernet/vit": {
         "model": _SMALL_NET | {"backbone": "vit", "vit": _SMALL_VIT | {"patch_size": 8}}
@@ -109,8 +116,8 @@ _TINY = {
         for name in KERAS_FAMILIES
     },
 }
-VARIANTS = ["embedding/triplet", "classifier/int8", "segmentation/keras"]
-VARIANTS += [
+VARIANTS = ["embedding/triplet", "classifier/int8", "segmentation/keras", "vqvae/adversarial"]
+VARIANTS += [  # These take minutes together, so only `make test-slow` runs them.
     pytest.param(name, marks=pytest.mark.slow)
     for name in _TINY
     if "/" in name and name not in VARIANTS
@@ -118,7 +125,7 @@ VARIANTS += [
 
 
 def tiny_config(name, trained=None, **sections):
-    """Two epochs of five steps. `trained` gives the VQ-VAE that some build on."""
+    """Two epochs of five steps. `trained` gives the runs that some build on."""
     config = {
         "dataset": {"limit_train": 44, "limit_val": 23},
         "trainer": {
@@ -128,7 +135,9 @@ def tiny_config(name, trained=None, **sections):
             "num_examples_to_generate": 2,
         },
     }
-    if name.startswith(("pixelcnn", "embedding")):
+    if name == "vqvae/adversarial":
+        config["model"] = {"perceptual_backbone": str(trained("resnet"))}
+    if name.startswith(("pixelcnn", "transformer", "embedding")):
         config["trainer"]["vqvae_checkpoint_path"] = str(trained("vqvae"))
     return merge(merge(config, _TINY[name]), sections)
 

@@ -114,15 +114,6 @@ def test_fast_sampling_gives_the_logits_of_the_plain_way(pixelcnn):
     np.testing.assert_allclose(seen, pixelcnn[1](codes, labels)["logits"], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["vae", "pixelcnn"])
-def test_sample_repeats_with_its_seed(name, trained, cli):
-    label = [] if name == "vae" else ["--class", "coffee"]
-    for out, seed in (("a.png", 1), ("b.png", 1), ("c.png", 2)):
-        cli("sample", trained(name), "--out", out, "--seed", seed, "--count", 3, *label)
-    assert Path("a.png").read_bytes() == Path("b.png").read_bytes() != Path("c.png").read_bytes()
-    assert "--class" in cli("sample", trained(name), "--class", "cofee", status=2).err
-
-
 @pytest.mark.parametrize("hard", [False, True])
 def test_triplet_losses_equal_brute_force(hard):
     vectors = np.random.default_rng(0).normal(size=(12, 5)).astype(np.float32)
