@@ -46,7 +46,6 @@ def check_data(arguments: argparse.Namespace) -> int:
 
     The exit status is 1 if any image is damaged or duplicated.
     """
-    from launcher.config.schema import MaskDataset
     from launcher.dataflows.audit import audit
     from launcher.dataflows.datasets.load import load_whole
     from launcher.dataflows.formats.samples import Decoding
@@ -55,8 +54,6 @@ def check_data(arguments: argparse.Namespace) -> int:
         raise InputError(f"--sheet {arguments.sheet}: should end in .png.")
     arguments.data = arguments.path or arguments.data
     dataset = _settings(arguments)
-    if arguments.experiment and not arguments.sheet and isinstance(dataset, MaskDataset):
-        raise InputError("--experiment needs --sheet, unless it is to choose the data's boxes.")
     data = load_whole(dataset)
     found = audit(data, Decoding.of(dataset))
     if arguments.sheet:

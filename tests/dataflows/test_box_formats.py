@@ -1,6 +1,7 @@
 """Reading boxes from Pascal VOC's XML, COCO's JSON and YOLO's text files."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +77,8 @@ def test_one_data_set_gives_the_same_boxes_in_every_layout(write, cli):
         (layouts.coco_roboflow, "valid"),
         (layouts.voc_roboflow, "valid"),
         (layouts.yolo, "data.yaml"),
+        (layouts.yolo, "images/val"),
+        (layouts.yolo_roboflow, "valid"),
     ],
 )
 def test_a_file_or_one_splits_folder_can_be_evaluated(write, path):
@@ -95,6 +98,42 @@ def test_splits_may_use_the_same_file_names(write):
     for photo in photos:
         assert boxes_of(data, photo.split) == written(photo.split, photos)
         assert data.by_name[photo.split].image(0).shape[:2] == (photo.height, photo.width)
+
+
+@pytest.mark.parametrize("write", [layouts.coco_roboflow, layouts.voc_roboflow])
+def test_a_missing_image_is_not_replaced_by_another_splits_of_that_name(write):
+    write(DATA, PHOTOS)
+    (DATA / "valid/photo 007.png").rename(DATA / "train/photo 007.png")
+    with pytest.raises(InputError, match=r"missing.*\n.*photo 007"):
+        opened()
+
+
+def test_a_yolo_set_needs_neither_its_test_images_nor_for_evaluation_its_training_images():
+    layouts.yolo_cvat(DATA, PHOTOS)
+    shutil.rmtree(DATA / "images/Test")
+    assert list(opened().by_name) == ["train", "val"]
+    shutil.rmtree(DATA / "images/Train")
+    assert boxes_of(opened(purpose=Purpose.EVAL_EXTERNAL), "val") == written("val")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("dataset.yaml", "title: pets"),
+        ("metadata.json", '{"categories": [{"id": 1}]}'),
+        ("instances.json", json.dumps(layouts.coco_tree(PHOTOS))),
+        ("train/cat/0.xml", layouts.xml(PHOTOS[1])),
+    ],
+    ids=lambda text: text[:12],
+)
+def test_check_data_still_takes_class_folders_and_masks_beside_such_files(name, content, cli):
+    put(class_folders(DATA) / name, content)
+    assert findings(cli)["format"] == "folders"
+    for number in range(2):
+        save_image(f"masked/images/{number}.png", picture(number))
+        save_image(f"masked/labels/{number}.png", np.eye(12, dtype=np.uint8))
+    put(Path("masked", Path(name).name), content)
+    assert json.loads(cli("check-data", "masked", "--json").out)["format"] == "images-and-masks"
 
 
 def test_without_splits_a_part_is_held_out_and_groups_stay_together():

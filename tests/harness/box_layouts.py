@@ -189,7 +189,50 @@ def yolo_labelimg(root, photos):
     put(root / "classes.txt", "\n".join(CLASSES) + "\n")
 
 
+def voc_nested_with_lists(root, photos):
+    for photo in photos:
+        photo.save(root / "images")
+        put(root / f"annotations/xmls/{photo.stem}.xml", xml(photo))
+    _lists(root, photos, "{}")
+
+
+def voc_flat_with_lists(root, photos):
+    for photo in photos:
+        put(photo.save(root).with_suffix(".xml"), xml(photo))
+    _lists(root, photos, "{}.png", splits=("val", "test"))
+
+
+def yolo_cvat(root, photos):
+    keys = {"train": "Train", "val": "Validation", "test": "Test"}
+    for split, key in keys.items():
+        own = of_split(photos, split)
+        for photo in own:
+            photo.save(root / "images" / key)
+            put(root / f"labels/{key}/{photo.stem}.txt", yolo_text(photo))
+        put(root / f"{key}.txt", "\n".join(f"data/images/{key}/{each.stem}.png" for each in own))
+    lists = {key: f"{key}.txt" for key in keys.values()}
+    put(
+        root / "data.yaml", yaml.safe_dump(lists | {"path": ".", "names": dict(enumerate(CLASSES))})
+    )
+
+
+def yolo_darknet(root, photos):
+    for photo in photos:
+        photo.save(root / "JPEGImages")
+        put(root / f"labels/{photo.stem}.txt", yolo_text(photo))
+    put(root / "obj.names", "\n".join(CLASSES))
+    _lists(root, photos, "data/JPEGImages/{}.png")
+
+
+def _lists(root, photos, pattern, splits=ROBOFLOW):
+    for split in splits:
+        lines = (pattern.format(photo.stem) for photo in of_split(photos, split))
+        put(root / f"{split}.txt", "\n".join(lines))
+
+
 LAYOUTS = {
+    **dict.fromkeys((voc_nested_with_lists, voc_flat_with_lists), "pascal-voc"),
+    **dict.fromkeys((yolo_cvat, yolo_darknet), "yolo"),
     **dict.fromkeys((voc, voc_devkit, voc_roboflow, voc_in_split_folders), "pascal-voc"),
     **dict.fromkeys((coco, coco_roboflow, coco_from_windows), "coco"),
     **dict.fromkeys((yolo, yolo_roboflow, yolo_with_lists, yolo_labelimg), "yolo"),

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from launcher.core.arrays import Array
+from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.dataflows.boxes.transforms import Size, box_factors
 from launcher.dataflows.datasets.files import walk
@@ -106,6 +107,13 @@ def assemble(
             found[split] = Subset.whole(source, None)
             location.ledger.use(*{annotated.file for annotated in images if annotated.file})
             location.ledger.use(*map(Path, {each.image.rpartition("/")[0] for each in images}))
+    uses = collections.Counter(annotated.image for split in found for annotated in splits[split])
+    if repeated := [image for image, count in uses.items() if count > 1]:
+        log.warning(
+            "%d images, such as %s, are annotated twice, or are in two splits.",
+            len(repeated),
+            repeated[0],
+        )
     if not (found and class_names):
         raise InputError(f"{location.path}: has no image with a box. Give annotated images.")
     return DatasetSplits.of(layout, found, class_names)

@@ -18,6 +18,7 @@ from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.targets import BOXES, CROWD, PLAIN
 
 _OTHER_TASKS = re.compile("captions_|person_keypoints_|stuff_|panoptic_|image_info_")
+_SNIFFED_BYTES = 1 << 20
 _A_LIST = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[\s*[{\]]')
 
 
@@ -33,11 +34,15 @@ def detect(location: Location) -> bool:
     return next(_files(location), None) is not None
 
 
+def shows_boxes(location: Location) -> bool:
+    """Return whether such a file has boxes, and not only images and their classes."""
+    return any(b'"bbox"' in finding.ends_of(file, _SNIFFED_BYTES) for file in _files(location))
+
+
 def open_dataset(location: Location) -> DatasetSplits:
     """Read the file of each split, and find its images at any depth."""
-    root = location.folder
-    if location.path.is_file() and not next(walk.images_below(root), None):
-        root = root.parent  # from annotations/
+    near = _folders_above(location.path) if location.path.is_file() else [location.path]
+    root = next((folder for folder in near if next(walk.images_below(folder), None)), near[0])
     files = _by_split(location)
     finder = finding.ImageFinder(name for name, _ in walk.images_below(root))
     splits, categories = {}, dict[str, int]()
@@ -58,6 +63,11 @@ def open_dataset(location: Location) -> DatasetSplits:
         finding.refuse_missing(file, missing)
         splits[split] = images
     return assemble("COCO's JSON", location, splits, list(categories), categories)
+
+
+def _folders_above(file: Path) -> list[Path]:
+    """Return a file's folder and the next, and one more above annotations_2014/annotations/."""
+    return list(file.parents[: 3 if names.names_masks(file.parent.parent.name) else 2])
 
 
 def read_coco(file: Path) -> Coco:
@@ -178,7 +188,7 @@ def _files(location: Location) -> Iterator[Path]:
     for file in finding.files_near(location.path, ".json"):
         if _OTHER_TASKS.match(file.name):
             location.ledger.leave(file, "it is for another of COCO's tasks")
-        elif _A_LIST.search(finding.start_of(file, 1 << 18)):
+        elif _A_LIST.search(finding.ends_of(file, _SNIFFED_BYTES)):
             yield file
 
 

@@ -11,7 +11,7 @@ from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.splitting import names
 
 _ANNOTATION_WORDS = {*names.MASK_WORDS, "annots", "anns", "xml", "xmls", "voc", "coco", "yolo"}
-_MOST_FOLDERS = 64  # that `files_near` looks into
+_MOST_FOLDERS = 64  # that `folders_near` gives
 
 
 def is_plain_folder(name: str) -> bool:
@@ -20,8 +20,8 @@ def is_plain_folder(name: str) -> bool:
     return not said or names.is_generic(" ".join(said)) or name.lower() == "jpegimages"
 
 
-def files_near(root: Path, suffix: str) -> Iterator[Path]:
-    """Yield the files with a suffix in `root`, and in its folders of splits and of annotations.
+def folders_near(root: Path) -> Iterator[Path]:
+    """Yield `root`, and the folders of splits, images and annotations below it.
 
     It enters no class folder, so it is quick on a large set of labelled images.
     """
@@ -29,26 +29,33 @@ def files_near(root: Path, suffix: str) -> Iterator[Path]:
     for _ in range(_MOST_FOLDERS):
         if not waiting:
             return
-        entries = walk.entries(waiting.popleft())
-        folders = [entry for entry in entries if entry.is_dir()]
-        for entry in entries:
-            if entry.name.lower().endswith(suffix) and not entry.is_dir():
-                yield Path(entry.path)
+        yield (folder := waiting.popleft())
+        inside = walk.subfolders(folder)
         waiting += (
-            Path(entry.path)
-            for entry in folders
-            if len(folders) == 1
-            or is_plain_folder(entry.name)
-            or names.split_word(entry.name)
-            or entry.name.lower().startswith("voc")
+            each
+            for each in inside
+            if len(inside) == 1
+            or is_plain_folder(each.name)
+            or names.split_word(each.name)
+            or each.name.lower().startswith("voc")
         )
 
 
-def start_of(file: Path, count: int) -> bytes:
-    """Return a file's first bytes without the zeros of UTF-16, or none if it cannot be read."""
+def files_near(root: Path, *endings: str) -> Iterator[Path]:
+    """Yield the files in `folders_near(root)` whose lower-case names have one of these endings."""
+    for folder in folders_near(root):
+        for entry in walk.entries(folder):
+            if entry.name.lower().endswith(endings) and not entry.is_dir():
+                yield Path(entry.path)
+
+
+def ends_of(file: Path, count: int) -> bytes:
+    """Return a file's first and last bytes without UTF-16's zeros; none if it cannot be read."""
     try:
         with file.open("rb") as opened:
-            return opened.read(count).replace(b"\0", b"")
+            start = opened.read(count)
+            opened.seek(max(walk.size_of(file) - count, len(start)))
+            return (start + opened.read(count)).replace(b"\0", b"")
     except OSError:
         return b""
 
@@ -96,8 +103,10 @@ class ImageFinder:
 
     def __init__(self, files: Iterable[str]) -> None:
         self._by_stem = collections.defaultdict(list)
+        self._splits = set()
         for file in files:
             self._by_stem[_stem(file)].append(file)
+            self._splits.add(split_of(file))
 
     def find(self, name: str, annotation: str, source: Path) -> str | None:
         """Return the relative path of the image that is meant, or None if there is none.
@@ -109,6 +118,10 @@ class ImageFinder:
         """
         name = walk.normalize_nfc(name.replace("\\", "/"))
         found = self._by_stem.get(_stem(name), [])
+        split = split_of(annotation) or split_of(name)
+        if split and split in self._splits:  # Another split's image of that name is another image.
+            allowed = (None, split, split_of(name))
+            found = [file for file in found if split_of(file) in allowed]
         if len(found) > 1:
             found = sorted(found, key=lambda file: _likeness(file, name, annotation), reverse=True)
             if _likeness(found[0], name, annotation) == _likeness(found[1], name, annotation):

@@ -7,11 +7,12 @@ from pathlib import Path
 from launcher.config.schema import DatasetSettings
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import registry
+from launcher.dataflows.datasets.box_formats import coco, finding, pascal_voc, yolo
 from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.files.survey import survey
-from launcher.dataflows.datasets.format import DatasetFormat, Location
-from launcher.dataflows.datasets.mask_formats import oxford_pets
+from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.splits import DatasetSplits
+from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.datasets.splitting.published import with_columns
 from launcher.dataflows.targets import BOXES
 
@@ -47,21 +48,25 @@ def open_boxes(path: Path, with_train: bool, dataset: DatasetSettings) -> Datase
 
 @walk.remembering()
 def is_for_boxes(path: Path, format_name: str | None) -> bool:
-    """Return whether data has boxes, and is not a set that is known for its masks or labels."""
+    """Return whether data has boxes, and neither masks nor a folder for each class."""
     formats = registry.formats_named(format_name) if format_name else registry.FORMATS
     if all(entry.target is BOXES for entry in formats):
         return True
-    of_boxes: list[DatasetFormat] = [entry for entry in formats if entry.target is BOXES]
-    location = Location(path)
-    if not (path.exists() and any(entry.detect(location) for entry in of_boxes)):
+    if not path.exists() or all(entry.target is not BOXES for entry in formats):
         return False
-    return not (path.is_dir() and (oxford_pets.detect(location) or _has_other_targets(path)))
+    location = Location(path.absolute())
+    if not any(module.shows_boxes(location) for module in (yolo, coco, pascal_voc)):
+        return False
+    return not (path.is_dir() and (location.has_class_folders or _has_masks(path)))
 
 
-def _has_other_targets(folder: Path, depth: int = 2) -> bool:
-    folders = walk.subfolders(folder)
-    if walk.named(folders, ("segmentationclass", "segmentationobject", "masks", "ilsvrc")):
-        return True
-    inner = (each for each in folders if each.name.lower().startswith(("voc", "train")))
-    is_imagenet = (folder / "Annotations" / "CLS-LOC").is_dir()
-    return is_imagenet or (depth > 0 and any(_has_other_targets(each, depth - 1) for each in inner))
+def _has_masks(root: Path) -> bool:
+    """Return whether a folder near the top is named for masks or annotations, and has images."""
+    for folder in finding.folders_near(root):
+        for inner in walk.subfolders(folder):
+            is_named = names.names_masks(inner.name) or inner.name.lower().startswith(
+                "segmentation"
+            )
+            if is_named and next(walk.images_below(inner), None):
+                return True
+    return any((folder / "CLS-LOC").is_dir() for folder in finding.folders_near(root))  # ILSVRC12

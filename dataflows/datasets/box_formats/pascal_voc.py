@@ -25,11 +25,17 @@ _SNIFFED = 8  # files
 
 
 def detect(location: Location) -> bool:
-    """Return whether the location has XML files of annotations."""
+    """Return whether the location has XML files of annotations, if only in its class folders."""
     if not location.path.is_dir():
         return False
-    files = itertools.islice(finding.files_near(location.path, ".xml"), _SNIFFED)
-    return not location.guessing or any(_is_voc(file) for file in files)
+    inner = (Location(folder) for folder in location.subfolders[:_SNIFFED])
+    return not location.guessing or any(map(shows_boxes, itertools.chain([location], inner)))
+
+
+def shows_boxes(location: Location) -> bool:
+    """Return whether there are such files near the top."""
+    files = finding.files_near(location.path, ".xml") if location.path.is_dir() else ()
+    return any(map(_is_voc, itertools.islice(files, _SNIFFED)))
 
 
 def open_dataset(location: Location) -> DatasetSplits:
@@ -130,7 +136,7 @@ def _parse(file: Path) -> Element:
 
 
 def _is_voc(file: Path) -> bool:
-    start = finding.start_of(file, 4096)
+    start = finding.ends_of(file, 4096)
     return b"<annotation>" in start or b"<annotation " in start
 
 
@@ -138,20 +144,32 @@ def _listed(location: Location, xmls: list[str]) -> dict[str, list[str]]:
     """Return the XML files that the lists of each ImageSets/ name, whether they exist or not."""
     root = location.path
     found: dict[str, list[str]] = collections.defaultdict(list)
-    for folder in sorted({_above_annotations(xml) for xml in xmls}):
-        own = {
-            walk.normalize_nfc(xml[len(folder) :].partition("/")[2][:-4]): xml
-            for xml in xmls
-            if xml.startswith(folder) and _above_annotations(xml) == folder
-        }
+    by_folder = collections.defaultdict(list)
+    for xml in xmls:
+        by_folder[_above_annotations(xml)].append(xml)
+    for folder, files in by_folder.items():
+        own = _by_ending(files)
         lists = _read_lists(location, root / folder)
+        for split, stems in lists.items():
+            lists[split] = [
+                own.get(f"{split}/{stem}") or own.get(stem, f"{folder}{stem}.xml") for stem in stems
+            ]
         held = {*lists.get(names.VAL, ()), *lists.get(names.TEST, ())}
         if lists:
-            train = lists.get(names.TRAIN, own)
-            lists[names.TRAIN] = [stem for stem in train if stem not in held]
-        for split, stems in lists.items():
-            found[split] += [own.get(stem, f"{folder}{stem}.xml") for stem in dict.fromkeys(stems)]
+            lists[names.TRAIN] = [xml for xml in lists.get(names.TRAIN, files) if xml not in held]
+        for split, listed in lists.items():
+            found[split] += dict.fromkeys(listed)
     return {split: files for split, files in found.items() if files}
+
+
+def _by_ending(xmls: list[str]) -> dict[str, str]:
+    """Return each file by every ending of its path that no other has, without the extension."""
+    found = collections.defaultdict(list)
+    for xml in xmls:
+        parts = walk.normalize_nfc(xml[:-4]).split("/")
+        for start in range(len(parts)):
+            found["/".join(parts[start:])].append(xml)
+    return {ending: files[0] for ending, files in found.items() if len(files) == 1}
 
 
 def _above_annotations(xml: str) -> str:

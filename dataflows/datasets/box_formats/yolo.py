@@ -1,6 +1,7 @@
 """The `yolo` format: a text file for each image, and data.yaml for the classes and the splits."""
 
 import collections
+import itertools
 import os
 import re
 from pathlib import Path
@@ -22,27 +23,39 @@ from launcher.dataflows.targets import BOXES
 
 _YAML = (".yaml", ".yml")
 _NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
-_KEYS = {"train": names.TRAIN, "val": names.VAL, "valid": names.VAL, "test": names.TEST}
 _NULLS = ("", "~", "null", "None")
 _MOST_BYTES = 16 << 20
-_A_LINE = re.compile(rb"\d+([ \t]+[01]?\.\d+){4}")
+_A_LINE = re.compile(rb"(?m)^\W*\d+(?=.*\.)([ \t]+[-.e\d]+){4}")
+_IMAGE_FOLDERS = ("images", "jpegimages")
+_SNIFFED = 64  # files
 
 
 def detect(location: Location) -> bool:
-    """Return whether there is a data.yaml, or text files of boxes with a list of the classes."""
+    """Return whether there is a data.yaml, or text files of boxes and the names of the classes."""
     if _yaml_file(location):
         return True
-    if not (location.path.is_dir() and _name_list(location)):
+    if not (location.path.is_dir() and (_name_list(location) or _yaml_above(location))):
         return False
-    files = zip(range(64), finding.files_near(location.path, ".txt"))
-    return not location.guessing or any(
-        _A_LINE.search(finding.start_of(file, 256)) for _, file in files
+    return not location.guessing or _has_text_files(location)
+
+
+def shows_boxes(location: Location) -> bool:
+    """Return whether it is more than some other data set that has a YAML file."""
+    if location.path.is_file():
+        return bool(_yaml_file(location))
+    if _has_text_files(location):
+        return detect(location)
+    return (
+        not location.subfolders
+        and not next(walk.images_below(location.path), None)
+        and detect(location)
     )
 
 
 def open_dataset(location: Location) -> DatasetSplits:
-    """Read the splits that data.yaml names, or else those of the folders."""
-    file = _yaml_file(location)
+    """Read the splits of data.yaml, or else of lists such as train.txt, or else of the folders."""
+    own = _yaml_file(location)
+    file = own or (None if _name_list(location) else _yaml_above(location))
     settings = _read_yaml(file) if file else {}
     if file:
         classes = _classes(settings, file)
@@ -54,7 +67,8 @@ def open_dataset(location: Location) -> DatasetSplits:
     classes = [walk.normalize_nfc(name) for name in classes]
     if repeated := [name for name, count in collections.Counter(classes).items() if count > 1]:
         raise InputError(f"{file}: these names are given twice. Rename one:{listing(repeated)}")
-    images = _listed_images(location, settings, file) or _all_images(location)
+    entries = settings if own else {path.stem: path.name for path in _split_lists(location)}
+    images = _listed_images(location, entries, own or location.path) or _all_images(location)
     splits = {
         split: [_annotated(image, classes, "kpt_shape" in settings) for image in images[split]]
         for split in finding.wanted_splits(location, images)
@@ -74,18 +88,39 @@ def _yaml_file(location: Location) -> Path | None:
     if usual := walk.named(files, ("data.yaml", "data.yml", "dataset.yaml")):
         return usual
     key = re.compile(rb"(?m)^\W*(names|nc)\W*:")
-    files = [file for file in files if key.search(finding.start_of(file, 1 << 16))]
+    files = [file for file in files if key.search(finding.ends_of(file, 1 << 16))]
     if len(files) > 1:
         raise InputError(f"{files[0]} and {files[1]} both name classes. Give one with --data.")
     return next(iter(files), None)
 
 
+def _yaml_above(location: Location) -> Path | None:
+    """Return the data.yaml of the set whose split, such as test/ or images/val/, this is."""
+    above = location.path.parents[:2]
+    files = (folder / name for folder in above for name in ("data.yaml", "dataset.yaml"))
+    return next(filter(Path.is_file, files), None)
+
+
 def _name_list(location: Location) -> Path | None:
-    files = [*location.files]
-    for folder in location.subfolders:
-        if finding.is_plain_folder(folder.name) or names.split_word(folder.name):
-            files += [folder / name for name in _NAME_LISTS if (folder / name).is_file()]
+    files = finding.files_near(location.path, *_NAME_LISTS)
     return next((file for file in files if file.name.lower() in _NAME_LISTS), None)
+
+
+def _split_lists(location: Location) -> list[Path]:
+    """Return darknet's train.txt, test.txt and the like, but no image's text file."""
+    texts = (file for file in location.files if file.suffix.lower() == ".txt")
+    return [
+        file for file in texts if names.split_word(file.stem) and not names.other_words(file.stem)
+    ]
+
+
+def _has_text_files(location: Location) -> bool:
+    labels = _label_paths(location.path / "any.jpg")[0].parent  # beside images/val/
+    folders = [location.path, *([labels] if labels.is_dir() else [])]
+    files = (file for folder in folders for file in finding.files_near(folder, ".txt"))
+    return any(
+        _A_LINE.search(finding.ends_of(file, 256)) for file in itertools.islice(files, _SNIFFED)
+    )
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
@@ -119,30 +154,32 @@ def _classes(settings: dict[str, Any], file: Path) -> list[str]:
 
 
 def _listed_images(
-    location: Location, settings: dict[str, Any], file: Path
+    location: Location, entries: dict[str, Any], source: Path
 ) -> dict[str, list[str]]:
-    """Return the images of each split that data.yaml names, by folders or by lists."""
-    base = settings.get("path")
-    bases = [file.parent, *([file.parent / base] if isinstance(base, str) else [])]
+    """Return the images of each split that `entries` has a key for, from folders or lists."""
+    base = entries.get("path")
+    bases = [location.folder, *([location.folder / base] if isinstance(base, str) else [])]
+    keys = names.settled(
+        {key: names.split_word(key) for key in entries if not names.other_words(key)}
+    )
     found: dict[str, list[str]] = {}
-    for key, split in _KEYS.items():
-        given = settings.get(key) or settings.get(key.capitalize()) or []
+    for key in sorted(keys, key=lambda key: keys[key] == names.TRAIN):
+        split, given = keys[key], entries[key]
+        if split == names.TRAIN and not location.with_train and found.get(names.VAL):
+            continue
         for entry in given if isinstance(given, list) else [given]:
             if not isinstance(entry, str):
-                raise InputError(f"{file}: {key} should be a path, or a list of paths.")
+                raise InputError(f"{source}: {key} should be a path, or a list of paths.")
             if entry in _NULLS:
                 continue
             if path := _found(entry, bases):
                 location.ledger.use(path)
-                found.setdefault(split, []).extend(_images_at(path, bases))
+                found.setdefault(split, []).extend(_images_at(path, bases, split))
             elif split == names.TRAIN and location.with_train:
-                raise InputError(f"{file}: {key} is {entry}, which does not exist. Correct it.")
-            elif split != names.TRAIN:  # Roboflow names all three, whichever it exports.
-                log.warning("%s: %s is %s, which does not exist.", file, key, entry)
-    found = {split: list(dict.fromkeys(images)) for split, images in found.items() if images}
-    if shared := set(found.get(names.TRAIN, ())) & set(found.get(names.VAL, ())):
-        log.warning("%s: %d images are in training and in validation.", file, len(shared))
-    return found
+                raise InputError(f"{source}: {key} is {entry}, which does not exist. Correct it.")
+            else:  # Roboflow names all three, whichever it exports.
+                log.warning("%s: %s is %s, which does not exist.", source, key, entry)
+    return {split: list(dict.fromkeys(images)) for split, images in found.items() if images}
 
 
 def _found(entry: str, bases: list[Path]) -> Path | None:
@@ -162,11 +199,14 @@ def _found(entry: str, bases: list[Path]) -> Path | None:
     return next((path for path in tried if os.path.exists(path)), None)  # noqa: PTH110  (Path raises for too long a name)
 
 
-def _images_at(path: Path, bases: list[Path]) -> list[str]:
+def _images_at(path: Path, bases: list[Path], split: str) -> list[str]:
     if path.is_dir():
         return [str(path / name) for name, _ in walk.images_below(path)]
     lines = [line.strip() for line in read_text(path, limits.TABLE_BYTES).split("\n")]
     found = {line: _found(line, [path.parent, *bases]) for line in lines if line}
+    if split == names.TEST and not any(found.values()):  # COCO's are a download of their own.
+        log.warning("%s: none of its images is there, so it is unused.", path)
+        return []
     finding.refuse_missing(path, [line for line in found if not found[line]])
     return list(map(str, found.values()))
 
@@ -177,12 +217,19 @@ def _all_images(location: Location) -> dict[str, list[str]]:
     return {split: [str(root / name) for name in files] for split, files in splits.items()}
 
 
+def _label_paths(image: Path) -> list[Path]:
+    """Return where an image's text file may be: in labels/ in place of images/, or beside it."""
+    beside = image.with_suffix(".txt")
+    parts = beside.parts
+    at = max((at for at, part in enumerate(parts) if part.lower() in _IMAGE_FOLDERS), default=0)
+    return [
+        *(Path(*parts[:at], name, *parts[at + 1 :]) for name in ("labels", "Labels") if at),
+        beside,
+    ]
+
+
 def _annotated(image: str, classes: list[str], has_keypoints: bool) -> Annotated:
-    beside = Path(image).with_suffix(".txt")
-    parts = list(beside.absolute().parts)
-    at = max((at for at, part in enumerate(parts) if part.lower() == "images"), default=0)
-    apart = (Path(*parts[:at], name, *parts[at + 1 :]) for name in ("labels", "Labels") if at)
-    file = next((path for path in (*apart, beside) if path.is_file()), None)
+    file = next(filter(Path.is_file, _label_paths(Path(image))), None)
     annotated = Annotated(image, file, in_fractions=True)
     for line, text in enumerate(read_text(file, _MOST_BYTES).split("\n") if file else (), 1):
         if cells := text.partition("#")[0].split():
