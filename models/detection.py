@@ -6,7 +6,7 @@ import tensorflow as tf
 from pydantic import Field
 
 from launcher.config.aliases import Alias
-from launcher.config.schema import ImageShape
+from launcher.config.schema import Config, ImageShape
 from launcher.config.settings import (
     MUTABLE_ON_RESUME,
     Count,
@@ -16,8 +16,10 @@ from launcher.config.settings import (
     Positive,
 )
 from launcher.models.backbones.rates import rate_factor
-from launcher.models.backbones.registry import BackboneName
+from launcher.models.backbones.registry import BackboneName, backbone_of
 from launcher.models.base.box_experiment import BoxExperiment
+from launcher.models.base.context import DatasetInfo
+from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.base.encoder_weights import as_encoder
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.tower import current_tower
@@ -35,6 +37,7 @@ from launcher.models.layers.linear import to_float
 from launcher.models.layers.variables import scope
 
 _CANDIDATES_A_DETECTION = 5
+_LEAST_CELLS = 4
 
 
 class DetectionSettings(EncoderSettings):
@@ -47,6 +50,10 @@ class DetectionSettings(EncoderSettings):
     """
     encoder: Annotated[BackboneName, Alias("backbone")] = "resnet"
     """Any backbone of the classifier, or unet. --load chooses it."""
+    max_stride: Count | None = None
+    """Leave out the backbone's stages that are coarser than this. null: those with fewer than 4
+    cells along the input's long side.
+    """
     num_hiddens: Count = 16
     """Channels of a U-Net's finest level, or of the finest map that is made from a ViT's."""
     stem_stride: Literal[1, 2] = 1
@@ -84,6 +91,13 @@ class Detection(BoxExperiment):
         }
     }
     head = ("^decoder/stride[0-9]+/classes/output/",)
+
+    @classmethod
+    def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
+        config = super().fill_config(config, info)
+        strides, side = backbone_of(config.model).strides, max(config.model.image_shape[:2])
+        fitting = (stride for stride in strides if _LEAST_CELLS * stride <= side)
+        return with_defaults(config, "model", max_stride=max(fitting, default=strides[0]))
 
     @classmethod
     def convert_weights(cls, pretrained: Pretrained) -> Pretrained:
