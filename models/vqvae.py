@@ -13,7 +13,7 @@ from launcher.callbacks.image_summary import ImageSummary, reconstruction_grid
 from launcher.callbacks.metrics.base import CodeUse, Mean
 from launcher.config.aliases import Alias
 from launcher.config.schema import Config
-from launcher.config.settings import NOT_LOADED, Count, Fraction, Natural, NonNegative, Positive
+from launcher.config.settings import Count, Fraction, Natural, NonNegative, Positive
 from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
 from launcher.core.errors import InputError, suggestion
@@ -91,7 +91,7 @@ class VQVAESettings(fid.FidSettings):
     """
     perceptual_weight: NonNegative = 0.0
     """The weight of the perceptual loss, beside the pixels' mse / 0.1. 0: none."""
-    perceptual_backbone: Annotated[WeightsSource, NOT_LOADED] = fid.DEFAULT_BACKBONE
+    perceptual_backbone: WeightsSource = fid.DEFAULT_BACKBONE
     """The frozen network of that loss: any weights that classifier loads."""
     adversarial_weight: NonNegative = 0.0
     """Multiplies the adaptive weight of the adversarial loss. 0: no discriminator."""
@@ -151,6 +151,11 @@ class VQVAE(ImageExperiment):
         for key, cause in idle.items():
             if getattr(settings, key) != type(settings).model_fields[key].default:
                 log.warning("model.%s has no effect with %s.", key, cause)
+        if settings.adversarial_weight and not fid.fid_dependencies(settings) and info.splits.train:
+            log.warning(
+                "The best checkpoint is that of the lowest loss, which may be from before the "
+                "discriminator began. Set model.fid=true to choose it by fid."
+            )
         return super().fill_config(config, info)
 
     @classmethod

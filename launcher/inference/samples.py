@@ -22,6 +22,8 @@ from launcher.models.base.context import Frozen
 from launcher.models.base.image_experiment import distinct_stems
 from launcher.models.base.sampling import BLOCK, Draw, SampleOptions, Samples, first_samples
 
+_MARK = b"samples from launcher"  # tells an earlier output from a data set with the same keys
+
 
 def write_samples(trained: Trained, options: SampleOptions, count: int, out: Path) -> None:
     """Write the samples 0 to `count` - 1. Only a folder takes the same memory for any count."""
@@ -40,6 +42,8 @@ def write_samples(trained: Trained, options: SampleOptions, count: int, out: Pat
         return
     file = io.BytesIO()
     np.savez(file, **arrays)  # type: ignore[arg-type]
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.comment = _MARK
     outputs.write(out, file.getvalue())
 
 
@@ -102,7 +106,7 @@ def _with_progress(draw: Draw, count: int) -> Iterator[Samples]:
 
 def _holds_samples(path: Path) -> bool:
     with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return set(archive.namelist()) <= {f"{name}.npy" for name in Samples._fields}
+        return archive.comment == _MARK
     return False
 
 

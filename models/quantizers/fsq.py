@@ -9,7 +9,7 @@ import tensorflow as tf
 from launcher.core.arrays import Array, Weights
 from launcher.models.quantizers.base import Quantizer, straight_through
 
-_MARGIN = 1e-3  # lets two levels straddle 0
+_MARGIN = 1e-3  # so that the outermost levels are reached
 
 
 class FiniteScalarQuantizer(Quantizer):
@@ -33,7 +33,9 @@ class FiniteScalarQuantizer(Quantizer):
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         reach = np.float32((self._levels - 1) * (1 + _MARGIN) / 2)
         offset = np.float32(self._zero - (self._levels - 1) / 2)
-        bounded = tf.tanh(z + np.arctanh(offset / reach)) * reach - offset
+        # An even number of levels is shifted so that z = 0 is on one. Two would then saturate.
+        shift = np.arctanh(offset / reach) * (self._levels > 2)
+        bounded = tf.tanh(z + shift) * reach - offset
         rounded = tf.round(bounded)
         codes = tf.reduce_sum(
             (tf.cast(rounded, tf.int32) + self._zero) * self._place_values, axis=3

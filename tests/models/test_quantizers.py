@@ -54,6 +54,7 @@ def test_fsq_reaches_every_code_and_no_other():
     assert np.unique(found["codes"]).tolist() == list(range(80))
     values = [np.unique(found["vectors"][..., at].round(5)).tolist() for at in range(3)]
     assert values == [list(np.arange(-4, 4) / 4), [-1, -0.5, 0, 0.5, 1], [-1, 0]]
+    assert (found["vectors"][..., 2] == np.where(z[..., 2] > 0, 0, -1))[z[..., 2] != 0].all()
     table = FiniteScalarQuantizer(VQVAESettings(levels=(8, 5, 2))).code_vectors({})
     np.testing.assert_allclose(table[found["codes"]], found["vectors"], atol=1e-6)
     assert [levels_for(count) for count in (2, 16, 512, 4096)] == [[2], [4, 4], [8] * 3, [8] * 4]

@@ -97,7 +97,8 @@ def test_sample_i_depends_on_the_seed_and_i_alone(name, trained, cli):
 
 
 def test_a_class_can_be_chosen_by_name(trained, cli):
-    cli("sample", trained("pixelcnn"), "--class", "coffee", "--count", 2, "--out", "s.npz")
+    for label in ("0", "coffee"):  # The second replaces the first.
+        cli("sample", trained("pixelcnn"), "--class", label, "--count", 2, "--out", "s.npz")
     assert np.load("s.npz")["labels"].tolist() == [2, 2]
 
 
@@ -114,7 +115,7 @@ def test_a_class_can_be_chosen_by_name(trained, cli):
     ],
 )
 def test_what_a_sampler_cannot_do_is_refused(name, flags, shown, trained, cli):
-    np.savez("mine.npz", x_train=[1])
+    np.savez("mine.npz", images=[1], labels=[1])
     assert shown in cli("sample", trained(name), *flags, status=2).err
     assert [path.name for path in Path().iterdir()] == ["mine.npz"]
 
