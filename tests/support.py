@@ -116,7 +116,7 @@ _TINY = {
         for name in KERAS_FAMILIES
     },
 }
-VARIANTS = ["embedding/triplet", "classifier/int8", "segmentation/keras", "vqvae/adversarial"]
+VARIANTS = ["embedding/triplet", "vqvae/adversarial"]
 VARIANTS += [  # These take minutes together, so only `make test-slow` runs them.
     pytest.param(name, marks=pytest.mark.slow)
     for name in _TINY
@@ -305,3 +305,7 @@ def kill_at(step, spawn, *arguments, **options):
     for name in ("hold", "holding"):
         Path(name).unlink()
     return process.output
+
+
+# `make test` kills a run a few times, and `make test-slow` 20 times.
+with_kills = pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])

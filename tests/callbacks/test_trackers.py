@@ -13,7 +13,16 @@ import launcher
 from launcher.engine import tracking
 from tests.harness.compare_runs import TIMINGS, differences
 from tests.harness.trackers import SECRET, MLflow, wandb_records, wandb_values
-from tests.support import contents, curves, saved_step, sets, stats, toy, unpack_released
+from tests.support import (
+    contents,
+    curves,
+    saved_step,
+    sets,
+    stats,
+    toy,
+    unpack_released,
+    with_kills,
+)
 
 _experiments = itertools.count()
 TO_MLFLOW = ("trainer.trackers=mlflow", "trainer.log_every_steps=2")
@@ -52,7 +61,8 @@ def assert_no_secret(*texts):
     assert not [text for text in written if SECRET.encode() in text]
 
 
-def test_after_20_kills_tensorboard_and_mlflow_have_each_step_once(mlflow, cli, spawn):
+@with_kills
+def test_after_kills_tensorboard_and_mlflow_have_each_step_once(kills, mlflow, cli, spawn):
     keys = ["trainer.steps_per_epoch=101", "trainer.max_epochs=12", "model.learning_rate=0.01"]
     keys += ["trainer.checkpoint_every_steps=23", *TO_MLFLOW]
     cli(*toy("Bumpy", *keys, dir="undisturbed"))
@@ -63,7 +73,7 @@ def test_after_20_kills_tensorboard_and_mlflow_have_each_step_once(mlflow, cli, 
         tags = runs["run"]["data"]["tags"] if "run" in runs else []
         return max([int(tag["value"]) for tag in tags if tag["key"].endswith("last_step")] or [0])
 
-    for number in range(20):
+    for number in range(kills):
         target, sent = saved_step("run") + rng.randrange(1, 30), last_step_sent()
         Path("hold").write_text(str(target + rng.randrange(23, 45)))
         process = spawn(*toy("Bumpy", *keys))

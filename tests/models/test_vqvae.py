@@ -16,6 +16,7 @@ from tests.harness.compare_runs import differences
 from tests.support import assert_close, picture, save_image, stats, tiny_config, variables
 
 
+@pytest.mark.slow
 def test_ten_steps_of_adam_and_the_ema_codebook_agree_on_all_trainers_and_repeat_exactly():
     config = tiny_config(
         "vqvae", trainer={"steps_per_epoch": 10, "max_epochs": 1, "num_examples_to_generate": 0}

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import ndimage
 
 from launcher.core.arrays import Array, digest
 from launcher.core.errors import InputError, listing
@@ -98,6 +97,8 @@ class BoxSource(ImageSource):
 
 def boxes_around_instances(source: AnnotatedSource) -> BoxSource:
     """Return a box for each instance of masks that have types, of which 0 is the background."""
+    from scipy import ndimage
+
     sizes, objects = [], []
     for row in range(len(source)):
         instances, types, *_ = source.annotation(row)

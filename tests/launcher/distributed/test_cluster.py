@@ -259,6 +259,7 @@ def test_hosts_that_take_the_same_gpu_are_refused(cluster):
     assert all("GPU-slot0" in host.output for host in hosts)
 
 
+@pytest.mark.slow
 def test_hosts_wait_for_a_cache_that_takes_longer_than_the_timeout(cluster, cli, monkeypatch):
     monkeypatch.setenv("LAUNCHER_CACHE", str(Path("cache").absolute()))
     config = tiny_config("vqvae", dataset={"cache": True}, trainer={"max_epochs": 1})

@@ -14,7 +14,16 @@ import tensorflow.compat.v1 as tfv1
 import launcher
 from launcher import Objective
 from tests.harness.compare_runs import differences
-from tests.support import TOYS, assert_close, saved_step, sets, stats, stream_order, variables
+from tests.support import (
+    TOYS,
+    assert_close,
+    saved_step,
+    sets,
+    stats,
+    stream_order,
+    variables,
+    with_kills,
+)
 from tests.toys import D0, GAN, TRAINERS, W0, X, Y
 
 MOMENTUM = ["trainer.optimizer=momentum", "trainer.momentum=0.5", "model.learning_rate=0.1"]
@@ -85,13 +94,14 @@ def test_a_phase_may_freeze_all_of_an_objective():
     assert (weights("run")["critic/d"] != D0).all()
 
 
-def test_a_gan_survives_20_kills_bit_for_bit(cli, spawn):
+@with_kills
+def test_a_gan_survives_kills_bit_for_bit(kills, cli, spawn):
     keys = ["trainer.steps_per_epoch=101", "trainer.max_epochs=12", *TRAINERS["replicated"]]
     command = ["run", f"{TOYS}:NoisyGAN", *sets(*keys, "trainer.checkpoint_every_steps=7")]
     cli(*command, "--dir", "undisturbed")
 
     rng = random.Random(0)
-    for _ in range(20):
+    for _ in range(kills):
         target, process = saved_step("run") + rng.randrange(1, 20), spawn(*command, "--dir", "run")
         process.wait_until(lambda target=target: saved_step("run") >= target)
         os.kill(process.pid, signal.SIGKILL)

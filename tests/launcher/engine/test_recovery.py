@@ -150,6 +150,7 @@ def cap_memory():
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
+@pytest.mark.slow
 def test_a_real_allocation_failure_is_survived_and_its_decision_outlasts_a_kill(cli, spawn):
     command = toy("Hungry", "trainer.accumulation_steps=auto")
     output = kill_at(6, spawn, *command, env={"TOY_BYTES": str(GIB)}, first=cap_memory)

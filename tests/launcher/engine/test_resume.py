@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.harness.compare_runs import differences
-from tests.harness.kills import TRAINERS, harass
+from tests.harness.kills import harass
 from tests.support import (
     assert_close,
     class_folders,
@@ -40,7 +40,9 @@ def status(run="run"):
     return json.loads(Path(run, "status.json").read_text())
 
 
-@pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.parametrize(
+    "trainer", ["simple", "replicated", pytest.param("parameter-server", marks=pytest.mark.slow)]
+)
 def test_runs_killed_at_random_moments_end_bit_identical(trainer, tmp_path):
     counts, problems = harass(trainer, 4, 0, tmp_path)
     assert (counts["SIGKILL"], counts.total(), problems) == (2, 4, [])
