@@ -1,5 +1,6 @@
 """Finite scalar quantisation: Mentzer et al., "VQ-VAE Made Simple", 2023."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -7,15 +8,22 @@ import numpy as np
 import tensorflow as tf
 
 from launcher.core.arrays import Array, Weights
+from launcher.models.base.tower import current_tower
+from launcher.models.layers.batch_norm import batch_norm
+from launcher.models.layers.variables import scope
 from launcher.models.quantizers.base import Quantizer, straight_through
 
+_FIRST_SPREAD = 0.8  # at which tanh uses its levels about evenly
 _MARGIN = 1e-3  # so that the outermost levels are reached
 
 
 class FiniteScalarQuantizer(Quantizer):
-    """Rounds each channel to a few levels. It has no variable and no loss.
+    """Rounds each channel to a few levels. It has no codebook and no loss.
 
     A code is the number whose digits are those levels, with the first channel's the lowest.
+
+    A BatchNorm over all towers comes first. The encoder has no normalisation of its own, so its
+    first outputs all round to one level, and from there it never learns to spread them.
     """
 
     settings_used = ("num_embeddings", "levels")
@@ -31,6 +39,8 @@ class FiniteScalarQuantizer(Quantizer):
     def quantize(
         self, z: tf.Tensor, commitment_cost: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        with dataclasses.replace(current_tower(), sync_batch_norm=True).active(), scope("fsq"):
+            z = batch_norm(z, first_scale=_FIRST_SPREAD)
         reach = np.float32((self._levels - 1) * (1 + _MARGIN) / 2)
         offset = np.float32(self._zero - (self._levels - 1) / 2)
         # An even number of levels is shifted so that z = 0 is on one. Two would then saturate.

@@ -50,7 +50,9 @@ def quantized(kind, z, weights=None, **keys):
 
 def test_fsq_reaches_every_code_and_no_other():
     z = np.array(list(itertools.product(np.linspace(-4, 4, 41), repeat=3)))[None, None]
-    found = quantized(FiniteScalarQuantizer, z, levels=(8, 5, 2))
+    identity = {"gamma": 1, "beta": 0, "mean/EMA": 0, "variance/EMA": 1}
+    weights = {f"fsq/bn/{name}": [value] * 3 for name, value in identity.items()}
+    found = quantized(FiniteScalarQuantizer, z, weights, levels=(8, 5, 2))
     assert np.unique(found["codes"]).tolist() == list(range(80))
     values = [np.unique(found["vectors"][..., at].round(5)).tolist() for at in range(3)]
     assert values == [list(np.arange(-4, 4) / 4), [-1, -0.5, 0, 0.5, 1], [-1, 0]]
@@ -109,6 +111,17 @@ def test_each_quantiser_resumes_exactly_at_any_image_size_and_carries_a_prior(
     assert (found["codes"].shape, found["reconstruction"].shape) == ((1, *grid), (1, 27, 20, 3))
     config = tiny_config(prior, trained, trainer=ONE_STEP | {"vqvae_checkpoint_path": "run"})
     assert np.isfinite(launcher.run(prior, config=config, dir="prior")[0]["validation_loss"])
+
+
+@pytest.mark.parametrize("name", ["fsq", "normalised", "residual"])
+def test_each_quantiser_learns_to_use_its_codes(name):
+    trainer = {"steps_per_epoch": 150, "max_epochs": 1, "num_examples_to_generate": 0}
+    config = tiny_config(
+        f"vqvae/{name}", model={"learning_rate": 5e-3, "downsample": 4}, trainer=trainer
+    )
+    (scores,) = launcher.run("vqvae", config=config)
+    assert scores["validation_codes_used"] >= 8
+    assert scores["validation_mse"] < 0.04  # One code for all gives about 0.08.
 
 
 OWN = """
