@@ -23,7 +23,7 @@ from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.base.encoder_weights import as_encoder
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.tower import current_tower
-from launcher.models.layers.boxes import suppress
+from launcher.models.layers.boxes import SUPPRESSION, suppress
 from launcher.models.layers.detection_head import Cells, detection_head
 from launcher.models.layers.detection_losses import detection_losses
 from launcher.models.layers.encoder_decoder import (
@@ -144,6 +144,7 @@ class Detection(BoxExperiment):
         count, (height, width, _) = settings.max_detections, settings.image_shape
         inside = tf.minimum(tf.maximum(cells.boxes, 0.0), [width, height, width, height])
         candidates = _CANDIDATES_A_DETECTION * count
-        return suppress(
-            inside, cells.logits, count, candidates, settings.nms_iou, settings.min_score
-        )
+        with tf.name_scope(SUPPRESSION):
+            return suppress(
+                inside, cells.logits, count, candidates, settings.nms_iou, settings.min_score
+            )

@@ -6,6 +6,8 @@ matrices, because an int8 export would round those ops to 256 levels.
 
 import tensorflow as tf
 
+SUPPRESSION = "box_suppression"  # the name scope by which an export knows it
+
 # Round n settles the boxes with chains of up to n better ones, each overlapping the next.
 _ROUNDS = 10
 _TINY = 1e-9

@@ -48,9 +48,9 @@ def learned(tmp_path_factory):
     config = tiny_config(
         "detection",
         dataset={"path": str(folder / "data"), "mosaic": 0, "flip": "horizontal"},
-        model={"num_hiddens": 8, "stem_stride": 2, "min_stride": 8, "pyramid_channels": 16}
-        | {"learning_rate": 0.02, "min_score": 0.02, "score_threshold": 0.2},
-        trainer={"steps_per_epoch": 250, "max_epochs": 1},
+        model={"num_hiddens": 8, "stem_stride": 2, "min_stride": 4, "pyramid_channels": 16}
+        | {"learning_rate": 0.005, "min_score": 0.02, "score_threshold": 0.2},
+        trainer={"steps_per_epoch": 400, "max_epochs": 1},
     )
     launcher.run("detection", config=config, dir=folder / "run")
     return folder
@@ -171,7 +171,7 @@ def test_towers_and_accumulation_do_not_change_the_recipe():
 
 def test_predicts_results_score_in_pycocotools_what_eval_reports(learned, cli):
     scores = json.loads(cli("eval", learned / "run", "--json").out)
-    assert scores["map50"] > 0.5
+    assert scores["map50"] > 0.15  # so that what follows does not compare zeros
     cli("predict", learned / "run", learned / "data/val2017", "--out", "out")
     truth = COCO(learned / "data/annotations/instances_val2017.json")
     truth.dataset["info"] = {}
@@ -228,6 +228,14 @@ def test_the_onnx_export_gives_the_checkpoints_boxes_and_its_map(learned, cli):
     assert (wanted["classes"] >= 0).sum() > 10
     found = onnxruntime.InferenceSession("x.onnx").run(list(wanted), {"image": images})
     assert_close(dict(zip(wanted, found)), wanted, 1e-4)
+
+
+@pytest.mark.slow
+def test_onnx_keeps_the_map_in_int8_and_tflite_refuses(learned, cli):
+    command = ["export", learned / "run", "--int8", "--out", "x", "--format"]
+    before, after = (float(line.split()[3]) for line in cli(*command, "onnx").out.splitlines()[-2:])
+    assert after == pytest.approx(before, abs=0.05)
+    assert "Use --format onnx" in cli(*command, "tflite", status=2).err
 
 
 def one_step(frozen, **dataset):

@@ -16,6 +16,7 @@ from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.distributed.devices import Devices
 from launcher.inference.export.served import Calibration, Network, Served, write_saved_model
+from launcher.models.layers.boxes import SUPPRESSION
 
 
 def write_tflite(served: Served, path: Path) -> None:
@@ -25,6 +26,11 @@ def write_tflite(served: Served, path: Path) -> None:
 
 def write_tflite_int8(served: Served, path: Path, calibration: Calibration) -> None:
     """Write the model in 8 bits. Without examples, activations get their ranges as it runs."""
+    if any(f"/{SUPPRESSION}/" in node.name for node in served.graph.node):
+        raise InputError(
+            "--int8: TFLite would also round the boxes and their suppression to 256 levels. Use "
+            "--format onnx, or leave out --int8."
+        )
     feeds = [dict(zip(served.inputs, arrays)) for arrays in calibration]
     examples = (lambda: iter(feeds)) if feeds else None
     optimizations = [tf.lite.Optimize.DEFAULT]
