@@ -229,7 +229,11 @@ def _label_paths(image: Path) -> list[Path]:
 
 
 def _annotated(image: str, classes: list[str], has_keypoints: bool) -> Annotated:
-    file = next(filter(Path.is_file, _label_paths(Path(image))), None)
+    paths = _label_paths(Path(image))
+    file = next(
+        filter(Path.is_file, (path.with_suffix(end) for end in (".txt", ".TXT") for path in paths)),
+        None,
+    )
     annotated = Annotated(image, file, in_fractions=True)
     for line, text in enumerate(read_text(file, _MOST_BYTES).split("\n") if file else (), 1):
         if cells := text.partition("#")[0].split():
