@@ -77,6 +77,7 @@ def assert_end(hosts, *statuses):
         ("resnet", 2, {"cpu_towers": 2, "prefetch_to_device": True}),
         ("resnet", 3, {}),
         ("embedding/triplet", 2, {}),
+        pytest.param("detection", 2, {}, marks=pytest.mark.slow),
     ],
 )
 def test_several_hosts_agree_with_one_and_count_every_image_once(
@@ -106,7 +107,7 @@ def test_several_hosts_agree_with_one_and_count_every_image_once(
         key[11:]: value for key, value in stats("run")[0].items() if key.startswith("validation_")
     }
     assert json.loads(cli("eval", "run", "--json").out) == pytest.approx(
-        own | {"count": 499}, rel=1e-6
+        own | {"count": 32 if name == "detection" else 499}, rel=1e-6
     )
 
 
