@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from tensorpack import Callback, Inferencer
 
-from launcher.callbacks.image_summary import ImageSummary, reconstruction_grid, square_grid
+from launcher.callbacks.image_summary import ImageSummary, reconstruction_grid
 from launcher.callbacks.metrics.base import Mean
 from launcher.config.recipes import Schedule
 from launcher.config.schema import Config, DatasetSettings
@@ -17,7 +17,7 @@ from launcher.models.base import fid
 from launcher.models.base.context import Dependency
 from launcher.models.base.image_experiment import ImageExperiment
 from launcher.models.base.predictor import TowerFunction
-from launcher.models.base.sampling import BLOCK, Draw, SampleOptions, Samples, first_images
+from launcher.models.base.sampling import BLOCK, Draw, SampleOptions, Samples, sample_picture
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.image_quality import psnr, ssim
 from launcher.models.layers.linear import conv, conv_transpose, dense, flatten, to_float, to_pixels
@@ -205,12 +205,7 @@ class VAE(ImageExperiment):
             serve = self.predictor(self.serve, weights)
             return reconstruction_grid(self.shown(), lambda images: serve(images)["reconstruction"])
 
-        def samples(weights: Weights) -> Array:
-            trainer = self.config.trainer
-            draw = self.sampler(weights, SampleOptions(trainer.seed))
-            return square_grid(first_images(draw, trainer.num_examples_to_generate))
-
-        return [ImageSummary("reconstructions", reconstructions), ImageSummary("samples", samples)]
+        return [ImageSummary("reconstructions", reconstructions), sample_picture(self)]
 
     def sampler(self, weights: Weights, options: SampleOptions) -> Draw:
         """Samples are the means of p(x|z), for z from the prior times the temperature."""

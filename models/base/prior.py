@@ -6,7 +6,6 @@ import numpy as np
 import tensorflow as tf
 from tensorpack import Callback, Inferencer
 
-from launcher.callbacks.image_summary import ImageSummary, square_grid
 from launcher.callbacks.metrics.base import Mean
 from launcher.config.schema import Config
 from launcher.config.settings import Natural
@@ -21,7 +20,7 @@ from launcher.models.base.sampling import (
     SampleOptions,
     Samples,
     choose_codes,
-    first_images,
+    sample_picture,
 )
 from launcher.models.base.tower import current_tower
 
@@ -78,12 +77,7 @@ class Prior(CodeExperiment):
         return fid.fid_notes(self)
 
     def callbacks(self) -> list[Callback]:
-        def samples(weights: Weights) -> Array:
-            trainer = self.config.trainer
-            draw = self.sampler(weights, SampleOptions(trainer.seed))
-            return square_grid(first_images(draw, trainer.num_examples_to_generate))
-
-        return [ImageSummary("samples", samples)]
+        return [sample_picture(self)]
 
     def sampler(self, weights: Weights, options: SampleOptions) -> Draw:
         """Samples are decoded grids of codes. Unless one is chosen, the classes take turns."""

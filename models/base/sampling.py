@@ -5,11 +5,12 @@ Samples are always drawn in the same whole blocks, since a row's rounding can de
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from launcher.core.arrays import Array
+from launcher.callbacks.image_summary import ImageSummary, square_grid
+from launcher.core.arrays import Array, Weights
 from launcher.core.errors import InputError
 
 BLOCK = 32
@@ -62,9 +63,16 @@ def first_samples(draw: Draw, count: int) -> Iterator[Samples]:
         yield Samples(images[: count - start], *rest)
 
 
-def first_images(draw: Draw, count: int) -> Array:
-    """Return the images of the samples 0 to `count` - 1."""
-    return np.concatenate([block.images for block in first_samples(draw, count)])
+def sample_picture(model: Any) -> ImageSummary:
+    """Return the callback that draws a `Sampler`'s first samples of trainer.seed."""
+    trainer = model.config.trainer
+
+    def draw(weights: Weights) -> Array:
+        sampler = model.sampler(weights, SampleOptions(trainer.seed))
+        blocks = first_samples(sampler, trainer.num_examples_to_generate)
+        return square_grid(np.concatenate([block.images for block in blocks]))
+
+    return ImageSummary("samples", draw)
 
 
 def choose_codes(logits: Array, uniforms: Array, options: SampleOptions) -> Array:
