@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import enum
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, BinaryIO, Self
 
 import numpy as np
@@ -242,11 +242,7 @@ class DatasetSplits:
             for labels in columns
             for label in (np.unique(labels) if is_single else np.flatnonzero(labels.any(0)))
         }
-        if unknown := [own[label] for label in sorted(used) if own[label] not in indices]:
-            raise InputError(
-                f"The data has classes that the model does not know:{listing(unknown)}\n"
-                f"The model's classes are:{listing(class_names, 10)}\nRename or remove them."
-            )
+        check_known([own[label] for label in sorted(used)], indices, class_names)
         table = np.array([indices.get(name, -1) for name in own], np.int32)
 
         def relabel(split: Subset) -> Subset:
@@ -261,6 +257,15 @@ class DatasetSplits:
 
         return dataclasses.replace(
             self.map(relabel), class_names=tuple(class_names), test_only_classes=()
+        )
+
+
+def check_known(used: Sequence[str], known: Container[str], class_names: Sequence[str]) -> None:
+    """Raise `InputError` if the data uses a name that the model of `class_names` does not know."""
+    if unknown := [name for name in used if name not in known]:
+        raise InputError(
+            f"The data has classes that the model does not know:{listing(unknown)}\n"
+            f"The model's classes are:{listing(class_names, 10)}\nRename or remove them."
         )
 
 

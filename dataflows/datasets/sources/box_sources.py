@@ -9,9 +9,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from launcher.core.arrays import Array, digest
-from launcher.core.errors import InputError, listing
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
-from launcher.dataflows.datasets.splits import DatasetSplits, ImageSource, Subset
+from launcher.dataflows.datasets.splits import DatasetSplits, ImageSource, Subset, check_known
 from launcher.dataflows.formats.images import Header
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.targets import PLAIN, Objects
@@ -130,11 +129,7 @@ def with_classes(data: DatasetSplits, class_names: Sequence[str]) -> DatasetSpli
         source = split.image_source
         assert isinstance(source, BoxSource)
         used = np.unique(source.objects_in(split.rows).labels)
-        if unknown := [data.class_names[label] for label in used if table[label] < 0]:
-            raise InputError(
-                f"The data has classes that the model does not know:{listing(unknown)}\n"
-                f"The model's classes are:{listing(class_names, 10)}\nRename or remove them."
-            )
+        check_known([data.class_names[label] for label in used], indices, class_names)
         objects = source.everything._replace(labels=table[source.everything.labels])
         source = dataclasses.replace(source, everything=objects)
         return dataclasses.replace(split, image_source=source)
