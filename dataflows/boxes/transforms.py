@@ -8,7 +8,7 @@ import numpy as np
 
 from launcher.core.arrays import Array
 from launcher.dataflows.transforms.bands import by_bands
-from launcher.dataflows.transforms.warp import Warp
+from launcher.dataflows.transforms.warp import Warp, randomly_flipped
 
 Size = tuple[int, int]  # height, width
 
@@ -55,11 +55,7 @@ class RandomView:
     def __call__(self, image: Array, size: Size, rng: np.random.Generator) -> tuple[Array, Warp]:
         factor = math.exp(rng.uniform(*np.log(self.scale)))
         scaled = self.letterbox.fitted(image.shape[:2], factor)
-        linear = np.eye(2)
-        if self.flip == "both":
-            linear = np.linalg.matrix_power(np.array([[0.0, -1], [1, 0]]), rng.integers(4))
-        if self.flip != "none" and rng.random() < 0.5:
-            linear = linear * [-1, 1]
+        linear = randomly_flipped(np.eye(2), self.flip, rng)
         window, whole = np.array(size[::-1]), np.array(scaled[::-1])
         slack = whole - np.abs(linear) @ window
         centre = (whole - 1) / 2 + rng.uniform(-0.5, 0.5, 2) * slack

@@ -16,7 +16,7 @@ from launcher.dataflows.targets import IGNORED as IGNORED
 from launcher.dataflows.targets import MASK
 from launcher.dataflows.transforms.augmentation import Colour
 from launcher.dataflows.transforms.bands import by_bands
-from launcher.dataflows.transforms.warp import Warp
+from launcher.dataflows.transforms.warp import Warp, randomly_flipped
 
 Masks = list[Array]  # int32 masks of the image's size
 
@@ -48,10 +48,7 @@ class RandomWarp:
             np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
             / scale
         )
-        if self.flip == "both":
-            linear = linear @ np.linalg.matrix_power([[0, -1], [1, 0]], rng.integers(4))
-        if self.flip != "none" and rng.random() < 0.5:
-            linear = linear * [-1, 1]
+        linear = randomly_flipped(linear, self.flip, rng)
         crop, whole = np.array(self.size[::-1]), np.array(source[::-1])
         slack = np.maximum(whole - crop / scale, 0)
         centre = (whole - 1) / 2 + rng.uniform(-0.5, 0.5, 2) * slack

@@ -2,6 +2,10 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
+from launcher.core.arrays import Array
+
 Row = tuple[float, float, float]
 Window = tuple[float, float, float, float]  # top, left, height, width
 
@@ -29,3 +33,12 @@ def window_warp(window: Window, size: tuple[int, int], flipped: bool = False) ->
         left, step_x = left + width, -step_x
     matrix = (step_x, 0.0, left + (step_x - 1) / 2), (0.0, step_y, top + (step_y - 1) / 2)
     return Warp(matrix, size)
+
+
+def randomly_flipped(linear: Array, flip: str, rng: np.random.Generator) -> Array:
+    """Return a warp's 2x2 matrix after the random flip and turns that dataset.flip allows."""
+    if flip == "both":
+        linear = linear @ np.linalg.matrix_power([[0, -1], [1, 0]], rng.integers(4))
+    if flip != "none" and rng.random() < 0.5:
+        linear = linear * [-1, 1]
+    return linear
