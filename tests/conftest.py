@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 import signal
 from pathlib import Path
 from typing import NamedTuple
@@ -116,6 +117,27 @@ def resumes_exactly(stop_after):
             with pytest.raises(launcher.Stopped):
                 launcher.run(experiment, dir="run", **options)
         launcher.run(experiment, dir="run", **options)
+        assert differences(Path("run"), Path("undisturbed")) == []
+
+    return check
+
+
+@pytest.fixture
+def survives_kills(cli, spawn):
+    """Trains into run/ with SIGKILLs after random saves, and compares with an undisturbed run."""
+    from tests.harness.compare_runs import differences
+    from tests.support import saved_step
+
+    def check(command, kills):
+        cli(*command, "--dir", "undisturbed")
+        rng = random.Random(0)
+        for _ in range(kills):
+            target = saved_step("run") + rng.randrange(1, 20)
+            process = spawn(*command, "--dir", "run")
+            process.wait_until(lambda target=target: saved_step("run") >= target)
+            os.kill(process.pid, signal.SIGKILL)
+            assert process.wait() == -signal.SIGKILL
+        cli(*command, "--dir", "run")
         assert differences(Path("run"), Path("undisturbed")) == []
 
     return check

@@ -3,8 +3,6 @@
 import csv
 import json
 import os
-import random
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -26,10 +24,8 @@ from launcher.models.layers.boxes import suppress
 from launcher.models.layers.detection_head import Cells
 from launcher.models.layers.detection_losses import assign
 from tests.harness import box_layouts as layouts
-from tests.harness.compare_runs import differences
 from tests.support import (
     assert_close,
-    saved_step,
     sets,
     stats,
     tiny_config,
@@ -263,17 +259,9 @@ def test_load_takes_a_detector_for_new_classes_and_the_cache_may_reduce_the_imag
 
 
 @pytest.mark.slow
-def test_a_detector_survives_20_kills_bit_for_bit(cli, spawn):
+def test_a_detector_survives_20_kills_bit_for_bit(survives_kills):
     layouts.coco(Path("data"), PHOTOS)
     config = write_config(tiny_config("detection", dataset={"path": "data"}))
     keys = ["steps_per_epoch=41", "max_epochs=14", "checkpoint_every_steps=7", "cpu_towers=2"]
     command = ["run", "detection", "--config", config, *sets(*(f"trainer.{key}" for key in keys))]
-    cli(*command, "--dir", "undisturbed")
-    rng = random.Random(0)
-    for _ in range(20):
-        target, process = saved_step("run") + rng.randrange(1, 20), spawn(*command, "--dir", "run")
-        process.wait_until(lambda target=target: saved_step("run") >= target)
-        os.kill(process.pid, signal.SIGKILL)
-        assert process.wait() == -signal.SIGKILL
-    cli(*command, "--dir", "run")
-    assert differences(Path("run"), Path("undisturbed")) == []
+    survives_kills(command, 20)

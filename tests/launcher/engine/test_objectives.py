@@ -1,10 +1,5 @@
 """Several objectives in one model: a GAN so small that NumPy can follow it."""
 
-import os
-import random
-import signal
-from pathlib import Path
-
 import keras
 import numpy as np
 import pytest
@@ -13,11 +8,9 @@ import tensorflow.compat.v1 as tfv1
 
 import launcher
 from launcher import Objective
-from tests.harness.compare_runs import differences
 from tests.support import (
     TOYS,
     assert_close,
-    saved_step,
     sets,
     stats,
     stream_order,
@@ -95,19 +88,10 @@ def test_a_phase_may_freeze_all_of_an_objective():
 
 
 @with_kills
-def test_a_gan_survives_kills_bit_for_bit(kills, cli, spawn):
+def test_a_gan_survives_kills_bit_for_bit(kills, survives_kills):
     keys = ["trainer.steps_per_epoch=101", "trainer.max_epochs=12", *TRAINERS["replicated"]]
     command = ["run", f"{TOYS}:NoisyGAN", *sets(*keys, "trainer.checkpoint_every_steps=7")]
-    cli(*command, "--dir", "undisturbed")
-
-    rng = random.Random(0)
-    for _ in range(kills):
-        target, process = saved_step("run") + rng.randrange(1, 20), spawn(*command, "--dir", "run")
-        process.wait_until(lambda target=target: saved_step("run") >= target)
-        os.kill(process.pid, signal.SIGKILL)
-        assert process.wait() == -signal.SIGKILL
-    cli(*command, "--dir", "run")
-    assert differences(Path("run"), Path("undisturbed")) == []
+    survives_kills(command, kills)
 
 
 @pytest.mark.parametrize(
