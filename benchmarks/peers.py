@@ -97,13 +97,16 @@ def contest(
         )
 
 
-def vqvae(arguments: argparse.Namespace, folder: Path) -> None:
-    commands = {
-        "launcher": "ours vqvae",
-        "PyTorch": "pytorch vqvae",
-        "PyTorch, compiled": "pytorch vqvae compiled",
+def beside_pytorch(work: str, peer: str = "PyTorch") -> dict[str, str]:
+    return {
+        "launcher": f"ours {work}",
+        peer: f"pytorch {work}",
+        f"{peer}, compiled": f"pytorch {work} compiled",
     }
-    commands |= {
+
+
+def vqvae(arguments: argparse.Namespace, folder: Path) -> None:
+    commands = beside_pytorch("vqvae") | {
         "Lightning": "pytorch lightning",
         "Keras 3": "keras_fit",
         "stock tensorpack": "stock vqvae",
@@ -112,21 +115,26 @@ def vqvae(arguments: argparse.Namespace, folder: Path) -> None:
 
 
 def resnet(arguments: argparse.Namespace, folder: Path) -> None:
-    commands = {
-        "launcher": "ours resnet",
-        "PyTorch": "pytorch resnet",
-        "PyTorch, compiled": "pytorch resnet compiled",
-    }
-    contest("ResNet-18 training from JPEG files", commands, arguments, folder, gflop=10.9)
+    title = "ResNet-18 training from JPEG files"
+    contest(title, beside_pytorch("resnet"), arguments, folder, gflop=10.9)
+
+
+def segmentation(arguments: argparse.Namespace, folder: Path) -> None:
+    contest("U-Net training", beside_pytorch("segmentation"), arguments, folder)
+
+
+def detection(arguments: argparse.Namespace, folder: Path) -> None:
+    contest("Detector training", beside_pytorch("detection"), arguments, folder)
 
 
 def evaluation(arguments: argparse.Namespace, folder: Path) -> None:
-    commands = {
-        "launcher": "ours eval 16",
-        "timm": "pytorch eval 16",
-        "timm, compiled": "pytorch eval 16 compiled",
-    }
-    contest("ResNet-50 evaluation from JPEG files", commands, arguments, folder)
+    title = "ResNet-50 evaluation from JPEG files"
+    contest(title, beside_pytorch("evaluate resnet", "timm"), arguments, folder, gflop=8.2)
+
+
+def vit(arguments: argparse.Namespace, folder: Path) -> None:
+    title = "ViT-B/16 evaluation from JPEG files"
+    contest(title, beside_pytorch("evaluate vit", "timm"), arguments, folder, gflop=35.1)
 
 
 def loading(arguments: argparse.Namespace, folder: Path) -> None:
@@ -162,6 +170,5 @@ if __name__ == "__main__":
         "--no-compiled", dest="compiled", action="store_false", help="leave out torch.compile"
     )
     parser.add_argument("--rounds", type=int, default=5)
-    run_chosen(
-        [vqvae, resnet, evaluation, loading, cached_loading, checkpoint_stall, first_step], parser
-    )
+    contests = [vqvae, resnet, segmentation, detection, evaluation, vit, loading, cached_loading]
+    run_chosen([*contests, checkpoint_stall, first_step], parser)

@@ -14,7 +14,9 @@ from launcher.config.request import Request
 from launcher.models import registry
 
 
-def train(name: str, steps: int, config: dict[str, Any], data: Any) -> None:
+def train(
+    name: str, steps: int, model: dict[str, Any], data: Any = None, batch: int = work.BATCH
+) -> None:
     """A round is an epoch's steps, with everything that the launcher does around them."""
     import tensorpack
 
@@ -25,7 +27,7 @@ def train(name: str, steps: int, config: dict[str, Any], data: Any) -> None:
             next(item for item in self.trainer.callbacks if isinstance(item, ModelSaver)).wait()
             # Only now, so that the save does not run in another contestant's round.
             if self.epoch_num > 1:
-                rounds.report(steps * work.BATCH, time.perf_counter() - self.seconds)
+                rounds.report(steps * batch, time.perf_counter() - self.seconds)
             self.started = rounds.wait_for_turn()
 
         def _after_epoch(self) -> None:
@@ -33,13 +35,13 @@ def train(name: str, steps: int, config: dict[str, Any], data: Any) -> None:
 
     experiment = type("Timed", (registry.find(name),), {"callbacks": lambda self: [Turns()]})
     trainer = {
-        "batch_size": work.BATCH,
+        "batch_size": batch,
         "steps_per_epoch": steps,
         "max_epochs": 1000,
         "eval_every_epochs": 1000,
     }
     with tempfile.TemporaryDirectory() as folder:
-        launcher.run(experiment, config=config | {"trainer": trainer}, data=data, dir=folder)
+        launcher.run(experiment, config={"model": model, "trainer": trainer}, data=data, dir=folder)
 
 
 def forever(batches: Iterator[Any], count: int, size: Callable[[Any], int]) -> None:
@@ -51,19 +53,15 @@ def evaluate() -> None:
     from launcher.inference.loader import open_loader
     from launcher.inference.trained import open_trained
 
+    job = work.EVALUATIONS[sys.argv[2]]
     request = Request(
-        set=[f"trainer.eval_batch_size={sys.argv[2]}"],
-        data=work.photos(),
-        load="hf:timm/resnet50.a1_in1k",
+        set=[f"trainer.eval_batch_size={job.batch}"], data=work.photos(), load=job.weights
     )
-    trained = open_trained("resnet", request, Purpose.EVAL_EXTERNAL)
+    trained = open_trained("classifier", request, Purpose.EVAL_EXTERNAL)
     flow = open_loader(trained.model, training=False)
     assert flow
-    forever(
-        flow.outputs(trained.pretrained.weights, ["top1_error"]),
-        work.EVAL_IMAGES // int(sys.argv[2]),
-        lambda batch: len(batch[0]),
-    )
+    outputs = flow.outputs(trained.pretrained.weights, ["top1_error"])
+    forever(outputs, job.batches, lambda batch: len(batch[0]))
 
 
 def load() -> None:
@@ -106,10 +104,20 @@ if __name__ == "__main__":
     start_tensorflow()
     {
         "vqvae": lambda: train("vqvae", work.VQVAE_STEPS, {}, "fashion-mnist"),
-        "resnet": lambda: train(
-            "resnet", work.RESNET_STEPS, {"model": {"depth": 18}}, work.photos()
+        "resnet": lambda: train("resnet", work.RESNET_STEPS, {"depth": 18}, work.photos()),
+        "segmentation": lambda: train(
+            "segmentation",
+            work.SEGMENTATION_STEPS,
+            {"image_shape": work.SEGMENTATION_SHAPE},
+            batch=work.SMALL_BATCH,
         ),
-        "eval": evaluate,
+        "detection": lambda: train(
+            "detection",
+            work.DETECTION_STEPS,
+            {"image_shape": work.DETECTION_SHAPE},
+            batch=work.SMALL_BATCH,
+        ),
+        "evaluate": evaluate,
         "load": load,
         "matmul": matmul,
     }[sys.argv[1]]()

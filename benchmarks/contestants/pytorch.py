@@ -10,54 +10,10 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks.contestants import rounds, work
+from benchmarks.contestants.pytorch_networks import VQVAE, Detector, UNet
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAST = {"memory_format": torch.channels_last}
-
-
-class Residual(nn.Sequential):
-    def __init__(self) -> None:
-        super().__init__(
-            nn.ReLU(), nn.Conv2d(128, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 128, 1)
-        )
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x + super().forward(x)
-
-
-class VQVAE(nn.Module):
-    """The launcher's default model, without its restart of dead codes."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        down = [
-            nn.Conv2d(1, 64, 4, 2, 1),
-            nn.ReLU(),
-            nn.Conv2d(64, 128, 4, 2, 1),
-            nn.ReLU(),
-            nn.Conv2d(128, 128, 3, padding=1),
-        ]
-        up = [nn.ConvTranspose2d(128, 64, 4, 2, 1), nn.ReLU(), nn.ConvTranspose2d(64, 1, 4, 2, 1)]
-        self.encoder = nn.Sequential(
-            *down, Residual(), Residual(), nn.ReLU(), nn.Conv2d(128, 64, 1)
-        )
-        self.decoder = nn.Sequential(
-            nn.Conv2d(64, 128, 3, padding=1), Residual(), Residual(), nn.ReLU(), *up
-        )
-        self.register_buffer("sums", torch.randn(512, 64) / 20)
-        self.register_buffer("counts", torch.ones(512))
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        x = images.permute(0, 3, 1, 2).float() / 255 - 0.5
-        z = self.encoder(x).permute(0, 2, 3, 1)
-        with torch.no_grad():
-            flat, codebook = z.reshape(-1, 64), self.sums / (self.counts[:, None] + 1e-5)
-            codes = torch.addmm(-0.5 * codebook.square().sum(1), flat, codebook.T).argmax(1)
-            quantised = codebook[codes].view_as(z)
-            self.sums.mul_(0.99).index_add_(0, codes, flat, alpha=0.01)
-            self.counts.mul_(0.99).index_add_(0, codes, torch.ones_like(flat[:, 0]), alpha=0.01)
-        made = self.decoder((z + (quantised - z).detach()).permute(0, 3, 1, 2))
-        return functional.mse_loss(made, x) / 0.1 + 0.25 * functional.mse_loss(z, quantised)
 
 
 def fashion_batches() -> Iterator[torch.Tensor]:
@@ -97,7 +53,11 @@ def prepared(model: nn.Module) -> Any:
 
 
 def train(
-    loss_of: Callable, optimizer: torch.optim.Optimizer, batches: Iterator, steps: int
+    loss_of: Callable,
+    optimizer: torch.optim.Optimizer,
+    batches: Iterator,
+    steps: int,
+    size: int = work.BATCH,
 ) -> None:
     def one_round() -> int:
         for batch in itertools.islice(batches, steps):
@@ -105,7 +65,7 @@ def train(
             (loss := loss_of(batch)).backward()
             optimizer.step()
         loss.item()
-        return steps * work.BATCH
+        return steps * size
 
     rounds.serve(one_round)
 
@@ -161,20 +121,45 @@ def resnet() -> None:
     train(loss_of, optimizer, photo_batches(crop_and_flip()), work.RESNET_STEPS)
 
 
+def train_on_one_batch(network: nn.Module, steps: int, *batch: torch.Tensor) -> None:
+    """The peer is spared loading and augmentation, which the launcher is not."""
+    model, on_device = prepared(network), [tensor.to(DEVICE) for tensor in batch]
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-3, fused=True)
+    batches = itertools.repeat(on_device)
+    train(lambda inputs: model(*inputs), optimizer, batches, steps, work.SMALL_BATCH)
+
+
+def noise(shape: tuple[int, int]) -> torch.Tensor:
+    return torch.randint(256, (work.SMALL_BATCH, *shape, 3), dtype=torch.uint8)
+
+
+def segmentation() -> None:
+    images = noise(work.SEGMENTATION_SHAPE)
+    masks = torch.randint(work.SEGMENTATION_CLASSES, images.shape[:3])
+    train_on_one_batch(UNet(work.SEGMENTATION_CLASSES), work.SEGMENTATION_STEPS, images, masks)
+
+
+def detection() -> None:
+    corners = 128 * torch.rand(work.SMALL_BATCH, work.OBJECTS, 2)
+    boxes = torch.cat([corners, corners + 48], 2)
+    labels = torch.randint(work.DETECTION_CLASSES, boxes.shape[:2])
+    network = Detector(work.DETECTION_CLASSES, work.DETECTION_SHAPE)
+    train_on_one_batch(network, work.DETECTION_STEPS, noise(work.DETECTION_SHAPE), boxes, labels)
+
+
 def evaluate() -> None:
     import timm
 
-    size, model = int(sys.argv[2]), timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
-    batches = photo_batches(
-        timm.data.create_transform(**timm.data.resolve_model_data_config(model)), size
-    )
-    model = prepared(model)
+    job = work.EVALUATIONS[sys.argv[2]]
+    model = timm.create_model(job.timm_name).eval()  # the weights' values do not change the speed
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    model, batches = prepared(model), photo_batches(transform, job.batch)
 
     @torch.inference_mode()
     def one_round() -> int:
         return sum(
             len(model(images.to(**LAST)).argmax(1).cpu())
-            for images, _ in itertools.islice(batches, work.EVAL_IMAGES // size)
+            for images, _ in itertools.islice(batches, job.batches)
         )
 
     rounds.serve(one_round)
@@ -188,6 +173,5 @@ def load() -> None:
 
 
 if __name__ == "__main__":
-    {"vqvae": vqvae, "lightning": lightning, "resnet": resnet, "eval": evaluate, "load": load}[
-        sys.argv[1]
-    ]()
+    contests = (vqvae, lightning, resnet, segmentation, detection, evaluate, load)
+    {contest.__name__: contest for contest in contests}[sys.argv[1]]()

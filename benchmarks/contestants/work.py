@@ -3,12 +3,30 @@
 import gzip
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 CPUS = len(os.sched_getaffinity(0))
-BATCH = 32
-VQVAE_STEPS, RESNET_STEPS, EVAL_IMAGES, LOADER_BATCHES = 30, 2, 64, 40  # in one round
+BATCH, SMALL_BATCH = 32, 8  # the second is that of segmentation and detection
+VQVAE_STEPS, RESNET_STEPS, LOADER_BATCHES = 40, 2, 80  # in one round
+SEGMENTATION_STEPS, DETECTION_STEPS = 6, 6
+# The sizes of the shipped configs, and the classes and the objects an image of the built-in data.
+SEGMENTATION_SHAPE, SEGMENTATION_CLASSES = (160, 160), 4
+DETECTION_SHAPE, DETECTION_CLASSES, OBJECTS = (192, 256), 3, 6
+
+
+class Evaluation(NamedTuple):
+    weights: str  # for the launcher
+    timm_name: str
+    batch: int
+    batches: int  # in one round
+
+
+EVALUATIONS = {
+    "resnet": Evaluation("hf:timm/resnet50.a1_in1k", "resnet50.a1_in1k", 16, 4),
+    "vit": Evaluation("hf:google/vit-base-patch16-224", "vit_base_patch16_224", 8, 2),
+}
 
 
 def fashion_mnist() -> np.ndarray:
