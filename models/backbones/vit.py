@@ -71,20 +71,24 @@ class ViT:
 
     def pooled(self, x: tf.Tensor) -> tf.Tensor:
         """Return the class token and, if model.vit.pooling says so, the patches' mean."""
-        tokens = self._tokens(x)
         if self._size.pooling == "class":
-            return tokens[:, 0]
+            return self._tokens(x, only_first=True)[:, 0]
+        tokens = self._tokens(x)
         return tf.concat([tokens[:, 0], tf.reduce_mean(tokens[:, 1:], 1)], 1)
 
     def _grid(self, x: tf.Tensor) -> list[tf.Tensor | int]:
         return [_side(x, axis) // self._size.patch_size for axis in (1, 2)]
 
-    def _tokens(self, x: tf.Tensor) -> tf.Tensor:
-        """Return [batch, 1 + patches, width]. The residual stream is float32 at any precision."""
+    def _tokens(self, x: tf.Tensor, only_first: bool = False) -> tf.Tensor:
+        """Return [batch, 1 + patches, width]. The residual stream is float32 at any precision.
+
+        With `only_first`, the last block computes and returns the class token alone.
+        """
         with scope("vit"):
             tokens = self._embed(x)
             for number, drop in enumerate(self._drops):
-                block = functools.partial(self._block, drop=drop)
+                is_last = number == len(self._drops) - 1
+                block = functools.partial(self._block, drop=drop, only_first=only_first and is_last)
                 tokens = recompute_grad(f"block{number}", block, tokens)
             return _layer_norm("norm", tokens, self._size.epsilon)
 
@@ -105,34 +109,40 @@ class ViT:
         patches += tf.reshape(tf.transpose(grid, [1, 0, 2]), [-1, width])
         return tf.concat([tf.tile(first[None, None], [_side(x, 0), 1, 1]), patches], 1)
 
-    def _block(self, x: tf.Tensor, drop: float) -> tf.Tensor:
-        size = self._size
-        for number, branch in ((1, self._attention), (2, self._mlp)):
-            y = tf.reshape(_layer_norm(f"norm{number}", x, size.epsilon), [-1, size.width])
-            y = tf.reshape(to_float(branch(y, _side(x, 1))), [_side(x, 0), _side(x, 1), size.width])
+    def _block(self, x: tf.Tensor, drop: float, only_first: bool) -> tf.Tensor:
+        def add(number: int, x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+            y = tf.reshape(to_float(rows), [_side(x, 0), _side(x, 1), self._size.width])
             if self.has_layer_scale:
-                y *= filled_variable(f"scale{number}", [size.width], _FIRST_LAYER_SCALE)
-            x += drop_path(f"branch{number}", y, drop)
-        return x
+                y *= filled_variable(f"scale{number}", y.shape[-1:], _FIRST_LAYER_SCALE)
+            return x + drop_path(f"branch{number}", y, drop)
 
-    def _attention(self, rows: tf.Tensor, length: tf.Tensor | int) -> tf.Tensor:
+        asking = seen = _layer_norm("norm1", x, self._size.epsilon)
+        if only_first:
+            x, asking = x[:, :1], seen[:, :1]
+        x = add(1, x, self._attention(asking, seen))
+        return add(2, x, self._mlp(_layer_norm("norm2", x, self._size.epsilon)))
+
+    def _attention(self, asking: tf.Tensor, seen: tf.Tensor) -> tf.Tensor:
+        """Return a row for each of the tokens `asking`, which attend to those `seen`."""
         width, heads = self._size.width, self._size.heads
 
-        def by_head(name: str) -> tf.Tensor:
-            projected = dense(name, rows, width, "xavier")
-            return tf.transpose(
-                tf.reshape(projected, [-1, length, heads, width // heads]), [0, 2, 1, 3]
-            )
+        def by_head(name: str, tokens: tf.Tensor) -> tf.Tensor:
+            projected = dense(name, tf.reshape(tokens, [-1, width]), width, "xavier")
+            split = tf.reshape(projected, [-1, _side(tokens, 1), heads, width // heads])
+            return tf.transpose(split, [0, 2, 1, 3])
 
-        queries, keys, values = map(by_head, ("query", "key", "value"))
+        queries = by_head("query", asking)
+        keys, values = by_head("key", seen), by_head("value", seen)
         scores = tf.matmul(queries * (width // heads) ** -0.5, keys, transpose_b=True)
         mixed = tf.matmul(tf.cast(tf.nn.softmax(to_float(scores)), values.dtype), values)
         joined = tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, width])
         return dense("projection", joined, width, "xavier")
 
-    def _mlp(self, rows: tf.Tensor, length: tf.Tensor | int) -> tf.Tensor:
-        hidden = dense("fc1", rows, self._size.mlp_width or 4 * self._size.width, "xavier")
-        return dense("fc2", tf.nn.gelu(hidden), self._size.width, "xavier")
+    def _mlp(self, tokens: tf.Tensor) -> tf.Tensor:
+        width = self._size.width
+        rows = tf.reshape(tokens, [-1, width])
+        hidden = dense("fc1", rows, self._size.mlp_width or 4 * width, "xavier")
+        return dense("fc2", tf.nn.gelu(hidden), width, "xavier")
 
 
 class DINOv2(ViT):
