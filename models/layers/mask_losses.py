@@ -22,7 +22,8 @@ def cross_entropy(
 def dice_loss(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     """Return 1 minus the mean of the classes' soft Dice, each over the pixels of all towers."""
     targets = tf.one_hot(labels, logits.shape[-1])
-    probs = tf.nn.softmax(logits) * tf.cast(labels >= 0, tf.float32)[..., None]
+    # The graph optimiser shares log_softmax with the cross-entropy.
+    probs = tf.exp(tf.nn.log_softmax(logits)) * tf.cast(labels >= 0, tf.float32)[..., None]
     sums = tf.stack([tf.reduce_sum(x, axis=[0, 1, 2]) for x in (probs * targets, probs + targets)])
     shared, total = tf.unstack(current_tower().all_sum(sums))
     return 1 - tf.reduce_mean((2 * shared + 1) / (total + 1))
