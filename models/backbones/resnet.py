@@ -31,10 +31,11 @@ class ResNetBackbone:
 
     def __init__(self, settings: BackboneSettings) -> None:
         self._settings, self._blocks = settings, BLOCKS[settings.depth]
-        self._width = 16 if settings.for_small_images else 64
+        self._width = settings.width or (16 if settings.for_small_images else 64)
         expansion, convs_3x3 = (4, 1) if settings.depth in BOTTLENECK_DEPTHS else (1, 2)
         groups = range(len(self._blocks))
-        strides = [(1 if settings.for_small_images else 4) << group for group in groups]
+        first_stride = 1 + settings.stem_pool if settings.for_small_images else 4
+        strides = [first_stride << group for group in groups]
         channels = [expansion * self._width << group for group in groups]
         self.receptive_field = convs_3x3 * sum(
             blocks * stride for blocks, stride in zip(self._blocks, strides)
@@ -57,6 +58,7 @@ class ResNetBackbone:
         x = _rounded("conv0", x, settings)
         if not settings.for_small_images:
             features.append(x)
+        if settings.stem_pool or not settings.for_small_images:
             x = _max_pool(x, settings.padding)
         drops = iter(drop_probabilities(settings.stochastic_depth, sum(self._blocks)))
         for group, length in enumerate(self._blocks):

@@ -30,6 +30,14 @@ class BackboneSettings(ModelSettings):
 
     depth: Depth = 20
     """The ResNet's depth: 18, 34, 50, 101 or 152; or, for small images, 8, 20, 32, 56 or 110."""
+    width: Count | None = None
+    """Channels of the ResNet's first group, which double with each group. null: 64, or 16 at the
+    depths for small images.
+    """
+    stem_pool: bool = False
+    """At a depth for small images, max-pool after the first convolution, as the others always do.
+    That leaves a quarter of the work.
+    """
     mode: Literal["resnet", "preact", "se", "resnext"] = "resnet"
     """resnet, preact, se, or resnext (32x4d, from depth 50)."""
     initializer: Literal["he", "xavier", "truncated-normal"] = "he"
@@ -108,7 +116,8 @@ class AnyBackboneSettings(BackboneSettings):
     _OWNERS: ClassVar[dict[str, tuple[str, ...]]] = {
         "vit": ("vit", "dinov2"),
         **dict.fromkeys(
-            ("depth", "mode", "initializer", "zero_init_residual", "padding"), ("resnet", "unet")
+            ("depth", "width", "stem_pool", "mode", "initializer", "zero_init_residual", "padding"),
+            ("resnet", "unet"),
         ),
     }
 

@@ -12,7 +12,8 @@ from launcher.models.backbones.registry import convert_backbone_weights
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.layers.quantization import RANGE
 
-_BACKBONE_KEYS = ("depth", "mode", "padding", "vit", "channel_order", "pixel_mean", "pixel_std")
+_BACKBONE_KEYS = ("depth", "width", "stem_pool", "mode", "padding", "vit")
+_PIXEL_KEYS = ("channel_order", "pixel_mean", "pixel_std")
 _STEM = re.compile(r"conv0/W|vit/patches/W|backbone/(Conv1|conv|.*stem_conv)/kernel")
 _FINE_TUNING = {"optimizer": "adamw", "schedule": {"type": "cosine", "warmup": 0.5}}
 
@@ -34,7 +35,7 @@ def as_encoder(
     source = convert_backbone_weights(pretrained)
     given = source.config["model"]
     encoder = given.get("backbone", "resnet")
-    model = {key: value for key, value in given.items() if key in _BACKBONE_KEYS}
+    model = {key: value for key, value in given.items() if key in _BACKBONE_KEYS + _PIXEL_KEYS}
     if encoder != "resnet":
         model.pop("depth", None)  # a classifier's default, which is not ours
     weights = {
