@@ -7,9 +7,15 @@ say so is to build the fused op that TensorFlow's optimiser would have built.
 
 import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
+from numpy._core._multiarray_umath import __cpu_features__
 from tensorflow.python.util import _pywrap_util_port
 
 from launcher.compat.tensorflow_internals import replace_uses
+
+
+def has_avx512() -> bool:
+    """Tell whether this CPU has the instructions of oneDNN's widest kernels."""
+    return bool(__cpu_features__.get("AVX512F"))
 
 
 def keep_filter(conv: tf.Operation) -> None:

@@ -10,13 +10,14 @@ import tensorflow as tf
 from numpy._core._multiarray_umath import __cpu_features__
 from tensorflow.python.util import _pywrap_util_port
 
+from launcher.compat.onednn import has_avx512
 from launcher.compat.tensorflow_internals import replace_uses
 
 
 @functools.cache
 def are_slow() -> bool:
     """Tell whether this process's CPU convolutions have that fault."""
-    lacks_avx512 = __cpu_features__.get("AVX2") and not __cpu_features__.get("AVX512F")
+    lacks_avx512 = __cpu_features__.get("AVX2") and not has_avx512()
     return bool(_pywrap_util_port.IsMklEnabled() and lacks_avx512)
 
 

@@ -156,6 +156,10 @@ class _Performance(Settings):
     """Recompute residual blocks in the backward pass (gradient checkpointing), to save memory."""
     xla: Annotated[bool, MUTABLE_ON_RESUME] = False
     """Compile the towers with XLA."""
+    fast_cpu_kernels: Annotated[bool, MUTABLE_ON_RESUME] = True
+    """On a CPU, compute some layers in faster ways, such as Winograd's convolution, which
+    round differently. false: always call TensorFlow's own op, as on a GPU.
+    """
 
 
 class _Recovery(Settings):

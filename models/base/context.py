@@ -13,7 +13,7 @@ from launcher.dataflows.masks.scan import MaskContents
 from launcher.distributed.devices import Devices
 from launcher.models.base.predictor import Predictor, TowerFunction
 from launcher.models.base.pretrained import Pretrained
-from launcher.models.base.tower import Tower
+from launcher.models.base.tower import Tower, current_tower
 from launcher.models.base.weight_slots import constant_weights
 
 Value = TypeVar("Value")
@@ -40,7 +40,8 @@ class Frozen:
 
     def apply(self, function: Callable[..., Value], *inputs: tf.Tensor) -> Value:
         """Build `function`, a method of the model, in the current graph as in evaluation."""
-        with Tower().active(), tf.name_scope("frozen"), constant_weights(self.pretrained.values):
+        tower = Tower(fast_cpu_kernels=current_tower().fast_cpu_kernels)
+        with tower.active(), tf.name_scope("frozen"), constant_weights(self.pretrained.values):
             return function(*inputs)
 
     def predictor(self, function: TowerFunction) -> Predictor:

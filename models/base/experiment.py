@@ -214,7 +214,8 @@ class Experiment(ModelDesc):
         Returns:
             A `Predictor`, with a graph of its own.
         """
-        tower = Tower(seed=self.config.trainer.seed)
+        settings = self.config.trainer
+        tower = Tower(seed=settings.seed, fast_cpu_kernels=settings.fast_cpu_kernels)
         return Predictor(function, weights, self.devices, tower, signature)
 
     # Export

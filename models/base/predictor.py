@@ -84,12 +84,8 @@ class Predictor:
                 with tf.device(device), PredictTowerContext(f"predict{number}"):
                     self._towers.append(self._build_tower(self._signature or signature))
             refuse_stray_variables()
-            single_images.double_known_ones(graph)
-            is_slow = bool(single_images.slow_convolutions(graph))
-            self._doubles_single_examples = is_slow and not self._tower.training
-            # It takes another copy of the weights, which several towers would multiply.
-            if self.devices.names == ["/device:CPU:0"]:
-                keep_precomputed_filters()
+            if self._tower.fast_cpu_kernels:
+                self._speed_up_convolutions(graph)
         ends = [tensor.op for tensor in self._towers[0][1].values()]
         determinism.check_graph(ends)
         if not self._tower.training and (draws := determinism.random_ops(ends)):
@@ -106,6 +102,14 @@ class Predictor:
         if self._session:
             self._session.close()
         self._session, self._weights = None, {}
+
+    def _speed_up_convolutions(self, graph: tf.Graph) -> None:
+        single_images.double_known_ones(graph)
+        is_slow = bool(single_images.slow_convolutions(graph))
+        self._doubles_single_examples = is_slow and not self._tower.training
+        # It takes another copy of the weights, which several towers would multiply.
+        if self.devices.names == ["/device:CPU:0"]:
+            keep_precomputed_filters()
 
     def _open(self, signature: Sequence[tf.TensorSpec]) -> tfv1.Session:
         self.build(signature)

@@ -56,6 +56,7 @@ class Tower:
     frozen: tuple[str, ...] = ()
     sync_batch_norm: bool = False
     recompute: bool = False
+    fast_cpu_kernels: bool = True
     hyperparameters: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict)
 
     # What the model has given

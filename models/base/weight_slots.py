@@ -62,21 +62,30 @@ def keep_precomputed_filters() -> None:
                 onednn.keep_filter(op)
 
 
-def precomputed(function: Callable[..., Any], *weights: Any) -> Any:
+def is_slot(weight: tf.Tensor | tf.Variable) -> bool:
+    """Tell whether `slot_weights` gave this weight, or `precomputed` did from such weights."""
+    return any(slot.value is weight for slot in tfv1.get_collection(_SLOTS))
+
+
+def precomputed(
+    function: Callable[..., Any], *weights: Any, shape: Sequence[int] | None = None
+) -> Any:
     """Give `function(*weights)`, computed once by NumPy where the weights cannot change.
 
     Args:
-        function: Arithmetic that works on arrays and on tensors. Its result has the shape and the
-            dtype of its first argument.
+        function: Arithmetic that works on arrays and on tensors. Its result has the dtype of its
+            first argument.
         weights: What `get_variable` or this function returned.
+        shape: That of the result, if it is not the first argument's.
     """
     if any(isinstance(weight, tf.Variable) for weight in weights):
         return function(*weights)
     recipes = {slot.value.ref(): slot.recipe for slot in tfv1.get_collection(_SLOTS)}
     if all(weight.ref() in recipes for weight in weights):
         parts = [recipes[weight.ref()] for weight in weights]
+        spec = tf.TensorSpec(shape or weights[0].shape, weights[0].dtype)
         with tf.init_scope():
-            return _add_slot(lambda found: function(*(part(found) for part in parts)), weights[0])
+            return _add_slot(lambda found: function(*(part(found) for part in parts)), spec)
     values = [tf.get_static_value(weight) for weight in weights]
     if any(value is None for value in values):
         return function(*weights)
@@ -131,7 +140,7 @@ def _given(weights: Weights, make: Callable[[str], tf.Tensor]) -> Iterator[set[s
         raise InputError(f"The weights do not fit the model. Check its config:{listing(problems)}")
 
 
-def _add_slot(recipe: Recipe, like: Array | tf.Tensor, name: str | None = None) -> tf.Tensor:
+def _add_slot(recipe: Recipe, like: Array | tf.TensorSpec, name: str | None = None) -> tf.Tensor:
     dtype, shape = tf.as_dtype(like.dtype), like.shape
     shared_name = tfv1.get_default_graph().unique_name("slot")
     handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=shared_name)

@@ -8,7 +8,7 @@ from typing import Literal
 import tensorflow as tf
 
 from launcher.models.base.tower import current_tower
-from launcher.models.layers import cpu_convolutions
+from launcher.models.layers import cpu_kernels
 from launcher.models.layers.quantization import quantize_kernel
 from launcher.models.layers.variables import Initializer, filled_variable, random_variable, scope
 
@@ -22,11 +22,10 @@ def convolve(
     """Convolve NHWC `x`. A kernel with fewer input channels than `x` works in groups."""
     dtype = current_tower().dtype
     x, kernel = tf.cast(x, dtype), tf.cast(kernel, dtype)
-    if cpu_convolutions.winograd_is_faster(x, kernel, stride):
-        return cpu_convolutions.winograd_conv(x, kernel, padding=1)
-    if padding == "same" or stride == 1:
-        if cpu_convolutions.padding_first_is_faster(x, kernel):
-            return tf.nn.conv2d(cpu_convolutions.padded(x, kernel, stride), kernel, stride, "VALID")
+    is_same = padding == "same" or stride == 1
+    if (y := cpu_kernels.faster_conv(x, kernel, stride, is_same)) is not None:
+        return y
+    if is_same:
         return tf.nn.conv2d(x, kernel, stride, "SAME")
     rows, columns = (size // 2 for size in kernel.shape[:2])
     padded = tf.pad(x, [[0, 0], [rows, rows], [columns, columns], [0, 0]]) if rows or columns else x
@@ -55,8 +54,8 @@ def conv_transpose(name: str, x: tf.Tensor, channels: int) -> tf.Tensor:
         kernel = tf.cast(
             random_variable("W", [4, 4, channels, inputs], "fan-in", fan_in=4 * inputs), dtype
         )
-        if channels <= cpu_convolutions.FEW_CHANNELS:
-            return add_bias(cpu_convolutions.conv_transpose_by_patches(x, kernel))
+        if (y := cpu_kernels.faster_conv_transpose(x, kernel)) is not None:
+            return add_bias(y)
         shape = [x.shape[0] or tf.shape(x)[0], 2 * x.shape[1], 2 * x.shape[2], channels]
         return add_bias(tf.nn.conv2d_transpose(x, kernel, shape, 2))
 
@@ -74,7 +73,11 @@ def dense(
         kernel = random_variable("W", [x.shape[-1], units], initializer)
         if quantized:
             kernel = quantize_kernel(kernel)
-        return add_bias(tf.matmul(tf.cast(x, dtype), tf.cast(kernel, dtype)))
+        x, kernel = tf.cast(x, dtype), tf.cast(kernel, dtype)
+        bias = tf.cast(filled_variable("b", [units]), dtype)
+        if (y := cpu_kernels.faster_dense(x, kernel, bias)) is not None:
+            return y
+        return tf.nn.bias_add(tf.matmul(x, kernel), bias)
 
 
 def add_bias(x: tf.Tensor) -> tf.Tensor:

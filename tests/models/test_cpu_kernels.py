@@ -1,41 +1,161 @@
 """The faster forms of a layer give what TensorFlow's plain one does, forwards and backwards."""
 
+import collections
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from launcher.models.layers.cpu_convolutions import padded, winograd_conv
+from launcher.compat import onednn, single_images
+from launcher.distributed.devices import Devices
+from launcher.models.base.predictor import Predictor
+from launcher.models.base.tower import Tower
+from launcher.models.base.weight_slots import constant_weights
+from launcher.models.layers import cpu_kernels, winograd
+from launcher.models.layers.linear import conv, conv_transpose, convolve, dense
+from tests.support import sets, stats, variables
+
+PRODUCTS = "BatchMatMulV2"  # Only Winograd's method has this op.
 
 
-def assert_same_with_gradients(ours, plain, *shapes):
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+@pytest.fixture(autouse=True)
+def limits_of_avx2(monkeypatch):
+    monkeypatch.setattr(onednn, "has_avx512", lambda: False)
+
+
+def assert_same_with_gradients(ours, plain, *shapes, tolerance=1e-5):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session, Tower(training=True).active():
         rng = np.random.default_rng(0)
         inputs = [tf.constant(rng.normal(size=shape), tf.float32) for shape in shapes]
         outputs = [function(*inputs) for function in (ours, plain)]
+        assert outputs[0].shape == outputs[1].shape
         weights = rng.normal(size=outputs[1].shape).astype(np.float32)
-        for got, wanted in zip(
-            *session.run([[y, *tf.gradients(y * weights, inputs)] for y in outputs])
-        ):
-            np.testing.assert_allclose(got, wanted, atol=3e-5 * np.abs(wanted).max())
+        found = session.run([[y, *tf.gradients(y * weights, inputs)] for y in outputs])
+    for got, wanted in zip(*found):
+        assert np.linalg.norm(got - wanted) < tolerance * np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize("size", [(4, 4), (7, 7), (5, 13), (14, 14), (17, 10)])
-def test_winograds_convolution_is_the_plain_one(size):
-    assert_same_with_gradients(
-        lambda x, kernel: winograd_conv(x, kernel, 1),
-        lambda x, kernel: tf.nn.conv2d(x, kernel, 1, "SAME"),
-        (3, *size, 5),
-        (3, 3, 5, 6),
-    )
+def plain_conv(stride):
+    return lambda x, kernel: tf.nn.conv2d(x, kernel, stride, "SAME")
+
+
+def plain_transposed(x, kernel):
+    batch, height, width, _ = x.shape
+    return tf.nn.conv2d_transpose(x, kernel, [batch, 2 * height, 2 * width, kernel.shape[2]], 2)
+
+
+@pytest.mark.parametrize(
+    ("size", "tile"),
+    [
+        ((4, 4), 4),
+        ((6, 8), 2),
+        ((5, 13), 4),
+        ((7, 7), 7),
+        ((14, 14), 5),
+        ((17, 10), 4),
+        ((8, 16), 4),
+    ],
+)
+def test_winograds_convolution_is_the_plain_one(size, tile):
+    ours, tolerance = functools.partial(winograd.conv, tile=tile), 1e-4 if tile == 7 else 1e-5
+    shapes = (3, *size, 5), (3, 3, 5, 6)
+    assert_same_with_gradients(ours, plain_conv(1), *shapes, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(("side", "tile"), [(7, 7), (8, 4)])
+def test_so_are_its_strided_and_transposed_forms(side, tile):
+    for ours, plain, shape in (
+        (winograd.strided_conv, plain_conv(2), (3, 2 * side, 2 * side, 5)),
+        (winograd.transposed_conv, plain_transposed, (3, side, side, 6)),
+    ):
+        ours = functools.partial(ours, tile=tile)
+        assert_same_with_gradients(ours, plain, shape, (4, 4, 5, 6), tolerance=2e-5)
+
+
+def test_patches_give_the_transposed_convolution():
+    ours = cpu_kernels.faster_conv_transpose
+    assert_same_with_gradients(ours, plain_transposed, (2, 3, 5, 6), (4, 4, 3, 6))
 
 
 @pytest.mark.parametrize(("size", "stride"), [((1, 1), 1), ((2, 5), 1), ((2, 2), 2), ((1, 6), 2)])
-def test_padding_first_gives_the_same_convolution(size, stride):
+def test_padding_first_gives_the_same_convolution(size, stride, monkeypatch):
+    monkeypatch.setattr(single_images, "are_slow", lambda: True)
+    ours = functools.partial(cpu_kernels.faster_conv, stride=stride, is_same=True)
+    assert_same_with_gradients(ours, plain_conv(stride), (2, *size, 4), (3, 3, 4, 5))
+
+
+def test_a_bias_that_is_added_apart_gives_the_same_dense_layer():
+    shapes = (3, 256), (256, 300), (300,)
+    assert_same_with_gradients(cpu_kernels.faster_dense, lambda x, w, b: x @ w + b, *shapes)
+
+
+def test_a_gradient_penalty_reaches_through_winograds_convolution():
+    def slope(function):
+        return lambda x, kernel: tf.gradients(tf.square(function(x, kernel)), x)[0]
+
+    assert_same_with_gradients(
+        slope(convolve), slope(plain_conv(1)), (2, 16, 16, 64), (3, 3, 64, 32)
+    )
+
+
+@pytest.mark.parametrize(
+    ("device", "is_on", "is_plain"),
+    [("CPU", True, False), ("CPU", False, True), ("GPU", True, True)],
+)
+def test_a_gpu_and_the_key_each_leave_tensorflows_own_ops(device, is_on, is_plain):
+    tower = Tower(training=True, fast_cpu_kernels=is_on)
+    with tf.Graph().as_default() as graph, tf.device(f"/device:{device}:0"), tower.active():
+        x = conv("wide", tf.zeros([32, 14, 14, 64]), 64, 3)
+        x = conv_transpose("up", conv("down", x, 64, 4, stride=2), 64)
+        dense("large", tf.reshape(conv_transpose("pixels", x, 1), [32, -1]), 256)
+    kinds = collections.Counter(op.type for op in graph.get_operations())
+    found = [kinds[kind] for kind in ("Conv2D", "Conv2DBackpropInput", PRODUCTS, "ExpandDims")]
+    assert found == ([2, 2, 0, 0] if is_plain else [0, 0, 3, 1])
+
+
+@pytest.mark.parametrize("side", [7, 14])
+def test_evaluation_transforms_new_weights_at_any_batch_and_an_export_keeps_the_op(side):
     rng = np.random.default_rng(0)
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        x, kernel = (
-            tf.constant(rng.normal(size=s), tf.float32) for s in ((2, *size, 4), (3, 3, 4, 5))
-        )
-        ours = tf.nn.conv2d(padded(x, kernel, stride), kernel, stride, "VALID")
-        ours, plain = session.run([ours, tf.nn.conv2d(x, kernel, stride, "SAME")])
-    np.testing.assert_allclose(ours, plain, atol=1e-5)
+    first, second = (
+        {"c/W": rng.normal(size=(3, 3, 64, 64)).astype("f"), "c/b": rng.normal(size=64).astype("f")}
+        for _ in range(2)
+    )
+    kinds = set()
+
+    def layer(x):
+        y = conv("c", x, 64, 3)
+        kinds.update(op.type for op in x.graph.get_operations())
+        return {"y": y}
+
+    predictor = Predictor(layer, first, Devices(), Tower())
+    for weights, batch in ((first, 3), (second, 1)):
+        x = rng.normal(size=(batch, side, side, 64)).astype("f")
+        padded = np.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+        wanted = np.tensordot(windows, weights["c/W"], [(4, 5, 3), (0, 1, 2)]) + weights["c/b"]
+        predictor.load(weights)
+        np.testing.assert_allclose(predictor(x)["y"], wanted, atol=2e-5 * np.abs(wanted).max())
+    predictor.close()
+    assert PRODUCTS in kinds
+
+    kinds.clear()
+    with tf.Graph().as_default(), constant_weights(first), Tower().active():
+        layer(tf.compat.v1.placeholder(tf.float32, [None, side, side, 64]))
+    assert "Conv2D" in kinds and PRODUCTS not in kinds
+
+
+def test_the_key_changes_a_run_by_rounding_alone_and_a_resumed_run_says_so(cli):
+    short = ["trainer.steps_per_epoch=1", "trainer.max_epochs=1", "dataset.limit_val=8"]
+    command = [
+        "run",
+        "vqvae",
+        *sets(*short, "dataset.limit_train=32", "trainer.optimizer=momentum"),
+    ]
+    cli(*command, "--dir", "fast")
+    cli(*command, "--dir", "plain", *sets("trainer.fast_cpu_kernels=false"))
+    fast, plain = (variables(run)["encoder/conv1/W"] for run in ("fast", "plain"))
+    assert 0 < np.abs(fast - plain).max() < 1e-6
+    assert stats("fast", "loss") == pytest.approx(stats("plain", "loss"), rel=1e-4)
+    said = cli(*command, "--dir", "plain", *sets("trainer.max_epochs=2")).err
+    assert "The fast_cpu_kernels changed" in said

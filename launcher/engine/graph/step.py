@@ -147,7 +147,8 @@ class Step:
         with tf.device(placement.cpu):
             randomness.key_by_name(variables, self._settings.seed)
         randomness.warn_of_nested_ops(tfv1.get_default_graph())
-        single_images.double_known_ones(tfv1.get_default_graph())
+        if self._settings.fast_cpu_kernels:
+            single_images.double_known_ones(tfv1.get_default_graph())
 
     def _add_inputs(self) -> None:
         # Tensorpack's getter of the global step would keep every graph alive.
@@ -219,6 +220,7 @@ class Step:
             frozen=self._phase.freeze,
             sync_batch_norm=settings.sync_batch_norm,
             recompute=settings.recompute,
+            fast_cpu_kernels=settings.fast_cpu_kernels,
             hyperparameters=self._hyperparameters,
         )
 

@@ -34,7 +34,8 @@ def serving_graph(
         inputs = [tfv1.placeholder(s.dtype, [None, *s.shape[1:]], s.name) for s in specs]
         with PredictTowerContext("model"), constant_weights(trained.pretrained.values):
             ids = tf.range(tf.shape(inputs[0], tf.int64)[0])
-            with Tower(seed, example_ids=ids).active():
+            is_fast = model.config.trainer.fast_cpu_kernels
+            with Tower(seed, example_ids=ids, fast_cpu_kernels=is_fast).active():
                 results = function(*inputs)
         refuse_stray_variables()
         outputs = {name: tf.identity(tensor, name) for name, tensor in results.items()}
