@@ -12,7 +12,10 @@ BACKGROUND, INTERIOR, CONTOUR = 0, 1, 2
 
 def renumbered(instances: Array) -> Array:
     """Return the same instances with the ids 1, 2, 3 and so on."""
-    ids = np.union1d(instances, [0])
+    flat = instances.ravel()
+    ids = np.union1d(
+        flat[np.diff(flat, prepend=0) != 0], [0]
+    )  # The first pixel of each run will do.
     return np.searchsorted(ids, instances).astype(np.int32)
 
 

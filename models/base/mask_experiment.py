@@ -165,7 +165,8 @@ class MaskExperiment(DatasetExperiment):
     def instances(self, image_source: AnnotatedSource, annotation: Annotation) -> Array:
         """Return a mask's instances, numbered from 1, with `IGNORED` for the ignored pixels."""
         is_ignored = self.is_ignored(annotation)
-        ids = np.where(is_ignored | (annotation.values == image_source.void), 0, annotation.values)
+        is_void = _equals(annotation.values, image_source.void)
+        ids = np.where(is_ignored | is_void, 0, annotation.values)
         return np.where(is_ignored, IGNORED, connected(ids) if self._is_binary else renumbered(ids))
 
     def is_ignored(self, annotation: Annotation) -> Array:
@@ -173,7 +174,8 @@ class MaskExperiment(DatasetExperiment):
 
         Where instances have types, the types are the labels, and an id may be any number.
         """
-        return (annotation.values if annotation.types is None else annotation.types) == self.ignored
+        labels = annotation.values if annotation.types is None else annotation.types
+        return _equals(labels, self.ignored)
 
     @functools.cached_property
     def _is_binary(self) -> bool:
@@ -330,3 +332,8 @@ def _instance_table(mask: Array, types: Array | None, names: Sequence[str]) -> l
         ]
         rows.append([number, *centre, len(x), "" if types is None else names[types[number]]])
     return rows
+
+
+def _equals(mask: Array, value: int | None) -> Array:
+    """Compare each pixel. NumPy would compare with None as Python objects, which is slow."""
+    return np.zeros(mask.shape, bool) if value is None else mask == value
