@@ -18,6 +18,7 @@ from tests.support import picture
     [
         {"encoder": "unet", "stem_stride": 2},
         {"encoder": "resnet", "depth": 20, "mode": "preact"},
+        {"encoder": "resnet", "depth": 8, "width": 6, "stem_pool": True},
         {"encoder": "resnet", "depth": 50},
         {"encoder": "vit", "vit": {"depth": 2, "width": 12}},
         {"encoder": "mobilenet_v3_small"},

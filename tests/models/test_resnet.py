@@ -51,6 +51,11 @@ def test_the_depth_of_a_small_resnet_counts_its_3x3_convolutions_and_its_head():
         assert len(filters) + 1 == depth
 
 
+def test_the_width_is_the_first_groups_and_doubles_with_each():
+    found = shapes(depth=8, width=6, stem_pool=True)[0]
+    assert [found[f"group{group}/block0/conv2/W"][3] for group in range(3)] == [6, 12, 24]
+
+
 def zoo_weights():
     """A ResNet-18 of 6 classes, named as in the zoo without asking the launcher."""
     rng, weights = np.random.default_rng(0), {}
