@@ -12,18 +12,6 @@ from launcher.callbacks.context import Callback, Monitor, TrainerContext
 from launcher.callbacks.history import History
 from launcher.core.console import Progress, log
 
-TIMING_STATS = frozenset(
-    {
-        "images_per_second",
-        "train_seconds",
-        "evaluation_seconds",
-        "input_wait_share",
-        "peak_memory_mb",
-        "gpu_utilization",
-        "gpu_peak_memory_mb",
-    }
-)
-
 _SLOW_INPUT_SHARE, _SLOW_INPUT_SECONDS = 0.2, 2
 _NOTE_SECONDS = 0.2
 

@@ -23,7 +23,6 @@ _LEAST_VISIBLE = 0.3  # of its area; an object that a crop leaves less of become
 class TargetType(Protocol):
     """A kind of value that a model learns to predict from an image."""
 
-    name: str
     plural: str
 
     def follow(self, targets: Sequence[Array], warp: Warp) -> Sequence[Array]:
@@ -51,7 +50,7 @@ class TargetType(Protocol):
 class Label:
     """The whole image's class, row of labels or row of numbers, which no warp changes."""
 
-    name, plural = "label", "labels"
+    plural = "labels"
 
     def follow(self, targets: Sequence[Array], warp: Warp) -> Sequence[Array]:
         return targets
@@ -63,7 +62,7 @@ class Label:
 class Mask:
     """A value for each pixel. A warp takes the nearest pixel's, and so never invents a label."""
 
-    name, plural = "mask", "masks"
+    plural = "masks"
 
     def follow(self, targets: Sequence[Array], warp: Warp) -> Sequence[Array]:
         rows, columns = np.ogrid[: warp.size[0], : warp.size[1]]
@@ -104,7 +103,7 @@ class Objects(NamedTuple):
 class Boxes:
     """The three arrays of `Objects`. A batch pads each with rows of `IGNORED`."""
 
-    name, plural = "box", "boxes"
+    plural = "boxes"
 
     def follow(self, targets: Sequence[Array], warp: Warp) -> Objects:
         """Move each box, cut it to the new image, and drop those that are outside."""
