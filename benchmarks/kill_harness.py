@@ -3,40 +3,68 @@ undisturbed run.
 """
 
 import argparse
-import contextlib
+import collections
+import itertools
+import multiprocessing
 import os
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tests.harness.buckets import Client, Server
-from tests.harness.kills import TRAINERS, harass
+from tests.harness.kill_scenarios import SCENARIOS
+from tests.harness.kills import Tally, harass
+
+
+def shares(names: list[str], stops: int) -> collections.Counter[str]:
+    """Deal the stops out in pairs, of which one is a SIGKILL, by the scenarios' weights."""
+    heaviest = max(SCENARIOS[name].weight for name in names)
+    turns = [name for turn in range(heaviest) for name in names if SCENARIOS[name].weight > turn]
+    return collections.Counter(2 * list(itertools.islice(itertools.cycle(turns), stops // 2)))
+
+
+def keep_to_one_cpu(free: multiprocessing.Queue) -> None:
+    """Thread pools that compete for the CPUs are several times slower."""
+    os.sched_setaffinity(0, [free.get()])
+
+
+def in_scratch_folder(name: str, stops: int, seed: int) -> Tally:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            tally = harass(name, stops, seed, Path(folder))
+        except (RuntimeError, TimeoutError) as error:  # so that the other scenarios still report
+            tally = Tally(problems=[str(error)[-2000:]])
+    print(
+        f"{name}: {tally.stops.total()} stops ({tally.in_training} in training) of {tally.runs} "
+        f"runs, resumed at {len(tally.resumed_at)} different steps: "
+        f"{tally.problems or 'bit-identical'}",
+        flush=True,
+    )
+    return tally
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stops", type=int, default=100)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(SCENARIOS)}")
+    parser.add_argument("--stops", type=int, default=1000, help="of all scenarios together")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--bucket", action="store_true", help="keep the runs in moto's S3")
     arguments = parser.parse_args()
-    failed = False
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        bucket = None
-        if arguments.bucket:
-            server = stack.enter_context(Server().running())
-            os.environ.update(server.environment, LAUNCHER_LEASE_SECONDS="1")
-            bucket = Client(server.environment)
-        for place, trainer in enumerate(TRAINERS):
-            pairs = len(range(place, arguments.stops // 2, len(TRAINERS)))
-            counts, problems = harass(trainer, 2 * pairs, arguments.seed, Path(folder), bucket)
-            runs = len(list(Path(folder).glob(f"{trainer}-*")))
-            print(
-                f"{trainer}: {runs} runs, stopped by {dict(counts)}: "
-                f"{problems or 'all bit-identical'}",
-                flush=True,
-            )
-            failed |= bool(problems)
-    return int(failed)
+    stops = shares(arguments.names or list(SCENARIOS), arguments.stops)
+
+    context, cpus = multiprocessing.get_context("spawn"), os.sched_getaffinity(0)
+    free = context.Queue()
+    for cpu in cpus:
+        free.put(cpu)
+    with ProcessPoolExecutor(len(cpus), context, keep_to_one_cpu, (free,)) as pool:
+        seeds = itertools.repeat(arguments.seed)
+        tallies = list(pool.map(in_scratch_folder, stops, stops.values(), seeds))
+    signals = sum((tally.stops for tally in tallies), collections.Counter())
+    problems = sum(len(tally.problems) for tally in tallies)
+    print(
+        f"{signals.total()} stops ({sum(tally.in_training for tally in tallies)} in training), "
+        f"{dict(signals)}; {sum(tally.runs for tally in tallies)} runs; {problems} problems"
+    )
+    return int(bool(problems))
 
 
 if __name__ == "__main__":

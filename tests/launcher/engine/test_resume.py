@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from launcher.models import registry
 from tests.harness.compare_runs import differences
+from tests.harness.kill_scenarios import SCENARIOS
 from tests.harness.kills import harass
 from tests.support import (
     assert_close,
@@ -41,11 +43,21 @@ def status(run="run"):
 
 
 @pytest.mark.parametrize(
-    "trainer", ["simple", "replicated", pytest.param("parameter-server", marks=pytest.mark.slow)]
+    "name",
+    [
+        name if name == "replicated" else pytest.param(name, marks=pytest.mark.slow)
+        for name in SCENARIOS
+    ],
 )
-def test_runs_killed_at_random_moments_end_bit_identical(trainer, tmp_path):
-    counts, problems = harass(trainer, 4, 0, tmp_path)
-    assert (counts["SIGKILL"], counts.total(), problems) == (2, 4, [])
+def test_runs_killed_at_random_moments_end_bit_identical(name, tmp_path):
+    tally = harass(name, 4, 0, tmp_path)
+    assert (tally.stops["SIGKILL"], tally.stops.total(), tally.problems) == (2, 4, [])
+    assert tally.in_training
+
+
+def test_the_kill_harness_has_every_experiment():
+    covered = {scenario.experiment.split("/")[0] for scenario in SCENARIOS.values()}
+    assert covered >= set(registry.BUILTIN)
 
 
 @pytest.mark.parametrize(

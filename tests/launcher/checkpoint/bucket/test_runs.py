@@ -64,9 +64,9 @@ def test_a_run_resumes_in_a_bucket_with_the_files_of_a_folder_and_no_others(
     assert not any(SECRET.encode() in bucket.get(part) for part in used)
 
 
-def test_runs_killed_at_random_on_new_machines_end_bit_identical(bucket, tmp_path):
-    counts, problems = harass("simple", 4, 0, tmp_path, bucket)
-    assert (counts["SIGKILL"], problems) == (2, [])
+def test_runs_killed_at_random_on_new_machines_end_bit_identical(tmp_path):
+    tally = harass("bucket", 4, 0, tmp_path)
+    assert (tally.stops["SIGKILL"], tally.problems) == (2, [])
 
 
 def test_large_files_go_in_parts_and_the_best_copy_costs_no_upload(bucket, cli, monkeypatch):
