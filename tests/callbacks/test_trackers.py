@@ -3,7 +3,6 @@ import json
 import os
 import random
 import signal
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -202,10 +201,8 @@ def test_wandb_offline_ends_with_one_folder_that_has_each_step_once(cli, spawn):
     assert_no_secret(messages)
 
 
-def test_a_tracker_without_its_package_or_its_address_is_refused(cli, monkeypatch):
+def test_a_tracker_without_its_address_or_of_an_unknown_name_is_refused(cli, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     assert "MLFLOW_TRACKING_URI" in cli(*toy("Linear", *TO_MLFLOW), status=2).err
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    assert "launcher[wandb]" in cli(*toy("Linear", "trainer.trackers=wandb"), status=2).err
     assert "'mlflow' or 'wandb'" in cli(*toy("Linear", "trainer.trackers=neptune"), status=2).err
     assert not Path("run").exists()

@@ -66,6 +66,6 @@ def check_installed(kind: str) -> None:
     modules = FORMATS[kind].modules if kind in FORMATS else ()
     if not all(map(importlib.util.find_spec, modules)):
         raise InputError(
-            f"--format {kind} needs {' and '.join(modules)}. Install launcher with its {kind} "
-            "extra."
+            f"--format {kind} needs {' and '.join(modules)}. "
+            f"Install it: pip install 'launcher[{kind}]'."
         )
