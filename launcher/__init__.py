@@ -5,7 +5,7 @@ from typing import Any
 
 from launcher.core import environment
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 environment.prepare()
 
