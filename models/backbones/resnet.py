@@ -31,7 +31,7 @@ class ResNetBackbone:
 
     def __init__(self, settings: BackboneSettings) -> None:
         self._settings, self._blocks = settings, BLOCKS[settings.depth]
-        self._width = settings.width or (16 if settings.for_small_images else 64)
+        self._width = settings.resnet_width or (16 if settings.for_small_images else 64)
         expansion, convs_3x3 = (4, 1) if settings.depth in BOTTLENECK_DEPTHS else (1, 2)
         groups = range(len(self._blocks))
         first_stride = 1 + settings.stem_pool if settings.for_small_images else 4

@@ -30,7 +30,7 @@ class BackboneSettings(ModelSettings):
 
     depth: Depth = 20
     """The ResNet's depth: 18, 34, 50, 101 or 152; or, for small images, 8, 20, 32, 56 or 110."""
-    width: Count | None = None
+    resnet_width: Count | None = None
     """Channels of the ResNet's first group, which double with each group. null: 64, or 16 at the
     depths for small images.
     """
@@ -70,6 +70,10 @@ class BackboneSettings(ModelSettings):
         if self.mode == "resnext" and self.depth not in BOTTLENECK_DEPTHS:
             raise ValueError(
                 f"model.mode resnext needs model.depth 50, 101 or 152, not {self.depth}"
+            )
+        if self.mode == "resnext" and (self.resnet_width or 0) % 16:
+            raise ValueError(
+                "model.mode resnext needs a model.resnet_width that is a multiple of 16"
             )
         return self
 
@@ -116,7 +120,15 @@ class AnyBackboneSettings(BackboneSettings):
     _OWNERS: ClassVar[dict[str, tuple[str, ...]]] = {
         "vit": ("vit", "dinov2"),
         **dict.fromkeys(
-            ("depth", "width", "stem_pool", "mode", "initializer", "zero_init_residual", "padding"),
+            (
+                "depth",
+                "resnet_width",
+                "stem_pool",
+                "mode",
+                "initializer",
+                "zero_init_residual",
+                "padding",
+            ),
             ("resnet", "unet"),
         ),
     }
@@ -130,6 +142,11 @@ class AnyBackboneSettings(BackboneSettings):
                     f"model.{key} describes a {owners[0]}, but the backbone is {backbone}. Remove "
                     "it, or leave the choice of the backbone to --load"
                 )
+        if (self.resnet_width or self.stem_pool) and backbone == "unet":
+            raise ValueError(
+                "model.resnet_width and model.stem_pool are a resnet's. For a unet, use "
+                "model.num_hiddens and model.stem_stride"
+            )
         if self.stochastic_depth and backbone == "unet":
             raise ValueError("model.stochastic_depth needs residual blocks, and a unet has none")
         return self

@@ -12,7 +12,7 @@ from launcher.models.backbones.registry import convert_backbone_weights
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.layers.quantization import RANGE
 
-_BACKBONE_KEYS = ("depth", "width", "stem_pool", "mode", "padding", "vit")
+_BACKBONE_KEYS = ("depth", "resnet_width", "stem_pool", "mode", "padding", "vit")
 _PIXEL_KEYS = ("channel_order", "pixel_mean", "pixel_std")
 _STEM = re.compile(r"conv0/W|vit/patches/W|backbone/(Conv1|conv|.*stem_conv)/kernel")
 _FINE_TUNING = {"optimizer": "adamw", "schedule": {"type": "cosine", "warmup": 0.5}}

@@ -18,7 +18,7 @@ from tests.support import picture
     [
         {"encoder": "unet", "stem_stride": 2},
         {"encoder": "resnet", "depth": 20, "mode": "preact"},
-        {"encoder": "resnet", "depth": 8, "width": 6, "stem_pool": True},
+        {"encoder": "resnet", "depth": 8, "resnet_width": 6, "stem_pool": True},
         {"encoder": "resnet", "depth": 50},
         {"encoder": "vit", "vit": {"depth": 2, "width": 12}},
         {"encoder": "mobilenet_v3_small"},
@@ -33,6 +33,19 @@ def test_a_backbone_builds_the_strides_channels_and_blocks_that_it_declares(keys
     assert set(owners) == {1}
     assert [64 // feature.shape[1] for feature in features] == backbone.strides
     assert [feature.shape[3] for feature in features] == backbone.channels
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"encoder": "unet", "resnet_width": 32},
+        {"encoder": "unet", "stem_pool": True},
+        {"encoder": "resnet", "depth": 50, "mode": "resnext", "resnet_width": 24},
+    ],
+)
+def test_a_resnets_size_is_refused_where_it_cannot_apply(keys):
+    with pytest.raises(ValueError, match="model.resnet_width"):
+        EncoderDecoderSettings(**keys)
 
 
 def pytorch_state_dict(mode):

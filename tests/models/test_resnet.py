@@ -52,7 +52,7 @@ def test_the_depth_of_a_small_resnet_counts_its_3x3_convolutions_and_its_head():
 
 
 def test_the_width_is_the_first_groups_and_doubles_with_each():
-    found = shapes(depth=8, width=6, stem_pool=True)[0]
+    found = shapes(depth=8, resnet_width=6, stem_pool=True)[0]
     assert [found[f"group{group}/block0/conv2/W"][3] for group in range(3)] == [6, 12, 24]
 
 
