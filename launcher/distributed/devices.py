@@ -25,6 +25,7 @@ class Devices:
     threads: int = dataclasses.field(default_factory=usable_cpus)
     available_gpus: int = 0  # those that this host could use
     hardware: tuple[nvidia.GPU, ...] = ()  # behind `gpus`
+    fast_cpu_kernels: bool = True
 
     @property
     def names(self) -> list[str]:
@@ -55,7 +56,8 @@ def choose_devices(settings: TrainerSettings, gpu_ids: tuple[int, ...] | None) -
         for warning in gpu_warnings(gpus):
             log.warning("%s", warning)
     threads = settings.num_threads or usable_cpus()
-    devices = Devices(gpus, settings.cpu_towers or 1, threads, available)
+    towers, is_fast = settings.cpu_towers or 1, settings.fast_cpu_kernels
+    devices = Devices(gpus, towers, threads, available, fast_cpu_kernels=is_fast)
     # The first session sizes the process's thread pool, so it must be one of ours.
     tfv1.Session(graph=tf.Graph(), config=devices.session_config()).close()
     if not gpus:

@@ -37,7 +37,6 @@ def batch_moments(
                 yield numbers, arrays
 
     tower = Tower(seed=job.settings.seed, training=True, size=size, frozen=phase.freeze)
-    tower.fast_cpu_kernels = job.settings.fast_cpu_kernels
     predictor = Predictor(moments, weights, model.devices, tower, model.get_input_signature())
     try:
         yield from (found for _, found in predictor.map(microbatches()))

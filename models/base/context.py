@@ -45,8 +45,12 @@ class Frozen:
             return function(*inputs)
 
     def predictor(self, function: TowerFunction) -> Predictor:
-        """Return `function` with these weights, on a graph of its own."""
-        return self.model.predictor(function, self.pretrained.values)
+        """Return `function` with these weights, on a graph of its own.
+
+        A tokenizer's codes are a run's data, so no kernel may round a near tie the other way.
+        """
+        tower = Tower(self.model.config.trainer.seed, winograd=False)
+        return Predictor(function, self.pretrained.values, self.model.devices, tower)
 
 
 @dataclasses.dataclass(frozen=True)

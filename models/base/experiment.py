@@ -214,8 +214,7 @@ class Experiment(ModelDesc):
         Returns:
             A `Predictor`, with a graph of its own.
         """
-        settings = self.config.trainer
-        tower = Tower(seed=settings.seed, fast_cpu_kernels=settings.fast_cpu_kernels)
+        tower = Tower(seed=self.config.trainer.seed)
         return Predictor(function, weights, self.devices, tower, signature)
 
     # Export

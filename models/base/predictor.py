@@ -41,7 +41,7 @@ class Predictor:
         signature: Sequence[tf.TensorSpec] | None = None,
     ) -> None:
         self._function, self._signature = function, signature
-        self._weights, self._tower = weights, tower
+        self._weights, self._tower = weights, tower.blank(fast_cpu_kernels=devices.fast_cpu_kernels)
         self.devices = devices
         self.used: set[str] = set()  # the names of the weights that the graph reads
         self._graph: tf.Graph | None = None

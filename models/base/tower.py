@@ -57,6 +57,7 @@ class Tower:
     sync_batch_norm: bool = False
     recompute: bool = False
     fast_cpu_kernels: bool = True
+    winograd: bool = True  # the one among those kernels that loses precision
     hyperparameters: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict)
 
     # What the model has given

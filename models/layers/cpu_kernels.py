@@ -84,7 +84,7 @@ def _tile(x: tf.Tensor, kernel: tf.Tensor) -> int | None:
     """Give the side of Winograd's tile for a 3x3 kernel, or None if the plain way is faster."""
     (batch, height, width, _), (inputs, outputs) = x.shape, kernel.shape[2:]
     narrower, fewest = min(inputs, outputs), _fewest_channels()
-    if min(height, width) < 4 or narrower < fewest:
+    if min(height, width) < 4 or narrower < fewest or not current_tower().winograd:
         return None
     is_small = height * width <= winograd.WHOLE_MAP_UP_TO
     least_padded = min((4, 5), key=lambda tile: (height + -height % tile) * (width + -width % tile))

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from launcher.compat import onednn, single_images
 from launcher.distributed.devices import Devices
+from launcher.models.base.context import Frozen
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
 from launcher.models.base.weight_slots import constant_weights
@@ -143,6 +145,24 @@ def test_evaluation_transforms_new_weights_at_any_batch_and_an_export_keeps_the_
     with tf.Graph().as_default(), constant_weights(first), Tower().active():
         layer(tf.compat.v1.placeholder(tf.float32, [None, side, side, 64]))
     assert "Conv2D" in kinds and PRODUCTS not in kinds
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_frozen_model_follows_the_key_and_never_takes_winograds_method(is_on):
+    kinds = set()
+
+    def layers(x):
+        y = conv_transpose("up", conv("c", x, 64, 3), 1)
+        kinds.update(op.type for op in x.graph.get_operations())
+        return {"y": y}
+
+    shapes = {"c/W": (3, 3, 64, 64), "c/b": (64,), "up/W": (4, 4, 1, 64), "up/b": (1,)}
+    weights = SimpleNamespace(values={name: np.ones(shapes[name], "f") for name in shapes})
+    config = SimpleNamespace(trainer=SimpleNamespace(seed=0))
+    model = SimpleNamespace(config=config, devices=Devices(fast_cpu_kernels=is_on))
+    Frozen(model, weights).predictor(layers).build([tf.TensorSpec([None, 7, 7, 64])])
+    assert PRODUCTS not in kinds
+    assert ("Conv2DBackpropInput" not in kinds) == is_on
 
 
 def test_the_key_changes_a_run_by_rounding_alone_and_a_resumed_run_says_so(cli):

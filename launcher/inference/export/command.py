@@ -82,7 +82,10 @@ def export_model(
         draft = Path(scratch, "export")
         FORMATS[kind].write(served, draft)
         # A GPU's kernels round in other ways, which says nothing about the export.
-        cpu, tower = Devices(threads=model.devices.threads), Tower(model.config.trainer.seed)
+        cpu = Devices(
+            threads=model.devices.threads, fast_cpu_kernels=model.devices.fast_cpu_kernels
+        )
+        tower = Tower(model.config.trainer.seed, winograd=False)
         network = FORMATS[kind].open(served, draft, cpu)
         reference = Predictor(function, weights, cpu, tower, specs)
         difference = verify(network, served.outputs, reference, specs)
