@@ -12,6 +12,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import launcher  # noqa: F401  # before TensorFlow
 from tests.harness.kill_scenarios import SCENARIOS
 from tests.harness.kills import Tally, harass
 
@@ -32,8 +33,8 @@ def in_scratch_folder(name: str, stops: int, seed: int) -> Tally:
     with tempfile.TemporaryDirectory() as folder:
         try:
             tally = harass(name, stops, seed, Path(folder))
-        except (RuntimeError, TimeoutError) as error:  # so that the other scenarios still report
-            tally = Tally(problems=[str(error)[-2000:]])
+        except Exception as error:  # so that the other scenarios still report
+            tally = Tally(problems=[f"{type(error).__name__}: {str(error)[-2000:]}"])
     print(
         f"{name}: {tally.stops.total()} stops ({tally.in_training} in training) of {tally.runs} "
         f"runs, resumed at {len(tally.resumed_at)} different steps: "
@@ -49,7 +50,10 @@ def main() -> int:
     parser.add_argument("--stops", type=int, default=1000, help="of all scenarios together")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    stops = shares(arguments.names or list(SCENARIOS), arguments.stops)
+    names = arguments.names or list(SCENARIOS)
+    if arguments.stops < 2 * len(names):
+        parser.error(f"{len(names)} scenarios need --stops {2 * len(names)} or more")
+    stops = shares(names, arguments.stops)
 
     context, cpus = multiprocessing.get_context("spawn"), os.sched_getaffinity(0)
     free = context.Queue()

@@ -20,7 +20,9 @@ PARAMETER_SERVER = ("trainer.type=parameter-server", "trainer.cpu_towers=2")
 _LONGER = ("trainer.steps_per_epoch=30", "trainer.schedule={type: step, milestones: [2]}")
 _EXAMPLE = ("dataset.limit_train=44", "dataset.limit_val=23", "trainer.batch_size=8")
 _NORMALISED, _POISONED = f"{TOYS}:Normalised", f"{TOYS}:PoisonedNorms"
-_EVERY_RECIPE = (
+_TOY = ("trainer.steps_per_epoch=200", "trainer.checkpoint_every_steps=15")
+_OVERFLOWING, _BAD_STEP = ("trainer.precision=float16", "model.gain=50"), "model.bad_step=270"
+EVERY_RECIPE = (
     "trainer.max_epochs=null",
     "trainer.accumulation_steps=2",
     "trainer.moving_average_decay=0.9",
@@ -30,7 +32,11 @@ _EVERY_RECIPE = (
     "{epochs: 9, batch_size: 16, schedule: {type: cosine}}]",
 )
 _WINOGRAD_VQVAE = ("trainer.batch_size=32", "trainer.steps_per_epoch=3", "model.num_hiddens=128")
-_WINOGRAD_RESNET = ("model.width=64", "model.image_shape=[14, 14]", "trainer.steps_per_epoch=5")
+_WINOGRAD_RESNET = (
+    "model.resnet_width=128",
+    "model.image_shape=[14, 14]",
+    "trainer.steps_per_epoch=5",
+)
 
 SCENARIOS = {
     # Each experiment
@@ -53,18 +59,14 @@ SCENARIOS = {
     # Trainers, hosts and stores
     "replicated": Scenario("vqvae", (*_LONGER, *REPLICATED), weight=2),
     "parameter-server": Scenario("vqvae", (*_LONGER, *PARAMETER_SERVER), weight=2),
-    "two-hosts": Scenario(_NORMALISED, (*_LONGER, "trainer.sync_batch_norm=true"), hosts=2),
-    "two-hosts-bucket": Scenario(_NORMALISED, PARAMETER_SERVER, hosts=2, in_bucket=True),
+    "two-hosts": Scenario(_NORMALISED, (*_TOY, "trainer.sync_batch_norm=true"), hosts=2),
+    "two-hosts-bucket": Scenario(_NORMALISED, (*_TOY, *PARAMETER_SERVER), hosts=2, in_bucket=True),
     "bucket": Scenario("vqvae", _LONGER, in_bucket=True, weight=2),
     # Recipes that hold state
-    "phases": Scenario(_NORMALISED, _EVERY_RECIPE, weight=4),
-    "loss-scale": Scenario(
-        f"{TOYS}:Linear", ("trainer.precision=float16", "model.gain=50"), weight=4
-    ),
-    "skip": Scenario(_POISONED, ("trainer.on_non_finite=skip", "model.bad_step=17"), weight=4),
-    "rollback": Scenario(
-        _POISONED, ("trainer.on_non_finite=rollback", "model.bad_step=17"), weight=4
-    ),
+    "phases": Scenario(_NORMALISED, (*_TOY, *EVERY_RECIPE), weight=3),
+    "loss-scale": Scenario(f"{TOYS}:Linear", (*_TOY, *_OVERFLOWING), weight=3),
+    "skip": Scenario(_POISONED, (*_TOY, _BAD_STEP, "trainer.on_non_finite=skip"), weight=3),
+    "rollback": Scenario(_POISONED, (*_TOY, _BAD_STEP, "trainer.on_non_finite=rollback"), weight=3),
     "int8-ranges": Scenario("classifier/int8"),
     "adversarial": Scenario("vqvae/adversarial"),
 }

@@ -40,6 +40,7 @@ class Tally:
     stops: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # by signal
     in_training: int = 0  # the stops that came after start-up
     resumed_at: set[int] = dataclasses.field(default_factory=set)
+    too_late: int = 0  # signals that met a run at its end, and are no stops
     runs: int = 0
     problems: list[str] = dataclasses.field(default_factory=list)
 
@@ -49,48 +50,73 @@ def harass(name: str, stops: int, seed: int, folder: Path) -> Tally:
     rng, tally = random.Random(f"{seed} {name}"), Tally()
     with contextlib.ExitStack() as held:
         machines = _Machines(SCENARIOS[name], folder, held)
-        start_up, two_epochs = machines.train_undisturbed()
+        windows = machines.train_undisturbed()
         while tally.stops.total() < stops:
-            run, is_finished = f"run-{tally.runs}", False
+            run, is_finished, saved = f"run-{tally.runs}", False, 0
             while not is_finished:
                 hosts = machines.start(run)
                 victim, number = rng.choice(hosts), None
                 if tally.stops.total() < stops:
                     number = rng.choice(_GENTLE) if tally.stops.total() % 2 else signal.SIGKILL
-                    if rng.random() < _IN_START_UP:
-                        time.sleep(rng.uniform(0, start_up))
-                    else:
-                        _wait_for_training(hosts[0])
-                        time.sleep(rng.uniform(0, two_epochs))
-                    if victim.poll() is None:
+                    _wait_for_a_moment(hosts[0], rng, *windows)
+                    with contextlib.suppress(ProcessLookupError):
                         os.killpg(victim.pid, number)
-                is_finished = _count(hosts, victim, number, tally)
+                is_finished = _ended(hosts, victim, number)
+                saved = _check_resume(hosts[0].output, saved, tally)
+                if number and not is_finished:
+                    tally.stops[number.name] += 1
+                    tally.in_training += _BEGUN in hosts[0].output
+                elif number:
+                    tally.too_late += 1
             found = differences(folder / "undisturbed", machines.as_folder(run))
             tally.problems += [f"{run}: {difference}" for difference in found]
             tally.runs += 1
+            if tally.too_late > stops + 4:
+                raise RuntimeError(f"{tally.too_late} signals did not stop their run.")
     return tally
+
+
+def _wait_for_a_moment(chief: Forked, rng: random.Random, start_up: float, training: float) -> None:
+    if rng.random() < _IN_START_UP:
+        time.sleep(rng.uniform(0, start_up))
+    else:
+        _wait_for_training(chief)
+        time.sleep(rng.uniform(0, training))
 
 
 def _wait_for_training(chief: Forked) -> None:
     chief.wait_until(lambda: _BEGUN in chief.output or chief.poll() is not None)
 
 
-def _count(
-    hosts: list[Forked], victim: Forked, number: signal.Signals | None, tally: Tally
-) -> bool:
+def _ended(hosts: list[Forked], victim: Forked, number: signal.Signals | None) -> bool:
     """Wait for all hosts, check how they ended, and tell whether the run is finished."""
     statuses, output = [host.wait() for host in hosts], hosts[0].output
+    is_finished = not statuses[0] or "Finished." in output
     for host, status in zip(hosts, statuses):
         allowed = [0]
         if number:
-            allowed += [128 + number, -number if host is victim else 1]
+            allowed.append(128 + number)
+            if number == signal.SIGKILL or is_finished or _BEGUN not in output:
+                allowed.append(-number if host is victim else 1)  # No save is due.
         if status not in allowed:
             raise RuntimeError(f"Status {status} after {number!r}:\n{host.output}")
-    tally.resumed_at.update(map(int, re.findall(r"resuming at step (\d+)", output)))
-    if number and statuses[0]:
-        tally.stops[number.name] += 1
-        tally.in_training += _BEGUN in output
-    return not statuses[0]
+    return is_finished
+
+
+def _check_resume(output: str, saved: int, tally: Tally) -> int:
+    """Check that a start went on from the step that a signal had `saved`, and give the next such.
+
+    A run that always began again would end bit-identical too. 0 stands for no known step.
+    """
+    if resumed := re.search(r"resuming at step (\d+)", output):
+        tally.resumed_at.add(int(resumed[1]))
+    stopped = re.search(r"Saved step (\d+)\. The same command", output)
+    if _BEGUN not in output:
+        return saved
+    has_trained = stopped or "\nepoch " in output
+    if saved and has_trained and not (resumed and int(resumed[1]) == saved):
+        tally.problems.append(f"Step {saved} was saved, but then:\n{output}")
+    return int(stopped[1]) if stopped else 0
 
 
 class _Machines:

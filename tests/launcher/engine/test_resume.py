@@ -13,7 +13,7 @@ import pytest
 
 from launcher.models import registry
 from tests.harness.compare_runs import differences
-from tests.harness.kill_scenarios import SCENARIOS
+from tests.harness.kill_scenarios import EVERY_RECIPE, SCENARIOS
 from tests.harness.kills import harass
 from tests.support import (
     assert_close,
@@ -402,15 +402,7 @@ def test_the_runs_own_checkpoint_wins_over_load(cli, stop_after):
 def test_a_run_with_every_recipe_killed_within_and_between_phases_ends_bit_identical(
     cli, spawn, stop_after
 ):
-    recipe = (
-        "trainer.accumulation_steps=2",
-        "trainer.moving_average_decay=0.9",
-        "trainer.precise_batch_norm_steps=2",
-        "trainer.early_stopping={patience: 2, min_delta: 100}",
-        "trainer.phases=[{epochs: 2, freeze: block}, "
-        "{epochs: 9, batch_size: 16, schedule: {type: cosine}}]",
-        "trainer.checkpoint_every_steps=1",
-    )
+    recipe = (*EVERY_RECIPE, "trainer.checkpoint_every_steps=1")
     cli(*toy("Normalised", *recipe, dir="undisturbed"))
     assert stats("undisturbed", "epoch_num") == [1, 2, 3, 4, 5]
     stop_after(3, 8, 14)
