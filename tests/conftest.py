@@ -36,6 +36,14 @@ for name in ("COLUMNS", "TF_CONFIG", "LAUNCHER_WEBHOOK_URL", "SLURM_STEP_NUM_TAS
 os.environ.update(buckets.environment(port=1) | trackers.ENVIRONMENT)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    slow = Path(__file__).with_name("slow_cases.txt").read_text().splitlines()
+    for item in items:
+        if item.nodeid in slow:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def frozen_heap():
     """The launcher collects garbage in each run, and need not look at earlier tests' objects."""
