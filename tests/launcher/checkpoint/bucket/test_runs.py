@@ -65,7 +65,7 @@ def test_a_run_resumes_in_a_bucket_with_the_files_of_a_folder_and_no_others(
 
 
 def test_runs_killed_at_random_on_new_machines_end_bit_identical(tmp_path):
-    tally = harass("bucket", 4, 0, tmp_path)
+    tally = harass("bucket", 4, 8, tmp_path)  # This seed aims all four at training.
     assert (tally.stops["SIGKILL"], tally.problems) == (2, [])
 
 
