@@ -36,6 +36,8 @@ def assert_same_with_gradients(ours, plain, *shapes, tolerance=1e-5):
         found = session.run([[y, *tf.gradients(y * weights, inputs)] for y in outputs])
     for got, wanted in zip(*found):
         assert np.linalg.norm(got - wanted) < tolerance * np.linalg.norm(wanted)
+        np.testing.assert_allclose(got, wanted, atol=3 * tolerance * np.abs(wanted).max())
+    return found[0][0], found[1][0]
 
 
 def plain_conv(stride):
@@ -84,7 +86,8 @@ def test_patches_give_the_transposed_convolution():
 def test_padding_first_gives_the_same_convolution(size, stride, monkeypatch):
     monkeypatch.setattr(single_images, "are_slow", lambda: True)
     ours = functools.partial(cpu_kernels.faster_conv, stride=stride, is_same=True)
-    assert_same_with_gradients(ours, plain_conv(stride), (2, *size, 4), (3, 3, 4, 5))
+    outputs = assert_same_with_gradients(ours, plain_conv(stride), (2, *size, 4), (3, 3, 4, 5))
+    np.testing.assert_allclose(*outputs, atol=1e-5)
 
 
 def test_a_bias_that_is_added_apart_gives_the_same_dense_layer():
