@@ -13,9 +13,8 @@ BACKGROUND, INTERIOR, CONTOUR = 0, 1, 2
 def renumbered(instances: Array) -> Array:
     """Return the same instances with the ids 1, 2, 3 and so on."""
     flat = instances.ravel()
-    ids = np.union1d(
-        flat[np.diff(flat, prepend=0) != 0], [0]
-    )  # The first pixel of each run will do.
+    run_starts = flat[np.diff(flat, prepend=0) != 0]  # They have every id, and are far fewer.
+    ids = np.union1d(run_starts, [0])
     return np.searchsorted(ids, instances).astype(np.int32)
 
 

@@ -63,9 +63,9 @@ def faster_conv_transpose(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor | None:
 
 def faster_dense(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tf.Tensor | None:
     """Return x @ kernel + bias, or None if TensorFlow's fused op is best."""
-    is_constant = not (current_tower().training or is_slot(kernel))
-    is_large = x.shape.rank == 2 and kernel.shape.num_elements() >= _LARGE_MATRIX
-    if is_constant or not (is_large and _is_allowed(x)):
+    if not (_is_allowed(x) and x.shape.rank == 2 and kernel.shape.num_elements() >= _LARGE_MATRIX):
+        return None
+    if not (current_tower().training or is_slot(kernel)):  # The matrix is a constant.
         return None
     # The extra dimension keeps the graph optimiser from fusing them.
     return tf.squeeze(tf.nn.bias_add(tf.expand_dims(tf.matmul(x, kernel), 0), bias), 0)

@@ -126,9 +126,10 @@ def _axis_transforms(length: int, tile: int, size: int, padding: int) -> _Transf
     """Return the transforms of all tiles of an axis, padding included, as [point, tile, pixel]."""
     points, outputs = tile + size - 1, length + 2 * padding - size + 1
     inward, outward = np.zeros((2, points, -(-outputs // tile), outputs + points))
+    tile_in, tile_out = np.linalg.inv(_evaluation(points, points)).T, _evaluation(points, tile)
     for number, start in enumerate(range(0, outputs, tile)):
-        inward[:, number, start : start + points] = np.linalg.inv(_evaluation(points, points)).T
-        outward[:, number, start : start + tile] = _evaluation(points, tile)
+        inward[:, number, start : start + points] = tile_in
+        outward[:, number, start : start + tile] = tile_out
     return _Transforms(inward[..., padding : padding + length], outward[..., :outputs])
 
 
