@@ -14,11 +14,12 @@ from launcher.callbacks.context import Callback, TrainerContext
 from launcher.callbacks.state import WritesFiles, take_snapshot
 from launcher.core.arrays import Weights, first_not_finite
 from launcher.core.console import log
-from launcher.core.errors import Failure
+from launcher.core.errors import Failure, InputError
 from launcher.core.train_state import TRAIN_STATE, Snapshot, TrainState
 
 # An evaluation waits for a save that takes at most this fraction of the unsaved steps' time.
 _WAITING_FRACTION = 0.1
+_TIE_BREAKER = "validation_loss"
 
 
 class CheckpointSink(Protocol):
@@ -167,21 +168,23 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
 class MinSaver(Callback, tensorpack.MinSaver):
     """Records the lowest finite value that a statistic has had in the whole run.
 
-    The record is part of every snapshot. A store keeps a copy of the snapshot that set it.
+    A tie goes to the lower validation loss, and then to the later step. The record is part of every
+    snapshot. A store keeps a copy of the snapshot that set it.
 
     Args:
         monitor_stat: The statistic's name in stats.json.
-        expected: Whether to warn of an evaluation that does not log it.
+        rows: The run's rows of stats.json, which grow as it trains.
+        expected: Whether an evaluation that does not log the statistic is an error.
     """
 
     state_name = "best"
     reverse = False
 
-    def __init__(self, monitor_stat: str, expected: bool = True) -> None:
+    def __init__(self, monitor_stat: str, rows: list[dict[str, Any]], expected: bool) -> None:
         self.monitor_stat = monitor_stat
         self.filename = f"{'max' if self.reverse else 'min'}-{monitor_stat.replace('/', '-')}"
         self.best: tuple[int, float] | None = None  # the step and the value, as in tensorpack
-        self._expected = expected
+        self._rows, self._expected = rows, expected
         self._record: dict[str, Any] | None = None
 
     def get_state(self) -> Any:
@@ -191,17 +194,29 @@ class MinSaver(Callback, tensorpack.MinSaver):
         if state and state["name"] == self.filename:
             self._record, self.best = state, (state["global_step"], state["value"])
 
-    def _get_stat(self) -> tuple[int, float] | tuple[None, None]:
-        """Give the step and the value to the stock `_trigger`, which compares it with the best."""
-        value = current_stat(self.trainer, self.monitor_stat)
-        if value is None and self._expected and self.trainer.evaluation_is_due():
-            log.warning(
-                "%s was not logged, so no best checkpoint is kept. Check best_metric.",
-                self.monitor_stat,
+    def _trigger(self) -> None:
+        trainer = self.trainer
+        value = current_stat(trainer, self.monitor_stat)
+        if value is None and self._expected and trainer.evaluation_is_due():
+            raise InputError(
+                f"The evaluation gave no {self.monitor_stat}, so there is no best checkpoint. Set "
+                "the model's best_metric to one of its scores, and resume with --allow-changes."
             )
         if value is None or not math.isfinite(value):
-            return None, None
-        return self.trainer.global_step, value
+            return
+        if self.best:
+            step, best = self.best
+            row = next((row for row in self._rows if row["global_step"] == step), {})
+            loss = current_stat(trainer, _TIE_BREAKER)
+            if self._rank(value, loss) > self._rank(best, row.get(_TIE_BREAKER)):
+                return
+        self.best = trainer.global_step, value
+        self._save()
+
+    def _rank(self, value: float, loss: float | None) -> tuple[float, float]:
+        """Return a key that is lower for the better checkpoint."""
+        loss = loss if loss is not None and math.isfinite(loss) else math.inf
+        return -value if self.reverse else value, loss
 
     def _save(self) -> None:
         assert self.best

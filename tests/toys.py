@@ -123,6 +123,21 @@ class Scripted(Linear):
         return [Mean("score")]
 
 
+class Tied(Scripted):
+    """Its metric never changes, and its validation loss follows `scores`."""
+
+    best_metric = "constant"
+
+    def build_graph(self, x, y):
+        cost, tower = super().build_graph(x, y), current_tower()
+        if not self.training:
+            tower.report(loss=tower.outputs["score"], constant=tf.ones([]))
+        return cost
+
+    def metrics(self):
+        return [Mean("constant", "loss")]
+
+
 class Maximised(Scripted):
     best_mode = "max"
 

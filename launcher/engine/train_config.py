@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from tensorpack import Callback, HyperParamSetter, TrainConfig
+from tensorpack import Callback, HyperParamSetter, ProxyCallback, TrainConfig
 
 from launcher.callbacks import stock
 from launcher.callbacks.heartbeat import Heartbeat
@@ -64,7 +64,7 @@ def build_train_config(
         *_schedule_setters(job, phase, own),
         *_evaluation(job, phase),
         *(callback for callback in own if _is_wanted(callback, job)),
-        *_judging(job),
+        *_judging(job, history, own),
         *_measuring(job),
         epoch_stats,
         _recovery_record(job, phase),
@@ -128,12 +128,14 @@ def _is_wanted(callback: Callback, job: Job) -> bool:
     return draws or not isinstance(callback, ImageSummary)
 
 
-def _judging(job: Job) -> list[Callback]:
+def _judging(job: Job, history: History, own: Sequence[Callback]) -> list[Callback]:
     """Give the callbacks that act on the model's best metric."""
     stat, maximise = stat_name(job.model.best_metric), job.model.best_mode == "max"
     stopping = job.settings.early_stopping
     saver = MaxSaver if maximise else MinSaver
-    callbacks: list[Callback] = [saver(stat, expected=bool(job.val))]
+    # A callback in a wrapper, such as PeriodicTrigger, may log the metric in only some epochs.
+    expected = bool(job.val) and not any(isinstance(found, ProxyCallback) for found in own)
+    callbacks: list[Callback] = [saver(stat, history.rows, expected)]
     if stopping.patience:
         callbacks.append(EarlyStopping(stat, maximise, stopping.patience, stopping.min_delta))
     return callbacks

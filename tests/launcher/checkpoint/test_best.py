@@ -206,3 +206,15 @@ def test_a_change_that_may_alter_what_a_score_means_is_named(cli):
     for epochs, key, is_named in ((3, "model.learning_rate", False), (4, "model.gain", True)):
         keys = ("model.learning_rate=0.01", f"{key}=0.01", f"trainer.max_epochs={epochs}")
         assert ("still compete" in cli(*toy("Linear", *keys), "--allow-changes").err) == is_named
+
+
+@pytest.mark.parametrize(
+    ("model", "scores", "best"),
+    [("Tied", [0.9, 0.2, 0.5, 0.3], 2), ("Tied", [2, 1, 1, 3], 3), ("Maximised", [1, 2, 2, 1], 3)],
+)
+def test_a_tie_goes_to_the_lower_loss_and_then_to_the_later_step(model, scores, best, cli, status):
+    for epochs in (2, 4):  # a restart must not forget the best checkpoint's loss
+        cli(*toy(model, f"model.scores={scores}", f"trainer.max_epochs={epochs}"))
+    assert status()["best_epoch"] == best
+    (copy,) = Path("run").glob("m??-validation_*.index")
+    assert variables(copy.with_suffix(""))["global_step"] == best

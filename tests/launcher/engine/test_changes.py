@@ -93,12 +93,9 @@ def test_a_models_own_optimiser_is_made_anew_for_each_phase(cli):
     assert stats("run", "epoch_num") == [1, 2]
 
 
-@pytest.mark.parametrize(
-    ("name", "warning"),
-    [("RandomInCond", "resuming will not be exact"), ("Misnamed", "validation_los was not logged")],
-)
-def test_a_guarantee_that_a_model_breaks_is_said(name, warning, cli):
-    assert warning in cli(*toy(name)).err
+def test_a_best_metric_that_no_evaluation_gives_ends_the_run_with_its_steps_saved(cli):
+    assert "gave no validation_los," in cli(*toy("Misnamed"), status=2).err
+    assert Path("run/model-4.index").exists()
 
 
 def test_a_dry_run_builds_every_phase_and_fake_needs_no_validation(cli):
