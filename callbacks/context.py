@@ -35,6 +35,7 @@ class TrainerContext(Protocol):
     hosts: Hosts
     train_state: TrainState
     callbacks: Sequence[tensorpack.Callback]
+    selects_best: bool  # false if no metric sees what the model is trained for
     stopped_between_steps: bool  # true in after_train if the run was interrupted, and can be saved
 
     # About the last step

@@ -191,11 +191,17 @@ class MinSaver(Callback, tensorpack.MinSaver):
         return self._record
 
     def set_state(self, state: Any) -> None:
-        if state and state["name"] == self.filename:
+        if state and state["name"] == self.filename and self.trainer.selects_best:
             self._record, self.best = state, (state["global_step"], state["value"])
+
+    def _before_train(self) -> None:
+        if self._expected and not self.trainer.selects_best:
+            log.info("No metric ranks this model's checkpoints, so the run stands for its newest.")
 
     def _trigger(self) -> None:
         trainer = self.trainer
+        if not trainer.selects_best:
+            return
         value = current_stat(trainer, self.monitor_stat)
         if value is None and self._expected and trainer.evaluation_is_due():
             raise InputError(

@@ -77,6 +77,13 @@ class EarlyStopping(Callback):
     def set_state(self, state: Any) -> None:
         self._state = dict(state)
 
+    def _setup_graph(self) -> None:
+        if not self.trainer.selects_best:
+            raise InputError(
+                "trainer.early_stopping needs a metric that ranks the checkpoints, and this model "
+                "has none. Remove it, or give the model one, such as model.fid or a best_metric."
+            )
+
     def _trigger(self) -> None:
         value, phase = current_stat(self.trainer, self._stat), self.trainer.train_state.phase
         if value is None:

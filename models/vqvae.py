@@ -151,11 +151,6 @@ class VQVAE(ImageExperiment):
         for key, cause in idle.items():
             if getattr(settings, key) != type(settings).model_fields[key].default:
                 log.warning("model.%s has no effect with %s.", key, cause)
-        if settings.adversarial_weight and not fid.fid_dependencies(settings) and info.splits.train:
-            log.warning(
-                "The best checkpoint is that of the lowest loss, which may be from before the "
-                "discriminator began. Set model.fid=true to choose it by fid."
-            )
         return super().fill_config(config, info)
 
     @classmethod
@@ -292,9 +287,11 @@ class VQVAE(ImageExperiment):
         return fid.fid_notes(self)
 
     @property
-    def best_metric(self) -> str:  # type: ignore[override]
-        """The loss lacks the adversarial term, and so prefers the blur from before that begins."""
-        return "fid" if self.settings.adversarial_weight and fid.fid_notes(self) else "loss"
+    def best_metric(self) -> str | None:  # type: ignore[override]
+        """The loss lacks the adversarial term, and would select the blur from before it begins."""
+        if not self.settings.adversarial_weight:
+            return "loss"
+        return "fid" if fid.fid_notes(self) else None
 
     def callbacks(self) -> list[Callback]:
         def draw(weights: Weights) -> Array:

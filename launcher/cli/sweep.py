@@ -238,4 +238,6 @@ def _ranking(planned: list[Trial], root: Place, mode: str) -> list[dict[str, Any
         )
     sign = -1 if mode == "max" else 1
     rows.sort(key=lambda row: (row["mean"] is None, sign * (row["mean"] or 0)))
-    return [{"rank": rank} | row for rank, row in enumerate(rows, 1)]
+    return [
+        {"rank": None if row["mean"] is None else rank} | row for rank, row in enumerate(rows, 1)
+    ]

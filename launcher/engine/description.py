@@ -44,9 +44,11 @@ def header(run: Run) -> list[str]:
     return lines
 
 
-def size_and_plan(job: Job) -> list[str]:
+def size_and_plan(job: Job, selects_best: bool) -> list[str]:
     """List the parameters of the model in the default graph, and each phase of the run."""
     keeps = f"keeps the {job.model.best_mode} of {job.model.best_metric}"
+    if not selects_best:
+        keeps = "has no best checkpoint"
     return [
         "parameters:",
         *(f"  {scope:<24}{count:>14,}" for scope, count in _parameters().items()),

@@ -28,7 +28,7 @@ def dry_run(run: Run, store: RunStore) -> None:
     check_graphs(run, store, phases[current.index + 1 :])
     with built_phase(run, store, current) as (train_config, trainer):
         trainer.restore(train_config, {})
-        lines = [*header(run), "", *size_and_plan(run.job)]
+        lines = [*header(run), "", *size_and_plan(run.job, trainer.selects_best)]
         train_config.data.reset_state()
         try:
             trainer.run_step()

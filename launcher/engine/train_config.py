@@ -130,7 +130,7 @@ def _is_wanted(callback: Callback, job: Job) -> bool:
 
 def _judging(job: Job, history: History, own: Sequence[Callback]) -> list[Callback]:
     """Give the callbacks that act on the model's best metric."""
-    stat, maximise = stat_name(job.model.best_metric), job.model.best_mode == "max"
+    stat, maximise = stat_name(job.model.best_metric or "loss"), job.model.best_mode == "max"
     stopping = job.settings.early_stopping
     saver = MaxSaver if maximise else MinSaver
     # A callback in a wrapper, such as PeriodicTrigger, may log the metric in only some epochs.

@@ -37,7 +37,8 @@ class Experiment(ModelDesc):
         Settings: The class of the config's `model` section.
         DatasetSettings: The class of its `dataset` section. `Dataset` is an older name for it.
         defaults: A config that the user's overrides.
-        best_metric: The validation metric that chooses the best checkpoint.
+        best_metric: The validation metric that selects the best checkpoint. With None there is no
+            best checkpoint, and a run stands for its newest.
         best_mode: Whether its lowest or its highest value is the best.
         hyperparameters: The settings that trainer.schedules may vary.
         head: Patterns of the variables whose size follows the number of classes.
@@ -51,7 +52,7 @@ class Experiment(ModelDesc):
     DatasetSettings: ClassVar[type[schema.DatasetSettings]] = schema.DatasetSettings
     Dataset: ClassVar[type[schema.DatasetSettings]] = schema.DatasetSettings
     defaults: ClassVar[dict[str, Any]] = {}
-    best_metric = "loss"
+    best_metric: str | None = "loss"
     best_mode: ClassVar[Literal["min", "max"]] = "min"
     hyperparameters: ClassVar[tuple[str, ...]] = ()
     head: ClassVar[tuple[str, ...]] = ()
@@ -158,7 +159,7 @@ class Experiment(ModelDesc):
 
         The output `loss` is the cost, unless the model reports its own.
         """
-        return [Mean(self.best_metric)]
+        return [Mean(self.best_metric or "loss")]
 
     def predictions(self) -> Metric:
         """Return the metric whose kept values are the columns of --predictions."""
@@ -276,3 +277,13 @@ def has_own_optimizer(experiment: type[Experiment]) -> bool:
     """Return whether `optimizer()` or `get_optimizer()` replaces the config's optimiser."""
     methods = ("optimizer", "get_optimizer")
     return any(getattr(experiment, name) is not getattr(ModelDesc, name) for name in methods)
+
+
+def selects_best(model: Experiment, objectives: int) -> bool:
+    """Return whether a metric ranks the checkpoints of a model that has this many objectives.
+
+    The sum of opposed losses says nothing about a GAN, so the default metric needs a single loss.
+    """
+    owners = (model, *(cls for cls in type(model).__mro__ if cls is not Experiment))
+    is_declared = any("best_metric" in vars(owner) for owner in owners)
+    return model.best_metric is not None and (is_declared or objectives == 1)

@@ -172,6 +172,7 @@ class Step:
         tower = self._make_tower(index)
         earlier_updates = set(_stock_updates())
         objectives = self._build_objectives(tower)
+        self.num_objectives = len(objectives)
         updates = [op for op in _stock_updates() if op not in earlier_updates]
         metrics = named_losses(objectives)
         names, values = [*metrics, *tower.tracked], [*metrics.values(), *tower.tracked.values()]

@@ -30,7 +30,7 @@ from launcher.engine.graph.session import initializer_feeds, model_shapes
 from launcher.engine.graph.step import VOTE_SIZE, Step, TowerGraph
 from launcher.engine.plan import ResolvedPhase, check_patterns
 from launcher.engine.trainers.guard import StepGuard
-from launcher.models.base.experiment import Experiment
+from launcher.models.base.experiment import Experiment, selects_best
 
 _WARM_STEPS = 2  # after which a step has all the memory that it needs
 
@@ -205,6 +205,7 @@ class ResumableTrainer(SeekableTrainer):
         self.input = source
         self.step = Step(self.model, self.phase, self, source, get_cost)
         self.train_op = self.step.train_op
+        self.selects_best = selects_best(self.model, self.step.num_objectives)
         _save_moving_summaries()
         stock = {
             MOVING_SUMMARY_OPS_KEY: tensorpack.MovingAverageSummary,

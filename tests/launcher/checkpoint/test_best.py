@@ -19,6 +19,7 @@ from tests.support import (
     variables,
     write_config,
 )
+from tests.toys import GAN
 
 EDITABLE = """
 from tests.toys import Linear
@@ -218,3 +219,19 @@ def test_a_tie_goes_to_the_lower_loss_and_then_to_the_later_step(model, scores, 
     assert status()["best_epoch"] == best
     (copy,) = Path("run").glob("m??-validation_*.index")
     assert variables(copy.with_suffix(""))["global_step"] == best
+
+
+def test_an_adversarial_run_without_fid_stands_for_its_newest_checkpoint(cli, status):
+    model = {"adversarial_weight": 0.5, "adversarial_start": 5, "discriminator_hiddens": 4}
+    command = ["run", "vqvae", "--config", write_config(tiny_config("vqvae", model=model))]
+    assert "stands for its newest" in cli(*command, "--dir", "run").err
+    assert "weights: run/model-10\n" in cli("eval", "run").err
+    assert status()["best_value"] is None
+    assert "model.fid" in cli(*command, *sets("trainer.early_stopping.patience=1"), status=2).err
+
+
+@pytest.mark.parametrize("declared", [{}, {"best_metric": "loss"}])
+def test_the_sum_of_a_gans_losses_selects_a_checkpoint_only_if_the_model_says_so(declared, status):
+    launcher.run(type("Mine", (GAN,), declared), dir="run")
+    lowest = min(stats("run", "validation_loss"))
+    assert status()["best_value"] == (lowest if declared else None)
