@@ -9,6 +9,7 @@ from launcher.config.aliases import Alias
 from launcher.config.schema import Config, ImageShape
 from launcher.config.settings import (
     MUTABLE_ON_RESUME,
+    TRAINING_ONLY,
     Count,
     Fraction,
     Natural,
@@ -66,7 +67,7 @@ class DetectionSettings(EncoderSettings):
     """Channels of the feature pyramid and of the heads."""
     head_layers: Natural = 1
     """The 3x3 convolutions in each level's branch for classes, and in that for boxes."""
-    box_weight: NonNegative = 2.0
+    box_weight: Annotated[NonNegative, TRAINING_ONLY] = 2.0
     """The weight of the boxes' GIoU loss, beside that of the classes."""
     max_detections: Annotated[int, Field(ge=1, le=1000)] = 100
     """The most detections in an image. COCO's figures are for 100."""

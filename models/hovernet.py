@@ -14,7 +14,7 @@ from tensorpack import Inferencer
 from launcher.callbacks.metrics.base import Metric
 from launcher.callbacks.metrics.instances import ByImage, instance_scores
 from launcher.config.schema import Config
-from launcher.config.settings import Natural, NonNegative, Positive
+from launcher.config.settings import TRAINING_ONLY, Natural, NonNegative, Positive
 from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
@@ -55,11 +55,11 @@ class HoVerNetSettings(EncoderDecoderSettings):
     """
     shared_decoder: bool = False
     """One decoder with a head for each branch, in place of the paper's decoder for each."""
-    offset_weight: NonNegative = 1.0
+    offset_weight: Annotated[NonNegative, TRAINING_ONLY] = 1.0
     """The weight of the offsets' squared error."""
-    gradient_weight: NonNegative = 2.0
+    gradient_weight: Annotated[NonNegative, TRAINING_ONLY] = 2.0
     """The weight of the squared error of the offsets' gradients, inside nuclei."""
-    dice_reduction: Literal["mean", "sum"] = "mean"
+    dice_reduction: Annotated[Literal["mean", "sum"], TRAINING_ONLY] = "mean"
     """How a branch's Dice loss joins its classes: mean, or sum, as in the authors' code."""
     edge_threshold: Positive = 0.1
     """An offset that falls by this much a pixel marks the edge of a nucleus."""

@@ -16,7 +16,7 @@ from launcher.callbacks.metrics.base import Metric
 from launcher.callbacks.metrics.instances import ByImage, instance_scores
 from launcher.callbacks.metrics.masks import AUC, Confusion
 from launcher.config.schema import Config, MaskDataset
-from launcher.config.settings import Count, Formerly, Natural, NonNegative, Positive
+from launcher.config.settings import TRAINING_ONLY, Count, Formerly, Natural, NonNegative, Positive
 from launcher.core.arrays import Array
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import evenly_spaced, numbered
@@ -71,15 +71,15 @@ class SegmentationSettings(EncoderDecoderSettings):
     """The number of classes. null: one more than the masks' highest label."""
     ignore_label: Natural | None = 255
     """The mask value that counts in no loss and no metric."""
-    cross_entropy_weight: NonNegative = 1.0
+    cross_entropy_weight: Annotated[NonNegative, TRAINING_ONLY] = 1.0
     """The weight of the cross-entropy."""
-    dice_weight: NonNegative = 1.0
+    dice_weight: Annotated[NonNegative, TRAINING_ONLY] = 1.0
     """The weight of the Dice loss."""
-    class_weights: ClassWeights = ()
+    class_weights: Annotated[ClassWeights, TRAINING_ONLY] = ()
     """A weight for each class in the cross-entropy; or auto, for its share of the training pixels
     to the power -0.5; or balanced, for the power -1. []: all 1.
     """
-    auxiliary_weight: NonNegative = 0.0
+    auxiliary_weight: Annotated[NonNegative, TRAINING_ONLY] = 0.0
     """The weight of a second cross-entropy, from a head on the encoder's last features. 0: no such
     head.
     """

@@ -4,13 +4,13 @@ Training sometimes hides the class, for classifier-free guidance (Ho and Saliman
 """
 
 import functools
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 import tensorflow as tf
 from pydantic import model_validator
 
-from launcher.config.settings import Count, Fraction, Positive
+from launcher.config.settings import TRAINING_ONLY, Count, Fraction, Positive
 from launcher.core.arrays import Array, Weights
 from launcher.models.base.prior import Choose, Prior, PriorSettings
 from launcher.models.base.tower import current_tower
@@ -34,9 +34,9 @@ class TransformerSettings(PriorSettings):
     """Attention heads. Their number must divide model.num_hiddens."""
     mlp_ratio: Count = 2
     """The MLP's hidden units, as a multiple of model.num_hiddens."""
-    label_dropout: Fraction = 0.1
+    label_dropout: Annotated[Fraction, TRAINING_ONLY] = 0.1
     """The probability that training hides an example's class, which sample --guidance needs."""
-    stochastic_depth: Fraction = 0.0
+    stochastic_depth: Annotated[Fraction, TRAINING_ONLY] = 0.0
     """The probability that training skips a branch of the last block for an example. It rises to
     this linearly over the blocks.
     """

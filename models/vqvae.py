@@ -13,7 +13,7 @@ from launcher.callbacks.image_summary import ImageSummary, reconstruction_grid
 from launcher.callbacks.metrics.base import CodeUse, Mean
 from launcher.config.aliases import Alias
 from launcher.config.schema import Config
-from launcher.config.settings import Count, Fraction, Natural, NonNegative, Positive
+from launcher.config.settings import TRAINING_ONLY, Count, Fraction, Natural, NonNegative, Positive
 from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
 from launcher.core.errors import InputError, suggestion
@@ -82,9 +82,9 @@ class VQVAESettings(fid.FidSettings):
     use_ema: bool = True
     """Move each code to the moving average of its vectors. false: learn the codebook by gradient.
     """
-    decay: Fraction = 0.99
+    decay: Annotated[Fraction, TRAINING_ONLY] = 0.99
     """The decay of those averages, and of each code's use."""
-    restart_below: Fraction = 0.03
+    restart_below: Annotated[Fraction, TRAINING_ONLY] = 0.03
     """A code whose use falls below this fraction of the mean restarts at a vector of the batch.
 
     0: never.

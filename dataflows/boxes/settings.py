@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from launcher.config.schema import DatasetSettings
-from launcher.config.settings import MUTABLE_ON_RESUME, Fraction, Natural, Positive
+from launcher.config.settings import MUTABLE_ON_RESUME, TRAINING_ONLY, Fraction, Natural, Positive
 
 
 class BoxDataset(DatasetSettings):
@@ -19,15 +19,15 @@ class BoxDataset(DatasetSettings):
     """Each class's category_id in the results that predict writes. []: those of COCO's JSON, or
     else 1, 2, 3 and so on.
     """
-    scale: tuple[Positive, Positive] = (0.75, 1.33)
+    scale: Annotated[tuple[Positive, Positive], TRAINING_ONLY] = (0.75, 1.33)
     """[min, max] of the random factor by which training scales an image that it has fitted to
     model.image_shape. What then sticks out is cropped at random.
     """
-    flip: Literal["none", "horizontal", "both"] = "horizontal"
+    flip: Annotated[Literal["none", "horizontal", "both"], TRAINING_ONLY] = "horizontal"
     """Random flips: none; horizontal; or both, with quarter turns, for images that have no top."""
-    colour_jitter: Fraction = 0.2
+    colour_jitter: Annotated[Fraction, TRAINING_ONLY] = 0.2
     """Brightness, contrast and saturation vary by up to this fraction."""
-    mosaic: Annotated[float, Field(ge=0, le=1)] = 0.0
+    mosaic: Annotated[float, Field(ge=0, le=1), TRAINING_ONLY] = 0.0
     """The probability that a training example is put together from crops of four images."""
 
     @model_validator(mode="after")

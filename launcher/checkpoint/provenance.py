@@ -66,9 +66,21 @@ def begun_by_0_1_0(manifest: dict[str, Any]) -> float:
 
 
 def scores_still_count(state: dict[str, Any], manifest: dict[str, Any], config: Tree) -> bool:
-    """Tell whether a checkpoint was scored on the data, and with the code, that the run has now."""
+    """Tell whether a checkpoint's scores mean the same as those that the run would give now.
+
+    They need the same data and code, and the same value of each key that evaluation may read.
+    """
     then, now = facts_of(state, manifest, config), current_facts(manifest, config)
-    return all(then[name] == now[name] for name in _DECIDING_A_SCORE)
+    harmless = {
+        "model.learning_rate",
+        *manifest.get("free", ()),
+        *manifest.get("training_only", ()),
+    }
+    return all(then[name] == now[name] for name in _DECIDING_A_SCORE) and all(
+        config[section].get(key, value) == value or f"{section}.{key}" in harmless
+        for section in ("dataset", "model")
+        for key, value in then["config"][section].items()
+    )
 
 
 def config_for_use(facts: dict[str, Any], manifest: dict[str, Any], config: Tree) -> Tree:

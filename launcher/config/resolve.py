@@ -9,7 +9,7 @@ import pydantic
 from launcher.config.aliases import rename_aliases
 from launcher.config.mistakes import describe_mistakes
 from launcher.config.schema import Config, DatasetSettings, ModelSettings
-from launcher.config.settings import MUTABLE_ON_RESUME, Settings, section_in
+from launcher.config.settings import MUTABLE_ON_RESUME, TRAINING_ONLY, Settings, section_in
 from launcher.config.trees import Tree, flatten, merge
 from launcher.core.errors import InputError
 
@@ -102,6 +102,16 @@ def keys_of_the_machine(config: Config) -> list[str]:
     """Return the dotted keys that say where the data is and how much memory evaluation may take."""
     keys = [key for key in _mutable_keys(type(config)) if not key.startswith("trainer.")]
     return [*keys, "trainer.eval_batch_size"]
+
+
+def training_only_keys(config: Config) -> list[str]:
+    """Return the dotted keys of `dataset` and `model` that cannot alter what a score means."""
+    return [
+        f"{section}.{name}"
+        for section in ("dataset", "model")
+        for name, field in type(getattr(config, section)).model_fields.items()
+        if TRAINING_ONLY in field.metadata
+    ]
 
 
 def differences(before: Config, after: Config) -> list[str]:

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, Field, ValidationError, WrapValidator, mode
 from launcher.config.aliases import Alias
 from launcher.config.settings import (
     MUTABLE_ON_RESUME,
+    TRAINING_ONLY,
     Count,
     Formerly,
     Fraction,
@@ -82,7 +83,7 @@ class DatasetSettings(Settings):
     """
     label_separator: Annotated[str, Field(min_length=1)] | None = None
     """What separates the labels in a cell, for multi-label. null: | ; or a comma, else spaces."""
-    limit_train: Count | None = None
+    limit_train: Annotated[Count | None, TRAINING_ONLY] = None
     """Use only this many training examples, drawn from the whole split."""
     limit_val: Count | None = None
     """Use only this many validation examples, drawn from the whole split."""
@@ -100,7 +101,7 @@ class DatasetSettings(Settings):
     """
     reader_version: Annotated[int, Field(ge=1, le=2), Formerly(1)] = 2
     """1 reads files as release 0.1.0 did. Runs that it began keep that, and so their examples."""
-    cache: Annotated[bool | int, WrapValidator(_switch_or_side)] = False
+    cache: Annotated[bool | int, WrapValidator(_switch_or_side), TRAINING_ONLY] = False
     """Keep the decoded training images in a file that runs share. true: at full size. A number:
     reduced to a short side of at most that many pixels.
     """
@@ -131,13 +132,13 @@ class MaskDataset(DatasetSettings):
     """For an image with an EXIF orientation and a mask without: whether the mask matches the image
     upright or as stored. auto refuses the pair unless their sizes decide it.
     """
-    scale: tuple[Positive, Positive] = (0.8, 1.25)
+    scale: Annotated[tuple[Positive, Positive], TRAINING_ONLY] = (0.8, 1.25)
     """[min, max] of the random factor by which training scales an image."""
-    rotation: Annotated[float, Field(ge=0, le=180)] = 0.0
+    rotation: Annotated[float, Field(ge=0, le=180), TRAINING_ONLY] = 0.0
     """The largest random rotation in training, in degrees."""
-    flip: Literal["none", "horizontal", "both"] = "horizontal"
+    flip: Annotated[Literal["none", "horizontal", "both"], TRAINING_ONLY] = "horizontal"
     """Random flips: none; horizontal; or both, with quarter turns, for images that have no top."""
-    colour_jitter: Fraction = 0.2
+    colour_jitter: Annotated[Fraction, TRAINING_ONLY] = 0.2
     """Brightness, contrast and saturation vary by up to this fraction."""
 
     @model_validator(mode="after")

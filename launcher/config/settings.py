@@ -21,6 +21,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 MUTABLE_ON_RESUME = "mutable on resume"
 # Put this there if a run that starts from --load does not take the value from those weights.
 NOT_LOADED = "not loaded"
+# Put this there if evaluation never reads the value, so that earlier scores outlast its change.
+TRAINING_ONLY = "training only"
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,30}(?<!_)")

@@ -86,7 +86,6 @@ def check_changes(
         )
     if changes:
         log.warning("Resuming with these changes:%s", listing(changes))
-        _warn_of_mixed_scores(changes, previous)
     _warn_of_inexactness(job, trainer, previous)
     return changes
 
@@ -100,7 +99,6 @@ def check_fork(job: Job, trainer: TrainerChoice, parent: ResumeState) -> list[st
         )
     if changes := _changes(job, parent):
         log.info("The fork differs from its parent:%s", listing(changes))
-        _warn_of_mixed_scores(changes, parent)
     _warn_of_inexactness(job, trainer, parent)
     return changes
 
@@ -122,15 +120,6 @@ def _changes(job: Job, previous: ResumeState) -> list[str]:
     if recorded != source_fingerprint(type(model), recorded):
         changes.append(f"the code of {job.name} has changed since the last start")
     return changes
-
-
-def _warn_of_mixed_scores(changes: list[str], previous: ResumeState) -> None:
-    keys = {change.partition(":")[0] for change in changes} - {"model.learning_rate"}
-    if previous.state.get("best") and any(key.startswith(("model.", "dataset.")) for key in keys):
-        log.warning(
-            "If these change what a score means, start another run with --load: unless the "
-            "validation data is new, earlier scores still compete for the best and early stopping."
-        )
 
 
 def _warn_of_inexactness(job: Job, trainer: TrainerChoice, previous: ResumeState) -> None:

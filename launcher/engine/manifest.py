@@ -12,7 +12,7 @@ import launcher
 from launcher.checkpoint import provenance
 from launcher.checkpoint.folder import FORMAT, progress_of
 from launcher.checkpoint.resume_state import ResumeState
-from launcher.config.resolve import keys_of_the_machine
+from launcher.config.resolve import keys_of_the_machine, training_only_keys
 from launcher.distributed import nvidia
 from launcher.engine.job import Job
 from launcher.engine.trainers.choice import TrainerChoice
@@ -54,6 +54,7 @@ def new_manifest(
         "upstream": {role: pretrained.about() for role, pretrained in upstream.items()},
         "dependencies": dependencies,
         "free": keys_of_the_machine(model.config),
+        "training_only": training_only_keys(model.config),
         provenance.FROM_0_1_0: earlier,
         "starts": [*previous.manifest.get("starts", []), start | rounding_conditions(job, trainer)],
     }

@@ -20,6 +20,7 @@ from launcher.compat.tensorflow_internals import determinism_is_on, seeded_rando
 from launcher.compat.tensorpack_internals import logger_dir
 from launcher.config.trees import Tree
 from launcher.core.arrays import derive_seed
+from launcher.core.console import log
 from launcher.core.decisions import DECISIONS
 from launcher.core.train_state import TRAIN_STATE, Snapshot, TrainState
 from launcher.engine.changes import (
@@ -103,6 +104,8 @@ def check_run(
     config = job.model.config.model_dump(mode="json")
     state = previous.state
     if state and not provenance.scores_still_count(state, manifest, config):
+        if state["best"]:
+            log.info("A change may alter what a score means, so the best score starts anew.")
         state = state | {"best": None}
         if job.settings.early_stopping.patience:
             state.pop(EarlyStopping.state_name, None)

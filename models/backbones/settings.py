@@ -7,7 +7,7 @@ import tensorflow as tf
 from pydantic import Field, model_validator
 
 from launcher.config.schema import ModelSettings
-from launcher.config.settings import Count, Fraction, Positive, Settings
+from launcher.config.settings import TRAINING_ONLY, Count, Fraction, Positive, Settings
 from launcher.core.errors import InputError
 from launcher.models.layers.linear import Padding, to_float
 
@@ -54,13 +54,13 @@ class BackboneSettings(ModelSettings):
     """
     pixel_std: Annotated[tuple[Positive, ...], Field(min_length=1)] = (0.229, 0.224, 0.225)
     """Each channel is divided by its value, after pixel_mean is subtracted."""
-    stochastic_depth: Fraction = 0.0
+    stochastic_depth: Annotated[Fraction, TRAINING_ONLY] = 0.0
     """The probability that training skips the last residual block for an example. It rises to this
     linearly over the blocks.
     """
-    backbone_rate: Positive = 1.0
+    backbone_rate: Annotated[Positive, TRAINING_ONLY] = 1.0
     """Multiplies the learning rate of the backbone, and not that of the head or the decoder."""
-    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    layer_decay: Annotated[float, Field(gt=0, le=1), TRAINING_ONLY] = 1.0
     """Layer-wise rate decay: multiplies the learning rate again for each block from the head
     towards the input.
     """

@@ -8,6 +8,7 @@ from launcher.config.schema import DatasetSettings
 from launcher.config.settings import (
     MUTABLE_ON_RESUME,
     NOT_LOADED,
+    TRAINING_ONLY,
     Count,
     Fraction,
     Natural,
@@ -20,29 +21,32 @@ from launcher.models.layers.class_weights import ClassWeights
 
 
 class ClassificationDataset(DatasetSettings):
-    augmentation: Literal["auto", "none", "shift", "resized-crop"] = "auto"
+    augmentation: Annotated[Literal["auto", "none", "shift", "resized-crop"], TRAINING_ONLY] = (
+        "auto"
+    )
     """none; shift (pad and crop); or resized-crop (Szegedy et al. 2015). auto: shift for a ResNet
     of the small-image depths, and for another backbone on images of up to 64 pixels.
     """
-    flip: bool = True
+    flip: Annotated[bool, TRAINING_ONLY] = True
     """With shift and resized-crop, mirror half of the images."""
-    max_shift: Natural = 4
+    max_shift: Annotated[Natural, TRAINING_ONLY] = 4
     """How many pixels shift may move an image."""
-    min_crop_area: Annotated[float, Field(gt=0, le=1)] = 0.08
+    min_crop_area: Annotated[float, Field(gt=0, le=1), TRAINING_ONLY] = 0.08
     """The smallest fraction of the image that resized-crop keeps."""
-    colour_jitter: Fraction = 0.0
+    colour_jitter: Annotated[Fraction, TRAINING_ONLY] = 0.0
     """Brightness, contrast and saturation vary by up to this fraction."""
-    lighting: NonNegative = 0.0
+    lighting: Annotated[NonNegative, TRAINING_ONLY] = 0.0
     """The standard deviation of AlexNet's noise along the principal colours."""
-    policy: Literal["none", "trivial-augment", "rand-augment"] = "none"
+    policy: Annotated[Literal["none", "trivial-augment", "rand-augment"], TRAINING_ONLY] = "none"
     """Random operations on each image, after the crop: none, trivial-augment or rand-augment."""
-    rand_augment: tuple[
-        Annotated[int, Field(ge=1, le=14)], Annotated[int, Field(ge=0, le=STRONGEST)]
+    rand_augment: Annotated[
+        tuple[Annotated[int, Field(ge=1, le=14)], Annotated[int, Field(ge=0, le=STRONGEST)]],
+        TRAINING_ONLY,
     ] = (2, 9)
     """[operations for each image, their magnitude from 0 to 30] of rand-augment."""
-    random_erasing: Annotated[float, Field(ge=0, le=1)] = 0.0
+    random_erasing: Annotated[float, Field(ge=0, le=1), TRAINING_ONLY] = 0.0
     """The probability that a rectangle of a training image is replaced by noise."""
-    balanced_sampling: bool = False
+    balanced_sampling: Annotated[bool, TRAINING_ONLY] = False
     """Draw each class equally often in training, by repeating the examples of rare classes."""
     target_mean: tuple[float, ...] | None = None
     """For regression: subtracted from each target in the loss. null: the training split's mean."""
@@ -62,22 +66,22 @@ class ClassificationSettings(BackboneSettings):
     """The base learning rate, which trainer.schedule varies."""
     num_labels: Count | None = None
     """The number of classes, or of regression's targets. null: what the data has."""
-    label_smoothing: Fraction = 0.0
+    label_smoothing: Annotated[Fraction, TRAINING_ONLY] = 0.0
     """The fraction of each label that is spread over all classes."""
-    mixup: NonNegative = 0.0
+    mixup: Annotated[NonNegative, TRAINING_ONLY] = 0.0
     """Mix each training image with its neighbour in the batch. 0: off.
 
     The weights are drawn from Beta(mixup, mixup).
     """
-    cutmix: NonNegative = 0.0
+    cutmix: Annotated[NonNegative, TRAINING_ONLY] = 0.0
     """Paste a box of that neighbour into each image, with an area drawn from Beta(cutmix, cutmix).
     0: off. With mixup too, each image gets one of the two.
     """
-    class_weights: Annotated[ClassWeights, NOT_LOADED] = ()
+    class_weights: Annotated[ClassWeights, NOT_LOADED, TRAINING_ONLY] = ()
     """A weight for each class in the training loss; or auto, for its share of the training examples
     to the power -0.5; or balanced, for the power -1. []: all 1.
     """
-    linear_probe: Annotated[bool, NOT_LOADED] = False
+    linear_probe: Annotated[bool, NOT_LOADED, TRAINING_ONLY] = False
     """Train only the last layer, on a backbone that is frozen and runs as in evaluation."""
     quantization_aware: bool = False
     """Train with 8-bit rounding, and learn the ranges that export --int8 then uses. For a resnet of

@@ -42,17 +42,24 @@ def test_weights_from_before_a_change_are_evaluated_under_their_own_config(cli, 
     cli(
         *command, *sets("trainer.max_epochs=2", "model.pixel_mean=[30, -30, 30]"), "--allow-changes"
     )
-    assert status()["best_epoch"] == 1
-    assert launcher.evaluate("run") == launcher.evaluate("run/model-12") == first
-    assert first["top1_error"] == pytest.approx(status()["best_value"])
+    assert status()["best_epoch"] == 2
+    assert launcher.evaluate("run/model-12") == first
     assert launcher.evaluate("run/model-24")["loss"] == pytest.approx(
         stats("run", "validation_loss")[1]
     )
     assert (
         "before model.pixel_mean changed"
-        in cli("export", "run", "--format=npz", "--out=best.npz").err
+        in cli("export", "run/model-12", "--format=npz", "--out=best.npz").err
     )
     assert launcher.evaluate("resnet", load="best.npz") == first
+
+
+def test_a_score_outlasts_a_change_of_the_augmentation_or_of_a_regulariser(cli, stop_after, status):
+    command = ["run", "resnet", "--dir", "run", "--config", write_config(tiny_config("resnet"))]
+    stop_after(6, 7)
+    cli(*command, status=143)
+    cli(*command, *sets("dataset.flip=false", "model.mixup=0"), "--allow-changes", status=143)
+    assert status()["best_epoch"] == 1
 
 
 def test_an_earlier_checkpoint_follows_the_data_to_its_new_place(cli):
@@ -168,7 +175,7 @@ def test_a_run_that_release_0_1_0_changed_is_evaluated_under_each_checkpoints_co
     change = sets("model.noise_std=0.01", "trainer.max_to_keep=9")
     cli("run", "vae", "--dir", run, "--config", f"{run}/config.json", *change, "--allow-changes")
     assert launcher.evaluate(run)["neg_elbo"] == pytest.approx(status(run)["best_value"], rel=1e-4)
-    assert status(run)["best_value"] == claimed
+    assert status(run)["best_value"] == stats(run, "validation_neg_elbo")[2] > claimed
 
 
 def test_a_run_that_release_0_1_0_rolled_back_gets_the_best_that_it_claims(cli, status):
@@ -202,11 +209,16 @@ def test_a_change_that_release_0_1_0_evaluated_under_is_not_undone(cli, status):
     assert launcher.evaluate(run)["neg_elbo"] == pytest.approx(status(run)["best_value"], rel=1e-4)
 
 
-def test_a_change_that_may_alter_what_a_score_means_is_named(cli):
+@pytest.mark.parametrize(
+    ("key", "still_counts"),
+    [("model.gain=100", False), ("model.learning_rate=9", True), ("trainer.seed=1", True)],
+)
+def test_a_score_outlasts_only_a_change_that_cannot_alter_it(key, still_counts, cli, status):
     cli(*toy("Linear"))
-    for epochs, key, is_named in ((3, "model.learning_rate", False), (4, "model.gain", True)):
-        keys = ("model.learning_rate=0.01", f"{key}=0.01", f"trainer.max_epochs={epochs}")
-        assert ("still compete" in cli(*toy("Linear", *keys), "--allow-changes").err) == is_named
+    cli(*toy("Linear", key, "model.learning_rate=9", "trainer.max_epochs=3"), "--allow-changes")
+    *earlier, last = stats("run", "validation_loss")
+    assert last > max(earlier)
+    assert status()["best_value"] == (min(earlier) if still_counts else last)
 
 
 @pytest.mark.parametrize(
