@@ -45,4 +45,4 @@ class RecoveryRecord(Callback):
             put("rollbacks", len(decisions.rolled_back_from))
         if self._accumulation_steps:
             put("accumulation_steps", self._accumulation_steps)
-        decisions.skipped_in_epoch, decisions.rolled_back_from = 0, []
+        decisions.skipped_in_epoch, decisions.rolled_back_from, decisions.bad_batches = 0, [], []

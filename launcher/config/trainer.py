@@ -174,7 +174,7 @@ class _Recovery(Settings):
     max_rollbacks: Annotated[Count, MUTABLE_ON_RESUME] = 3
     """How often rollback may go back in the whole run."""
     rollback_factor: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """Each rollback multiplies the learning rate by this, for the rest of the run."""
+    """Each rollback multiplies the learning rate by this, unless a bad batch was its cause."""
 
 
 class _Weights(Settings):

@@ -64,14 +64,17 @@ def _roll_back(
     run: Run, store: RunStore, trainer: ResumableTrainer, cause: NeedsRollback
 ) -> Snapshot:
     settings, decisions, hosts = run.job.settings, run.job.decisions, run.job.hosts
-    if decisions.rollbacks >= settings.max_rollbacks:
-        raise Failure(
-            f"{cause} The run has already gone back {decisions.rollbacks} times. Raise "
-            "trainer.max_rollbacks, or lower model.learning_rate and resume with --allow-changes."
-        )
-    decisions.rollbacks += 1
-    decisions.rolled_back_from.append(cause.step)
-    decisions.rate_factor *= settings.rollback_factor
+    if cause.step is not None:
+        if decisions.rollbacks >= settings.max_rollbacks:
+            raise Failure(
+                f"{cause} The run has already gone back {decisions.rollbacks} times. Raise "
+                "trainer.max_rollbacks, or lower model.learning_rate and resume with "
+                "--allow-changes."
+            )
+        decisions.rollbacks += 1
+        decisions.rolled_back_from.append(cause.step)
+        decisions.rate_factor *= settings.rollback_factor
+        decisions.suspects = []
     now, target = take_snapshot(trainer).state, ResumeState()
     store.confirm_first_step()
     with hosts.propagate_errors():

@@ -174,6 +174,8 @@ class ResumableTrainer(SeekableTrainer):
         self.was_skipped = not is_finite
         if self.was_skipped:
             self._guard.skip_or_raise()
+        else:
+            self._guard.clear_suspects()
         state.finish_step(self.phase.batch_size)
         self._show_position()
         if state.global_step == self._warm_at and not self.uses_gpus:

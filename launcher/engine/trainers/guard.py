@@ -24,9 +24,12 @@ _CALLING_FUNCTIONS = ("If", "While", "Case", "StatefulPartitionedCall")
 
 
 class NeedsRollback(Failure):
-    """The run must go back to the start of its epoch, because of `step`."""
+    """The run must go back to the start of its epoch, because of `step`.
 
-    def __init__(self, problem: str, step: int) -> None:
+    Without a step, it goes back to undo the rollbacks that a bad batch has caused.
+    """
+
+    def __init__(self, problem: str, step: int | None = None) -> None:
         super().__init__(problem)
         self.step = step
 
@@ -77,10 +80,11 @@ class StepGuard:
                 "trainer.clip_norm or trainer.on_non_finite, and resume with --allow-changes."
             )
         if settings.on_non_finite == "rollback":
-            # The same batch has failed at a higher rate too, so the rate is not the cause.
             if self._number not in decisions.rolled_back_from:
                 raise NeedsRollback(problem, self._number)
-        elif decisions.skipped_steps >= settings.max_skipped_steps:
+            if self._number not in decisions.bad_batches:
+                decisions.suspects.append(self._number)
+        if decisions.skipped_steps >= settings.max_skipped_steps:
             raise Failure(
                 f"{problem} The run has already skipped {decisions.skipped_steps} updates. Raise "
                 "trainer.max_skipped_steps, or lower model.learning_rate and resume with "
@@ -91,6 +95,23 @@ class StepGuard:
         self._undo()
         log.warning("%s Its update is skipped.", problem)
 
+    def clear_suspects(self) -> None:
+        """Note that the weights are sound, so a step that failed at two rates had a bad batch.
+
+        Raises `NeedsRollback` if the epoch has run at a rate that was lowered for such a batch.
+        """
+        decisions = self._decisions
+        if not decisions.suspects:
+            return
+        steps = ", ".join(map(str, decisions.suspects))
+        decisions.bad_batches += decisions.suspects
+        decisions.rollbacks -= len(decisions.suspects)
+        factor = self._settings.rollback_factor ** len(decisions.suspects)
+        decisions.rate_factor /= factor
+        decisions.suspects = []
+        if factor != 1:
+            raise NeedsRollback(f"The batch of step {steps} is at fault, and not the rate.")
+
     def check_weights(self) -> None:
         """At an epoch's end, raise `NeedsRollback` if a weight has overflowed."""
         if self._settings.on_non_finite != "rollback":
@@ -100,6 +121,7 @@ class StepGuard:
         if name := next(filter(None, names), None):
             step = trainer.train_state.global_step
             raise NeedsRollback(f"{name} is not finite at step {step}.", step)
+        self.clear_suspects()
 
     @property
     def _number(self) -> int:

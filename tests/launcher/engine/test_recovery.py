@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
+import launcher
 from tests.harness.compare_runs import differences
 from tests.support import (
     assert_close,
@@ -21,7 +23,7 @@ from tests.support import (
     toy,
     variables,
 )
-from tests.toys import TRAINERS, W0, X, Y, known_gradient
+from tests.toys import TRAINERS, W0, Known, X, Y, known_gradient
 
 MOMENTUM = ["trainer.optimizer=momentum", "trainer.momentum=0.5", "model.learning_rate=0.1"]
 BAD_SEVENTH = ["model.bad_step=7", "trainer.max_epochs=3", "trainer.log_every_steps=1"]
@@ -40,13 +42,11 @@ def by_hand(rates):
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
-@pytest.mark.parametrize(
-    ("policy", "later_rate", "rollbacks"), [("skip", 0.1, 0), ("rollback", 0.05, 1)]
-)
-def test_a_poisoned_batch_is_left_out(policy, later_rate, rollbacks, trainer, cli):
+@pytest.mark.parametrize(("policy", "rollbacks"), [("skip", 0), ("rollback", 1)])
+def test_a_poisoned_batch_is_left_out(policy, rollbacks, trainer, cli):
     keys = [*MOMENTUM, *BAD_SEVENTH, *TRAINERS[trainer], f"trainer.on_non_finite={policy}"]
     cli(*toy("Poisoned", *keys))
-    w, losses = by_hand([0.1] * 4 + [later_rate] * 2 + [None] + [later_rate] * 5)
+    w, losses = by_hand([0.1] * 6 + [None] + [0.1] * 5)
     np.testing.assert_allclose(variables("run")["w"], w, rtol=1e-5)
     assert stats("run", "loss") == pytest.approx(np.nanmean(losses.reshape(3, 4), 1), rel=1e-5)
     assert stats("run", "skipped_steps") == [0, 1, 0]
@@ -55,6 +55,28 @@ def test_a_poisoned_batch_is_left_out(policy, later_rate, rollbacks, trainer, cl
     assert steps == tuple(range(1, 13))
     np.testing.assert_allclose(logged, losses, rtol=1e-5)
     assert "at step 7. Its update is skipped" in Path("run/log.log").read_text()
+
+
+def test_a_bad_example_in_every_epoch_costs_no_rate_and_no_rollback_of_the_limit():
+    bad = stream_order(64, 64)[-1]
+
+    class Mine(Known):
+        def build_graph(self, x, y):
+            return super().build_graph(
+                tf.where(tf.equal(x, X[bad]), np.nan, x) if self.training else x, y
+            )
+
+    keys = [
+        *MOMENTUM,
+        "trainer.steps_per_epoch=8",
+        "trainer.max_epochs=4",
+        "trainer.max_rollbacks=1",
+    ]
+    launcher.run(Mine, dir="run", set=[*keys, "trainer.on_non_finite=rollback"])
+    rates = [None if bad in rows else 0.1 for rows in stream_order(64, 256).reshape(-1, 8)]
+    assert None in rates[7::8]  # an epoch's last step has no next one to judge by
+    np.testing.assert_allclose(variables("run")["w"], by_hand(rates)[0], rtol=1e-4)
+    assert stats("run", "learning_rate") == pytest.approx([0.1] * 4)
 
 
 def test_a_skipped_step_changes_no_variable(cli):
@@ -76,6 +98,8 @@ def test_kills_around_the_poisoned_batch_change_nothing(policy, cli, spawn, stop
     if policy == "rollback":
         assert "goes back to step 4" in kill_at(5, spawn, *command)
     assert "Its update is skipped" in kill_at(7, spawn, *command)
+    stop_after(7)  # under rollback, before the next step has shown that the batch was at fault
+    cli(*command, status=128 + signal.SIGTERM)
     kill_at(8, spawn, *every_step)
     cli(*command)
     assert differences(Path("run"), Path("undisturbed")) == []
@@ -126,7 +150,7 @@ def test_a_rollback_goes_no_further_back_than_where_it_became_the_policy(kept, c
     messages = cli(*command, *sets("trainer.on_non_finite=rollback"), "--allow-changes").err
     assert "goes back to step 6" in messages
     np.testing.assert_allclose(
-        variables("run")["w"], by_hand([0.1] * 6 + [None] + [0.05] * 5)[0], rtol=1e-5
+        variables("run")["w"], by_hand([0.1] * 6 + [None] + [0.1] * 5)[0], rtol=1e-5
     )
 
 
