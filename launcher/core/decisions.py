@@ -20,7 +20,7 @@ class Decisions:
     skipped_in_epoch: int = 0
     rollbacks: int = 0
     rolled_back_from: list[int] = dataclasses.field(default_factory=list)  # steps of this epoch
-    # Those of them that failed again, while it is open whether the batch or the weights are at fault
+    # Those that failed again, while it is open whether the batch or the weights are at fault
     suspects: list[int] = dataclasses.field(default_factory=list)
     bad_batches: list[int] = dataclasses.field(default_factory=list)  # and where it is the batch
     rate_factor: float = 1.0

@@ -6,23 +6,16 @@ whichever came first would choose the kernel for both, and after a resume that c
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import tensorflow as tf
 
 from launcher.core.arrays import Numbered
 
-_training_sizes: set[int] = set()  # the micro-batch sizes that use TF32 in this process
-
-
-def reserve(microbatch_sizes: Iterable[int]) -> None:
-    """Keep evaluation off these sizes, which are of all phases. It cannot avoid a size of 1."""
-    _training_sizes.update(size for size in microbatch_sizes if size > 1)
-
 
 def for_training(microbatch_size: int, wanted: bool) -> contextlib.AbstractContextManager[None]:
-    """Use TF32 inside the block if it is `wanted`, and the size is reserved."""
-    return switched(wanted and microbatch_size in _training_sizes)
+    """Use TF32 inside the block if it is `wanted`, except at a size that evaluation needs too."""
+    return switched(wanted and microbatch_size > 1)
 
 
 @contextlib.contextmanager
@@ -36,13 +29,12 @@ def switched(on: bool) -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
-def unlike_training(batches: Iterable[Numbered]) -> Iterator[Numbered]:
-    """Yield `batches`, with each that has a size of training cut in halves."""
+def unlike_training(batches: Iterable[Numbered], sizes: Container[int]) -> Iterator[Numbered]:
+    """Yield `batches`, with each that has one of training's `sizes` cut in halves."""
     for numbers, arrays in batches:
-        if len(numbers) not in _training_sizes:
+        if len(numbers) == 1 or len(numbers) not in sizes:
             yield numbers, arrays
             continue
         halves = slice(len(numbers) // 2), slice(len(numbers) // 2, None)
-        yield from unlike_training(
-            (numbers[half], [array[half] for array in arrays]) for half in halves
-        )
+        parts = ((numbers[half], [array[half] for array in arrays]) for half in halves)
+        yield from unlike_training(parts, sizes)

@@ -20,7 +20,6 @@ from launcher.core.errors import InputError
 from launcher.dataflows.datasets.files import run_folders
 from launcher.dataflows.datasets.sources.decoded_cache import CachedSource
 from launcher.dataflows.datasets.splits import Purpose
-from launcher.distributed import tf32
 from launcher.distributed.devices import Devices
 from launcher.distributed.hosts import Hosts
 from launcher.distributed.layout import BatchLayout
@@ -185,8 +184,6 @@ def prepare(
     )
     if val:
         val.decisions = job.decisions
-    if devices.gpus and job.settings.tf32:
-        tf32.reserve(job.layout(phase).microbatch_size for phase in job.plan.phases)
     return job
 
 

@@ -17,7 +17,6 @@ from launcher.core.console import log
 from launcher.core.decisions import DECISIONS, Decisions
 from launcher.core.errors import Failure, InputError
 from launcher.core.train_state import TRAIN_STATE, Snapshot
-from launcher.distributed import tf32
 from launcher.engine.graph.session import model_shapes
 from launcher.engine.run import Run
 from launcher.engine.trainers.base import ResumableTrainer
@@ -117,8 +116,6 @@ def _split_batches(run: Run, trainer: ResumableTrainer, cause: NeedsSmallerBatch
         job.model.check_batch(layout.batch_size, layout.microbatch_size)
     except InputError as error:
         raise Failure(f"{cause} The batch cannot be split further: {error}") from error
-    if job.model.devices.gpus and job.settings.tf32:
-        tf32.reserve([layout.microbatch_size])
     effect = ""
     if any(map(_OF_BATCH_NORM.search, model_shapes())):
         effect = (

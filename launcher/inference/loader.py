@@ -21,6 +21,7 @@ from launcher.dataflows.stream import Batch, BatchStream, in_order
 from launcher.dataflows.workers import WorkerPool
 from launcher.distributed import tf32
 from launcher.distributed.layout import BatchLayout
+from launcher.distributed.membership import membership
 from launcher.models.base.capabilities import TiledEvaluator
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.predictor import Predictor
@@ -150,8 +151,8 @@ class DataLoader:
         """
         model, (rank, _) = self._model, share
         batches = self.once(share)
-        if model.devices.gpus:
-            batches = tf32.unlike_training(batches)
+        if model.devices.gpus and self._settings.tf32:
+            batches = tf32.unlike_training(batches, self._training_sizes())
         predictor = self.predictor(weights, names)
         with tf32.switched(False), contextlib.closing(predictor):
             predictor.load(weights)
@@ -165,6 +166,25 @@ class DataLoader:
                 for _ in predictor.map(batches):
                     if signals.received():
                         break
+
+    def _training_sizes(self) -> set[int]:
+        """Return the micro-batch sizes that the run trains at on these devices.
+
+        They follow from the config, so `eval` cuts its batches as validation did.
+        """
+        settings, steps = self._settings, self._settings.accumulation_steps
+        towers = membership().count * len(self._model.devices.names)
+        totals = [phase.batch_size or settings.batch_size for phase in settings.phases]
+        shares = [total // towers for total in totals or [settings.batch_size]]
+        if steps != "auto":
+            return {share // steps for share in shares}
+        sizes = set()
+        for share in shares:  # each size so far, down to the one that fitted into memory
+            for parts in (parts for parts in range(1, share + 1) if share % parts == 0):
+                sizes.add(share // parts)
+                if parts >= self.decisions.accumulation_steps:
+                    break
+        return sizes
 
     def shrink_batches(self, hosts: int) -> bool:
         """Halve the batches of `outputs` after it ran out of memory. False if they must stay."""

@@ -194,7 +194,7 @@ def test_only_training_uses_tf32_and_evaluation_meets_none_of_its_shapes(on_a_gp
     assert switches() == {(True, 8, True), (False, 4, False), (False, 5, False)}
     Path("switch.jsonl").unlink()
     scores = json.loads("{" + on_a_gpu("eval", "run", "--json").rpartition("{")[2])
-    assert switches() == {(False, 8, False), (False, 5, False)}
+    assert switches() == {(False, 4, False), (False, 5, False)}
     assert scores == pytest.approx({"count": 13, "loss": min(stats("run", "validation_loss"))})
 
 
@@ -209,6 +209,16 @@ def test_a_gpu_run_in_the_same_process_leaves_a_cpus_evaluation_batches_whole():
         pass
     launcher.run("mine.py:Switches")
     assert {size for training, size, _ in switches() if not training} == {8, 5}
+
+
+def after_a_run_at_batch_4():
+    pretend(1)
+    launcher.run("mine.py:Linear", set=["trainer.batch_size=4"])
+
+
+def test_an_earlier_run_in_the_process_does_not_change_a_later_ones_evaluation(spawn):
+    assert spawn("run", "mine.py:Switches", first=after_a_run_at_batch_4).wait() == 0
+    assert {size for training, size, _ in switches() if not training} == {4, 5}
 
 
 def test_the_key_turns_tf32_off(on_a_gpu):
