@@ -37,7 +37,7 @@ from launcher.models.layers.feature_pyramid import feature_pyramid
 from launcher.models.layers.linear import to_float
 from launcher.models.layers.variables import scope
 
-_CANDIDATES_A_DETECTION = 5
+_SUPPRESSION_BLOCK = 128
 _LEAST_CELLS = 4
 
 
@@ -144,8 +144,12 @@ class Detection(BoxExperiment):
         settings, cells = self.settings, self.cells(images)
         count, (height, width, _) = settings.max_detections, settings.image_shape
         inside = tf.minimum(tf.maximum(cells.boxes, 0.0), [width, height, width, height])
-        candidates = _CANDIDATES_A_DETECTION * count
         with tf.name_scope(SUPPRESSION):
             return suppress(
-                inside, cells.logits, count, candidates, settings.nms_iou, settings.min_score
+                inside,
+                cells.logits,
+                count,
+                _SUPPRESSION_BLOCK,
+                settings.nms_iou,
+                settings.min_score,
             )

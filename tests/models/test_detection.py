@@ -9,8 +9,9 @@ import numpy as np
 import onnxruntime
 import pytest
 import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
-from pycocotools import mask as coco_geometry
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -20,12 +21,16 @@ from launcher.dataflows.boxes.settings import BoxDataset
 from launcher.dataflows.datasets.load import load_boxes
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT, PLAIN
+from launcher.distributed.devices import Devices
+from launcher.inference.export.formats import FORMATS
+from launcher.inference.export.served import Served
 from launcher.models.layers.boxes import suppress
 from launcher.models.layers.detection_head import Cells
 from launcher.models.layers.detection_losses import assign
 from tests.harness import box_layouts as layouts
 from tests.support import (
     assert_close,
+    eagerly,
     sets,
     stats,
     tiny_config,
@@ -110,25 +115,61 @@ def test_images_with_no_object_or_no_detection_count():
     )
 
 
-@pytest.mark.parametrize("count", [5, 200])
-def test_suppression_keeps_what_the_greedy_loop_keeps(count):
-    rng = np.random.default_rng(0)
-    xywh = np.dstack([rng.uniform(0, 40, (3, 60, 2)), rng.uniform(15, 30, (3, 60, 2))])
-    boxes = np.float32(np.dstack([xywh[..., :2], xywh[..., :2] + xywh[..., 2:]]))
-    logits = rng.normal(size=(3, 60, 2)).astype(np.float32)
-    found = computed(
-        lambda: suppress(tf.constant(boxes), tf.constant(logits), count, 120, 0.4, 0.3)
-    )
-    for image in range(3):
-        iou, kept = coco_geometry.iou(xywh[image], xywh[image], [0] * 60), []
-        for cell, label in sorted(np.ndindex(60, 2), key=lambda pair: -logits[image][pair]):
-            is_beaten = any(own == label and iou[cell, other] > 0.4 for other, own in kept)
-            if not is_beaten and 1 / (1 + np.exp(-logits[image, cell, label])) >= 0.3:
-                kept.append((cell, label))
-        cells, labels = map(list, zip(*kept[:count]))
-        assert found["classes"][image].tolist() == labels + [-1] * (count - len(labels))
-        assert found["boxes"][image, : len(cells)].tolist() == boxes[image, cells].tolist()
-        assert not found["scores"][image, len(cells) :].any()
+CELLS, IOU = 60, 0.5
+
+
+def suppression(boxes, logits, count=40):
+    return suppress(boxes, logits, count, 8, IOU, 0.3)
+
+
+def greedy(boxes, logits, count=40):
+    """The boxes and classes that TensorFlow's own op keeps of one image, class by class."""
+    kept = []
+    for label, column in enumerate(logits.T):
+        scores = np.where(column >= np.log(0.3 / 0.7), column, -np.inf)
+        cells = tf.image.non_max_suppression(boxes, scores, count, IOU, -1e9).numpy()
+        kept += [(-column[cell], cell, label) for cell in cells]
+    return [[*boxes[cell], label] for _, cell, label in sorted(kept)[:count]]
+
+
+def assert_greedy(found, boxes, logits):
+    for image, wanted in enumerate(eagerly(lambda: list(map(greedy, boxes, logits)))):
+        rows = np.column_stack([found["boxes"][image], found["classes"][image]]).tolist()
+        assert rows == wanted + [[0, 0, 0, 0, -1]] * (40 - len(wanted))
+        assert not found["scores"][image, len(wanted) :].any()
+
+
+def crowd(seed, spread, levels):
+    """Whole numbers give ties of scores and overlaps of just 0.5. The last image is one chain."""
+    rng = np.random.default_rng(seed)
+    corners = rng.integers(0, spread, (3, CELLS, 2)) * rng.choice([1, 0.37])
+    boxes = np.dstack([corners, corners + rng.integers(0, 12, corners.shape)])
+    logits = rng.integers(-levels, levels, (3, CELLS, 2)) * 3 / levels - rng.choice([0, 0, 9])
+    boxes[2] = np.arange(CELLS)[:, None] * [2, 0, 2, 0] + [0, 0, 10, 10]
+    logits[2, :, 0] = np.linspace(3, 1, CELLS)
+    return np.float32(boxes), np.float32(logits)
+
+
+@pytest.fixture(scope="module")
+def suppression_graph():
+    with tf.Graph().as_default() as graph:
+        sizes = {"cell_boxes": 4, "logits": 2}
+        inputs = [tf.compat.v1.placeholder(tf.float32, [None, CELLS, sizes[n]], n) for n in sizes]
+        outputs = [tf.identity(x, name).op.name for name, x in suppression(*inputs).items()]
+    return Served(graph.as_graph_def(), list(sizes), outputs, {})
+
+
+@pytest.mark.parametrize("kind", ["frozen", "onnx", "tflite"])
+def test_suppression_equals_tensorflows_in_every_runtime(kind, suppression_graph):
+    FORMATS[kind].write(suppression_graph, Path("model"))
+    network = FORMATS[kind].open(suppression_graph, Path("model"), Devices(threads=1))
+
+    @given(st.integers(0, 10**6), st.integers(1, 60), st.sampled_from([1, 4, 10**6]))
+    def check(seed, spread, levels):
+        inputs = crowd(seed, spread, levels)
+        assert_greedy(network(*inputs), *inputs)
+
+    check()
 
 
 def test_a_tiny_object_gets_cells_and_a_crowd_is_no_background_of_its_class():
