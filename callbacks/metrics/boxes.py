@@ -45,6 +45,13 @@ class AveragePrecision(Metric):
         from pycocotools.coco import COCO
         from pycocotools.cocoeval import COCOeval
 
+        class Evaluation(COCOeval):
+            def evaluateImg(self, image: int, label: int, *limits: object) -> object:
+                # Now that the overlaps are known, a difficult object takes any number of matches.
+                for entry in self._gts[image, label]:
+                    entry["iscrowd"] |= entry["area"] < 0
+                return super().evaluateImg(image, label, *limits)
+
         # pycocotools ignores an object whose area is out of range, as VOC does a difficult one.
         true = [
             entry | {"iscrowd": int(is_crowd), "area": -1 if is_difficult else 1}
@@ -65,7 +72,7 @@ class AveragePrecision(Metric):
                     "annotations": annotations,
                 }
                 coco.createIndex()
-            evaluation = COCOeval(*sets, "bbox")
+            evaluation = Evaluation(*sets, "bbox")
             evaluation.params.maxDets = [int(counts.max(initial=1))]
             evaluation.params.areaRng = evaluation.params.areaRng[:1]  # all sizes
             evaluation.evaluate()

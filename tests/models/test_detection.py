@@ -95,7 +95,7 @@ def test_cocos_sample_detections_score_what_cocos_own_evaluation_gives(public_da
     assert (scores["map"], scores["map50"]) == pytest.approx((0.504581, 0.696973), abs=5e-7)
 
 
-def test_a_crowd_takes_many_detections_and_a_difficult_object_one():
+def test_a_crowd_takes_what_lies_in_it_and_a_difficult_object_all_that_fit_it():
     far, inner = [50, 50, 60, 60], [[0, 0, 5, 5, 0, 0.9], [5, 5, 9, 9, 0, 0.8]]
     hit = [*far, 0, 0.5]
 
@@ -104,7 +104,7 @@ def test_a_crowd_takes_many_detections_and_a_difficult_object_one():
 
     assert ap(CROWD, inner) == ap(DIFFICULT, []) == pytest.approx(1)
     assert ap(DIFFICULT, inner) == pytest.approx(1 / 3)
-    assert ap(DIFFICULT, [[0, 0, 10, 10, 0, 0.9]] * 2) == pytest.approx(1 / 2)
+    assert ap(DIFFICULT, [[0, 0, 10, 10, 0, 0.9]] * 2) == pytest.approx(1)
 
 
 def test_images_with_no_object_or_no_detection_count():
