@@ -9,6 +9,7 @@ from launcher.config.aliases import Alias
 from launcher.config.schema import Config, ImageShape
 from launcher.config.settings import (
     MUTABLE_ON_RESUME,
+    NOT_LOADED,
     TRAINING_ONLY,
     Count,
     Fraction,
@@ -18,7 +19,7 @@ from launcher.config.settings import (
 )
 from launcher.models.backbones.rates import rate_factor
 from launcher.models.backbones.registry import BackboneName, backbone_of
-from launcher.models.base.box_experiment import BoxExperiment
+from launcher.models.base.box_experiment import MOST_DETECTIONS, BoxExperiment
 from launcher.models.base.context import DatasetInfo
 from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.base.encoder_weights import as_encoder
@@ -69,8 +70,12 @@ class DetectionSettings(EncoderSettings):
     """The 3x3 convolutions in each level's branch for classes, and in that for boxes."""
     box_weight: Annotated[NonNegative, TRAINING_ONLY] = 2.0
     """The weight of the boxes' GIoU loss, beside that of the classes."""
-    max_detections: Annotated[int, Field(ge=1, le=1000)] = 100
-    """The most detections in an image. COCO's figures are for 100."""
+    max_detections: Annotated[
+        Annotated[int, Field(ge=1, le=MOST_DETECTIONS)] | None, NOT_LOADED
+    ] = None
+    """The most detections in an image. null: 100, as in COCO, unless an image of the data has more
+    objects; then twice as many as it has.
+    """
     nms_iou: Annotated[float, Field(gt=0, le=1)] = 0.6
     """Non-maximum suppression drops a box that a better one of its class overlaps by more."""
     min_score: Fraction = 0.02

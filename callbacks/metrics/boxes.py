@@ -17,12 +17,15 @@ class AveragePrecision(Metric):
     """Scores `map`, `map50`, `map75`, and `ap/CLASS` for each class that has an object.
 
     Boxes are (left, top, right, bottom) in the original image. A row of the class -1 is padding.
-    Every detection that is given counts.
+
+    Args:
+        names: The classes.
+        limit: How many of an image's best detections of each class count. None: all.
     """
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], limit: int | None = None) -> None:
         super().__init__(*_FETCHES)
-        self._names = names
+        self._names, self._limit = names, limit
 
     def measure(self, *values: Array) -> None:
         boxes, scores, classes, true_boxes, labels, is_crowd, is_difficult = values
@@ -73,7 +76,7 @@ class AveragePrecision(Metric):
                 }
                 coco.createIndex()
             evaluation = Evaluation(*sets, "bbox")
-            evaluation.params.maxDets = [int(counts.max(initial=1))]
+            evaluation.params.maxDets = [self._limit or int(counts.max(initial=1))]
             evaluation.params.areaRng = evaluation.params.areaRng[:1]  # all sizes
             evaluation.evaluate()
             evaluation.accumulate()

@@ -144,8 +144,9 @@ def prepare(
     elif load:
         start_from = loading.convert_weights(name, experiment, load)
         config_from_weights = loading.network_config_of(start_from, experiment)
-    if any(config_from_weights.values()):
-        config = loading.configure_over(experiment, config_from_weights, layers)
+    derived = loading.derived_values(experiment, previous.config) if previous.arrays else {}
+    if derived or any(config_from_weights.values()):
+        config = loading.configure_over(experiment, config_from_weights, [derived, *layers])
 
     swapped = loading.swapped_dependencies(experiment, config, saved_upstream, saved_config)
     kept = {role: pretrained for role, pretrained in saved_upstream.items() if role not in swapped}

@@ -59,6 +59,14 @@ def former_values(experiment: type[Experiment], stored: Tree) -> Tree:
     }
 
 
+def derived_values(experiment: type[Experiment], stored: Tree) -> Tree:
+    """Return the value that `stored` has for each of the experiment's `derived_keys`, or null."""
+    values: Tree = {}
+    for section, _, key in (name.partition(".") for name in experiment.derived_keys):
+        values.setdefault(section, {})[key] = stored.get(section, {}).get(key)
+    return values
+
+
 def configure_over(
     experiment: type[Experiment], of_weights: Tree, layers: Iterable[Tree]
 ) -> Config:

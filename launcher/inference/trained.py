@@ -158,6 +158,11 @@ class _Loaded:
     config: Config
     context: Context
 
+    def with_keys(self, *keys: Tree) -> Config:
+        """Return the config with `keys` over the weights' own, and under the request's."""
+        layers = [_ANY_MACHINE, *keys, *self.request.layers()]
+        return loading.configure_over(self.experiment, self.pretrained.config, layers)
+
     def build(self, config: Config, purpose: Purpose | None) -> Trained:
         begun = self.pretrained.begun_by_0_1_0 if purpose is not Purpose.EVAL_EXTERNAL else 0
         with run_folders.as_data_if_begun_before(begun):
@@ -220,8 +225,7 @@ def _open_with_data(loaded: _Loaded) -> tuple[Trained, DataLoader]:
         own = _own_data_in_place(loaded) if _is_same_place(loaded) else _own_data_moved(loaded)
         if own:
             return own
-        layers: list[Tree] = [_ANY_MACHINE, _ALL_OF_THE_DATA, *loaded.request.layers()]
-        config = loading.configure_over(loaded.experiment, pretrained.config, layers)
+        config = _for_other_data(loaded)
     else:
         names_data = pretrained.config.get("dataset") or config.dataset.name or config.dataset.path
         if not names_data and len(pretrained.class_names) == 1000:
@@ -239,10 +243,14 @@ def _open_split(loaded: _Loaded, purpose: Purpose) -> tuple[Trained, DataLoader]
             f"--split: {loaded.experiment.__name__} makes its own dataflow, of which only val can "
             "be evaluated."
         )
-    limits = {"dataset": {"limit_val": None}} if is_own else _ALL_OF_THE_DATA
-    layers: list[Tree] = [_ANY_MACHINE, limits, *loaded.request.layers()]
-    config = loading.configure_over(loaded.experiment, loaded.pretrained.config, layers)
+    config = (
+        loaded.with_keys({"dataset": {"limit_val": None}}) if is_own else _for_other_data(loaded)
+    )
     return loaded.build_with_loader(config, purpose)
+
+
+def _for_other_data(loaded: _Loaded) -> Config:
+    return loaded.with_keys(_ALL_OF_THE_DATA, loading.derived_values(loaded.experiment, {}))
 
 
 def _is_same_place(loaded: _Loaded) -> bool:

@@ -13,7 +13,6 @@ from launcher.callbacks.metrics.base import Metric
 from launcher.callbacks.metrics.boxes import AveragePrecision, BoxCounts
 from launcher.config.schema import Config
 from launcher.core.arrays import Array, Weights, generator
-from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import to_csv, to_json
 from launcher.dataflows.boxes import results
@@ -33,10 +32,18 @@ from launcher.dataflows.transforms.augmentation import Colour
 from launcher.models.backbones.registry import backbone_of
 from launcher.models.base.capabilities import Files
 from launcher.models.base.context import Context, DatasetInfo
-from launcher.models.base.dataset_experiment import DatasetExperiment, with_scale, with_values
+from launcher.models.base.dataset_experiment import (
+    DatasetExperiment,
+    with_defaults,
+    with_scale,
+    with_values,
+)
 from launcher.models.base.image_experiment import output_stems
 from launcher.models.base.tower import current_tower
 
+MOST_DETECTIONS = 100_000
+
+_COCO_LIMIT = 100  # detections that COCO's metric takes of an image
 _LONGEST_SIDE, _SHORTEST_SIDE = 512, 8
 _MOST_SHOWN = 4
 _TABLE, _RESULTS = "detections.csv", "coco-results.json"
@@ -52,6 +59,7 @@ class BoxExperiment(DatasetExperiment):
 
     DatasetSettings = BoxDataset
     best_metric, best_mode = "map", "max"
+    derived_keys = ("model.max_detections",)
 
     # Data
 
@@ -92,7 +100,9 @@ class BoxExperiment(DatasetExperiment):
         given = box_source(info.splits.splits[0]).ids
         if given and not ids and count == len(names) and info.purpose is Purpose.TRAIN:
             ids = tuple(given.categories[name] for name in names)
-        _warn_of_full_images(info.splits.splits[-1], config.model.max_detections)
+        most = max(map(_most_objects, info.splits.by_name.values()))
+        limit = _COCO_LIMIT if most <= _COCO_LIMIT else min(2 * most, MOST_DETECTIONS)
+        config = with_defaults(config, "model", max_detections=limit)
         config = with_values(config, "model", image_shape=shape, num_labels=count)
         return with_scale(with_values(config, "dataset", category_ids=ids), images)
 
@@ -151,7 +161,15 @@ class BoxExperiment(DatasetExperiment):
         )
 
     def metrics(self) -> list[Inferencer]:
-        return [AveragePrecision(self.class_names)]
+        is_crowded = _most_objects(self.data.splits[-1]) > _COCO_LIMIT
+        return [AveragePrecision(self.class_names, None if is_crowded else _COCO_LIMIT)]
+
+    def score_notes(self) -> dict[str, str]:
+        limit, most = self.settings.max_detections, _most_objects(self.data.splits[-1])
+        note = f"{limit} detections an image (model.max_detections), for up to {most} objects"
+        if most <= _COCO_LIMIT <= limit:
+            note = f"{_COCO_LIMIT} detections, as in COCO's evaluation"
+        return {"map_limit": note}
 
     def predictions(self) -> Metric:
         return BoxCounts(self.settings.score_threshold)
@@ -225,9 +243,5 @@ def _input_size(split: Subset) -> tuple[int, ...]:
     )
 
 
-def _warn_of_full_images(split: Subset, max_detections: int) -> None:
-    if (most := box_source(split).counts[split.rows].max()) > max_detections:
-        log.warning(
-            "An image has %d objects, but model.max_detections is %d. Raise it to find them all.",
-            *(most, max_detections),
-        )
+def _most_objects(split: Subset) -> int:
+    return int(box_source(split).counts[split.rows].max())

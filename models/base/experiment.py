@@ -43,6 +43,8 @@ class Experiment(ModelDesc):
         hyperparameters: The settings that trainer.schedules may vary.
         head: Patterns of the variables whose size follows the number of classes.
         optional_weights: Patterns of the variables that either --load or the model may lack.
+        derived_keys: Dotted keys whose default follows from the data or from an upstream run. A
+            resumed run keeps their values, and evaluation on other data derives them again.
         served_outputs: The reported outputs or named tensors that export and `load` give.
         config: The whole config. It does not change after construction.
         devices, upstream, class_names, data_layout: See `Context`.
@@ -57,6 +59,7 @@ class Experiment(ModelDesc):
     hyperparameters: ClassVar[tuple[str, ...]] = ()
     head: ClassVar[tuple[str, ...]] = ()
     optional_weights: ClassVar[tuple[str, ...]] = ()
+    derived_keys: ClassVar[tuple[str, ...]] = ()
     served_outputs: ClassVar[tuple[str, ...]] = ()
 
     _launch_context = Context()

@@ -62,9 +62,9 @@ def computed(build):
         return session.run(build())
 
 
-def scored(truths, detections, names=("a", "b")):
+def scored(truths, detections, names=("a", "b"), limit=None):
     """Each image's truth is rows of (box, label, kind), and its detections (box, label, score)."""
-    metric = AveragePrecision(names)
+    metric = AveragePrecision(names, limit)
     true, found = (
         BOXES.batch([np.array(rows, float).reshape(-1, 6) for rows in images])
         for images in (truths, detections)
@@ -273,6 +273,39 @@ def test_onnx_keeps_the_map_in_int8_and_tflite_refuses(learned, cli):
     before, after = (float(line.split()[3]) for line in cli(*command, "onnx").out.splitlines()[-2:])
     assert after == pytest.approx(before, abs=0.05)
     assert "Use --format onnx" in cli(*command, "tflite", status=2).err
+
+
+def grid_of_objects(folder, side):
+    boxes = [(0, 4 * x, 4 * y, 4 * x + 3, 4 * y + 3) for x, y in np.ndindex(side, side)]
+    splits = enumerate(["train", "val"])
+    layouts.voc(Path(folder), [layouts.Photo(split, at, 64, 64, boxes) for at, split in splits])
+    return folder
+
+
+def test_the_limit_on_detections_follows_the_data_and_a_run_keeps_its_own(cli):
+    model = {"image_shape": [64, 64]}
+    config = tiny_config("detection", model=model, trainer={"steps_per_epoch": 1, "max_epochs": 1})
+    del config["model"]["max_detections"]
+    sparse, crowded = grid_of_objects("sparse", 10), grid_of_objects("crowded", 12)
+    launcher.run("detection", config=config, data=crowded, dir="run")
+    assert launcher.load("run")(np.zeros((1, 64, 64, 3), np.uint8))["boxes"].shape == (1, 288, 4)
+    assert launcher.evaluate("run")["map_limit"].startswith("288 detections")
+    assert "100 detections, as in COCO" in launcher.evaluate("run", data=sparse)["map_limit"]
+
+    launcher.run(
+        "detection", config=config, data=crowded, dir="cut", set=["model.max_detections=100"]
+    )
+    launcher.run("detection", config=config, data=crowded, dir="cut")  # as after an upgrade
+    assert launcher.evaluate("cut")["map_limit"].endswith("for up to 144 objects")
+    more = grid_of_objects("more", 13)
+    assert launcher.evaluate("cut", data=more)["map_limit"].startswith("338 detections")
+
+
+def test_a_perfect_detector_of_300_objects_scores_1_unless_cocos_limit_cuts_it():
+    boxes = [[5 * number, 0, 5 * number + 4, 4, 0] for number in range(300)]
+    truth, found = [[*box, PLAIN] for box in boxes], [[*box, 0.9] for box in boxes]
+    assert scored([truth], [found])["map"] == pytest.approx(1)
+    assert scored([truth], [found], limit=100)["map"] == pytest.approx(34 / 101)
 
 
 def one_step(frozen, **dataset):
