@@ -246,10 +246,11 @@ class MaskExperiment(DatasetExperiment):
         return [ImageSummary("image-truth-prediction", draw)]
 
     def tiled(self, network: Predictor, image: Array) -> dict[str, Array]:
-        """Return the outputs for an image of any size, with the tile margin of the config."""
+        """Return the outputs for an image of any size. Without tile_margin, they are eval's."""
         margin = self.settings.tile_margin
-        tiles = self._tiles(receptive_field(self.settings) if margin is None else margin)
-        return tiles.outputs(network, [image])
+        if margin is None and not self._takes_tiles(image.shape[:2]):
+            return {name: output[0] for name, output in network(image[None]).items()}
+        return self._tiles(margin).outputs(network, [image])
 
     def max_eval_batch_size(self) -> int:
         """Return how many images have a tile's pixels, judged by the largest of a sample."""
@@ -263,12 +264,11 @@ class MaskExperiment(DatasetExperiment):
         self, network: Predictor, batches: Iterable[Numbered]
     ) -> Iterator[tuple[Array, dict[str, Array]]]:
         """Cut large images into tiles. Their margin is the receptive field, so no score changes."""
-        tiles = self._tiles(receptive_field(self.settings))
-        sees_whole_image = backbone_of(self.settings).sees_whole_image
-        for is_large, group in itertools.groupby(
-            batches, lambda batch: tiles.save_memory(batch[1][0].shape[1:3])
+        tiles = self._tiles()
+        for is_cut, group in itertools.groupby(
+            batches, lambda batch: self._takes_tiles(batch[1][0].shape[1:3])
         ):
-            if sees_whole_image or not is_large:
+            if not is_cut:
                 yield from network.map(group)
                 continue
             for numbers, arrays in group:
@@ -276,8 +276,13 @@ class MaskExperiment(DatasetExperiment):
                     outputs = tiles.outputs(network, example)
                     yield number[None], {name: output[None] for name, output in outputs.items()}
 
-    def _tiles(self, margin: int) -> Tiles:
+    def _takes_tiles(self, size: Sequence[int]) -> bool:
+        """Return whether tiles save memory for an image of this size, and change no output."""
+        return self._tiles().save_memory(size) and not backbone_of(self.settings).sees_whole_image
+
+    def _tiles(self, margin: int | None = None) -> Tiles:
         """Return tiles that start on the network's coarsest grid, as the image does."""
+        margin = receptive_field(self.settings) if margin is None else margin
         side, stride = self.settings.tile_size, encoder_strides(self.settings)[-1]
         return Tiles(side + -side % stride, margin + -margin % stride)
 

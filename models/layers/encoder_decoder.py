@@ -63,7 +63,7 @@ class EncoderDecoderSettings(EncoderSettings):
     tile_margin: Annotated[Natural | None, MUTABLE_ON_RESUME] = None
     """The context around each tile of predict.
 
-    null: the network's whole receptive field, so that tiles leave no seam.
+    null: as in evaluation, so that tiles change no pixel.
     """
 
 

@@ -113,6 +113,7 @@ def test_the_losses_match_numpy_and_pass_over_ignored_pixels():
     [
         {"stem_stride": 2, "num_layers": 3},
         {"encoder": "resnet", "depth": 20, "zero_init_residual": False},
+        {"encoder": "resnet", "depth": 8, "zero_init_residual": False, "mode": "se"},
     ],
 )
 def test_tiles_give_what_the_whole_image_gives(network):
@@ -125,7 +126,7 @@ def test_tiles_give_what_the_whole_image_gives(network):
     )
     trained, image = (
         open_trained("run", Request(set=["model.tile_size=90"])),
-        picture(0, (203, 290)),
+        np.uint8(picture(0, (203, 290)) * np.linspace(0, 1, 290)[:, None]),  # unlike tiles
     )
     model = trained.model
     whole = model.predictor(model.pixel_outputs, trained.pretrained.weights, [model.image_input()])
