@@ -259,6 +259,9 @@ class VQVAE(ImageExperiment):
     def num_codes(self) -> int:
         return self.quantizer().num_codes
 
+    def codes_at(self, column: int) -> range:
+        return self.quantizer().codes_at(column)
+
     def code_vectors(self, weights: Weights) -> Array:
         return self.quantizer().code_vectors(weights)
 

@@ -136,3 +136,11 @@ class Tokenizer(Protocol):
 
     def code_vectors(self, weights: Weights) -> Array:
         """Return a float32 vector for each code, as [num_codes(), length], from trained weights."""
+
+
+@runtime_checkable
+class StagedTokenizer(Protocol):
+    """A `Tokenizer` in whose grid a column may hold only some of the codes."""
+
+    def codes_at(self, column: int) -> range:
+        """Return the codes that can stand in this column."""

@@ -12,6 +12,7 @@ from launcher.config.settings import Natural
 from launcher.core.arrays import Array, Weights, generator
 from launcher.core.errors import InputError
 from launcher.models.base import fid
+from launcher.models.base.capabilities import StagedTokenizer
 from launcher.models.base.code_experiment import CodeExperiment, CodeSettings
 from launcher.models.base.context import Dependency
 from launcher.models.base.sampling import (
@@ -87,6 +88,10 @@ class Prior(CodeExperiment):
         if reason := self.why_unguided():
             options.refuse(reason, "guidance")
         decode = tokenizer.predictor(lambda codes: {"images": tokenizer.model.decode(codes)})
+        columns = range(self.settings.latent_shape[1])
+        allowed = [range(self.settings.num_embeddings) for _ in columns]
+        if isinstance(tokenizer.model, StagedTokenizer):
+            allowed = list(map(tokenizer.model.codes_at, columns))
 
         def draw(block: int) -> Samples:
             numbers = range(block * BLOCK, (block + 1) * BLOCK)
@@ -98,7 +103,8 @@ class Prior(CodeExperiment):
             uniforms = np.stack([rng.random(self.settings.latent_shape) for rng in rngs])
 
             def choose(logits: Array, row: int, column: int) -> Array:
-                return choose_codes(logits, uniforms[:, row, column], options)
+                first, end = allowed[column].start, allowed[column].stop
+                return first + choose_codes(logits[:, first:end], uniforms[:, row, column], options)
 
             codes = self.generate(weights, labels, choose, options.guidance)
             return Samples(decode(codes)["images"], labels if classes else None, codes)

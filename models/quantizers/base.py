@@ -32,6 +32,10 @@ class Quantizer(abc.ABC):
     def __init__(self, settings: Any) -> None:
         self.settings = settings
 
+    def codes_at(self, column: int) -> range:
+        """Return the codes that can stand in this column of the grid."""
+        return range(self.num_codes)
+
     @abc.abstractmethod
     def quantize(
         self, z: tf.Tensor, commitment_cost: tf.Tensor

@@ -29,6 +29,10 @@ class ResidualQuantizer(Quantizer):
     def _codebooks(self) -> list[Codebook]:
         return [Codebook(self.settings, self.input_dim, prefix) for prefix in self._prefixes]
 
+    def codes_at(self, column: int) -> range:
+        size, stage = self.settings.num_embeddings, column % self.codes_per_vector
+        return range(stage * size, (stage + 1) * size)
+
     def quantize(
         self, z: tf.Tensor, commitment_cost: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:

@@ -7,10 +7,11 @@ import onnxruntime
 import pytest
 from PIL import Image
 
+import launcher
 from launcher.config.request import Request
 from launcher.inference.trained import open_trained
 from launcher.models.base.sampling import SampleOptions, choose_codes
-from tests.support import picture, save_image
+from tests.support import picture, save_image, tiny_config
 
 
 @pytest.fixture(scope="module")
@@ -135,3 +136,14 @@ def test_predict_and_the_exported_decoder_turn_codes_into_the_reconstructions(tr
     for wrong, shown in ((codes + 16, "codes of 0 to 15"), (codes[:, :3], "of shape [1, 3, 8]")):
         np.savez("wrong.npz", codes=wrong)
         assert shown in cli("predict", run, "wrong.npz", status=2).err
+
+
+@pytest.mark.parametrize("prior", ["pixelcnn", "transformer"])
+def test_a_prior_over_residual_codes_draws_each_from_its_stage(prior, cli, trained):
+    trainer = {"vqvae_checkpoint_path": str(trained("vqvae/residual")), "max_epochs": 1}
+    trainer |= {"steps_per_epoch": 1, "num_examples_to_generate": 0}
+    launcher.run(prior, config=tiny_config(prior, trained, trainer=trainer), dir="run")
+    cli("sample", "run", "--count", 4, "--out", "samples.npz")
+    codes = np.load("samples.npz")["codes"]
+    assert (codes // 16 == np.arange(codes.shape[2]) % 2).all()
+    assert len(np.unique(codes)) == 32
