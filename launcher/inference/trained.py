@@ -250,7 +250,8 @@ def _open_split(loaded: _Loaded, purpose: Purpose) -> tuple[Trained, DataLoader]
 
 
 def _for_other_data(loaded: _Loaded) -> Config:
-    return loaded.with_keys(_ALL_OF_THE_DATA, loading.derived_values(loaded.experiment, {}))
+    nulls = loading.derived_values(loaded.experiment, {}).get("model", {})
+    return loaded.with_keys(_ALL_OF_THE_DATA, {"model": nulls})
 
 
 def _is_same_place(loaded: _Loaded) -> bool:

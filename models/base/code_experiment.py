@@ -22,6 +22,8 @@ from launcher.models.base.image_experiment import ImageExperiment
 
 _KEY = "trainer.vqvae_checkpoint_path"
 _ROLE = "vqvae"  # checkpoints and manifests store any tokenizer under this name
+# With READING_KEYS, these decide which examples the tokenizer had, and in which split.
+_CHOOSING_KEYS = ("limit_train", "limit_val", "train_val_split", "bit_depth")
 
 
 class CodeSettings(ModelSettings):
@@ -48,6 +50,7 @@ class CodeExperiment(ImageExperiment):
     """
 
     trains_on_pixels = False
+    derived_keys = tuple(f"dataset.{key}" for key in _CHOOSING_KEYS)
 
     @property
     def tokenizer(self) -> Frozen:
@@ -110,6 +113,7 @@ def _fill_from_tokenizer(config: Config, tokenizer: Any) -> Config:
         theirs = tokenizer.config.dataset
         given = config.dataset.model_dump(exclude_unset=True, exclude_none=True)
         unset = [key for key in READING_KEYS if key not in given]
+        unset += [key for key in _CHOOSING_KEYS if key not in config.dataset.model_fields_set]
         inherited = {key: getattr(theirs, key) for key in ("name", "path", *unset)}
         config = with_values(config, "dataset", **inherited)
     shapes = {

@@ -44,7 +44,7 @@ class Experiment(ModelDesc):
         head: Patterns of the variables whose size follows the number of classes.
         optional_weights: Patterns of the variables that either --load or the model may lack.
         derived_keys: Dotted keys whose default follows from the data or from an upstream run. A
-            resumed run keeps their values, and evaluation on other data derives them again.
+            resumed run keeps their values. Other data to evaluate on sizes those of `model` anew.
         served_outputs: The reported outputs or named tensors that export and `load` give.
         config: The whole config. It does not change after construction.
         devices, upstream, class_names, data_layout: See `Context`.

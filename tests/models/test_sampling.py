@@ -147,3 +147,13 @@ def test_a_prior_over_residual_codes_draws_each_from_its_stage(prior, cli, train
     codes = np.load("samples.npz")["codes"]
     assert (codes // 16 == np.arange(codes.shape[2]) % 2).all()
     assert len(np.unique(codes)) == 32
+
+
+def test_a_prior_has_its_tokenizers_examples_unless_it_is_told_otherwise(trained, capfd):
+    config = tiny_config("pixelcnn", trained, trainer={"max_epochs": 1})
+    del config["dataset"]
+    launcher.run("pixelcnn", config=config, dry_run=True)
+    assert "44 training and 23 validation examples" in capfd.readouterr().out
+    launcher.run("pixelcnn", config=config, set=["dataset.limit_train=50"])
+    launcher.run("pixelcnn", config=config, set=["trainer.max_epochs=2"])  # as after an upgrade
+    assert capfd.readouterr().err.count("50 training and 23 validation examples") == 2
