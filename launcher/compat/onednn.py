@@ -1,9 +1,4 @@
-"""Telling oneDNN that a convolution's filter will not change, although it is no constant.
-
-oneDNN copies a filter into a layout of its own at every call, unless TensorFlow has seen that it
-is a constant of the graph. That is 6% of ResNet-50's evaluation at batch 8. The only other way to
-say so is to build the fused op that TensorFlow's optimiser would have built.
-"""
+"""Changes to a graph that keep oneDNN's convolutions fast, and away from a faulty kernel."""
 
 import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
@@ -12,16 +7,48 @@ from tensorflow.python.util import _pywrap_util_port
 
 from launcher.compat.tensorflow_internals import replace_uses
 
+_WIDEST_VECTOR = 16  # float32 values
+
 
 def has_avx512() -> bool:
     """Tell whether this CPU has the instructions of oneDNN's widest kernels."""
     return bool(__cpu_features__.get("AVX512F"))
 
 
+def avoid_narrow_strided_gradients(graph: tf.Graph) -> None:
+    """Take the filter gradient of each narrow, strided 1x1 convolution at a stride of 1.
+
+    With fewer input channels than a vector holds, 8 under AVX2 and 16 under AVX-512, oneDNN's
+    kernel writes past its buffer: it crashes, hangs or gives a wrong gradient.
+    """
+    for op in graph.get_operations():
+        if op.type != "Conv2DBackpropFilter" or "GPU" in op.device:
+            continue
+        (x, sizes, upstream), shape = op.inputs, op.outputs[0].shape
+        strides = op.get_attr("strides")
+        if shape[:2] != (1, 1) or (shape[2] or 0) >= _WIDEST_VECTOR or max(strides) == 1:
+            continue
+        with tf.device(op.device), tf.name_scope(f"{op.name}_unstrided/"):
+            if paddings := op.get_attr("explicit_paddings"):
+                x = tf.pad(x, list(zip(paddings[::2], paddings[1::2])))
+            gradient = tf.raw_ops.Conv2DBackpropFilter(
+                input=x[tuple(slice(None, None, stride) for stride in strides)],
+                filter_sizes=sizes,
+                out_backprop=upstream,
+                strides=[1] * 4,
+                padding="VALID",
+                data_format=op.get_attr("data_format"),
+            )
+        replace_uses(op.outputs[0], gradient)
+
+
 def keep_filter(conv: tf.Operation) -> None:
     """Have `conv` keep its first filter for the life of a session, if a bias follows it.
 
-    The bias, and any residual sum and ReLU after it, become part of the same op.
+    oneDNN copies a filter into a layout of its own at every call, unless TensorFlow has seen that
+    it is a constant of the graph. That is 6% of ResNet-50's evaluation at batch 8. The only other
+    way to say so is to build the fused op that TensorFlow's optimiser would have built. The bias,
+    and any residual sum and ReLU after it, become part of that op.
     """
     x, kernel = conv.inputs
     is_plain = x.dtype == tf.float32 and x.shape[3] == kernel.shape[2]

@@ -16,7 +16,7 @@ from launcher.models.base.tower import Tower
 from launcher.models.base.weight_slots import constant_weights
 from launcher.models.layers import cpu_kernels, winograd
 from launcher.models.layers.linear import conv, conv_transpose, convolve, dense
-from tests.support import sets, stats, variables
+from tests.support import sets, stats, tiny_config, variables, write_config
 
 PRODUCTS = "BatchMatMulV2"  # Only Winograd's method has this op.
 
@@ -182,3 +182,25 @@ def test_the_key_changes_a_run_by_rounding_alone_and_a_resumed_run_says_so(cli):
     assert stats("fast", "loss") == pytest.approx(stats("plain", "loss"), rel=1e-4)
     said = cli(*command, "--dir", "plain", *sets("trainer.max_epochs=2")).err
     assert "The fast_cpu_kernels changed" in said
+
+
+@pytest.mark.parametrize("channels", [3, 7, 12])
+@pytest.mark.parametrize("padding", ["SAME", "VALID", [[0, 0], [1, 2], [2, 1], [0, 0]]])
+def test_a_narrow_strided_1x1_convolution_has_the_gradient_of_float64(channels, padding):
+    pixels = np.random.default_rng(0).normal(size=(8, 16, 15, channels))
+    with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
+        gradients = []
+        for dtype in (tf.float32, tf.float64):  # oneDNN has no float64
+            kernel = tf.ones([1, 1, channels, 16], dtype)
+            y = tf.nn.conv2d(tf.constant(pixels, dtype), kernel, 2, padding)
+            gradients.append(tf.identity(tf.gradients(tf.square(y), kernel)[0]))
+            if dtype == tf.float32:
+                onednn.avoid_narrow_strided_gradients(graph)
+        assert gradients[0].op.inputs[0].op.get_attr("strides") == [1] * 4
+        np.testing.assert_allclose(*session.run(gradients), rtol=1e-4, atol=1e-2)
+
+
+def test_a_narrow_resnet_trains_without_a_crash(spawn):
+    config = tiny_config("resnet", model={"resnet_width": 4, "image_shape": [32, 32]})
+    process = spawn("run", "resnet", "--config", write_config(config))
+    assert process.wait(60) == 0, process.output

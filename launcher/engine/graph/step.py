@@ -10,7 +10,7 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 from tensorpack.tfutils.tower import get_current_tower_context
 
-from launcher.compat import single_images
+from launcher.compat import onednn, single_images
 from launcher.compat.summaries import collected_summaries
 from launcher.compat.tensor_equality import naming_comparisons
 from launcher.core.variables import HYPERPARAMETER, matches, plain_name
@@ -147,6 +147,7 @@ class Step:
         with tf.device(placement.cpu):
             randomness.key_by_name(variables, self._settings.seed)
         randomness.warn_of_nested_ops(tfv1.get_default_graph())
+        onednn.avoid_narrow_strided_gradients(tfv1.get_default_graph())
         if self._settings.fast_cpu_kernels:
             single_images.double_known_ones(tfv1.get_default_graph())
 
