@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorpack.tfutils import get_current_tower_context
 
+from launcher.compat.tensor_equality import comparing_elements
 from launcher.core.arrays import derive_seed
 from launcher.core.variables import matches, plain_name
 from launcher.distributed.collectives import Group
@@ -79,10 +80,11 @@ class Tower:
 
     @contextlib.contextmanager
     def active(self) -> Iterator["Tower"]:
-        """Make this the `current_tower()` inside the block."""
+        """Make this the `current_tower()` inside the block, in which `==` compares values."""
         _active.append(self)
         try:
-            yield self
+            with comparing_elements():
+                yield self
         finally:
             _active.pop()
 

@@ -12,7 +12,6 @@ from tensorpack.tfutils.tower import get_current_tower_context
 
 from launcher.compat import onednn, single_images
 from launcher.compat.summaries import collected_summaries
-from launcher.compat.tensor_equality import naming_comparisons
 from launcher.core.variables import HYPERPARAMETER, matches, plain_name
 from launcher.distributed import determinism
 from launcher.distributed.collectives import ALL_TOWERS, Group
@@ -197,7 +196,6 @@ class Step:
             with (
                 refusing_stray_variables(type(model).__name__, tower),
                 collected_summaries(),
-                naming_comparisons() if tower.index == 0 else contextlib.nullcontext(),
             ):
                 result = self._get_cost(*inputs)
             return with_teacher_loss(model, objectives_of(result, model, tower), inputs)

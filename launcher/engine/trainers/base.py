@@ -14,6 +14,7 @@ from tensorpack.utils.naming import MOVING_SUMMARY_OPS_KEY
 from launcher.callbacks.out_of_memory import out_of_memory_in_evaluation
 from launcher.callbacks.state import stateful, take_snapshot
 from launcher.compat import allocator
+from launcher.compat.tensor_equality import comparing_elements
 from launcher.compat.tensorpack_internals import SeekableTrainer
 from launcher.core import signals
 from launcher.core.arrays import Array, Weights
@@ -83,7 +84,8 @@ class ResumableTrainer(SeekableTrainer):
         model = config.model
         signature = model.get_input_signature()
         self.setup_graph(signature, config.data, model.build_graph, model.get_optimizer)
-        self.setup_callbacks(config.callbacks, config.monitors)
+        with comparing_elements():  # a stock callback may build a tower
+            self.setup_callbacks(config.callbacks, config.monitors)
         determinism.check_graph([self.train_op])
         check_patterns(self.model.config.trainer, list(model_shapes()))
         self._variables = {variable.op.name: variable for variable in tfv1.global_variables()}

@@ -223,17 +223,24 @@ def test_noise_and_assignments_in_evaluation_are_named_before_training(capfd):
         launcher.run(Unguarded)
 
 
-def test_an_operator_that_compares_tensors_as_objects_is_named(capfd):
+def test_operators_compare_the_values_of_tensors_and_variables_wherever_the_model_is_built():
     class Comparing(Known):
         def build_graph(self, x, y):
             assert x not in [y]
-            current_tower().report(is_zero=tf.cast(x == 0, tf.float32) * x)
+            one = tfv1.get_variable("one", initializer=1.0, trainable=False)
+            same = tf.cast((tf.sign(x[:, 0]) != -1) & (one == 1), tf.float32)
+            current_tower().report(same=same)
+            current_tower().track(same=tf.reduce_mean(same))
             return super().build_graph(x, y)
 
-    launcher.run(Comparing, set=["trainer.cpu_towers=2"])
-    line = Comparing.build_graph.__code__.co_firstlineno + 2
-    (warning,) = (text for text in capfd.readouterr().err.splitlines() if "tf.equal" in text)
-    assert f"{__file__}, line {line}: " in warning
+        def metrics(self):
+            return [launcher.Mean("loss", "same")]
+
+    keys = ["trainer.cpu_towers=2", "trainer.steps_per_epoch=8", "trainer.max_epochs=1"]
+    (row,), positive = launcher.run(Comparing, dir="run", set=keys), X[:, 0] > 0
+    assert row["same"] == pytest.approx(positive.mean())
+    assert row["validation_same"] == pytest.approx(positive[:13].mean())
+    assert launcher.load("run")(X)["same"].tolist() == positive.tolist()
 
 
 def test_a_function_setter_on_an_own_kind_of_param_is_not_applied_again(resumes_exactly):
