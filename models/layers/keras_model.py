@@ -14,7 +14,6 @@ from launcher.compat.keras_internals import all_layers, as_global_seed_generator
 from launcher.compat.tensor_equality import comparing_elements
 from launcher.compat.tensorflow_internals import eager_value
 from launcher.core.arrays import derive_seed
-from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.graph_keys import FIRST_VALUES
 from launcher.core.variables import plain_name
@@ -146,7 +145,7 @@ def _first_state(built: "Built", tower: Tower) -> _State:
                 "would drift apart. Make that layer a KerasModel of its own, and call it twice."
             )
     if tower.index == 0 and tower.count > 1:
-        _warn_if_synchronized(built)
+        _refuse_synchronized(built)
     return state
 
 
@@ -313,12 +312,11 @@ def _as_float32(value: Any, tower: Tower) -> Any:
     return with_mask_of(value, tf.cast(value, tf.float32))
 
 
-def _warn_if_synchronized(built: "Built") -> None:
+def _refuse_synchronized(built: "Built") -> None:
     for layer in all_layers(built.model):
         if getattr(layer, "synchronized", False):
-            log.warning(
-                "%s is not synchronized: it normalises each tower's examples alone. "
-                "launcher.layers.batch_norm follows trainer.sync_batch_norm.",
-                layer.name,
+            raise InputError(
+                f"{layer.name} has synchronized=True, but would normalise each tower's examples "
+                "alone. Leave that out, or use launcher.layers.batch_norm and "
+                "trainer.sync_batch_norm."
             )
-            return

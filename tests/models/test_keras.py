@@ -289,6 +289,20 @@ def test_layers_whose_state_would_be_lost_are_refused_before_training(network, s
     assert not list(tmp_path.iterdir())
 
 
+def test_a_bare_variable_is_refused_without_validation_data_too():
+    model = with_network(lambda x: x @ tf.Variable(tf.ones([3, 2])))
+    with pytest.raises(launcher.InputError, match="trainable tf.Variable"):
+        launcher.run(model, fake=True)
+
+
+def test_a_batch_norm_that_asks_to_be_synchronized_is_refused_on_several_towers():
+    def network():
+        return keras.Sequential([layers.BatchNormalization(synchronized=True), layers.Dense(2)])
+
+    with pytest.raises(launcher.InputError, match="trainer.sync_batch_norm"):
+        launcher.run(with_network(lambda x: KerasModel(network)(x)), set=["trainer.cpu_towers=2"])
+
+
 def test_a_layers_operators_compare_values():
     class Signs(layers.Layer):
         def call(self, x):

@@ -8,7 +8,6 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 from tensorpack.tfutils.tower import get_current_tower_context
 
-from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.variables import OPTIMIZER, matches, plain_name
 from launcher.engine.graph.optimizer import Optimizer, only_if
@@ -169,7 +168,10 @@ class Optimizers:
                     )
         idle = [name for name in names if not any(found.trains(name) for found in objectives)]
         if idle := [name for name in idle if not tower.is_frozen(name)]:
-            log.warning("No Objective trains these variables:%s", listing(idle, 8))
+            raise InputError(
+                "No Objective trains these variables. Add them to one's patterns or, if they are "
+                f"to stay as they are, to trainer.freeze:{listing(idle, 8)}"
+            )
 
 
 def _dense(gradient: tf.Tensor | tf.IndexedSlices, variable: tf.Variable) -> tf.Tensor:

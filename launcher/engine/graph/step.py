@@ -194,7 +194,7 @@ class Step:
             compiled = tf.xla.experimental.jit_scope(determinism.compiles)
         with tower.active(), self._placement.variable_scope(), compiled:
             with (
-                refusing_stray_variables(type(model).__name__, tower),
+                refusing_stray_variables(type(model).__name__),
                 collected_summaries(),
             ):
                 result = self._get_cost(*inputs)

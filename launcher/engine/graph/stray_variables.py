@@ -10,9 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from launcher.compat.keras_internals import failed_in_a_built_layer, variable_maker
-from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.models.base.tower import Tower
 from launcher.models.layers.keras_model import was_inside_a_keras_model
 
 _BARE_LAYER = (
@@ -27,21 +25,21 @@ _BARE_RANDOM_OP = (
     "{}.build_graph uses keras.random outside a launcher.KerasModel, where its state is not kept. "
     "Use tf.random or current_tower().noise."
 )
-_BARE_VARIABLE = "{}.build_graph makes a trainable tf.Variable, {}. Use tf.compat.v1.get_variable."
+_BARE_VARIABLE = (
+    "{}.build_graph makes a trainable tf.Variable, which towers cannot share, and eval and export "
+    "cannot load. Use tf.compat.v1.get_variable."
+)
 
 
 @contextlib.contextmanager
-def refusing_stray_variables(model_name: str, tower: Tower) -> Iterator[None]:
+def refusing_stray_variables(model_name: str) -> Iterator[None]:
     """Raise `InputError` if the block, a call of `build_graph`, makes or uses such variables."""
     problems: list[str] = []
 
     def create(next_creator: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
         maker, problem = variable_maker(), None
         if maker is None and arguments.get("trainable") is not False:
-            if tower.count > 1:
-                problem = _BARE_VARIABLE.format(model_name, "which towers cannot share")
-            else:
-                log.warning(_BARE_VARIABLE.format(model_name, "which eval and export cannot load"))
+            problem = _BARE_VARIABLE.format(model_name)
         elif maker not in (None, "get_variable"):
             problem = _advice(maker).format(model_name)
         if problem:

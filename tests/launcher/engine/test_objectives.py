@@ -103,6 +103,7 @@ def test_a_gan_survives_kills_bit_for_bit(kills, survives_kills):
         (lambda a, b: [Objective("a", a, "(")], [], "regular expressions"),
         (lambda a, b: [Objective("a", a[None])], [], "as a scalar tensor"),
         (lambda a, b: [Objective("a", tf.stop_gradient(a))], [], "depends on none of its"),
+        (lambda a, b: [Objective("a", a, "^critic")], [], "(?s)No Objective trains.*generator/g"),
         (lambda a, b: [a, b], [], "a list of launcher.Objective"),
         (lambda a, b: [Objective("a", a)], ["trainer.precision=float16"], "Use bfloat16"),
         (lambda a, b: [Objective("a", a, "", keras.optimizers.SGD())], [], "a function that makes"),
