@@ -31,7 +31,7 @@ class MyModel(ImageExperiment):
             x = tf.nn.dropout(x, self.settings.dropout)
         logits = FullyConnected("linear", x, self.settings.num_labels)
 
-        loss = tf.nn.softmax_cross_entropy_with_logits(tf.one_hot(labels, logits.shape[1]), logits)
+        loss = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
         right = tf.equal(tf.argmax(logits, 1, tf.int32), labels)
         current_tower().report(logits=logits, loss=loss, accuracy=tf.cast(right, tf.float32))
         return tf.reduce_mean(loss)

@@ -1,6 +1,7 @@
 """The files in examples/, each for a few steps."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,6 +39,21 @@ def test_the_ported_example_resumes_and_evaluates(stop_after):
     scores = launcher.evaluate("run", set=["trainer.eval_batch_size=7"])
     assert scores["count"] == 50
     assert [scores["cross_entropy"]] == pytest.approx(stats("run", "validation_cross_entropy"))
+
+
+@pytest.mark.parametrize("is_one_hot", [False, True])
+def test_a_model_with_too_few_outputs_for_its_labels_is_refused(is_one_hot, cli):
+    source = (ROOT / "examples/my_model.py").read_text().replace("self.settings.num_labels", "3")
+    if is_one_hot:
+        source = source.replace("sparse_softmax", "softmax").replace(
+            "(labels, logits)", "(tf.one_hot(labels, 3), logits)"
+        )
+    Path("mine.py").write_text(source)
+    assert (
+        "3 outputs for its labels, but the data has 7"
+        in cli("run", "mine.py:MyModel", status=2).err
+    )
+    assert not Path("runs").exists()
 
 
 def test_the_examples_use_only_the_public_api_and_the_guide_lists_them():

@@ -137,6 +137,9 @@ class Experiment(ModelDesc):
     def check_batch(self, batch_size: int, microbatch_size: int) -> None:
         """Raise `InputError` if the model cannot take the total batch in parts of this size."""
 
+    def check_graph(self, inputs: Sequence[tf.Tensor]) -> None:
+        """Raise `InputError` if what `build_graph` has made of `inputs` cannot fit the data."""
+
     # Training and evaluation
 
     def hyperparameter(self, name: str) -> tf.Tensor:

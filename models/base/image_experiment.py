@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, ClassVar
 
@@ -191,6 +191,18 @@ class ImageExperiment(DatasetExperiment):
         split = self.data.train if training else self.data.val
         return None if split is None else ImageExamples(split, self.crop())
 
+    def check_graph(self, inputs: Sequence[tf.Tensor]) -> None:
+        """Refuse a loss over too few classes. `tf.one_hot` would give zeros for the others."""
+        labels = self.data.splits[0].labels
+        if labels is None or labels.ndim > 1 or len(inputs) < 2:
+            return
+        count, needed = min(_class_counts(inputs[1]), default=None), labels.max() + 1
+        if count is not None and count < needed:
+            raise InputError(
+                f"{type(self).__name__}.build_graph has {count} outputs for its labels, but the "
+                f"data has {needed} classes. Size the last layer by self.settings.num_labels."
+            )
+
     def crop(self) -> CentreCrop:
         """Return the transform that brings an image to the input's shape outside training."""
         return CentreCrop(self.settings.image_shape)
@@ -236,6 +248,20 @@ def _label_spec(config: Config, tasks: tuple[str, ...], count: int | None = None
         return tf.TensorSpec([None], tf.int32, "label")
     shape = [None, getattr(config.model, "num_labels", None) or count]
     return tf.TensorSpec(shape, tf.float32 if task == "regression" else tf.uint8, "label")
+
+
+def _class_counts(labels: tf.Tensor) -> Iterator[int]:
+    """Yield the number of classes that each one-hot or cross-entropy of `labels` allows for."""
+    for op in labels.consumers():
+        count = None
+        if op.type in ("Identity", "Cast", "Reshape"):
+            yield from _class_counts(op.outputs[0])
+        elif op.type == "OneHot":
+            count = tf.get_static_value(op.inputs[1])
+        elif op.type == "SparseSoftmaxCrossEntropyWithLogits":
+            count = op.inputs[0].shape[-1]
+        if count is not None:
+            yield int(count)
 
 
 def _uses_labels(config: Config) -> bool:

@@ -198,6 +198,7 @@ class Step:
                 collected_summaries(),
             ):
                 result = self._get_cost(*inputs)
+            model.check_graph(inputs)
             return with_teacher_loss(model, objectives_of(result, model, tower), inputs)
 
     def _make_tower(self, local_index: int) -> Tower:
