@@ -215,11 +215,6 @@ class StockSchedule(Linear):
         return [tensorpack.ScheduledHyperParamSetter("learning_rate", [(1, 0.002)])]
 
 
-class RandomInCond(Linear):
-    def network(self, x):
-        return super().network(tf.cond(x[0, 0] > 0, lambda: tf.nn.dropout(x, 0.5), lambda: x))
-
-
 class Misnamed(Linear):
     best_metric = "los"
 

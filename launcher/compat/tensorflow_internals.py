@@ -11,7 +11,8 @@ from tensorflow.python.client import device_lib
 from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config as tf_config
-from tensorflow.python.framework import random_seed
+from tensorflow.python.framework import op_callbacks, random_seed
+from tensorflow.python.ops import control_flow_v2_func_graphs as func_graphs
 from tensorflow.python.ops.data_flow_ops import StagingArea
 from tensorflow.python.training.monitored_session import _HookedSession
 
@@ -27,6 +28,7 @@ _RANDOM_OPS = {
     "SampleDistortedBoundingBoxV2",
     "TruncatedNormal",
 }
+_REPLACED = "_launcher_replaced"  # an attribute of a random op whose result nothing reads
 
 
 def is_random(op_type: str) -> bool:
@@ -97,12 +99,6 @@ def move_op(op: tf.Operation, device: str) -> None:
     op._set_device(device)
 
 
-def nodes_in_functions(graph: tf.Graph) -> Iterator[tfv1.NodeDef]:
-    """Yield the nodes inside the graph's conds, loops and tf.functions."""
-    for function in graph._functions.values():
-        yield from function.cached_definition.node_def
-
-
 def function_nodes(op: tf.Operation) -> Iterator[tfv1.NodeDef]:
     """Yield the nodes that `op` runs if it is a cond, a loop or a call, however deeply nested."""
     waiting = [op.node_def]
@@ -112,6 +108,46 @@ def function_nodes(op: tf.Operation) -> Iterator[tfv1.NodeDef]:
                 if function := op.graph._functions.get(called.name):
                     waiting += function.cached_definition.node_def
                     yield from function.cached_definition.node_def
+
+
+def nested_random_ops(op: tf.Operation) -> list[str]:
+    """Name the random ops in a cond, a loop or a call that `replacing_nested_draws` has left."""
+    nodes = function_nodes(op)
+    return [node.name for node in nodes if is_random(node.op) and _REPLACED not in node.attr]
+
+
+@contextlib.contextmanager
+def replacing_nested_draws(
+    replace: Callable[[tf.Operation, list[tf.Tensor]], Sequence[tf.Tensor]],
+) -> Iterator[None]:
+    """Offer `replace` each random op that the block builds inside a cond or a loop.
+
+    It also gets the counters of the loops around the op, and returns outputs to use in place of
+    the op's, or none. This must happen at once, as a finished function cannot be changed. The
+    trace of a tf.function serves all its calls, so its ops are not offered.
+    """
+
+    def on_op(kind: str, _inputs: Any, _attrs: Any, outputs: Any, **_: Any) -> Any:
+        if tf.executing_eagerly() or not (is_random(kind) and tf.inside_function()):
+            return None
+        op, counters = outputs[0].op, []
+        graph = op.graph
+        while graph.building_function:
+            if not isinstance(graph, func_graphs.ControlFlowFuncGraph):
+                return None
+            if not isinstance(graph, func_graphs.CondBranchFuncGraph):
+                counters.append(graph.get_operations()[0].outputs[0])
+            graph = graph.outer_graph
+        if not (replacements := replace(op, counters)):
+            return None
+        op._set_attr(_REPLACED, tfv1.AttrValue(b=True))
+        return list(replacements)
+
+    op_callbacks.add_op_callback(on_op)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(on_op)
 
 
 def error_reason(error: tf.errors.OpError) -> str:

@@ -65,7 +65,9 @@ class _Devices(Settings):
     num_threads: Annotated[Count | None, MUTABLE_ON_RESUME] = None
     """TensorFlow's intra-op threads. null: one per usable CPU."""
     deterministic: Annotated[bool, MUTABLE_ON_RESUME] = True
-    """On GPUs, allow only deterministic kernels, whose results repeat bit for bit."""
+    """Allow only what repeats bit for bit: deterministic kernels on GPUs, and random ops that can
+    be keyed by the step or the example.
+    """
     sync_batch_norm: bool = False
     """Compute BatchNorm's statistics over all towers and hosts, not for each tower alone."""
     cluster_timeout_seconds: Annotated[Positive, MUTABLE_ON_RESUME] = 300

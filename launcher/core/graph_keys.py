@@ -5,3 +5,4 @@ BATCH_MOMENTS = "launcher_batch_moments"  # (name, [mean, variance]), outside th
 MIXED_INPUTS = "launcher_mixed_inputs"  # a tower's inputs as the model altered them, for a teacher
 OPTIMIZER_STATE = "launcher_optimizer_state"  # names of an own optimiser's, outside optimizer/
 FIRST_VALUES = "launcher_first_values"  # (variable, function that gives its initial array)
+BATCH_NOISE = "launcher_batch_noise"  # ops by which a Keras layer draws outside training

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from launcher.core import signals
 from launcher.core.arrays import Array, Weights, digest
@@ -24,8 +25,10 @@ from launcher.distributed.layout import BatchLayout
 from launcher.distributed.membership import membership
 from launcher.models.base.capabilities import TiledEvaluator
 from launcher.models.base.experiment import Experiment
+from launcher.models.base.noise import keyed_by_example
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.source import is_built_in
+from launcher.models.base.tower import current_tower
 
 
 class DataLoader:
@@ -222,11 +225,16 @@ class DataLoader:
         which `build_graph` may read.
         """
         model, wanted = self._model, sorted(set(names))
+
+        def build(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+            outputs = model.outputs(wanted, *inputs)
+            if is_built_in(type(model)):
+                return outputs
+            return keyed_by_example(outputs, current_tower(), self._settings.deterministic)
+
         if self._predictor is None or self._built_for != (wanted, _plain(vars(model))):
             self._predictor = None
-            predictor = model.predictor(
-                lambda *inputs: model.outputs(wanted, *inputs), weights, model.get_input_signature()
-            )
+            predictor = model.predictor(build, weights, model.get_input_signature())
             predictor.build()
             self._predictor, self.used = predictor, predictor.used
             self._built_for = wanted, _plain(vars(model))

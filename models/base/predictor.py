@@ -10,7 +10,6 @@ from tensorpack.tfutils.tower import PredictTowerContext
 
 from launcher.compat import single_images
 from launcher.core.arrays import Array, Numbered, Weights
-from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.distributed import determinism
 from launcher.distributed.devices import Devices
@@ -86,10 +85,7 @@ class Predictor:
             refuse_stray_variables()
             if self._tower.fast_cpu_kernels:
                 self._speed_up_convolutions(graph)
-        ends = [tensor.op for tensor in self._towers[0][1].values()]
-        determinism.check_graph(ends)
-        if not self._tower.training and (draws := determinism.random_ops(ends)):
-            warn_of_noise_in_evaluation(draws[0].name.partition("/")[2])
+        determinism.check_graph(tensor.op for tensor in self._towers[0][1].values())
         self._graph = graph
 
     def load(self, weights: Weights) -> None:
@@ -133,14 +129,6 @@ class Predictor:
             outputs = self._function(*inputs)
         # An output may be a weight itself, whose slot is filled only if an op reads it.
         return [numbers, *inputs], {name: tf.identity(value) for name, value in outputs.items()}
-
-
-def warn_of_noise_in_evaluation(source: str) -> None:
-    log.warning(
-        "%s draws random numbers outside training, so results depend on the batch size. "
-        "current_tower().noise does not.",
-        source,
-    )
 
 
 def refuse_stray_variables() -> None:

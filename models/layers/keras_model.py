@@ -15,9 +15,10 @@ from launcher.compat.tensor_equality import comparing_elements
 from launcher.compat.tensorflow_internals import eager_value
 from launcher.core.arrays import derive_seed
 from launcher.core.errors import InputError
-from launcher.core.graph_keys import FIRST_VALUES
+from launcher.core.graph_keys import BATCH_NOISE, FIRST_VALUES
 from launcher.core.variables import plain_name
-from launcher.models.base.predictor import warn_of_noise_in_evaluation
+from launcher.distributed.determinism import needed_ops
+from launcher.models.base.noise import draws_by_shape
 from launcher.models.base.tower import AddedLoss, Assignments, Tower, current_tower
 
 if TYPE_CHECKING:
@@ -157,7 +158,9 @@ def _call(
 
     built, model = state.built, state.built.model
     given = [(built.weights[name], value) for name, value in state.values.items()]
-    given += zip(built.seed_states, _seeds(state, tower))
+    seeds, graph = _seeds(state, tower), tfv1.get_default_graph()
+    given += zip(built.seed_states, seeds)
+    first_op = graph.version
     given += [(found, tf.zeros(found.shape, found.dtype)) for found in model.metrics_variables]
     with (
         as_global_seed_generator(built.seed_generator),
@@ -172,8 +175,10 @@ def _call(
         after = {id(variable): scope.get_current_value(variable) for variable, _ in given}
         losses = [*scope.losses, *(() if state.calls else _penalties(state))]
     changed = {key: value for key, value in after.items() if value is not before[key]}
-    if not tower.training and any(id(seeds) in changed for seeds in built.seed_states):
-        warn_of_noise_in_evaluation(f"The KerasModel {state.scope}")
+    if not tower.training and any(id(found) in changed for found in built.seed_states):
+        for op in filter(draws_by_shape, graph.get_operations()[first_op:]):
+            if seeds[0].op in needed_ops([op]):
+                graph.add_to_collection(BATCH_NOISE, op)
     weights = built.weights.items()
     return outputs, losses, {name: changed[id(w)] for name, w in weights if id(w) in changed}
 

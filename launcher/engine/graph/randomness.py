@@ -1,32 +1,29 @@
 """Making ordinary random ops, such as dropout's, functions of the seed and the step."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from launcher.compat.tensorflow_internals import is_random, nodes_in_functions, replace_uses
-from launcher.core.arrays import derive_seed
-from launcher.core.console import log
-from launcher.core.variables import plain_name
-from launcher.distributed.determinism import random_ops
-from launcher.models.base.tower import Tower
-
-_STATELESS = {
-    "RandomUniform": tf.raw_ops.StatelessRandomUniform,
-    "RandomStandardNormal": tf.raw_ops.StatelessRandomNormal,
-    "TruncatedNormal": tf.raw_ops.StatelessTruncatedNormal,
-    "RandomUniformInt": tf.raw_ops.StatelessRandomUniformInt,
-}
-_INEXACT = (
-    "%s (%s) has random state that is not saved, so resuming will not be exact. Use "
-    "current_tower().noise."
+from launcher.compat.tensorflow_internals import (
+    is_random,
+    nested_random_ops,
+    replace_uses,
+    replacing_nested_draws,
 )
+from launcher.core.arrays import derive_seed
+from launcher.core.errors import InputError, listing
+from launcher.core.variables import plain_name
+from launcher.distributed.determinism import needed_ops, random_ops
+from launcher.models.base.noise import stateless
+from launcher.models.base.tower import Tower
 
 
 def key_by_step(results: Sequence[tf.Tensor | tf.Operation], tower: Tower) -> None:
     """Replace the stateful random ops behind `results`. Their hidden state is in no checkpoint."""
-    _key(random_ops(getattr(result, "op", result) for result in results), tower)
+    for op in random_ops(getattr(result, "op", result) for result in results):
+        _replace(op, _seed(op.name, tower))
 
 
 @contextlib.contextmanager
@@ -35,24 +32,37 @@ def keying_new_ops(tower: Tower) -> Iterator[None]:
     graph = tf.compat.v1.get_default_graph()
     before = graph.version
     yield
-    _key([op for op in graph.get_operations()[before:] if is_random(op.type)], tower)
+    for op in graph.get_operations()[before:]:
+        if is_random(op.type):
+            _replace(op, _seed(op.name, tower))
 
 
-def warn_of_nested_ops(graph: tf.Graph) -> None:
-    """Name the random ops that cannot be replaced, because they are inside functions."""
-    nested = {node.name: node.op for node in nodes_in_functions(graph) if is_random(node.op)}
-    for name, kind in nested.items():
-        log.warning(_INEXACT, f"{name}, inside a cond, a loop or a tf.function,", kind)
+def keying_nested_ops(tower: Tower) -> contextlib.AbstractContextManager[None]:
+    """Key the random ops that the block makes in a cond or a loop, with new noise for each turn."""
+    numbers = itertools.count()  # Names repeat from one function to the next.
+
+    def replace(op: tf.Operation, counters: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+        seed = _seed(f"nested {next(numbers)}", tower)
+        for counter in counters:
+            seed = tf.random.fold_in(seed, tf.cast(counter, tf.int64))
+        return stateless(op, seed)
+
+    return replacing_nested_draws(replace)
 
 
-def _key(ops: Sequence[tf.Operation], tower: Tower) -> None:
-    for op in ops:
-        name = plain_name(op.name)
-        if op.type in _STATELESS:
-            seed = tower.step_seed(name) + tf.stack([tf.cast(tower.offset, tf.int64), 0])
-            _replace(op, seed)
-        elif tower.index == 0:
-            log.warning(_INEXACT, name, op.type)
+def refuse_hidden_state(train_op: tf.Operation) -> None:
+    """Raise `InputError` if the step still needs a stateful random op."""
+    left = {
+        plain_name(name)
+        for op in needed_ops([train_op])
+        for name in ([op.name] if is_random(op.type) else nested_random_ops(op))
+    }
+    if left:
+        raise InputError(
+            "These ops have random state that cannot be saved, so a resumed run would differ. Use "
+            "current_tower().noise, move them out of any tf.function, or accept that with "
+            f"trainer.deterministic=false:{listing(sorted(left))}"
+        )
 
 
 def key_by_name(variables: Sequence[tf.Variable], seed: int) -> None:
@@ -60,11 +70,13 @@ def key_by_name(variables: Sequence[tf.Variable], seed: int) -> None:
     for variable in variables:
         own_seed = derive_seed(seed, plain_name(variable.name))
         for number, op in enumerate(random_ops([variable.initializer])):
-            if op.type in _STATELESS:
-                _replace(op, tf.constant([own_seed, number], tf.int64))
+            _replace(op, tf.constant([own_seed, number], tf.int64))
+
+
+def _seed(name: str, tower: Tower) -> tf.Tensor:
+    return tower.step_seed(plain_name(name)) + tf.stack([tf.cast(tower.offset, tf.int64), 0])
 
 
 def _replace(op: tf.Operation, seed: tf.Tensor) -> None:
-    (output,) = op.outputs
-    extra = dict(zip(("minval", "maxval"), op.inputs[1:])) or {"dtype": output.dtype}
-    replace_uses(output, _STATELESS[op.type](shape=op.inputs[0], seed=seed, **extra))
+    for output, replacement in zip(op.outputs, stateless(op, seed)):
+        replace_uses(output, replacement)

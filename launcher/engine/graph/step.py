@@ -27,6 +27,7 @@ from launcher.engine.graph.stray_variables import refusing_stray_variables
 from launcher.engine.plan import ResolvedPhase
 from launcher.models.base.experiment import Experiment, has_own_optimizer
 from launcher.models.base.objective import Objective, named_losses, objectives_of
+from launcher.models.base.source import is_built_in
 from launcher.models.base.tower import Tower, Update
 
 # One element would do, but a reduction's length decides the order of its sums, and so the last bits
@@ -145,7 +146,8 @@ class Step:
             self.train_op = tf.group(counted, resets, source.with_each_micro_step, name="train_op")
         with tf.device(placement.cpu):
             randomness.key_by_name(variables, self._settings.seed)
-        randomness.warn_of_nested_ops(tfv1.get_default_graph())
+        if self._settings.deterministic and not is_built_in(type(model)):
+            randomness.refuse_hidden_state(self.train_op)
         onednn.avoid_narrow_strided_gradients(tfv1.get_default_graph())
         if self._settings.fast_cpu_kernels:
             single_images.double_known_ones(tfv1.get_default_graph())
@@ -189,6 +191,7 @@ class Step:
 
     def _build_objectives(self, tower: Tower) -> list[Objective]:
         inputs, model = self._source.get_input_tensors(), self._model
+        is_ours = is_built_in(type(model))
         compiled: Any = contextlib.nullcontext()
         if self._settings.xla:
             compiled = tf.xla.experimental.jit_scope(determinism.compiles)
@@ -196,6 +199,7 @@ class Step:
             with (
                 refusing_stray_variables(type(model).__name__),
                 collected_summaries(),
+                contextlib.nullcontext() if is_ours else randomness.keying_nested_ops(tower),
             ):
                 result = self._get_cost(*inputs)
             model.check_graph(inputs)

@@ -18,6 +18,7 @@ from tensorpack.utils import logger
 from launcher.compat import onednn, single_images
 from launcher.compat import tensorflow_internals as of_tensorflow
 from launcher.compat import tensorpack_internals as of_tensorpack
+from launcher.distributed.determinism import needed_ops
 from launcher.distributed.devices import Devices
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
@@ -67,9 +68,18 @@ def test_an_op_can_be_moved(session):
     assert op.device == "/device:CPU:3"
 
 
-def test_the_nodes_inside_a_cond_are_found(session):
-    tf.cond(tfv1.placeholder(tf.bool, []), lambda: tf.random.uniform([]), lambda: 0.0)
-    assert "RandomUniform" in {node.op for node in of_tensorflow.nodes_in_functions(session.graph)}
+def test_a_random_op_inside_a_loop_is_found_unless_it_was_replaced(session):
+    def loop():
+        return tf.map_fn(lambda _: tf.random.uniform([]), tf.zeros([3]))
+
+    def left(tensor):
+        ops = needed_ops([tensor.op])
+        return [name for op in ops for name in of_tensorflow.nested_random_ops(op)]
+
+    with of_tensorflow.replacing_nested_draws(lambda _, turns: [tf.cast(turns[0], tf.float32)]):
+        replaced = loop()
+    assert (session.run(replaced).tolist(), left(replaced)) == ([0, 1, 2], [])
+    assert len(left(loop())) == 1
 
 
 def test_a_batch_norm_is_folded_into_its_convolution(session):

@@ -207,7 +207,7 @@ def test_on_shared_variables_only_the_first_towers_update_ops_run():
     assert variables("run")["count"] == 1 + 8
 
 
-def test_noise_and_assignments_in_evaluation_are_named_before_training(capfd):
+def test_a_batchs_noise_and_assignments_in_evaluation_are_refused_before_training():
     class Noisy(Known):
         def build_graph(self, x, y):
             return super().build_graph(x + tf.random.normal([3], name="jitter"), y)
@@ -217,8 +217,10 @@ def test_noise_and_assignments_in_evaluation_are_named_before_training(capfd):
             tfv1.get_variable("seen", initializer=0.0, trainable=False).assign_add(1)
             return super().build_graph(x, y)
 
-    launcher.run(Noisy)
-    assert capfd.readouterr().err.startswith("warning: jitter/RandomStandardNormal draws random")
+    with pytest.raises(launcher.InputError, match="(?s)on the batch size.*jitter/RandomStandard"):
+        launcher.run(Noisy)
+    assert not Path("runs").exists()
+    assert len(launcher.run(Noisy, set=["trainer.deterministic=false"])) == 2
     with pytest.raises(launcher.InputError, match="seen is a plain tensor"):
         launcher.run(Unguarded)
 
