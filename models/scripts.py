@@ -12,33 +12,31 @@ def definitions_for(class_name: str, script: ast.Module) -> ast.Module | None:
 
     Gives None for a file that does so only under `if __name__ == "__main__":`, or not at all.
     """
-    statements = [statement for statement in script.body if not _is_guarded(statement)]
+    statements = [statement for statement in script.body if not is_guarded(statement)]
     launching = _launching_statements(statements)
     if not launching:
         return None
     others = [statement for statement in statements if statement not in launching]
     imports = [statement for statement in others if _contains(statement, _IMPORTS)]
     imports = [statement for statement in imports if not isinstance(statement, _DEFINITIONS)]
-    modules = {name for statement in imports for name in _bound_by(statement)}
-    class_line = max(
-        (found.lineno for found in others if class_name in _bound_by(found)), default=0
-    )
+    modules = {name for statement in imports for name in bound_by(statement)}
+    class_line = max((found.lineno for found in others if class_name in bound_by(found)), default=0)
     kept, needed = set(imports), {class_name, "sys"}
 
     def is_needed(statement: ast.stmt) -> bool:
-        changed = _changed_by(statement)
+        changed = changed_by(statement)
         if statement.lineno > class_line:  # a call into a module there is the script's own work
             changed -= modules
-        return bool((_bound_by(statement) | changed) & needed)
+        return bool((bound_by(statement) | changed) & needed)
 
     while new := {found for found in others if found not in kept and is_needed(found)}:
         kept |= new
-        needed |= {name for statement in new for name in _names_in(statement)}
+        needed |= {name for statement in new for name in names_in(statement)}
     return ast.Module([statement for statement in others if statement in kept], [])
 
 
-def _is_guarded(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.If) and "__name__" in _names_in(statement.test)
+def is_guarded(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__name__" in names_in(statement.test)
 
 
 def _launching_statements(statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -69,11 +67,11 @@ def _contains(statement: ast.stmt, kinds: tuple[type, ...]) -> bool:
     return any(isinstance(node, kinds) for node in ast.walk(statement))
 
 
-def _names_in(tree: ast.AST) -> set[str]:
+def names_in(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
-def _bound_by(statement: ast.stmt) -> set[str]:
+def bound_by(statement: ast.stmt) -> set[str]:
     if isinstance(statement, _DEFINITIONS):
         return {statement.name}
     names = set()
@@ -87,7 +85,7 @@ def _bound_by(statement: ast.stmt) -> set[str]:
     return names
 
 
-def _changed_by(statement: ast.stmt) -> set[str]:
+def changed_by(statement: ast.stmt) -> set[str]:
     """Give `x` for each `x.method(...)` whose result is unused, `x.y = ...` and `x[y] = ...`."""
     names = set()
     for node in () if isinstance(statement, _DEFINITIONS) else ast.walk(statement):

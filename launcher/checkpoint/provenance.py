@@ -14,7 +14,7 @@ MADE_UNDER = "made_under"  # the key of these facts in a checkpoint's state
 # In the manifest: the facts of the checkpoints that release 0.1.0 wrote, which hold few.
 FROM_0_1_0 = "from_0_1_0"
 
-_OF_THE_MANIFEST = ("class_names", "upstream", "source", "best", "dependencies")
+_OF_THE_MANIFEST = ("class_names", "upstream", "source", "source_files", "best", "dependencies")
 _DECIDING_A_SCORE = ("validation", "source", "best", "dependencies")
 _CHANGED_KEY = re.compile(
     r"(dataset|model|trainer(?=\.(?:seed|batch_size):))\.(\w+): was (.*), is now .*"
@@ -76,10 +76,14 @@ def scores_still_count(state: dict[str, Any], manifest: dict[str, Any], config: 
         *manifest.get("free", ()),
         *manifest.get("training_only", ()),
     }
-    return all(then[name] == now[name] for name in _DECIDING_A_SCORE) and all(
-        config[section].get(key, value) == value or f"{section}.{key}" in harmless
-        for section in ("dataset", "model")
-        for key, value in then["config"][section].items()
+    return (
+        all(then[name] == now[name] for name in _DECIDING_A_SCORE)
+        and (then.get("source_files") or {}).items() <= (now["source_files"] or {}).items()
+        and all(
+            config[section].get(key, value) == value or f"{section}.{key}" in harmless
+            for section in ("dataset", "model")
+            for key, value in then["config"][section].items()
+        )
     )
 
 

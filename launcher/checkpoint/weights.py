@@ -65,7 +65,8 @@ def assemble(name: str, arrays: Weights, about: dict[str, Any]) -> Pretrained:
     config, experiment, source = about["config"], about["experiment"], about.get("source")
     pretrained = Pretrained(name, "checkpoint", weights, config, experiment, class_names, upstream)
     step = int(arrays.get(GLOBAL_STEP, about.get(GLOBAL_STEP, 0)))
-    return dataclasses.replace(pretrained, source=source, global_step=step)
+    files = about.get("source_files")
+    return dataclasses.replace(pretrained, source=source, source_files=files, global_step=step)
 
 
 def upstream_arrays(upstream: dict[str, Pretrained]) -> dict[str, Array]:

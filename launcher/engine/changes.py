@@ -12,9 +12,9 @@ from launcher.engine.job import Job
 from launcher.engine.manifest import rounding_conditions
 from launcher.engine.plan import last_phase_epochs
 from launcher.engine.trainers.choice import TrainerChoice
-from launcher.inference.loading import configure_over
+from launcher.inference.loading import configure_over, edited_upstream
 from launcher.models import registry
-from launcher.models.base.source import source_fingerprint
+from launcher.models.base.source import edits, file_fingerprints, source_fingerprint
 
 
 def check_experiment(name: str, previous: ResumeState, location: str) -> None:
@@ -36,6 +36,7 @@ def check_hosts_agree(job: Job, trainer: TrainerChoice) -> None:
         "experiment": registry.short_name(job.name),
         "trainer.max_epochs": job.plan.max_epochs,
         "the model's code": source_fingerprint(type(job.model)),
+        **{f"the code of {key}": code for key, code in file_fingerprints(type(job.model)).items()},
         "trainer": rounding_conditions(job, trainer)["trainer"],
         "--load": job.start_from and job.start_from.fingerprint(),
         **{role: frozen.pretrained.fingerprint() for role, frozen in job.model.upstream.items()},
@@ -90,6 +91,15 @@ def check_changes(
     return changes
 
 
+def check_upstream_code(job: Job, allowed: bool) -> None:
+    """Refuse a teacher or a tokenizer whose code is not the code that trained it."""
+    if (edited := edited_upstream(job.model.upstream)) and not allowed:
+        raise InputError(
+            f"The code of {', '.join(edited)} has changed since it trained a model that this run "
+            "builds on. Undo the edit, or accept it with --allow-changes."
+        )
+
+
 def check_fork(job: Job, trainer: TrainerChoice, parent: ResumeState) -> list[str]:
     """Give a line for each way in which a new fork differs from its parent."""
     if tuple(parent.facts()["class_names"] or ()) != tuple(job.model.class_names):
@@ -116,10 +126,10 @@ def _changes(job: Job, previous: ResumeState) -> list[str]:
     for role in set(previous.manifest["upstream"]) ^ set(model.upstream):
         changes.append(f"the {role} is {'new' if role in model.upstream else 'gone'}")
     changes += [f"{key}: names other weights than the run was built on" for key in job.swapped]
-    recorded = previous.manifest.get("source")
-    if recorded != source_fingerprint(type(model), recorded):
-        changes.append(f"the code of {job.name} has changed since the last start")
-    return changes
+    edited = edits(
+        type(model), previous.manifest.get("source"), previous.manifest.get("source_files")
+    )
+    return changes + [f"the code of {name} has changed since the last start" for name in edited]
 
 
 def _warn_of_inexactness(job: Job, trainer: TrainerChoice, previous: ResumeState) -> None:

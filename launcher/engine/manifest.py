@@ -17,7 +17,7 @@ from launcher.distributed import nvidia
 from launcher.engine.job import Job
 from launcher.engine.trainers.choice import TrainerChoice
 from launcher.models.base.experiment import TEACHER_KEY
-from launcher.models.base.source import source_fingerprint
+from launcher.models.base.source import file_fingerprints, source_fingerprint
 
 _LIBRARIES = ("tensorflow", "tensorpack", "numpy", "pillow", "opencv-python-headless")
 
@@ -47,6 +47,7 @@ def new_manifest(
         "run_id": previous.run_id or uuid.uuid4().hex,
         "experiment": job.name,
         "source": source_fingerprint(type(model), previous.manifest.get("source")),
+        "source_files": file_fingerprints(type(model)),
         "data": job.fingerprint(),
         "class_names": model.class_names,
         "best": {"metric": model.best_metric, "mode": model.best_mode},

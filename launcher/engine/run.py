@@ -28,6 +28,7 @@ from launcher.engine.changes import (
     check_fork,
     check_gpus_are_not_shared,
     check_hosts_agree,
+    check_upstream_code,
 )
 from launcher.engine.fork import Fork
 from launcher.engine.job import Job
@@ -96,6 +97,7 @@ def check_run(
     """
     check_hosts_agree(job, trainer)
     check_gpus_are_not_shared(job)
+    check_upstream_code(job, request.allow_changes)
     if fork.is_new:
         changes = check_fork(job, trainer, dataclasses.replace(previous, config=fork.config))
     else:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from launcher.checkpoint.weights import load_weights
@@ -21,7 +21,7 @@ from launcher.models.base.context import Context, Dependency, Frozen
 from launcher.models.base.dataset_experiment import DatasetExperiment
 from launcher.models.base.experiment import TEACHER, TEACHER_KEY, Experiment, has_own_optimizer
 from launcher.models.base.pretrained import Pretrained
-from launcher.models.base.source import source_fingerprint
+from launcher.models.base.source import edits
 
 # These keys of `model` describe what loaded weights were trained for, and not their network.
 _TASK_KEYS = ("learning_rate", "num_labels")
@@ -189,6 +189,22 @@ def freeze(upstream: dict[str, Pretrained], devices: Devices) -> dict[str, Froze
     return frozen
 
 
+def edited_code(experiment: type[Experiment], pretrained: Pretrained) -> list[str]:
+    """Name the user's classes and files that have changed since they trained `pretrained`."""
+    return (
+        edits(experiment, pretrained.source, pretrained.source_files) if pretrained.source else []
+    )
+
+
+def edited_upstream(upstream: Mapping[str, Frozen]) -> list[str]:
+    """Do as `edited_code` does for frozen models, and for those inside them."""
+    return [
+        name
+        for model, pretrained in ((frozen.model, frozen.pretrained) for frozen in upstream.values())
+        for name in edited_code(type(model), pretrained) + edited_upstream(model.upstream)
+    ]
+
+
 def trained_context(
     experiment: type[Experiment],
     config: Config,
@@ -198,16 +214,9 @@ def trained_context(
 ) -> Context:
     """Return a context with the class names and upstream models that were saved with weights.
 
-    It warns if the experiment's source is not the source that trained them. A backbone that the
-    config names anew is read, unless the model `is_inner`: frozen inside another.
+    A backbone that the config names anew is read, unless the model `is_inner`: frozen inside
+    another.
     """
-    if pretrained.source and pretrained.source != source_fingerprint(experiment, pretrained.source):
-        log.warning(
-            "The source of %s has changed since %s was trained, so its results may differ from "
-            "the run's. Undo the edit to get those.",
-            experiment.__name__,
-            pretrained.name,
-        )
     needed = {role: inner for role, inner in pretrained.upstream.items() if role != TEACHER}
     dependencies = experiment.dependencies_of(config)
     before, now = flatten(pretrained.config), flatten(config.model_dump(mode="json"))

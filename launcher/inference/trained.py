@@ -186,6 +186,15 @@ def _load(target: str, request: Request) -> _Loaded:
     config = loading.configure_over(experiment, pretrained.config, layers)
     devices = choose_devices(config.trainer, request.gpu_ids())
     context = loading.trained_context(experiment, config, pretrained, devices)
+    edited = loading.edited_code(experiment, pretrained) + loading.edited_upstream(context.upstream)
+    if edited:
+        change = f"The code of {', '.join(edited)} has changed since {pretrained.name} was trained"
+        if not request.load:
+            raise InputError(
+                f"{change}, so its results would not be the run's. Undo the edit or, to use these "
+                f"weights with the new code, give {name} --load {pretrained.name}"
+            )
+        log.info("%s.", change)
     return _Loaded(name, experiment, pretrained, request, config, context)
 
 

@@ -29,9 +29,17 @@ def describe(classes: Sequence[type]) -> list[str]:
     return [line for cls in classes for line in reader.lines(cls)]
 
 
+def modules_used(cls: type) -> set[str]:
+    """Name the other modules that `cls`, or what it uses of its own module, refers to."""
+    reader = _Reader({cls.__module__})
+    list(reader.lines(cls))
+    return reader.other_modules
+
+
 class _Reader:
     def __init__(self, modules: set[str]) -> None:
         self._modules = modules
+        self.other_modules: set[str] = set()
         self._seen: dict[int, Any] = {}  # the values keep the ids from being used again
 
     def lines(self, value: Any) -> Iterator[str]:
@@ -52,6 +60,7 @@ class _Reader:
         elif isinstance(value, set | frozenset):
             yield from sorted(repr(item) for item in value if isinstance(item, _PLAIN))
         elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+            self.other_modules.add(str(value.__module__))
             yield value.__qualname__
         else:
             for part in self._contents(value):
@@ -99,7 +108,9 @@ class _Reader:
             with contextlib.suppress(ValueError):  # not yet assigned
                 scope[name] = cell.cell_contents
         for name in sorted({*_globals_read(code), *code.co_freevars} - changed):
-            if name in scope and not inspect.ismodule(scope[name]):
+            if inspect.ismodule(scope.get(name)):
+                self.other_modules.add(scope[name].__name__)
+            elif name in scope:
                 yield from self.lines(scope[name])
         yield from self.lines([function.__defaults__, function.__kwdefaults__])
 

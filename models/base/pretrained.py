@@ -25,6 +25,7 @@ class Pretrained:
         uncovered: Patterns of the variables that these weights are not meant to have.
         val_fingerprint: The fingerprint of the run's validation examples.
         source: The fingerprint of the user's code that trained them.
+        source_files: That of each file or class of that code.
         begun_by_0_1_0: When release 0.1.0 began the run, or 0 if it did not.
         hub_config: The config.json beside a .safetensors.
         hub_preprocessing: The preprocessor_config.json beside it.
@@ -42,6 +43,7 @@ class Pretrained:
     uncovered: tuple[str, ...] = ()
     val_fingerprint: str | None = None
     source: str | None = None
+    source_files: dict[str, str] | None = None
     begun_by_0_1_0: float = 0.0
     hub_config: dict[str, Any] = dataclasses.field(default_factory=dict)
     hub_preprocessing: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -62,6 +64,7 @@ class Pretrained:
             "class_names": self.class_names,
             "upstream": inner,
             "source": self.source,
+            "source_files": self.source_files,
             GLOBAL_STEP: self.global_step,
         }
 

@@ -1,11 +1,19 @@
-"""A fingerprint of a user's experiment, so that a run notices when its source is edited."""
+"""Fingerprints of a user's experiment, so that a run notices when its source is edited."""
 
 import ast
+import contextlib
+import copy
+import importlib.util
 import inspect
 import sys
+import sysconfig
+from collections.abc import Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
 
 from launcher.core.arrays import digest
-from launcher.models.base.live_source import describe
+from launcher.models.base.live_source import describe, modules_used
+from launcher.models.scripts import bound_by, changed_by, is_guarded, names_in
 
 _OURS = ("launcher", "tensorpack", "builtins", "abc")
 _IN_MEMORY = "live-"
@@ -20,8 +28,8 @@ def source_fingerprint(experiment: type, recorded: str | None = None) -> str | N
     """Return a digest of an experiment's source, or None if the experiment is built in.
 
     It covers each of the user's classes in the ancestry, with what they name in their own files.
-    Comments, layout and the rest of those files do not count, nor does a function from another
-    file. A class that is no top-level statement of a file, as in a notebook, is read from memory.
+    Comments, layout and the rest of those files do not count. A class that is no top-level
+    statement of a file, as in a notebook, is read from memory.
 
     Args:
         experiment: The class.
@@ -37,6 +45,109 @@ def source_fingerprint(experiment: type, recorded: str | None = None) -> str | N
         return of_files
     in_memory = _IN_MEMORY + digest(*describe(classes))
     return of_files if is_in_files and in_memory != recorded else in_memory
+
+
+def file_fingerprints(experiment: type) -> dict[str, str]:
+    """Return a digest of each part of the user's project that an experiment depends on.
+
+    A file that it imports, directly or not, counts whole, under a name such as `lib/layers.py`.
+    Under a class's own name stands all that its file does to the names that the class uses.
+    Comments, layout and `if __name__ == "__main__":` do not count, nor do installed libraries.
+    """
+    found: dict[str, str] = {}
+    for cls in _own_classes(experiment):
+        home, package = sys.modules.get(cls.__module__), cls.__module__.partition(".")[0]
+        file = getattr(home, "__file__", None)
+        if used := _used_by(cls.__name__, _statements(file)):
+            found[cls.__name__] = digest(*map(ast.unparse, used))
+        waiting = _imports(used, getattr(home, "__package__", "")) if used else modules_used(cls)
+        seen = set()
+        while waiting:
+            seen.add(name := waiting.pop())
+            if (path := _project_file(name, package)) and path != file:
+                statements, is_package = _statements(path), path.endswith("__init__.py")
+                label = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
+                found[label] = digest(*map(ast.unparse, statements))
+                waiting |= _imports(statements, name if is_package else name.rpartition(".")[0])
+                waiting -= seen
+    return dict(sorted(found.items()))
+
+
+def edits(experiment: type, source: str | None, files: Mapping[str, str] | None) -> list[str]:
+    """Name the classes and the files whose code differs from a run's two recorded fingerprints."""
+    now = file_fingerprints(experiment) if files else {}
+    edited = [name for name, recorded in (files or {}).items() if now.get(name) != recorded]
+    if source != source_fingerprint(experiment, source) and not edited:
+        edited.append(experiment.__name__)
+    return edited
+
+
+def _statements(file: str | None) -> list[ast.stmt]:
+    try:
+        body = ast.parse(Path(file or "").read_bytes()).body
+    except (OSError, SyntaxError, ValueError):
+        return []
+    return [statement for statement in body if not is_guarded(statement)]
+
+
+def _used_by(class_name: str, statements: list[ast.stmt]) -> list[ast.stmt]:
+    """Return the statements that define the class, or bind or change a name that it needs."""
+    if not any(isinstance(s, ast.ClassDef) and s.name == class_name for s in statements):
+        return []
+    parts: list[ast.stmt] = []
+    libraries = set()  # A call into one, such as launcher.run, is the script's own work.
+    for statement in statements:
+        if not isinstance(statement, ast.Import | ast.ImportFrom):
+            parts.append(statement)
+            continue
+        for alias in statement.names:
+            parts.append(part := copy.copy(statement))
+            part.names = [alias]
+            if not any(_project_file(name, "") for name in _imports([part], "")):
+                libraries |= bound_by(part)
+    wanted, used = {class_name, "*"}, set[ast.stmt]()
+    while new := {
+        part
+        for part in parts
+        if part not in used and (bound_by(part) | changed_by(part) - libraries) & wanted
+    }:
+        used |= new
+        wanted |= {name for part in new for name in names_in(part)}
+    return [part for part in parts if part in used]
+
+
+def _imports(statements: list[ast.stmt], package: str | None) -> set[str]:
+    """Name each module that `statements` may import, with its parents."""
+    names = []
+    for node in (node for statement in statements for node in ast.walk(statement)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            with contextlib.suppress(ImportError):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                names += [f"{base}.{alias.name}" for alias in node.names]
+    return {name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)}
+
+
+def _project_file(module: str, own_package: str) -> str | None:
+    """Return the source file of a module of the user's, without importing anything."""
+    top, *rest = module.split(".")
+    if top in _OURS or top == "__main__":
+        return None
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return None
+    for part in rest:
+        if not (spec and spec.submodule_search_locations):
+            return None
+        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
+    if not (spec and spec.origin and spec.origin.endswith(".py")):
+        return None
+    path = Path(spec.origin)
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts)
+    is_library = is_installed or path.is_relative_to(sysconfig.get_path("stdlib"))
+    return spec.origin if top == own_package or not is_library else None
 
 
 def _own_classes(experiment: type) -> list[type]:

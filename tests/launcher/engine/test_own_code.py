@@ -1,6 +1,7 @@
 """A user's own file: its edits, its import, its callbacks and its optimiser."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,14 +18,15 @@ SHORT = sets(
 )
 
 
-def test_using_a_run_whose_source_was_edited_gives_a_warning_and_a_comment_does_not(cli):
+def test_using_a_run_whose_source_was_edited_is_refused_unless_the_new_code_is_named(cli):
     source = (ROOT / "examples/my_model.py").read_text()
     Path("mine.py").write_text(source)
     cli("run", "mine.py:MyModel", "--dir", "run", *SHORT)
+    shutil.copytree("run", "runs/MyModel")
     cli("export", "run", "--format", "npz", "--out", "weights.npz")
     commands = [
         ["eval", "run"],
-        ["eval", "mine.py:MyModel", "--load", "weights.npz"],
+        ["eval", "mine.py:MyModel"],
         ["predict", "run", save_image("photo.png")],
         ["export", "run", "--format", "frozen", "--out", "model.pb"],
     ]
@@ -32,7 +34,53 @@ def test_using_a_run_whose_source_was_edited_gives_a_warning_and_a_comment_does_
     assert "warning" not in cli(*commands[0]).err
     Path("mine.py").write_text(source.replace("/ 255 - 0.5", "/ 25"))
     for command in commands:
-        assert "warning: The source of MyModel has changed" in cli(*command).err
+        assert "The code of MyModel has changed" in cli(*command, status=2).err
+    assert "has changed" in cli("eval", "mine.py:MyModel", "--load", "weights.npz").err
+    student = ["run", "mine.py:MyModel", "--dir", "student", *SHORT]
+    student += sets("trainer.distillation.teacher=run")
+    assert "that this run builds on" in cli(*student, status=2).err
+    cli(*student, "--allow-changes")
+
+
+PROJECT = {
+    "mine.py": """
+import plots, shapes.gains
+from tests.toys import Linear
+OPTIONS = {}
+OPTIONS["shift"] = 1
+class Mine(Linear):
+    def network(self, x):
+        from lazy import POWER
+        return super().network(shapes.gains.gain() * x**POWER + OPTIONS["shift"])
+""",
+    "plots.py": "COLOUR = 1",
+    "lazy.py": "POWER = 1",
+    "shapes/gains.py": "from .deep import SCALE\ndef gain(): return 1 * SCALE",
+    "shapes/deep.py": "SCALE = 1\nif __name__ == '__main__': print(0)",
+}
+
+
+def test_an_edit_of_any_project_file_that_the_model_imports_is_a_change(cli, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("shapes").mkdir()
+    for name, text in PROJECT.items():
+        Path(name).write_text(text)
+    command = ["run", "mine.py:Mine", "--dir", "run"]
+    cli(*command)
+    for name, text in PROJECT.items():
+        Path(name).write_text(text.replace("1", "2"))
+        if name == "plots.py":  # which the class does not use
+            cli(*command)
+        else:
+            shown = f"code of {name.replace('mine.py', 'Mine')} has changed"
+            assert shown in cli(*command, status=2).err
+            assert shown in cli("eval", "run", status=2).err
+        Path(name).write_text(text.replace("print(0)", "print(9)") + "\n# a remark")
+    cli("eval", "run")
+    Path("lazy.py").write_text("POWER = 3")
+    sys.modules.pop("lazy")
+    cli(*command, "--allow-changes", *sets("trainer.max_epochs=3"))
+    assert json.loads(Path("run/status.json").read_text())["best"]["epoch_num"] == 3
 
 
 UNGUARDED = """
