@@ -230,7 +230,10 @@ def trained_context(
             f"{pretrained.name}: does not hold the {missing.pop()} that this experiment builds on."
         )
     upstream, as_0_1_0 = freeze(needed, devices), bool(pretrained.begun_by_0_1_0)
-    return Context(devices, upstream, pretrained.class_names, as_0_1_0=as_0_1_0)
+    settings = pretrained.config.get("model", {})
+    return Context(
+        devices, upstream, pretrained.class_names, trained_settings=settings, as_0_1_0=as_0_1_0
+    )
 
 
 def _dependencies(experiment: type[Experiment], config: Config) -> dict[str, Dependency]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
 import tensorflow as tf
@@ -105,6 +106,13 @@ class BoxExperiment(DatasetExperiment):
         config = with_defaults(config, "model", max_detections=limit)
         config = with_values(config, "model", image_shape=shape, num_labels=count)
         return with_scale(with_values(config, "dataset", category_ids=ids), images)
+
+    @classmethod
+    def with_data(cls, config: Config, context: Context, info: DatasetInfo) -> Self:
+        trained = context.trained_settings.get("max_detections") or 0
+        if trained >= _most_objects(info.splits.splits[-1]):  # so other data need not raise it
+            config = with_defaults(config, "model", max_detections=trained)
+        return super().with_data(config, context, info)
 
     @classmethod
     def name_classes(cls, config: Config, info: DatasetInfo) -> tuple[str, ...]:

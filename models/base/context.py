@@ -83,6 +83,7 @@ class Context:
         upstream: The frozen models that it builds on, by role.
         class_names: The name of each label, if there are classes.
         dataset_info: The data that the launcher opened. None if it opened none, as for `predict`.
+        trained_settings: The `model` section that trained weights came with.
         as_0_1_0: Whether that release began the run.
     """
 
@@ -90,6 +91,7 @@ class Context:
     upstream: Mapping[str, Frozen] = dataclasses.field(default_factory=dict)
     class_names: tuple[str, ...] = ()
     dataset_info: DatasetInfo | None = None
+    trained_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     as_0_1_0: bool = False
 
     @property

@@ -68,7 +68,7 @@ def test_a_notebook_trains_loads_notices_an_edit_and_stays_eager(cell, cli):
     expected = 2 * X @ variables("run")["out/kernel"] + variables("run")["out/bias"]
     np.testing.assert_allclose(np.load("logits.npy"), expected, atol=1e-6)
     assert cell(CLASS.replace("(scaled(x))", "(scaled(x) + 1)")) is None
-    assert "the code of __main__:Mine has changed" in cell(train % 3)
+    assert "the code of Mine has changed" in cell(train % 3)
 
     assert "FILE.py:Mine with --load RUN" in cli("eval", "run", status=2).err
     Path("saved.py").write_text(IMPORTS + CLASS)
