@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import tensorpack
 from tensorpack.callbacks.group import Callbacks
 
-from launcher.callbacks.context import TrainerContext
+from launcher.callbacks.context import Callback, TrainerContext
 from launcher.core.errors import InputError
 from launcher.core.graph_keys import OPTIMIZER_STATE
 from launcher.core.train_state import TRAIN_STATE, Snapshot
@@ -87,6 +87,23 @@ class CheckpointMetadata(tensorpack.Callback):
 
     def set_state(self, state: Any) -> None:
         pass
+
+
+class DataFlowPosition(Callback):
+    """Saves the run's place in a plain DataFlow, which has its `marks` by position."""
+
+    _chief_only = False
+    state_name = "launcher.dataflow"
+
+    def __init__(self, marks: dict[int, Any]) -> None:
+        self._marks = marks
+
+    def get_state(self) -> Any:
+        return self._marks.get(self.trainer.train_state.examples)
+
+    def set_state(self, state: Any) -> None:
+        if state:
+            self._marks[state["position"]] = state
 
 
 def take_snapshot(trainer: TrainerContext) -> Snapshot:

@@ -1,99 +1,254 @@
-"""Makes batches from a plain tensorpack DataFlow, which cannot seek."""
+"""Makes batches from a plain tensorpack DataFlow, and finds a run's place in it again.
 
+Each pass is seeded by the run's seed and its number. A checkpoint marks the pass, the examples
+taken of it, and their checksum. Resuming replays that pass. If the checksum then differs, the
+DataFlow carries state from pass to pass, and a new one replays the whole run.
+"""
+
+import collections
+import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypedDict
 
 import numpy as np
 import tensorflow as tf
+import xxhash
 from tensorpack.dataflow import DataFlow
 
 from launcher.compat import stock_dataflows
+from launcher.compat.dataflow_seeds import FlowSeeds
 from launcher.core.arrays import Array
-from launcher.core.console import log
+from launcher.core.console import Progress, log
 from launcher.core.errors import InputError
 from launcher.dataflows.collate import Collator
 from launcher.dataflows.examples import Example
 from launcher.dataflows.stream import Batch
+from launcher.dataflows.waiting import LoaderThread, WhileWaiting
+
+_MARKS_KEPT = 3  # Input is staged at most a batch ahead of the step that is saved.
+_REPLAYED_AT_ONCE = 256
+
+
+class Mark(TypedDict):
+    """A place in a DataFlow's stream, as a checkpoint stores it."""
+
+    position: int  # the examples that the run has taken
+    origin: int  # the position from which the stream is unbroken, and the number of its first pass
+    first: str  # the checksum of the DataFlow's first datapoint
+    number: int  # of the pass
+    offset: int  # the examples taken of that pass
+    checksum: str  # of those
 
 
 class PlainFlow:
     """A DataFlow that yields single examples or batches of any size, taken apart into examples.
 
+    Args:
+        flow: What `seeds.make(factory)` has given.
+        factory: Makes the DataFlow again.
+        seeds: Its random state.
+        signature: The model's inputs.
+        training: Whether it is read by `forever`, or by `once`.
+        while_waiting: May raise to give up on it.
+
     Attributes:
         size: The number of examples if the DataFlow has a length, assuming full batches.
         size_is_exact: False if the DataFlow yields batches, of which the last may be smaller.
+        unordered: The name of a part whose order no seed decides, if it has one.
+        marks: By position, those of the latest batches and of the checkpoint to go on from.
     """
 
-    def __init__(self, flow: DataFlow, signature: Sequence[tf.TensorSpec], training: bool) -> None:
-        self._flow, self._signature, self._name = flow, signature, type(flow).__name__
+    def __init__(
+        self,
+        flow: DataFlow,
+        factory: Callable[[], DataFlow],
+        seeds: FlowSeeds,
+        signature: Sequence[tf.TensorSpec],
+        training: bool,
+        while_waiting: WhileWaiting,
+    ) -> None:
+        self._factory, self._seeds, self._signature = factory, seeds, signature
+        self._training, self._while_waiting = training, while_waiting
+        self._name, self._thread = type(flow).__name__, LoaderThread()
         self._collator = Collator(signature, f"The DataFlow {self._name}")
-        if not training:
-            stock_dataflows.make_passes_exact(flow)
-        self._length = stock_dataflows.length(flow)
-        stock_dataflows.start(flow)
-        weakref.finalize(self, stock_dataflows.stop_threads, flow)
-
-        # A parallel DataFlow cannot start a pass again, so the first one goes on from this look.
-        datapoints = iter(flow)
-        if (first := next(datapoints, None)) is None:
-            raise InputError(f"The DataFlow {self._name} yields nothing.")
-        self._begun: Iterator[Any] | None = itertools.chain([first], datapoints)
-        examples = self._examples(first)
+        self.marks: dict[int, Mark] = {}
+        self._waiting: collections.deque[Example] = collections.deque()  # of the last datapoint
+        self._number = self._offset = 0
+        self._is_fresh = False  # whether nothing but the first datapoint has been read
+        self._is_endless = False
+        self._start(flow)
+        self._look()
+        examples = list(self._waiting)
         self._collator.join(examples[:1])
         self.size = None if self._length is None else self._length * len(examples)
         self.size_is_exact = len(examples) == 1
-        self._stream: Iterator[Any] = iter(())  # what is left of training's current pass
 
     def once(self, batch_size: int) -> Iterator[tuple[Array, Batch]]:
         """Yield (indices, batch) for one pass. A batch ends where the examples' shape changes."""
-        numbers = itertools.count()
-        examples = itertools.chain.from_iterable(map(self._examples, self._pass_within_length()))
-        for _, alike in itertools.groupby(examples, lambda values: [v.shape for v in values]):
-            while group := list(itertools.islice(alike, batch_size)):
-                yield np.fromiter(numbers, np.int64, len(group)), Batch(self._collator.join(group))
+        if not self._is_fresh:
+            self._call(lambda: self._begin_pass(0))
+        self._is_fresh, numbers, examples = False, itertools.count(), self._whole_pass()
+        while group := self._call(lambda: list(itertools.islice(examples, batch_size))):
+            for _, same in itertools.groupby(group, lambda values: [v.shape for v in values]):
+                alike = list(same)
+                yield np.fromiter(numbers, np.int64, len(alike)), Batch(self._collator.join(alike))
 
-    def forever(self, batch_size: int, places: Array) -> Iterator[Batch]:
-        """Yield endless batches, each cut to the indices in `places`. A later call goes on."""
-        waiting: list[Example] = []
+    def forever(self, batch_size: int, places: Array, position: int) -> Iterator[Batch]:
+        """Yield endless batches from the example `position` on, each cut to `places`."""
+        if position != self._position:
+            self._seek(position)
         while True:
-            while len(waiting) < batch_size:
-                waiting += self._examples(self._next_datapoint())
-            group, waiting = waiting[:batch_size], waiting[batch_size:]
+            group = self._call(lambda: self._take(batch_size))
+            if not self.unordered:
+                self.marks[self._position] = self._mark()
+                self.marks.pop(self._position - _MARKS_KEPT * batch_size, None)
             yield Batch(self._collator.join([group[place] for place in places]))
 
-    def _next_datapoint(self) -> Any:
-        if (datapoint := next(self._stream, None)) is None:
-            self._stream = self._pass()
-            if (datapoint := next(self._stream, None)) is None:
-                raise InputError(f"The DataFlow {self._name} yields nothing in its second pass.")
-        return datapoint
+    # Finding a position
 
-    def _pass(self) -> Iterator[Any]:
-        begun, self._begun = self._begun, None
-        return begun or iter(self._flow)
-
-    def _pass_within_length(self) -> Iterator[Any]:
-        """Yield a pass, but like tensorpack no more datapoints than the DataFlow's length."""
-        count = 0
-        for count, datapoint in enumerate(self._pass(), 1):
-            if self._length is not None and count > self._length:
-                log.warning(
-                    "The DataFlow %s yields more than its length of %d. The rest is not evaluated.",
-                    self._name,
-                    self._length,
-                )
+    def _seek(self, position: int) -> None:
+        if mark := self.marks.get(position):
+            if mark["first"] == self._first and (self._replay_pass(mark) or self._replay_run(mark)):
                 return
-            yield datapoint
-        if not count:
-            raise InputError(f"The DataFlow {self._name} yields nothing in its second pass.")
+            log.warning(
+                "The DataFlow %s gives other examples than before: its data has changed, or it has "
+                "a generator without a seed. It begins a new pass, so the run is not bit-identical "
+                "to an undisturbed one.",
+                self._name,
+            )
+        self._restart(position)
+
+    def _replay_pass(self, mark: Mark) -> bool:
+        is_ahead = mark["number"] == self._number and mark["offset"] >= self._offset
+        if not is_ahead:
+            self._call(lambda: self._begin_pass(mark["number"]))
+        self._origin = mark["origin"]
+        self._position = mark["position"] - mark["offset"] + self._offset
+        return self._skip_to(mark)
+
+    def _replay_run(self, mark: Mark) -> bool:
+        self._restart(mark["origin"])
+        return self._skip_to(mark)
+
+    def _skip_to(self, mark: Mark) -> bool:
+        """Take the examples up to `mark`, and tell whether they are those that it has seen."""
+        count = mark["position"] - self._position
+        log.info("Replaying %s examples of the DataFlow.", f"{count:,}")
+        with contextlib.closing(Progress("replaying", count)) as progress:
+            while left := mark["position"] - self._position:
+                self._while_waiting(0)
+                progress.advance(len(self._call(lambda: self._take(min(left, _REPLAYED_AT_ONCE)))))
+        return self._mark() == mark
+
+    def _restart(self, position: int) -> None:
+        """Begin an unbroken stream at `position`."""
+        if not (self._is_fresh or self.unordered):
+            self._call(lambda: self._begin_pass(0))  # which frees the last pass's locks
+            if (flow := self._seeds.make(self._factory)) is not self._flow:
+                self._start(flow)
+            self._look()
+        if position and self.unordered:
+            self._seeds.seed(position)
+        elif position:
+            self._call(lambda: self._begin_pass(position))
+        self._origin = self._position = position
+
+    def _mark(self) -> Mark:
+        return Mark(
+            position=self._position,
+            origin=self._origin,
+            first=self._first,
+            number=self._number,
+            offset=self._offset,
+            checksum=self._hash.hexdigest(),
+        )
+
+    # Reading
+
+    def _start(self, flow: DataFlow) -> None:
+        self._flow, self.unordered = flow, None
+        if self._training:
+            self.unordered = stock_dataflows.make_repeatable(flow)
+        else:
+            stock_dataflows.make_passes_exact(flow)
+        self._length = stock_dataflows.length(flow)
+        seeds = None if self.unordered else self._seeds
+        with self._seeds.collecting():
+            self._thread.call(lambda: stock_dataflows.start(flow, seeds), self._while_waiting)
+        self._check_workers = stock_dataflows.worker_watch(flow)
+        weakref.finalize(self, stock_dataflows.stop_threads, flow)
+
+    def _look(self) -> None:
+        """Read the first datapoint. The pass goes on from it, as some cannot begin again."""
+        self._call(lambda: self._begin_pass(0))
+        self._first = _update(xxhash.xxh3_64(), self._waiting).hexdigest()
+        self._is_fresh, self._origin, self._position = True, 0, 0
+
+    def _call(self, function: Callable[[], Any]) -> Any:
+        """Run `function` in the DataFlow's thread, with its random state."""
+
+        def while_waiting(seconds: float) -> None:
+            self._check_workers()
+            self._while_waiting(seconds)
+
+        self._check_workers()
+        with contextlib.nullcontext() if self.unordered else self._seeds.active():
+            return self._thread.call(function, while_waiting)
+
+    def _begin_pass(self, number: int) -> None:
+        self._datapoints: Iterator[Any] = iter(())  # An open pass may hold a lock.
+        if not self.unordered:
+            self._seeds.seed_now(number)
+        self._datapoints, self._is_fresh = iter(self._flow), False
+        self._number, self._offset, self._hash = number, 0, xxhash.xxh3_64()
+        if (first := next(self._datapoints, None)) is None:
+            raise InputError(f"The DataFlow {self._name} yields nothing in one of its passes.")
+        self._waiting = collections.deque(self._examples(first))
+
+    def _take(self, count: int) -> list[Example]:
+        taken: list[Example] = []
+        self._is_fresh = False
+        while len(taken) < count:
+            if self._waiting:
+                taken.append(self._waiting.popleft())
+                self._offset += 1
+                if not self.unordered:
+                    _update(self._hash, taken[-1:])
+            elif (datapoint := next(self._datapoints, None)) is None:
+                self._begin_pass(self._number + 1)
+            else:
+                self._waiting.extend(self._examples(datapoint))
+        self._position += count
+        return taken
+
+    def _whole_pass(self) -> Iterator[Example]:
+        """Yield the examples of the pass that has begun. An endless one ends at its length."""
+        yield from self._waiting
+        rest = None if self._length is None else max(self._length - 1, 0)
+        for datapoint in itertools.islice(self._datapoints, rest):
+            yield from self._examples(datapoint)
+        if rest is not None and not self._is_endless:
+            extra = sum(1 for _ in itertools.islice(self._datapoints, rest + 2))
+            self._is_endless = extra == rest + 2
+            if extra and not self._is_endless:
+                raise InputError(
+                    f"The validation DataFlow {self._name} has a length of {self._length}, but "
+                    f"yields {rest + 1 + extra} datapoints. Correct its __len__."
+                )
 
     def _examples(self, datapoint: Any) -> list[Example]:
         values = self._collator.in_order(datapoint)
         rows = zip(*values) if _depth(values[0]) == self._signature[0].shape.rank else [values]
         dtypes = [spec.dtype.as_numpy_dtype for spec in self._signature]
         return [tuple(map(np.asarray, row, dtypes)) for row in rows]
+
+
+def _update(state: xxhash.xxh3_64, examples: Sequence[Example]) -> xxhash.xxh3_64:
+    for value in itertools.chain.from_iterable(examples):
+        state.update(repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes())
+    return state
 
 
 def _depth(value: Any) -> int:

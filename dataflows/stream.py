@@ -2,10 +2,11 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from launcher.dataflows.datasets.splits import evenly_spaced
 from launcher.dataflows.examples import Example, Examples
 from launcher.dataflows.formats import jpeg
 from launcher.dataflows.formats.images import UnreadableImage, skip_unreadable
+from launcher.dataflows.waiting import LoaderThread, WhileWaiting, wait_for
 from launcher.dataflows.workers import Wanted, WorkerPool
 
 _CHUNK = 16  # examples that a thread takes at a time
@@ -65,7 +67,7 @@ class BatchStream(DataFlow):
     position: int = 0
     places: Array | None = None
     replace_unreadable: bool = False
-    while_waiting: Callable[[], None] = lambda: None  # may raise, to give up on a disk that hangs
+    while_waiting: WhileWaiting = lambda _: None
     pool: WorkerPool | None = None
 
     def __iter__(self) -> Iterator[Batch]:
@@ -143,7 +145,11 @@ class BatchStream(DataFlow):
 
 
 def in_order(
-    examples: Examples, indices: Sequence[int], batch_size: int, workers: int
+    examples: Examples,
+    indices: Sequence[int],
+    batch_size: int,
+    workers: int,
+    while_waiting: WhileWaiting = lambda _: None,
 ) -> Iterator[tuple[Array, Batch]]:
     """Yield (indices, batch) with each example once. A batch ends where the shape changes."""
     groups = (indices[start : start + batch_size] for start in range(0, len(indices), batch_size))
@@ -157,7 +163,7 @@ def in_order(
         return index, _load_one(examples, index, generator("evaluate", index))
 
     jobs = (_chunks([(index,) for index in group]) for group in groups)
-    for loaded in _load_ahead(load, jobs, workers):
+    for loaded in _load_ahead(load, jobs, workers, while_waiting):
         for _, alike in itertools.groupby(loaded, key=lambda item: examples.batch_key(item[1])):
             numbers, rows = zip(*alike)
             yield np.array(numbers), Batch(examples.collate(rows))
@@ -185,7 +191,7 @@ def _load_ahead(
     load: Callable,
     jobs: Iterator[list[list[tuple]]],
     workers: int,
-    while_waiting: Callable[[], None] = lambda: None,
+    while_waiting: WhileWaiting,
 ) -> Iterator[list]:
     """Yield, for each job in order, the results of `load` for all arguments in its chunks.
 
@@ -196,7 +202,10 @@ def _load_ahead(
         return [load(*arguments) for arguments in chunk]
 
     if not workers:
-        yield from ([item for chunk in job for item in load_chunk(chunk)] for job in jobs)
+        thread = LoaderThread()
+        for chunks in jobs:
+            whole = list(itertools.chain.from_iterable(chunks))
+            yield thread.call(functools.partial(load_chunk, whole), while_waiting)
         return
     pool = ThreadPoolExecutor(workers, thread_name_prefix="loader")
     pending: collections.deque[list[Future]] = collections.deque()
@@ -209,8 +218,7 @@ def _load_ahead(
             if not pending:
                 return
             futures = pending.popleft()
-            while wait(futures, timeout=0.5).not_done:
-                while_waiting()
+            wait_for(futures, while_waiting)
             yield [item for future in futures for item in future.result()]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -14,6 +14,7 @@ import os
 import select
 import signal
 import struct
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ from launcher.core import signals
 from launcher.core.arrays import Array
 from launcher.core.errors import Failure
 from launcher.dataflows.examples import Example
+from launcher.dataflows.waiting import WhileWaiting
 
 Load = Callable[[int, int], tuple[Example, bool]]  # (index, position) -> example, was it replaced
 Wanted = tuple[Array, Array]  # the indices and the stream positions of a batch's examples
@@ -92,7 +94,7 @@ class WorkerPool:
             os.close(report_writer)
 
     def batches(
-        self, wanted: Iterator[Wanted], while_waiting: Callable[[], None]
+        self, wanted: Iterator[Wanted], while_waiting: WhileWaiting
     ) -> Iterator[tuple[Wanted, Loaded | None]]:
         """Yield each of the endless `wanted` with its batch, or with None if the workers failed.
 
@@ -129,17 +131,18 @@ class WorkerPool:
         with contextlib.suppress(BrokenPipeError):  # all are dead, which the wait will report
             os.write(self._tasks, b"".join(_TASK.pack(number, *rows) for rows in ranges))
 
-    def _finished(self, while_waiting: Callable[[], None]) -> tuple[int, Wanted]:
+    def _finished(self, while_waiting: WhileWaiting) -> tuple[int, Wanted]:
         """Wait for the oldest pending batch."""
         oldest, poll = self._slots[self._pending[0][0]], select.poll()
         poll.register(self._reports, select.POLLIN)
+        started = time.monotonic()
         self._check_alive()
         while oldest.tasks_left:
             has_news = poll.poll(1000 * _POLL_SECONDS)
             reports = os.read(self._reports, 512 * _REPORT.size) if has_news else b""
             if not reports:
                 self._check_alive()
-                while_waiting()
+                while_waiting(time.monotonic() - started)
             for number, is_filled in _REPORT.iter_unpack(reports):
                 slot = self._slots[number]
                 slot.tasks_left -= 1

@@ -12,6 +12,7 @@ from tensorpack.input_source import input_source
 from tensorpack.predict import base as predict_base
 from tensorpack.tfutils import gradproc, optimizer, symbolic_functions
 
+from launcher.compat.dataflow_seeds import patch_get_rng
 from launcher.core.console import log
 
 # These use names that TensorFlow 2 has only under compat.v1.
@@ -28,6 +29,7 @@ def patch_libraries() -> None:
     for module in _WRITTEN_FOR_V1:
         module.tf = _WithV1Names()
     _EagerTensorBase.__tf_tensor__ = _as_constant_in_a_graph
+    patch_get_rng()
     parallel.print = log.debug  # its DataFlows say goodbye on stdout, where `eval --json` prints
 
 

@@ -1,13 +1,18 @@
 """What tensorpack's parallel DataFlows need to give exact passes, to fail, and to end."""
 
+import collections
 import contextlib
 import functools
 import multiprocessing
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from launcher.core.console import log
-from launcher.core.errors import InputError
+from launcher.core.errors import Failure, InputError
+
+if TYPE_CHECKING:
+    from launcher.compat.dataflow_seeds import FlowSeeds
+
+_POLL_MILLISECONDS = 200
 
 
 def length(flow: Any) -> int | None:
@@ -21,43 +26,80 @@ def length(flow: Any) -> int | None:
 def make_passes_exact(flow: Any) -> None:
     """Make each pass of a DataFlow that has not been started hold each datapoint once.
 
-    A parallel map mixes one pass with the next and never ends, unless it is strict. So do a runner,
-    each of whose workers goes through all of the data, and a local shuffle. Those are left out.
+    A runner, each of whose workers goes through all of the data, and a local shuffle mix one pass
+    with the next. They are left out. Batches keep their remainder.
     """
     from tensorpack import dataflow
 
     runners = (dataflow.MultiProcessRunner, dataflow.MultiProcessRunnerZMQ)
-    mixing = (*runners, dataflow.LocallyShuffleData)
     for part in _parts(flow):
-        name = type(part).__name__
         is_endless = isinstance(part, dataflow.RepeatedData) and part.num == -1
         if isinstance(part, dataflow.MultiProcessMapAndBatchData) or (
             is_endless and length(flow) is None
         ):
             raise InputError(
-                f"The validation DataFlow never ends, because of its {name}. Leave that out, or "
-                "use MultiProcessMapData and BatchData."
+                f"The validation DataFlow never ends, because of its {type(part).__name__}. Leave "
+                "that out, or use MultiProcessMapData and BatchData."
             )
-        if isinstance(part, dataflow.MultiThreadMapData | dataflow.MultiProcessMapData):
-            part._fill_buffer = lambda: None
-            part.get_data_strict = part.get_data_non_strict = functools.partial(_mapped_pass, part)
-        elif isinstance(part, dataflow.MultiThreadRunner):
-            part.ds, part.__class__ = part.threads[0].df, dataflow.ProxyDataFlow
-        elif isinstance(part, mixing):
-            part.__class__ = dataflow.ProxyDataFlow
-        elif isinstance(part, dataflow.BatchData) and not part.remainder:
-            _warn_of_left_over((length(part.ds) or 0) % part.batch_size)
+        if isinstance(part, (*runners, dataflow.MultiThreadRunner, dataflow.LocallyShuffleData)):
+            _leave_out(part)
+        elif isinstance(part, dataflow.BatchDataByShape):
+            part.batch_size = 1
+        elif isinstance(part, dataflow.BatchData):
+            part.remainder = True
+        elif isinstance(part, dataflow.FixedSizeData):
+            part._keep = False
 
 
-def start(flow: Any) -> None:
-    """Call `reset_state`. An error in a thread's map is raised, and not waited for."""
+def make_repeatable(flow: Any) -> str | None:
+    """Make a DataFlow that has not been started follow its seeds, or name the part that cannot.
+
+    Several workers that each run a copy race for their turns, and a map's threads for its random
+    numbers. A runner with a single worker is left out.
+    """
+    from tensorpack import dataflow
+
+    runners = (dataflow.MultiProcessRunner, dataflow.MultiProcessRunnerZMQ)
+    racing = (dataflow.MultiThreadMapData, dataflow.MultiProcessMapAndBatchData)
+    single = []
+    for part in _parts(flow):
+        if isinstance(part, (*runners, dataflow.MultiThreadRunner)):
+            single.append(part)
+            if (part.num_proc if isinstance(part, runners) else part.num_thread) > 1:
+                return type(part).__name__
+        elif isinstance(part, (*racing, dataflow.DataFromQueue)):
+            return type(part).__name__
+    for part in single:
+        _leave_out(part)
+    return None
+
+
+def start(flow: Any, seeds: "FlowSeeds | None") -> None:
+    """Call `reset_state`, with each parallel map made to give whole passes in their order.
+
+    With `seeds`, a map's processes draw for each datapoint from a seed of its own.
+    """
     from tensorpack import dataflow
 
     for part in _parts(flow):
-        if isinstance(part, dataflow.MultiThreadMapData) and "_recv" not in vars(part):
-            part.map_func = functools.partial(_result_or_error, part.map_func)
-            part._recv = functools.partial(_raising, part._recv)
+        is_map = isinstance(part, dataflow.MultiThreadMapData | dataflow.MultiProcessMapData)
+        if is_map and "_fill_buffer" not in vars(part):
+            has_threads = isinstance(part, dataflow.MultiThreadMapData)
+            own = None if has_threads else seeds
+            part.map_func = functools.partial(_mapped, part.map_func, own, has_threads)
+            part._fill_buffer = lambda: None
+            if not has_threads:
+                part._create_worker = functools.partial(_unlimited_worker, part._create_worker)
+            part.get_data_strict = functools.partial(_mapped_pass, part, own)
+            part.get_data_non_strict = part.get_data_strict
+        elif type(part) is dataflow.JoinData:  # Its own order is that of a set.
+            part.reset_state = functools.partial(_reset_each, part.df_lists)
     flow.reset_state()
+
+
+def worker_watch(flow: Any) -> Callable[[], None]:
+    """Return a function that raises `Failure` if a worker of the started DataFlow has ended."""
+    return functools.partial(_check_workers, list(_parts(flow)))
 
 
 def stop_threads(flow: Any) -> None:
@@ -83,9 +125,52 @@ def ending_workers() -> Iterator[None]:
                 process.join()
 
 
-def _warn_of_left_over(count: int) -> None:
-    if count:
-        log.warning("BatchData leaves out %d validation examples. Give it remainder=True.", count)
+def _leave_out(part: Any) -> None:
+    from tensorpack import dataflow
+
+    if isinstance(part, dataflow.MultiThreadRunner):
+        part.ds = part.threads[0].df
+    part.__class__ = dataflow.ProxyDataFlow
+
+
+def _unlimited_worker(create: Callable[..., Any], name: bytes, pipe: str, _limit: int) -> Any:
+    """A worker's socket drops the results beyond its limit. The map's buffer bounds them anyway."""
+    return create(name, pipe, 0)
+
+
+def _reset_each(flows: list[Any]) -> None:
+    for flow in dict.fromkeys(flows):
+        flow.reset_state()
+
+
+def _check_workers(parts: list[Any]) -> None:
+    from tensorpack import dataflow
+
+    for part in parts:
+        threads = part.threads if isinstance(part, dataflow.MultiThreadRunner) else ()
+        ends = ["" for thread in threads if thread.ident and not thread.is_alive()]
+        processes = _processes(part)
+        ends += [
+            f" with status {found.exitcode}" for found in processes if found.exitcode is not None
+        ]
+        if ends:
+            for process in processes:  # A runner's worker could not exit before those of its map.
+                process.kill()
+            raise Failure(
+                f"A worker of the DataFlow's {type(part).__name__} has died{ends[0]}. Mend the "
+                "error that it printed, or give the job more memory, and start it again."
+            )
+
+
+def _processes(part: Any) -> list[multiprocessing.Process]:
+    """Return the workers that this process has started for one part of a DataFlow."""
+    if not any(
+        kind.__module__.startswith("tensorpack.dataflow.par") for kind in type(part).__mro__
+    ):
+        return []
+    return [
+        found for found in getattr(part, "procs", None) or getattr(part, "_procs", ()) if found.pid
+    ]
 
 
 def _parts(flow: Any) -> Iterator[Any]:
@@ -102,31 +187,47 @@ def _parts(flow: Any) -> Iterator[Any]:
                 waiting += [thread.df for thread in part.threads]
 
 
-def _mapped_pass(flow: Any) -> Iterator[Any]:
-    """Yield one pass of a parallel map, and leave nothing in its buffer."""
-    for _ in range(flow._buffer_occupancy):  # of a pass that its reader did not finish
-        flow._recv()
-    flow._buffer_occupancy = 0
-    for datapoint in flow.ds:
-        flow._send(datapoint)
-        if flow._buffer_occupancy < flow._buffer_size:
-            flow._buffer_occupancy += 1
-        elif (result := flow._recv()) is not None:
-            yield result
-    while flow._buffer_occupancy:
-        flow._buffer_occupancy -= 1
-        if (result := flow._recv()) is not None:
-            yield result
+def _mapped_pass(flow: Any, seeds: "FlowSeeds | None") -> Iterator[Any]:
+    """Yield one pass of a parallel map in its order, and leave nothing in its buffer."""
+    while flow._buffer_occupancy:  # of a pass that its reader did not finish
+        _received(flow)
+    done: dict[int, Any] = {}
+    waiting: collections.deque[int] = collections.deque()
+
+    def oldest() -> list[Any]:
+        number = waiting.popleft()
+        while number not in done:
+            done.update([_received(flow)])
+        if isinstance(result := done.pop(number), Exception):
+            raise result
+        return [] if result is None else [result]
+
+    for number, datapoint in enumerate(flow.ds):
+        flow._send((number, seeds and seeds.next_label(), datapoint))
+        flow._buffer_occupancy += 1
+        waiting.append(number)
+        if len(waiting) > flow._buffer_size:
+            yield from oldest()
+    while waiting:
+        yield from oldest()
 
 
-def _result_or_error(function: Callable[[Any], Any], datapoint: Any) -> Any:
+def _received(flow: Any) -> tuple[int, Any]:
+    while hasattr(flow, "socket") and not flow.socket.poll(_POLL_MILLISECONDS):
+        _check_workers([flow])
+    flow._buffer_occupancy -= 1
+    return flow._recv()
+
+
+def _mapped(
+    function: Callable[[Any], Any], seeds: "FlowSeeds | None", in_a_thread: bool, task: tuple
+) -> tuple[int, Any]:
+    number, label, datapoint = task
+    if seeds:
+        seeds.seed_now(*label)
     try:
-        return function(datapoint)
+        return number, function(datapoint)
     except Exception as error:
-        return error
-
-
-def _raising(receive: Callable[[], Any]) -> Any:
-    if isinstance(result := receive(), Exception):
-        raise result
-    return result
+        if not in_a_thread:  # A process prints it and dies, which is noticed.
+            raise
+        return number, error

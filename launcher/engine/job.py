@@ -215,10 +215,10 @@ def _check_recipe(model: Experiment, train: DataLoader, hosts: Hosts, can_valida
         )
     if settings.precise_batch_norm_steps and not train.is_seekable:
         raise InputError("trainer.precise_batch_norm_steps needs a dataflow of launcher.Examples.")
-    if not train.is_seekable:
+    if train.plain and train.plain.unordered:
         log.warning(
-            "The training data is a plain DataFlow, which cannot seek. Weights, optimiser, "
-            "schedules and history resume exactly, but the data starts again with its own "
-            "randomness: a resumed or repeated run is not bit-identical, and changed data goes "
-            "unnoticed. Derive it from launcher.Examples for all guarantees."
+            "No seed decides what the training DataFlow's %s gives, so a resumed or repeated run "
+            "is not bit-identical. MultiProcessMapData and launcher.Examples load in parallel and "
+            "are exact.",
+            train.plain.unordered,
         )

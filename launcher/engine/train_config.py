@@ -19,7 +19,12 @@ from launcher.callbacks.progress import EpochStats, TerminalReport
 from launcher.callbacks.recovery import RecoveryRecord
 from launcher.callbacks.savers import MaxSaver, MinSaver, ModelSaver
 from launcher.callbacks.schedules import EarlyStopping, ScheduledHyperParamSetter
-from launcher.callbacks.state import CheckpointMetadata, check_state_names, unwrapped
+from launcher.callbacks.state import (
+    CheckpointMetadata,
+    DataFlowPosition,
+    check_state_names,
+    unwrapped,
+)
 from launcher.callbacks.step_curves import StepCurves
 from launcher.checkpoint import provenance
 from launcher.checkpoint.store import RunStore
@@ -67,6 +72,7 @@ def build_train_config(
         *_judging(job, history, own),
         *_measuring(job),
         epoch_stats,
+        *([DataFlowPosition(job.train.plain.marks)] if job.train.plain else []),
         _recovery_record(job, phase),
         _model_saver(run, store),
     ]

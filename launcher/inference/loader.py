@@ -1,13 +1,18 @@
 """A model's dataflows, as training and evaluation take them."""
 
 import contextlib
+import functools
 import itertools
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorpack import Inferencer, InferenceRunner
 
+from launcher.compat.dataflow_seeds import FlowSeeds
+from launcher.compat.tensorpack_internals import dataflow_of
 from launcher.core import signals
 from launcher.core.arrays import Array, Weights, digest
 from launcher.core.console import log
@@ -19,6 +24,7 @@ from launcher.dataflows.datasets.splits import evenly_spaced
 from launcher.dataflows.examples import Examples
 from launcher.dataflows.plain import PlainFlow
 from launcher.dataflows.stream import Batch, BatchStream, in_order
+from launcher.dataflows.waiting import WhileWaiting
 from launcher.dataflows.workers import WorkerPool
 from launcher.distributed import tf32
 from launcher.distributed.layout import BatchLayout
@@ -30,16 +36,20 @@ from launcher.models.base.predictor import Predictor
 from launcher.models.base.source import is_built_in
 from launcher.models.base.tower import current_tower
 
+_STUCK_SECONDS = 5
+
 
 class DataLoader:
-    """Reads one split of a model's data: `Examples` or, with fewer guarantees, a plain DataFlow.
+    """Reads one split of a model's data: `Examples`, or a plain DataFlow.
 
     Attributes:
-        is_seekable: Whether it can start at any position, which exact resume needs.
+        is_seekable: Whether it can start at any position at once.
+        plain: The DataFlow, if it is one.
         size: The number of examples, if it is known.
         size_is_exact: False if `size` takes the last of a DataFlow's batches to be full.
         used: The names of the weights that the last evaluation read.
         decisions: Has the limit that `shrink_batches` sets.
+        stock_metrics: The inferencers of the stock InferenceRunner whose data this is, if it is.
     """
 
     def __init__(self, model: Experiment, source: Examples | PlainFlow) -> None:
@@ -49,10 +59,12 @@ class DataLoader:
             usable_cpus() if self._settings.num_parallel is None else self._settings.num_parallel
         )
         self.is_seekable = isinstance(source, Examples)
+        self.plain = source if isinstance(source, PlainFlow) else None
         self.size = len(source) if isinstance(source, Examples) else source.size
         self.size_is_exact = isinstance(source, Examples) or source.size_is_exact
         self.used: set[str] = set()
         self.decisions = Decisions()
+        self.stock_metrics: list[Inferencer] = []
         self._pool: WorkerPool | None = None
         self._predictor: Predictor | None = None
         self._built_for: object = None
@@ -107,13 +119,12 @@ class DataLoader:
             An iterator of batches.
         """
         if isinstance(self._source, PlainFlow):
-            batches = self._source.forever(layout.batch_size, layout.batch_indices())
+            batches = self._source.forever(layout.batch_size, layout.batch_indices(), position)
         else:
             stream = self._stream(self._source, layout.batch_size)
             stream.position, stream.places = position, layout.batch_indices()
             stream.pool = None if aside else self._pool
-            if layout.hosts == 1:
-                stream.while_waiting = signals.check
+            stream.while_waiting = _signal_check(training=True)
             batches = iter(stream)
         return itertools.repeat(next(batches)) if constant else batches
 
@@ -129,7 +140,7 @@ class DataLoader:
         if isinstance(source, PlainFlow):
             return source.once(size)
         own = range(len(source) * rank // hosts, len(source) * (rank + 1) // hosts)
-        return in_order(source, own, size, self._workers)
+        return in_order(source, own, size, self._workers, _signal_check(training=False))
 
     def sample(self, most: int) -> list[Sequence[Array]]:
         """Return batches of one example each: evenly spaced ones, or a DataFlow's first."""
@@ -253,11 +264,35 @@ def _plain(value: object, depth: int = 4) -> object:
 
 def open_loader(model: Experiment, training: bool) -> DataLoader | None:
     """Return the loader of the training or the validation split, or None if the model has none."""
-    source = model.dataflow(training)
+    return _open(model, functools.partial(model.dataflow, training), training)
+
+
+def stock_loader(model: Experiment, runner: InferenceRunner) -> DataLoader:
+    """Return the loader of the DataFlow that a stock InferenceRunner was given."""
+    loader = _open(model, lambda: dataflow_of(runner), training=False)
+    assert loader
+    loader.stock_metrics = runner.infs
+    return loader
+
+
+def _signal_check(training: bool) -> WhileWaiting:
+    """Return the function that ends a wait for input once a stop signal has come.
+
+    Several hosts, and an evaluation, stop in a better place by themselves, unless input is stuck.
+    """
+    patience = 0 if training and membership().count == 1 else _STUCK_SECONDS
+    return lambda seconds: signals.check() if seconds >= patience else None
+
+
+def _open(model: Experiment, factory: Callable[[], Any], training: bool) -> DataLoader | None:
+    # Validation data does not vary with the seed, so that runs can be compared.
+    seeds = FlowSeeds(model.config.trainer.seed if training else -1)
+    source = seeds.make(factory)
     if source is None:
         return None
     if not isinstance(source, Examples):
-        source = PlainFlow(source, model.get_input_signature(), training)
+        signature = model.get_input_signature()
+        source = PlainFlow(source, factory, seeds, signature, training, _signal_check(training))
     elif source.target_type is None and not is_built_in(type(model)):
         source = FittedExamples(source, model.get_input_signature())
     loader = DataLoader(model, source)

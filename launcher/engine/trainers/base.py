@@ -153,7 +153,9 @@ class ResumableTrainer(SeekableTrainer):
         """Take one total batch, and update the variables."""
         step, state, options = self.step, self.train_state, self.hosts.run_options()
         self.seek(state.global_step, state.epochs + 1, state.step_in_epoch)
+        self.stopped_between_steps = True  # if the input fails
         feeds, self.replaced_examples = self.input.next_feeds()
+        self.stopped_between_steps = False
         self.input_wait_seconds = self.input.wait_seconds
         for micro_step, feed in enumerate(feeds):
             feed |= {step.step: state.global_step, step.micro_step: micro_step}

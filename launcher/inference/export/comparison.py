@@ -84,8 +84,9 @@ def _score(
             found = network(*data.inputs(batch))
             yield from scorer.map([(numbers, [*(found[name] for name in served), *batch])])
 
+    name = model.best_metric or "loss"
     count, scores = evaluate(outputs, weights, usable, loader.size, Hosts())
-    score = scores.get(model.best_metric, scores.get(f"validation_{model.best_metric}"))
+    score = scores.get(name, scores.get(f"validation_{name}"))
     return (0, "") if score is None else (count, f"{score:.4f}")
 
 

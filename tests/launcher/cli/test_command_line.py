@@ -179,7 +179,7 @@ def test_an_entry_point_registers_an_experiment(cli, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("trainer", ["simple", "replicated", "parameter-server"])
-def test_an_existing_model_desc_runs_with_stock_layers_and_callbacks_and_is_told_its_limits(
+def test_an_existing_model_desc_runs_with_stock_layers_and_callbacks_and_resumes_exactly(
     trainer, cli, stop_after
 ):
     command = toy(
@@ -188,8 +188,8 @@ def test_an_existing_model_desc_runs_with_stock_layers_and_callbacks_and_is_told
         f"trainer.cpu_towers={1 if trainer == 'simple' else 2}",
     )
     cli(*command, "--dir", "undisturbed")
-    stop_after(4)  # where its data starts again anyway, so that only dropout and Adam could differ
-    assert "cannot seek" in cli(*command, status=143).err
+    stop_after(3)
+    cli(*command, status=143)
     cli(*command)
     assert differences(Path("run"), Path("undisturbed")) == []
     assert stats("run", "learning_rate") == [0.01, 0.002]
