@@ -58,8 +58,7 @@ def evaluate(
     if shared and hosts.count > 1:
         count = sum(int(part["count"]) for part in everyone)
         _merge(metrics, everyone)
-    scores = [inferencer_scores(metric) for metric in metrics]
-    return count, {name: float(value) for found in scores for name, value in found.items()}
+    return count, _scores(metrics)
 
 
 class InferenceRunner(Callback, tensorpack.InferenceRunner):
@@ -107,6 +106,23 @@ class InferenceRunner(Callback, tensorpack.InferenceRunner):
                 self.trainer.monitors.put_scalar(stat_name(name), value)
 
 
+class ExtraEvaluation(Callback):
+    """Stands in for a model's own stock InferenceRunner, so that its figures are those of `eval`.
+
+    Like that one it runs on the chief whenever it is triggered, keeps its scores' names, and is
+    not broken off by a signal. The arguments are those of `evaluate`.
+    """
+
+    def __init__(self, outputs: Outputs, metrics: Sequence[Inferencer], size: int | None) -> None:
+        self._outputs, self._metrics, self._size = outputs, exact(metrics), size
+
+    def _trigger(self) -> None:
+        weights = self.trainer.evaluation_weights()
+        _measure(self._outputs, weights, self._metrics, self._size, (0, 1), may_stop=False)
+        for name, value in _scores(self._metrics).items():
+            self.trainer.monitors.put_scalar(name, value)
+
+
 def stat_name(metric: str) -> str:
     """Give a metric's name in stats.json."""
     return "validation_" + metric.removeprefix("validation_")
@@ -118,6 +134,7 @@ def _measure(
     metrics: Sequence[Inferencer],
     size: int | None,
     share: tuple[int, int],
+    may_stop: bool = True,
 ) -> int:
     """Show this host's examples to `metrics`, from the start, and give their number."""
     fetches = [[name.removesuffix(":0") for name in metric.get_fetches()] for metric in metrics]
@@ -139,9 +156,14 @@ def _measure(
                 metric.on_fetches(values)
             count += len(numbers)
             progress.advance(len(numbers))
-            if signals.received():
+            if may_stop and signals.received():
                 break
     return count
+
+
+def _scores(metrics: Sequence[Inferencer]) -> dict[str, float]:
+    scores = map(inferencer_scores, metrics)
+    return {name: float(value) for found in scores for name, value in found.items()}
 
 
 def _totals(metrics: Sequence[Any]) -> dict[str, Array]:

@@ -1,16 +1,40 @@
 """Making the stock callbacks that a model brings report exact figures and resume exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow.compat.v1 as tfv1
 import tensorpack
+from tensorpack.callbacks.group import Callbacks
 from tensorpack.callbacks.inference_runner import InferenceRunnerBase
 
 from launcher.callbacks.metrics.scalar_stats import ScalarStatsOfBatches, is_scalar_stats
 from launcher.callbacks.state import unwrapped
 from launcher.compat import stock_dataflows
-from launcher.compat.tensorpack_internals import dataflow_of, skip_before_train
+from launcher.compat.tensorpack_internals import dataflow_of, has_own_tower, skip_before_train
 from launcher.core.variables import AVERAGE, plain_name
+
+
+def is_replaceable(callback: tensorpack.Callback) -> bool:
+    """Tell a stock InferenceRunner that runs the model itself on a DataFlow, as `eval` can."""
+    kinds = (tensorpack.InferenceRunner, tensorpack.DataParallelInferenceRunner)
+    return (
+        type(callback) in kinds
+        and dataflow_of(callback) is not None
+        and not has_own_tower(callback)
+    )
+
+
+def with_runners_replaced(
+    callbacks: Sequence[tensorpack.Callback], replace: Callable[[Any], tensorpack.Callback]
+) -> list[tensorpack.Callback]:
+    """Return `callbacks` with `replace(runner)` for each replaceable runner, in wrappers too."""
+    for callback in callbacks:
+        if isinstance(callback, tensorpack.ProxyCallback):
+            (callback.cb,) = with_runners_replaced([callback.cb], replace)
+        elif isinstance(callback, Callbacks):
+            callback.cbs = with_runners_replaced(callback.cbs, replace)
+    return [replace(found) if is_replaceable(found) else found for found in callbacks]
 
 
 def adapt(callbacks: Sequence[tensorpack.Callback], first_input: str, has_trained: bool) -> None:

@@ -65,6 +65,11 @@ def dataflow_of(runner: tensorpack.InferenceRunner) -> tensorpack.DataFlow | Non
     return getattr(getattr(runner, "_input_source", None), "ds", None)
 
 
+def has_own_tower(runner: tensorpack.InferenceRunner) -> bool:
+    """Tell whether a stock InferenceRunner was given a function to run in place of the model."""
+    return runner._tower_func is not None
+
+
 def skip_before_train(setter: tensorpack.HyperParamSetter) -> None:
     """Make a setter act only when it is triggered, and not as training starts."""
     setter._enable_before_train = False

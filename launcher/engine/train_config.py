@@ -11,7 +11,7 @@ from launcher.callbacks import stock
 from launcher.callbacks.heartbeat import Heartbeat
 from launcher.callbacks.history import History
 from launcher.callbacks.image_summary import ImageSummary
-from launcher.callbacks.inference_runner import InferenceRunner, stat_name
+from launcher.callbacks.inference_runner import ExtraEvaluation, InferenceRunner, stat_name
 from launcher.callbacks.machine import GPUUse, Profiler
 from launcher.callbacks.notifications import EpochNotifier, Webhook
 from launcher.callbacks.precise_batch_norm import PreciseBatchNorm
@@ -47,6 +47,7 @@ from launcher.engine.job import Job
 from launcher.engine.moments import batch_moments
 from launcher.engine.plan import ResolvedPhase
 from launcher.engine.run import Run
+from launcher.inference.loader import stock_loader
 from launcher.models.base.experiment import has_own_optimizer
 
 
@@ -56,7 +57,7 @@ def build_train_config(
     """Give tensorpack's TrainConfig for what is left of `phase`."""
     job, notifications = run.job, run.job.settings.notifications
     history = History(run.start.history)
-    own = job.model.callbacks()
+    own = stock.with_runners_replaced(job.model.callbacks(), functools.partial(_in_place_of, job))
     stock.adapt(own, job.model.input_names[0], has_trained=run.train_state.global_step > 0)
     epoch_stats = _epoch_stats(job, phase)
     facts = provenance.current_facts(run.start.manifest, run.start.config)
@@ -127,6 +128,11 @@ def _evaluation(job: Job, phase: ResolvedPhase) -> list[Callback]:
         metrics = job.model.metrics()
         callbacks.append(InferenceRunner(val.outputs, metrics, val.size, val.shrink_batches))
     return callbacks
+
+
+def _in_place_of(job: Job, runner: Any) -> ExtraEvaluation:
+    loader = stock_loader(job.model, runner)
+    return ExtraEvaluation(loader.outputs, loader.stock_metrics, loader.size)
 
 
 def _is_wanted(callback: Callback, job: Job) -> bool:

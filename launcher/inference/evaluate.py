@@ -11,6 +11,7 @@ from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import to_csv
 from launcher.core.variables import matches
+from launcher.dataflows.datasets.splitting.names import split_word
 from launcher.distributed import determinism
 from launcher.distributed.hosts import Hosts
 from launcher.inference.trained import open_for_evaluation
@@ -51,11 +52,17 @@ def evaluate_trained(
                 _refuse_unused(set(trained.pretrained.weights) - loader.used, model)
             yield batch
 
-    metrics = [*model.metrics(), table] if table else model.metrics()
+    metrics = [*(loader.stock_metrics or model.metrics()), *([table] if table else [])]
+    is_validation = not request.data and split_word(split or "val") == "val"
     with out_of_memory_in_evaluation(), determinism.explained():
         count, scores = evaluate(
             outputs, weights, metrics, loader.size, Hosts(), loader.shrink_batches
         )
+        for other in trained.stock_loaders if is_validation else ():
+            if other is not loader:
+                scores |= evaluate(
+                    other.outputs, weights, other.stock_metrics, other.size, Hosts()
+                )[1]
     if predictions and table:
         names = [loader.name(index) for index in range(count)]
         guard.write(predictions, to_csv(_rows(table, names)))

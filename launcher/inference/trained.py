@@ -1,13 +1,20 @@
 """Opening a trained model, with or without its data. Nothing here writes to a run folder."""
 
 import dataclasses
+import functools
 import os
+import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorpack.callbacks.inference_runner import InferenceRunnerBase
+
+from launcher.callbacks.state import unwrapped
+from launcher.callbacks.stock import is_replaceable
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.weights import HUB_FILES, load_weights
+from launcher.compat.tensorpack_internals import logger_dir
 from launcher.config.request import Request
 from launcher.config.schema import Config
 from launcher.config.trees import Tree, flatten
@@ -20,7 +27,7 @@ from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.datasets.splitting.names import split_word
 from launcher.distributed.devices import choose_devices
 from launcher.inference import loading
-from launcher.inference.loader import DataLoader, open_loader
+from launcher.inference.loader import DataLoader, open_loader, stock_loader
 from launcher.inference.outputs import Outputs
 from launcher.models import registry
 from launcher.models.base.capabilities import (
@@ -33,6 +40,7 @@ from launcher.models.base.context import Context
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_values
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.pretrained import Pretrained
+from launcher.models.base.source import is_built_in
 
 # A run's own choice of devices says nothing about the machine on which it is used later.
 _ANY_MACHINE = {
@@ -64,6 +72,22 @@ class Trained:
     model: Experiment
     pretrained: Pretrained
     request: Request
+
+    @functools.cached_property
+    def stock_loaders(self) -> list[DataLoader]:
+        """The data of the stock InferenceRunners among the model's own callbacks."""
+        if is_built_in(type(self.model)):
+            return []
+        try:
+            with tempfile.TemporaryDirectory() as folder, logger_dir(folder):
+                callbacks = list(unwrapped(self.model.callbacks()))
+        except Exception as error:  # It was written for training, and may need that split.
+            log.warning("The figures of the model's callbacks() are left out: %r", error)
+            return []
+        runners = [found for found in callbacks if isinstance(found, InferenceRunnerBase)]
+        if not all(map(is_replaceable, runners)):
+            log.warning("An InferenceRunner with its own tower or input runs only in training.")
+        return [stock_loader(self.model, found) for found in runners if is_replaceable(found)]
 
     def sampler(self) -> Sampler:
         """Return the model, or raise `InputError` if it cannot be sampled."""
@@ -171,7 +195,9 @@ class _Loaded:
 
     def build_with_loader(self, config: Config, purpose: Purpose) -> tuple[Trained, DataLoader]:
         trained = self.build(config, purpose)
-        loader = open_loader(trained.model, training=False)
+        loader = open_loader(trained.model, training=False) or next(
+            iter(trained.stock_loaders), None
+        )
         if not loader:
             raise InputError(
                 f"{self.experiment.__name__} has no validation data. Give some with --data."

@@ -102,7 +102,28 @@ def test_scalar_stats_are_exact_at_any_batch_size_under_their_own_names():
     for size in (1, 6, 12):
         scores = launcher.evaluate("run", set=[f"trainer.eval_batch_size={size}"])
         score = pytest.approx(3 * Y[:13].mean() + 7)
-        assert scores == {"count": 13, "score": score, "val_power": power}
+        assert scores == {"count": 13, "score": score, "val_power": power, "stock_power": power}
+
+
+def test_eval_gives_the_figures_of_a_stock_runner_that_is_the_only_evaluation():
+    class Mine(Known):
+        best_metric = "cost"
+
+        def build_graph(self, x, y):
+            return tf.identity(super().build_graph(x, y), "cost")
+
+        def dataflow(self, training):
+            return Rows(64, True) if training else None
+
+        def callbacks(self):
+            batches = tensorpack.BatchData(tensorpack.DataFromList(list(zip(X[:13], Y[:13]))), 6)
+            runner = tensorpack.InferenceRunner(batches, tensorpack.ScalarStats("cost"))
+            return [tensorpack.PeriodicTrigger(runner, every_k_epochs=2)]
+
+    launcher.run(Mine, dir="run", set=["trainer.moving_average_decay=0.9"])
+    cost = pytest.approx(np.mean((X[:13] @ variables("run")["average/w"] - Y[:13]) ** 2))
+    assert stats("run", "validation_cost") == [None, cost]
+    assert launcher.evaluate("run") == {"count": 13, "cost": cost}
 
 
 class Summarising(Known):
