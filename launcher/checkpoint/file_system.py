@@ -1,7 +1,6 @@
 """Checking that a folder's file system can do what a run's lock and commits need."""
 
 import contextlib
-import errno
 import fcntl
 import shutil
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.core.files import sync
+from launcher.core.files import NO_ROOM, sync
 from launcher.core.run_files import LOCK
 
 _CURE = "Choose a --dir on another disk or, for a mounted bucket, give its URL: s3://BUCKET/PATH."
@@ -73,6 +72,6 @@ def _needing(folder: Path, ability: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in NO_ROOM:
             raise
         raise InputError(f"{folder}: cannot {ability} ({error.strerror}). {_CURE}") from error

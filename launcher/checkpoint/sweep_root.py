@@ -9,7 +9,7 @@ from launcher.checkpoint.bucket.lease import Lease, read_index
 from launcher.checkpoint.folder import RunFolder
 from launcher.core.arrays import digest
 from launcher.core.environment import cache_folder
-from launcher.core.files import write_output
+from launcher.core.files import write_outputs
 from launcher.core.paths import Place
 from launcher.core.run_files import RANKING
 
@@ -36,6 +36,6 @@ def held(root: Place) -> Iterator[Path]:
 
 def write_ranking(root: Place, table: bytes) -> None:
     if isinstance(root, Path):
-        write_output(root / RANKING, table)
+        write_outputs({root / RANKING: table})
     else:
         Bucket(root).put(RANKING, table)

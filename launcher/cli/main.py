@@ -27,6 +27,7 @@ from launcher.cli import list as list_command
 from launcher.core import console
 from launcher.core.console import log
 from launcher.core.errors import Failure, Stopped
+from launcher.core.files import NO_ROOM, unwritable
 
 # The order is that of --help.
 _COMMANDS = (
@@ -75,7 +76,10 @@ def main(argv: Sequence[str]) -> int:
             return stopped.exit_status
         except BrokenPipeError:
             return 1
-        except Exception:
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in NO_ROOM:
+                log.error("%s", unwritable(error.filename or "A temporary file", error))
+                return 1
             traceback.print_exc()
             return 1
 

@@ -17,10 +17,10 @@ def add_command(commands: Any) -> None:
 def report(arguments: argparse.Namespace) -> None:
     """Write one self-contained HTML page that compares runs."""
     from launcher.inference.outputs import Outputs
-    from launcher.reporting.report import render_report
+    from launcher.reporting.report import PAGE_START, render_report
 
     summaries = summarise_all(arguments.runs)
     outputs = Outputs("--out", [], [summary.config.get("dataset.path") for summary in summaries])
-    outputs.check(arguments.out)
+    outputs.check(arguments.out, header=PAGE_START.encode())
     outputs.write(arguments.out, render_report(summaries).encode(errors="replace"))
     print(arguments.out)

@@ -2,17 +2,22 @@
 
 import contextlib
 import csv
+import errno
 import io
 import json
 import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.core.errors import InputError
+from launcher.core import signals
+from launcher.core.arrays import digest
+from launcher.core.errors import Failure, InputError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
@@ -56,18 +61,50 @@ def write_file(path: Path, content: bytes) -> None:
         temporary.write_bytes(content)
 
 
-def write_output(path: Path, content: bytes) -> None:
-    """Write a file that the user asked for, and the folders above it."""
+def write_outputs(files: Mapping[Path, bytes]) -> None:
+    """Write files that the user asked for, and the folders above them.
+
+    None is replaced until all are on the disk, and the last never stands beside older others. A
+    draft that SIGKILL leaves is hidden, and goes with the next write of its file.
+    """
+    drafts: dict[Path, Path] = {}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_symlink() or (path.exists() and not path.is_file()):  # /dev/stdout, a pipe
-            path.write_bytes(content)
-        else:
-            write_file(path, content)
+        for path, content in files.items():
+            if is_stream(path):
+                path.write_bytes(content)
+        with signals.deferred():
+            for path, content in files.items():
+                if not is_stream(path):
+                    real = path.resolve()
+                    real.parent.mkdir(parents=True, exist_ok=True)
+                    drafts[real] = real.with_name(f".partial-{digest(real.name)}")
+                    drafts[real].write_bytes(content)
+                    sync(drafts[real])
+            if len(drafts) > 1:
+                real.unlink(missing_ok=True)
+            for real, draft in drafts.items():
+                draft.replace(real)
+                sync(real.parent)
     except OSError as error:
-        raise InputError(
-            f"{path}: cannot be written ({error.strerror}). Choose another place."
-        ) from error
+        raise unwritable(path, error) from error
+    finally:
+        for draft in drafts.values():
+            with contextlib.suppress(OSError):
+                draft.unlink()
+    signals.check()
+
+
+def is_stream(path: Path) -> bool:
+    """Tell a pipe or a device, such as /dev/stdout, which is written to and never replaced."""
+    names_a_descriptor = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    return names_a_descriptor or (path.exists() and not path.is_file())
+
+
+def unwritable(path: Path | str, error: OSError) -> Failure:
+    """Return the error to show for an output that cannot be written."""
+    if error.errno in NO_ROOM:
+        return Failure(f"{path}: cannot be written ({error.strerror}). Make room, and try again.")
+    return InputError(f"{path}: cannot be written ({error.strerror}). Choose another place.")
 
 
 def to_json(value: Any) -> bytes:

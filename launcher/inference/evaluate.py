@@ -43,8 +43,7 @@ def evaluate_trained(
     if predictions:
         header = to_csv([["file", *table.fetches]]) if isinstance(table, Columns) else b""
         guard.check(predictions, (".csv", ".tsv"), header)
-        # Find out now whether the file can be written, and not after the evaluation.
-        guard.write(predictions, predictions.read_bytes() if predictions.is_file() else b"")
+        guard.check_folder(predictions)
 
     def outputs(*arguments: Any) -> Any:
         for number, batch in enumerate(loader.outputs(*arguments)):

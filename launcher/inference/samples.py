@@ -10,7 +10,7 @@ import numpy as np
 
 from launcher.callbacks.image_summary import square_grid
 from launcher.core.arrays import Array
-from launcher.core.console import Progress, log
+from launcher.core.console import Progress
 from launcher.core.errors import InputError
 from launcher.dataflows.formats.arrays import read_npz
 from launcher.dataflows.formats.images import encode_png
@@ -32,8 +32,9 @@ def write_samples(trained: Trained, options: SampleOptions, count: int, out: Pat
     if not suffix:
         _write_folder(draw, count, out, outputs)
         return
-    outputs.check(out, (suffix,))
-    if suffix == ".npz" and out.is_file() and out.stat().st_size and not _holds_samples(out):
+    is_ours = suffix == ".npz" and _holds_samples(out)
+    outputs.check(out, (suffix,), is_ours=is_ours)
+    if suffix == ".npz" and out.is_file() and out.stat().st_size and not is_ours:
         raise InputError(f"--out {out}: holds no samples, so it is left alone. Choose another.")
     columns = zip(Samples._fields, zip(*_with_progress(draw, count)))
     arrays = {name: np.concatenate(parts) for name, parts in columns if parts[0] is not None}
@@ -88,13 +89,16 @@ def _write_folder(draw: Draw, count: int, folder: Path, outputs: Outputs) -> Non
     def path_of(number: int) -> Path:
         return folder / f"{_stem(number)}.png"
 
+    if path_of(count).exists():
+        raise InputError(
+            f"{path_of(count)}: it and any later samples of an earlier command would mix with "
+            "these. Delete them, or choose another --out."
+        )
     for number in range(count):
         outputs.check(path_of(number), (".png",))
     images = (image for block in _with_progress(draw, count) for image in block.images)
     for number, image in enumerate(images):
         outputs.write(path_of(number), encode_png(image))
-    if path_of(count).exists():
-        log.warning("%s and later files are from an earlier command, and remain.", path_of(count))
 
 
 def _with_progress(draw: Draw, count: int) -> Iterator[Samples]:

@@ -51,6 +51,7 @@ figcaption { font-weight: 600; overflow-wrap: anywhere }
 .wide { overflow-x: auto }
 </style>
 <h1>Runs</h1>""")
+PAGE_START = str(_HEAD).partition("<style>")[0]  # by which an earlier report is known
 _FIGURE = Markup(
     "<figure><figcaption>{caption}</figcaption>"
     '<img class="{css_class}" alt="" src="data:image/{kind};base64,{data}"></figure>'

@@ -1,17 +1,20 @@
 """Exports a trained model. A graph is read back and verified before it is written to --out."""
 
+import contextlib
 import io
 import json
+import os
 import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 
 from launcher.checkpoint.weights import ABOUT, load_weights, upstream_arrays
 from launcher.core.errors import Failure, InputError
-from launcher.core.files import to_json
+from launcher.core.files import NO_ROOM, to_json
 from launcher.distributed.devices import Devices
 from launcher.inference.export.check import median_seconds, verify
 from launcher.inference.export.comparison import Candidate, comparison
@@ -66,11 +69,12 @@ def export_model(
         return
     is_folder = kind == "saved-model"
     json_path = out / "description.json" if is_folder else out.parent / f"{out.name}.json"
-    outputs.check(out)
+    is_ours = _is_description(json_path)
+    outputs.check(out, is_ours=is_ours)
     if is_folder:
-        _check_saved_model_folder(out, trained)
-    outputs.check(json_path, (".json",))
-    if json_path.is_file() and not _is_description(json_path):
+        _check_saved_model_folder(out, is_ours)
+    outputs.check(json_path, (".json",), is_ours=True)
+    if json_path.is_file() and not is_ours:
         raise InputError(
             f"{json_path}: is not an export's description, and would be overwritten. "
             "Choose another --out."
@@ -78,7 +82,7 @@ def export_model(
     model, weights = trained.model, trained.pretrained.values
     specs, function = serving_part(model, part) if part else serving(model, weights)
     served = serving_graph(trained, specs, function)
-    with tempfile.TemporaryDirectory() as scratch:
+    with _scratch_folder() as scratch:
         draft = Path(scratch, "export")
         FORMATS[kind].write(served, draft)
         # A GPU's kernels round in other ways, which says nothing about the export.
@@ -109,15 +113,11 @@ def export_model(
         table = list(comparison(model, weights, candidates, data)) if data else []
         if benchmark and model.devices.gpus:
             network = FORMATS[kind].open(served, draft, model.devices)
-        for file in sorted(draft.rglob("*")) if is_folder else [draft]:
-            if file.is_file():
-                outputs.write(out / file.relative_to(draft), file.read_bytes())
+        written = filter(Path.is_file, sorted(draft.rglob("*")) if is_folder else [draft])
+        files = {out / file.relative_to(draft): file.read_bytes() for file in written}
+    outputs.write_together({json_path: to_json(served.description)} | files)
     if is_folder:
-        # This SavedModel has only constants, so remove the variables of an earlier one.
-        for stale in (out / "variables").glob("variables.*"):
-            stale.unlink()
         (out / "variables").mkdir(exist_ok=True)
-    outputs.write(json_path, to_json(served.description))
     yield f"{out}: {summary}. {json_path} describes it."
     yield from table
     if benchmark:
@@ -125,6 +125,21 @@ def export_model(
         yield f"latency: {1000 * latency:.2f} ms at batch 1"
         seconds = median_seconds(network, specs, _BENCHMARK_BATCH)
         yield f"throughput: {_BENCHMARK_BATCH / seconds:,.0f} images/s at batch {_BENCHMARK_BATCH}"
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """Yield a folder for drafts. TensorFlow and Python each have their own error for a full disk."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield folder
+    except (OSError, tf.errors.OpError) as error:
+        if not (reasons := [text for text in map(os.strerror, NO_ROOM) if text in str(error)]):
+            raise
+        raise Failure(
+            f"The export cannot be drafted in {tempfile.gettempdir()} ({reasons[0]}), so nothing "
+            "was written. Make room there, or set TMPDIR."
+        ) from error
 
 
 def _write_int8(kind: str, served: Served, path: Path, data: ExportData) -> str:
@@ -148,17 +163,13 @@ def _size(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
-def _check_saved_model_folder(out: Path, trained: Trained) -> None:
-    if out.exists() and not (
-        out.is_dir() and ((out / "saved_model.pb").exists() or not any(out.iterdir()))
-    ):
+def _check_saved_model_folder(out: Path, is_ours: bool) -> None:
+    names = (path.name for path in out.iterdir()) if out.is_dir() else ()
+    is_free = not out.is_file() and all(name.startswith(".partial-") for name in names)
+    if not (is_ours or is_free):
         raise InputError(
-            f"--out {out}: exists and is not a SavedModel, so it is left alone. Choose another."
-        )
-    if Path(trained.pretrained.name).resolve().is_relative_to((out / "variables").resolve()):
-        raise InputError(
-            f"--out {out}: holds the weights that are exported, so it is left alone. Choose "
-            "another."
+            f"--out {out}: exists and is not a SavedModel that export wrote, so it is left alone. "
+            "Choose another."
         )
 
 
@@ -180,7 +191,7 @@ def _is_exported_npz(path: Path) -> bool:
 def _export_npz(trained: Trained, out: Path, outputs: Outputs) -> str:
     if out.suffix.lower() != ".npz":
         raise InputError(f"--out {out}: should end in .npz.")
-    outputs.check(out, (".npz",))
+    outputs.check(out, (".npz",), is_ours=True)
     if out.is_file() and out.stat().st_size and not _is_exported_npz(out):
         raise InputError(
             f"--out {out}: was not written by an export, so it is left alone. Choose another."

@@ -1,10 +1,17 @@
 """No output takes the place of an input, of data or of a run's file."""
 
+import functools
+import itertools
+import os
+import resource
 import shutil
+import signal
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import launcher
 from tests.support import (
@@ -40,6 +47,18 @@ def project(tmp_path_factory):
     shutil.copy(root / "run/config.json", root / "settings.json")
     (root / "alias.csv").symlink_to(root / "run/stats.json")
     shutil.copy(ROOT / "examples/my_model.py", root)
+    (root / "theirs").mkdir()
+    for name in (
+        "notes.csv",
+        "notes.txt",
+        "index.html",
+        "model.pb",
+        "saved_model.pb",
+        "outputs.npz",
+    ):
+        (root / "theirs" / name).write_text("my,notes")
+    (root / "theirs/labels.csv").write_bytes(b"file,label\r\na.png,cat\r\n")
+    save_image(root / "theirs/000000.png")
     return root
 
 
@@ -72,6 +91,16 @@ def project(tmp_path_factory):
         "sample run --out store/bird/0.png",
         "sample on-table --out listed/3.png",
         "sample run --out run/images/epoch-0001-samples.png",
+        "sample run --out data/cat/new.png",
+        "eval run --predictions theirs/notes.csv",
+        "eval run --predictions theirs/labels.csv",
+        "eval run --predictions theirs/notes.txt",
+        "report run --out theirs/index.html",
+        "export run --format frozen --out theirs/model.pb",
+        "export run --format saved-model --out theirs",
+        "predict run store/linked.png --out theirs",
+        "sample run --out theirs/000000.png",
+        "sample run --out theirs",
     ],
 )
 def test_an_output_that_would_destroy_something_is_refused_before_anything_is_written(
@@ -119,11 +148,73 @@ def test_earlier_outputs_are_replaced_even_inside_the_data_folder_or_the_run(cli
         "predict runs/vae val",
     ]:
         assert "warning" not in cli(*command.split()).err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "predict detection photo.png",
+        "predict hovernet photo.png",
+        "predict vqvae photo.png",
+        "sample vae --count 2 --out folder",
+        "export vae --format frozen --out model.pb",
+        "report vae",
+    ],
+)
+def test_an_earlier_output_is_known_on_another_machine(command, cli, trained, monkeypatch):
+    save_image("photo.png")
+    name, run, *rest = command.split()
+    run = trained(run)
+    for cache in (".one", ".another"):
+        monkeypatch.setenv("LAUNCHER_CACHE", cache)
+        cli(name, run, *rest)
+    for path in Path().glob("*/*.png"):
+        Image.open(path).verify()
+
+
+def test_fewer_samples_are_not_mixed_with_earlier_ones(cli, trained):
+    cli("sample", trained("vae"), "--count", 3, "--out", "folder")
     assert (
-        "it may be read as an example"
-        in cli("sample", "runs/vae", "--out", "train/cat/new.png").err
+        "000002.png" in cli("sample", trained("vae"), "--count", 2, "--out", "folder", status=2).err
     )
-    assert Path("train/cat/new.png").exists()
+
+
+@pytest.mark.parametrize("kind", ["frozen", "saved-model", "npz"])
+def test_an_export_to_a_full_disk_says_so_and_keeps_the_earlier_one(kind, cli, spawn, trained):
+    flags = ["--format", kind, "--out", "out/model.npz" if kind == "npz" else "out/model"]
+    cli("export", trained("resnet") / "model-5", *flags)
+    before = contents("out")
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (20_000, 20_000))
+    process = spawn("export", trained("resnet") / "model-10", *flags, first=limit)
+    assert process.wait() == 1
+    assert "Make room" in process.output
+    assert "Traceback" not in process.output
+    assert contents("out") == before
+
+
+def die_in_the_output_folder(number):
+    count = itertools.count()
+
+    def hook(event, arguments):
+        is_change = event in ("os.rename", "os.remove") and "/out/" in str(arguments[0])
+        if is_change and next(count) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
+
+
+def test_a_killed_export_leaves_a_whole_model_or_none_and_the_next_leaves_no_draft(
+    cli, spawn, trained
+):
+    flags = ["--format", "frozen", "--out", "out/model.pb"]
+    cli("export", trained("vae"), *flags)
+    old = contents("out")
+    for number in range(3):
+        dying = functools.partial(die_in_the_output_folder, number)
+        assert spawn("export", trained("resnet"), *flags, first=dying).wait() == -signal.SIGKILL
+        assert not Path("out/model.pb").exists() or old.items() <= contents("out").items()
+    cli("export", trained("resnet"), *flags)
+    assert contents("out").keys() == old.keys()
 
 
 READS_A_TABLE = """
