@@ -26,6 +26,13 @@ def add_command(commands: Any) -> None:
         help="quantise an onnx or a tflite export, calibrated on the run's data or --data",
     )
     parser.add_argument(
+        "--int8-tolerance",
+        type=float,
+        default=0.05,
+        metavar="SHARE",
+        help="the share of its score that an int8 export may lose and be written (default: 0.05)",
+    )
+    parser.add_argument(
         "--part", metavar="NAME", help="export only the encoder or the decoder of a vqvae or a vae"
     )
     parser.add_argument(
@@ -38,6 +45,8 @@ def export(arguments: argparse.Namespace) -> None:
     kind, int8 = arguments.format, arguments.int8
     if int8 and kind not in ("onnx", "tflite"):
         raise InputError(f"--int8 needs --format onnx or tflite, not {kind}.")
+    if not arguments.int8_tolerance >= 0:
+        raise InputError(f"--int8-tolerance {arguments.int8_tolerance}: should be 0 or more.")
     if arguments.data and kind == "npz":
         raise InputError("--data evaluates an export, and --format npz holds only weights.")
     if arguments.part and (int8 or arguments.data or kind == "npz"):
@@ -58,7 +67,8 @@ def export(arguments: argparse.Namespace) -> None:
             log.info("The export will not be evaluated. %s", error)
     else:
         trained, data = flags.open_target(arguments), None
+    tolerance = arguments.int8_tolerance if int8 else None
     for line in export_model(
-        trained, kind, arguments.out, arguments.benchmark, data, int8, arguments.part
+        trained, kind, arguments.out, arguments.benchmark, data, tolerance, arguments.part
     ):
         print(line, flush=True)

@@ -17,7 +17,7 @@ from launcher.core.errors import Failure, InputError
 from launcher.core.files import NO_ROOM, to_json
 from launcher.distributed.devices import Devices
 from launcher.inference.export.check import median_seconds, verify
-from launcher.inference.export.comparison import Candidate, comparison
+from launcher.inference.export.comparison import Candidate, compare
 from launcher.inference.export.data import ExportData
 from launcher.inference.export.formats import FORMATS
 from launcher.inference.export.graph import serving_graph
@@ -38,7 +38,7 @@ def export_model(
     out: Path,
     benchmark: bool,
     data: ExportData | None = None,
-    int8: bool = False,
+    int8: float | None = None,
     part: str | None = None,
 ) -> Iterator[str]:
     """Export a model, with a JSON description beside it unless the format is npz.
@@ -49,7 +49,7 @@ def export_model(
         out: The file to write or, for a SavedModel, the folder.
         benchmark: Whether to time the export too.
         data: With this, the export is evaluated beside the float model.
-        int8: Whether to quantise it, which needs `data`.
+        int8: To quantise it, which needs `data`: the share of its score that it may lose.
         part: The name of the part to export, or None for the whole model.
 
     Yields:
@@ -95,7 +95,7 @@ def export_model(
         difference = verify(network, served.outputs, reference, specs)
         candidates = [Candidate("float32", _size(draft), network)]
         summary = f"read back, and within {difference:.1e} of the checkpoint"
-        if data and int8:
+        if data and int8 is not None:
             with marking_ranges():
                 served = serving_graph(trained, specs, function)
             draft = Path(scratch, "int8")
@@ -110,7 +110,13 @@ def export_model(
                     "checkpoint", size, lambda *x: dict(zip(served.outputs, reference(*x).values()))
                 ),
             )
-        table = list(comparison(model, weights, candidates, data)) if data else []
+        measured = compare(model, weights, candidates, data) if data else None
+        if measured and int8 is not None and not measured.loss <= int8:
+            raise Failure(
+                f"In 8 bits the model is {measured.loss:.1%} worse, so it was not written. Train "
+                "it with model.quantization_aware, leave out --int8, or accept that with a higher "
+                f"--int8-tolerance than {int8:g}.\n{measured.table}"
+            )
         if benchmark and model.devices.gpus:
             network = FORMATS[kind].open(served, draft, model.devices)
         written = filter(Path.is_file, sorted(draft.rglob("*")) if is_folder else [draft])
@@ -119,7 +125,8 @@ def export_model(
     if is_folder:
         (out / "variables").mkdir(exist_ok=True)
     yield f"{out}: {summary}. {json_path} describes it."
-    yield from table
+    if measured:
+        yield measured.table
     if benchmark:
         latency = median_seconds(network, specs, 1)
         yield f"latency: {1000 * latency:.2f} ms at batch 1"

@@ -1,5 +1,6 @@
 """The size, the latency and the score of an export, beside those of the float model."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from launcher.models.base.experiment import Experiment
 from launcher.models.base.tower import current_tower
 
 _COMPARED = 16  # examples whose outputs are compared
+_TINY = 1e-12
 
 
 class Candidate(NamedTuple):
@@ -31,36 +33,57 @@ class Candidate(NamedTuple):
     network: Network
 
 
-def comparison(
-    model: Experiment,
-    weights: Weights,
-    candidates: Sequence[Candidate],
-    data: ExportData,
-) -> Iterator[str]:
-    """Yield the lines of a table with a row for each candidate. The first is the reference."""
+class Comparison(NamedTuple):
+    """A table with a row for each candidate, and how much worse the last is than the first.
+
+    `loss` is a share of the first one's score or, for a model without a score, the output error.
+    """
+
+    table: str
+    loss: float
+
+
+def compare(
+    model: Experiment, weights: Weights, candidates: Sequence[Candidate], data: ExportData
+) -> Comparison:
+    """Measure each candidate. The first is the reference."""
     examples = list(map(data.inputs, data.validation.sample(_COMPARED)))
     wanted = [candidates[0].network(*example) for example in examples]
-    rows = []
+    metric, rows, scores = model.best_metric or "loss", [], []
     for name, size, network in candidates:
-        count, score = _score(model, weights, network, data)
+        count, score = _score(model, metric, weights, network, data)
         error = _error([network(*example) for example in examples], wanted)
         milliseconds = 1000 * seconds_for(network, examples[0])
-        rows.append([name, f"{size / 1e6:.2f}", f"{milliseconds:.2f}", score, f"{error:.2%}"])
-    titles = ["", "MB", "ms at batch 1", f"{model.best_metric} on {count:,}", "output error"]
+        rows.append(
+            [name, f"{size / 1e6:.2f}", f"{milliseconds:.2f}", f"{score:.4f}", f"{error:.2%}"]
+        )
+        scores.append(score)
+    titles = ["", "MB", "ms at batch 1", f"{metric} on {count:,}", "output error"]
     if not count:
         for row in (titles, *rows):
             del row[3]
-    yield tabulate(
+    table = tabulate(
         rows, titles, disable_numparse=True, colalign=["left"] + ["right"] * (len(titles) - 1)
     )
     if not count:
-        yield f"There is no score: {model.best_metric} needs more than the export's outputs."
+        note = f"There is no score: {metric} needs more than the export's outputs."
+        return Comparison(f"{table}\n{note}", error)
+    return Comparison(table, _loss(scores[0], scores[-1], model, count))
+
+
+def _loss(before: float, after: float, model: Experiment, count: int) -> float:
+    """Return the share of a score that is lost. An error rate counts as the accuracy."""
+    is_error_rate = model.best_metric == "top1_error"
+    worse = before - after if model.best_mode == "max" else after - before
+    if is_error_rate or model.best_mode == "max":
+        worse -= 1 / count  # In a small set, a single near tie is a large share.
+    return worse / max(abs(1 - before if is_error_rate else before), _TINY)
 
 
 def _score(
-    model: Experiment, weights: Weights, network: Network, data: ExportData
-) -> tuple[int, str]:
-    """Return the number of examples and the best checkpoint's metric, or 0 if it has no value."""
+    model: Experiment, name: str, weights: Weights, network: Network, data: ExportData
+) -> tuple[int, float]:
+    """Return the number of examples and the metric `name`, or 0 if that has no value."""
     loader = data.validation
     first = loader.sample(1)[0]
     served = network(*data.inputs(first))
@@ -77,17 +100,16 @@ def _score(
     known = scorer(*served.values(), *first).keys()
     usable = [metric for metric, names in zip(metrics, needs) if names <= known]
     if not usable:
-        return 0, ""
+        return 0, math.nan
 
     def outputs(*_: object) -> Iterator[tuple[Array, dict[str, Array]]]:
         for numbers, batch in loader.once():
             found = network(*data.inputs(batch))
             yield from scorer.map([(numbers, [*(found[name] for name in served), *batch])])
 
-    name = model.best_metric or "loss"
     count, scores = evaluate(outputs, weights, usable, loader.size, Hosts())
     score = scores.get(name, scores.get(f"validation_{name}"))
-    return (0, "") if score is None else (count, f"{score:.4f}")
+    return (0, math.nan) if score is None else (count, score)
 
 
 def _reported(

@@ -17,6 +17,7 @@ from launcher.inference.export import check
 from launcher.models.base.tower import Tower
 from launcher.models.layers.quantization import quantize_activation, quantize_kernel
 from tests.support import ROOT, class_folders, picture, save_image, sets, variables
+from tests.toys import Known
 
 
 @pytest.fixture(autouse=True)
@@ -221,3 +222,28 @@ def test_int8_is_refused_for_other_formats_and_without_data(cli, trained):
     options = ["--format=onnx", "--int8", "--out=x.onnx", "--data=nowhere"]
     assert "nowhere" in cli("export", trained("resnet"), *options, status=2).err
     assert not Path("x.onnx").exists()
+
+
+class WithAnOutlier(Known):
+    """Its first feature is so large that 8 bits leave nothing of the others, which alone count."""
+
+    best_metric, served_outputs = "error", ("logits",)
+
+    def build_graph(self, x, y):
+        weights = np.float32([[0, 0], [1, -2], [0.5, 1], [-1, 0]])
+        logits = tf.concat([1e4 * x[:, :1], x], 1) @ tf.constant(weights)
+        launcher.current_tower().report(error=tf.reduce_mean(tf.abs(logits - y), 1))
+        loss = super().build_graph(x, y)
+        launcher.current_tower().report(logits=logits)
+        return loss
+
+
+def test_an_int8_export_that_ruins_the_score_is_not_written_unless_that_is_accepted(cli):
+    launcher.run(WithAnOutlier, dir="run")
+    command = ["export", "run", "--format", "onnx", "--int8", "--out", "x.onnx"]
+    said = cli(*command, status=1).err
+    assert "--int8-tolerance" in said
+    assert "error on 13" in said
+    assert not list(Path().glob("x.*"))
+    rows = table(cli(*command, "--int8-tolerance", "inf").out)
+    assert float(rows["int8"][2]) > 2 * float(rows["float32"][2])
