@@ -86,6 +86,31 @@ def test_a_cache_that_was_cut_short_is_completed(name, damage, files, cache):
     assert_holds(filled(True), files)
 
 
+def swap_height_and_width(content):
+    rows = np.frombuffer(content, np.int64).reshape(9, -1).copy()
+    rows[1, 1:3] = rows[1, 2:0:-1]
+    return rows.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("pixels", lambda content: content[:5000] + bytes(4096) + content[9096:]),
+        ("pixels", lambda content: content[:-1] + bytes([content[-1] ^ 1])),
+        ("index", swap_height_and_width),
+    ],
+)
+def test_damage_changes_no_pixel_and_the_next_start_repairs_it(name, damage, files, cache, capfd):
+    filled(True)
+    (path,) = cache.glob(f"*/{name}")
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    assert_holds(filled(True), files)
+    assert capfd.readouterr().err.count("is damaged") == 1
+    filled(True)
+    assert path.read_bytes() == whole
+
+
 def test_an_unreadable_image_is_reported_when_it_is_asked_for(files):
     files[2].write_bytes(b"not an image")
     split = filled(True)

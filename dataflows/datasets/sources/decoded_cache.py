@@ -1,7 +1,8 @@
 """dataset.cache: decoded images in one memory-mapped file, which runs share.
 
 `pixels` holds the images end to end, and `index` a row for each. A block of rows is appended only
-once its pixels are on the disk, so a build that was killed resumes after its last block.
+once its pixels are on the disk, so a build that was killed resumes after its last block. An
+image is checked against its row's checksum whenever it is read.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from typing import BinaryIO
 import cv2
 import filelock
 import numpy as np
+import xxhash
 
 from launcher.core import signals
 from launcher.core.arrays import Array, digest
@@ -31,9 +33,11 @@ from launcher.dataflows.formats.masks import Annotation
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.transforms.bands import by_bands
 
-_FORMAT = "1"
-_ROW_BYTES = 4 * 8  # offset, height, width and channels; all 0 for an unreadable image
+_FORMAT = "2"
+_COLUMNS = 5  # offset, height, width, channels and checksum; all 0 for an unreadable image
+_ROW_BYTES = _COLUMNS * 8
 _BLOCK_BYTES = 64 << 20  # about this much is decoded, and then synced, at a time
+_STAMP = "version"
 _SAMPLED = 64  # images that the size is estimated from
 _SETTLING_SECONDS = 2.5
 
@@ -48,16 +52,20 @@ class CachedSource(ImageSource):
         self.original, self._side = split.image_source, side
         self._rows, self._decoding = split.rows, split.decoding
         self._pixels: mmap.mmap | None = None
-        self._index = np.zeros((0, 4), np.int64)  # by the original's row
+        self._index = np.zeros((0, _COLUMNS), np.int64)  # by the original's row
+        self._stamp: Path | None = None  # the file that says what the cache holds
 
     def __len__(self) -> int:
         return len(self.original)
 
     def image(self, row: int, decoding: Decoding) -> Array:
         if self._pixels is not None:
-            offset, *shape = self._index[row].tolist()
-            if shape[0]:
-                return np.ndarray(shape, np.uint8, self._pixels, offset)
+            offset, *shape, checksum = self._index[row].tolist()
+            if all(shape):
+                image = np.ndarray(shape, np.uint8, self._pixels, offset)
+                if _checksum(image, row) == checksum:
+                    return image
+                self._note_damage()
         image = self.original.image(row, decoding)
         size = self._reduced(*image.shape[:2])
         if size == image.shape[:2]:
@@ -85,7 +93,8 @@ class CachedSource(ImageSource):
     def fill(self, check: Callable[[], None] = signals.check) -> None:
         """Decode what the cache lacks, and read from it from now on. `check` may raise to stop."""
         place = os.path.abspath(self.where(int(self._rows[0])))  # noqa: PTH100
-        name = digest(_FORMAT, os.fsencode(place), self._rows, f"{self._side} {self._decoding}")
+        # The name stays across formats, so that a new one takes the place of the old.
+        name = digest("1", os.fsencode(place), self._rows, f"{self._side} {self._decoding}")
         folder = cache_folder() / "decoded" / name
         version = self._settled_version()
         try:
@@ -105,8 +114,16 @@ class CachedSource(ImageSource):
                 f"dataset.cache: {folder} cannot be written ({error.strerror}). Free some space, "
                 "or set LAUNCHER_CACHE to another folder."
             ) from error
-        self._index = np.zeros((len(self), 4), np.int64)
-        self._index[self._rows] = rows
+        self._index = np.zeros((len(self), _COLUMNS), np.int64)
+        self._index[self._rows], self._stamp = rows, folder / _STAMP
+
+    def _note_damage(self) -> None:
+        """Have the next start build the cache again."""
+        stamp, self._stamp = self._stamp, None
+        if stamp:
+            log.warning("%s is damaged. Its bad images are decoded from their files.", stamp.parent)
+            with contextlib.suppress(OSError):
+                stamp.unlink()
 
     def _reduced(self, height: int, width: int) -> tuple[int, int]:
         scale = min(self._side / min(height, width), 1) if self._side else 1
@@ -120,7 +137,7 @@ class CachedSource(ImageSource):
             raise InputError(
                 "dataset.cache: the data is still being changed. Start when it is done."
             )
-        return digest(self.fingerprint(), version).encode()
+        return digest(_FORMAT, self.fingerprint(), version).encode()
 
     def _build(
         self, folder: Path, pixels: BinaryIO, index: BinaryIO, check: Callable[[], None]
@@ -143,9 +160,10 @@ class CachedSource(ImageSource):
         with contextlib.closing(progress), ThreadPoolExecutor(usable_cpus()) as threads:
             for start in range(0, len(missing), block):
                 check()
-                rows = []
-                for image in threads.map(self._decoded, missing[start : start + block]):
-                    rows.append((offset, *image.shape) if image.size else (0, 0, 0, 0))
+                rows, wanted = [], missing[start : start + block]
+                for row, image in zip(wanted, threads.map(self._decoded, wanted)):
+                    entry = (offset, *image.shape, _checksum(image, row))
+                    rows.append(entry if image.size else (0,) * _COLUMNS)
                     offset += pixels.write(image.tobytes())
                 pixels.flush()
                 os.fsync(pixels.fileno())
@@ -196,23 +214,31 @@ def cached(split: Subset, setting: bool | int) -> Subset:
 
 def _drop_if_stale(folder: Path, version: bytes) -> None:
     """Empty a cache of other versions of the files. A run that has it mapped keeps its copy."""
-    stamp = folder / "version"
+    stamp = folder / _STAMP
     if not stamp.exists() or stamp.read_bytes() != version:
         for name in ("index", "pixels"):
             (folder / name).unlink(missing_ok=True)
         stamp.write_bytes(version)
 
 
+def _checksum(image: Array, row: int) -> int:
+    """Return 63 bits that follow from the pixels, their shape and the example that they belong to."""
+    state = xxhash.xxh3_64(f"{row} {image.shape}".encode())
+    state.update(np.ascontiguousarray(image).data)
+    return state.intdigest() >> 1
+
+
 def _ends(rows: Array) -> Array:
-    return rows[:, 0] + rows[:, 1:].prod(axis=1)
+    return rows[:, 0] + rows[:, 1:4].prod(axis=1)
 
 
 def _sound_rows(pixels: BinaryIO, index: BinaryIO) -> Array:
     """Read the index as far as each image begins where the last ended, and is all there."""
     index.seek(0)
     content = index.read()
-    rows = np.frombuffer(content, np.int64, len(content) // _ROW_BYTES * 4).reshape(-1, 4)
-    sizes = rows[:, 1:].prod(axis=1)
+    rows = np.frombuffer(content, np.int64, len(content) // _ROW_BYTES * _COLUMNS)
+    rows = rows.reshape(-1, _COLUMNS)
+    sizes = rows[:, 1:4].prod(axis=1)
     ends = np.cumsum(sizes)
     is_sound = (sizes == 0) | ((_ends(rows) == ends) & (ends <= pixels.seek(0, os.SEEK_END)))
     return rows[: int(np.cumprod(is_sound & (rows >= 0).all(axis=1)).sum())]
