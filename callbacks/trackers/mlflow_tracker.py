@@ -8,11 +8,12 @@ from mlflow.entities import Metric, Param, RunTag
 
 from launcher.callbacks.trackers.base import About, Point
 from launcher.config.trees import flatten
+from launcher.core.arrays import digest
 from launcher.core.run_files import PICTURES
 
 _ID, _LAST_STEP = "launcher.run_id", "launcher.last_step"  # tags
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-_LONGEST_NAME, _LONGEST_VALUE = 250, 6000
+_LONGEST_NAME, _LONGEST_VALUE = 237, 6000  # A name's 250 must also hold now. and a digest.
 
 
 class MLflowTracker:
@@ -80,6 +81,10 @@ class MLflowTracker:
 
 
 def _name(name: str) -> str:
-    """Give a name that MLflow accepts. It takes few signs, and only a normalised path."""
-    parts = re.sub(r"[^\w./ -]", "_", name)[: _LONGEST_NAME - len("now.")].split("/")
-    return "/".join(part if part.strip(".") else "_" for part in parts)
+    """Return a name that MLflow accepts: it takes few signs, and only a normalised path.
+
+    A name that had to change ends in a digest of the original, so that no two become one.
+    """
+    parts = re.sub(r"[^\w./ -]", "_", name)[:_LONGEST_NAME].split("/")
+    accepted = "/".join(part if part.strip(".") else "_" for part in parts)
+    return name if accepted == name else f"{accepted}-{digest(name)[:8]}"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorpack
 
 import launcher
 from launcher.engine import tracking
@@ -22,6 +23,7 @@ from tests.support import (
     unpack_released,
     with_kills,
 )
+from tests.toys import Linear
 
 _experiments = itertools.count()
 TO_MLFLOW = ("trainer.trackers=mlflow", "trainer.log_every_steps=2")
@@ -128,6 +130,22 @@ def test_a_tracker_added_to_a_run_of_format_1_gets_its_rows_and_pictures(epochs,
     assert mlflow.pictures(tracked(mlflow, str(run))) == pictures
 
 
+def test_mlflow_keeps_apart_names_that_differ_in_signs_that_it_refuses(mlflow):
+    names = ["ap/<5mm", "ap/>5mm", "ap/_5mm", "ap/..", "ap/.", "x" * 300 + "a", "x" * 300 + "b"]
+
+    def log(callback):
+        for value, name in enumerate(names, 100):
+            callback.trainer.monitors.put_scalar(name, value)
+
+    model = type(
+        "Mine", (Linear,), {"callbacks": lambda _: [tensorpack.CallbackFactory(trigger=log)]}
+    )
+    launcher.run(model, dir="run", set=[*TO_MLFLOW, "trainer.max_epochs=1"])
+    last = {item["key"]: item["value"] for item in tracked(mlflow, "run")["data"]["metrics"]}
+    assert set(range(100, 107)) <= set(last.values())
+    assert last["ap/_5mm"] == 102
+
+
 def test_training_goes_on_through_an_outage_and_mlflow_catches_up(mlflow, spawn):
     mlflow.fault = "down"
     Path("hold").write_text("11")
@@ -171,7 +189,7 @@ def test_mlflow_never_sees_the_steps_that_a_rollback_withdraws(mlflow, bucket, s
     Path("hold").unlink()
     assert process.wait() == 0
     rates = tracked_curves(mlflow, url)["step/learning_rate"]
-    assert rates == [(step, 0.7 if step <= 10 else 0.35) for step in range(2, 21, 2)]
+    assert rates == [(step, 0.7) for step in range(2, 21, 2)]  # and never the 0.35 in between
     pictures = mlflow.pictures(tracked(mlflow, url)).values()
     assert [content[:4] for content in pictures] == [b"\x89PNG"] * 2
 
