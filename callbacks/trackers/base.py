@@ -29,7 +29,7 @@ class Tracker(Protocol):
     """A service that shows runs. It lives in a process of its own, and may raise or hang.
 
     The calls are `open`, any number of `log`, and `close`. After an error they begin again with
-    `open`, on a new object.
+    `open`, in a new process.
     """
 
     def open(self, about: About) -> int:

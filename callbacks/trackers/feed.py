@@ -60,6 +60,7 @@ class Feed:
             except (TrackerError, Failure, OSError) as error:
                 if self._is_abandoned:
                     return
+                self._process.kill()  # W&B would refuse to open a run that it still holds.
                 if not self._has_warned:
                     cure = TRACKERS[self._name].cure
                     log.warning("%s is not getting the run (%s). %s", self._name, error, cure)

@@ -3,6 +3,7 @@ import json
 import os
 import random
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,14 @@ import pytest
 import tensorpack
 
 import launcher
+from launcher.callbacks.trackers.feed import Feed
 from launcher.engine import tracking
 from tests.harness.compare_runs import TIMINGS, differences
 from tests.harness.trackers import SECRET, MLflow, wandb_records, wandb_values
 from tests.support import (
     contents,
     curves,
+    save_image,
     saved_step,
     sets,
     stats,
@@ -217,6 +220,27 @@ def test_wandb_offline_ends_with_one_folder_that_has_each_step_once(cli, spawn):
     assert summary["best_validation_loss"] == min(stats("run", "validation_loss"))
     assert "warning" not in messages
     assert_no_secret(messages)
+
+
+def test_wandb_catches_up_after_an_error_in_sending():
+    point = {"step": 1, "time": 0, "values": {"loss": 0.5}, "pictures": {"grey": "late.png"}}
+
+    def follow(_):
+        points = iter([point])  # whose picture is missing at the first attempt
+        if next(attempts):
+            save_image("late.png")
+        return lambda: points
+
+    attempts = itertools.count()
+    feed = Feed("wandb", {"id": "abc", "name": "run", "experiment": "toy", "config": {}}, follow)
+    deadline = time.monotonic() + 60
+    while not Path("late.png").exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    feed.end("finished", {})
+    feed.wait(30, deadline)
+    (path,) = Path().glob("wandb/offline-run-*/*.wandb")
+    rows = [wandb_values(r.history.item) for r in wandb_records(path) if r.HasField("history")]
+    assert [row["loss"] for row in rows] == [0.5]
 
 
 def test_a_tracker_without_its_address_or_of_an_unknown_name_is_refused(cli, monkeypatch):
