@@ -75,12 +75,10 @@ def render_report(summaries: Sequence[Summary]) -> str:
         parts += [_tag("h2", "Step curves"), *_plots(summaries, by_step)]
     parts += [_tag("h2", "Where the time went"), _time_table(summaries, labels)]
     images = [
-        figure
-        for summary, label in zip(summaries, labels)
-        for figure in _latest_images(summary, label)
+        figure for summary, label in zip(summaries, labels) for figure in _images(summary, label)
     ]
     if images:
-        parts += [_tag("h2", "Latest images"), *images]
+        parts += [_tag("h2", "Images"), *images]
     return Markup("\n").join([*parts, Markup("</html>\n")])
 
 
@@ -186,11 +184,15 @@ def _time_table(summaries: Sequence[Summary], labels: list[Markup]) -> Markup:
     return _table(["run", *titles, ""], rows)
 
 
-def _latest_images(summary: Summary, label: Markup) -> Iterator[Markup]:
-    """Yield a figure for the newest image of each name that the run has saved."""
+def _images(summary: Summary, label: Markup) -> Iterator[Markup]:
+    """Yield each of the run's pictures as of its best epoch, or else the newest one."""
+    best = summary.best.get("epoch_num")
 
     def read(opened: reading.Opened) -> dict[str, tuple[int, bytes]]:
-        matches = sorted(own_pictures(RunFolder(opened.path)), key=lambda match: int(match[1]))
+        matches = sorted(
+            own_pictures(RunFolder(opened.path)),
+            key=lambda match: (int(match[1]) == best, int(match[1])),
+        )
         latest = {match[2]: match for match in matches}
         return {
             name: (int(match[1]), fetched(opened.path / PICTURES / match[0]).read_bytes())
@@ -198,5 +200,6 @@ def _latest_images(summary: Summary, label: Markup) -> Iterator[Markup]:
         }
 
     for name, (epoch, content) in sorted(reading.read(summary.path, read).items()):
-        caption = Markup("{}: {}, epoch {}").format(label, name, epoch)
+        note = " (best)" if epoch == best else ""
+        caption = Markup("{}: {}, epoch {}{}").format(label, name, epoch, note)
         yield _figure(caption, "png", content, "picture")

@@ -12,11 +12,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tensorpack
 
+import launcher
 from launcher.config.request import Request
 from launcher.config.search_space import trials
 from launcher.inference.trained import open_trained
 from tests.support import TOYS, contents, picture, sets, stats, toy
+from tests.toys import Scripted
 
 SCRIPT = "<script>alert(1)</script>"
 
@@ -287,3 +290,18 @@ def test_random_trials_repeat_with_their_seed_and_more_of_them_keep_the_first():
     assert np.median(
         [np.log10(float(dict(trial.values)["model.learning_rate"])) for trial in draw(200, 0)]
     ) == pytest.approx(-3, abs=0.4)
+
+
+def test_the_report_shows_the_pictures_of_the_epoch_whose_score_it_gives(cli):
+    def draw(callback):
+        callback.trainer.monitors.put_image("confusion", np.full((1, 2, 2, 1), callback.epoch_num))
+
+    model = type(
+        "Mine", (Scripted,), {"callbacks": lambda _: [tensorpack.CallbackFactory(trigger=draw)]}
+    )
+    launcher.run(model, dir="run", set=["model.scores=[3, 1, 2]", "trainer.max_epochs=3"])
+    cli("report", "run")
+    page = Path("report.html").read_text()
+    (shown,) = re.findall('data:image/png;base64,([^"]*)', page)
+    assert base64.b64decode(shown) == Path("run/images/epoch-0002-confusion.png").read_bytes()
+    assert "confusion, epoch 2 (best)" in page
