@@ -33,6 +33,7 @@ _FIRST_WALL_TIME = struct.Struct("<13xd")  # after a record's header and the fie
 _FIXED_NAMES = re.compile(
     rf"checkpoint|(manifest|config|stats|status)\.json|log\.log|({re.escape(SPARE)}/)?model-[0-9]+{ANY_PART}"
     rf"|({DAMAGED}|{SUPERSEDED})/(?P<name>[^/]+)-\w{{8}}/(?P=name){ANY_PART}"
+    r"|\.(manifest|config)\.json\.copy"
     r"|plugins/profile/[0-9_]+/[^/]+\.xplane\.pb|events\.out\.tfevents\.[^/]+\.profile-empty"
     rf"|{COMMIT_EVENTS.pattern}|{PARTIAL.pattern}"
 )

@@ -14,10 +14,12 @@ import filelock
 from launcher.checkpoint import file_system, journal
 from launcher.core.errors import Failure, InputError
 from launcher.core.files import to_json, write_file
-from launcher.core.run_files import INDEX, LOCK, MANIFEST, PROGRESS, read_manifest
+from launcher.core.run_files import INDEX, LOCK, MANIFEST, PROGRESS, copy_of, read_manifest
 
 FORMAT = 2
 CONFIG, STATS, STATUS, LOG = "config.json", "stats.json", "status.json", "log.log"
+# The files that have a second copy, each with a key that it must have.
+COPIED = {MANIFEST: "launcher_format", CONFIG: "trainer"}
 
 _PROGRESS_DRAFT = ".partial-progress"
 _LOCK_PATIENCE_SECONDS = 1  # `status` holds the lock for an instant
@@ -56,6 +58,7 @@ class RunFolder:
     def manifest(self) -> dict[str, Any]:
         """Give the manifest. Raises `InputError` if there is none, or it is of a newer format."""
         if not self.is_run():
+            self.refuse_if_stranded()
             raise InputError(
                 f"{self.path}: is not a run folder, as it has no readable {MANIFEST}. Check the "
                 "path."
@@ -70,17 +73,40 @@ class RunFolder:
 
     def read(self, name: str, missing: Any = None) -> Any:
         """Give one of the folder's JSON files or, if it is given, `missing` for a bad one."""
+        kind = dict if missing is None else type(missing)
         try:
-            content = json.loads(journal.read(self.path, name))
-            if not isinstance(content, dict if missing is None else type(missing)):
-                raise ValueError("it is not what the run wrote")
-            return content
+            return self._parsed(copy_of(name) if self.is_lost(name) else name, kind)
         except (OSError, ValueError) as error:
             if missing is not None:
                 return missing
             raise InputError(
                 f"{self.path / name}: cannot be read ({error}). Restore it from a copy."
             ) from error
+
+    def is_lost(self, name: str) -> bool:
+        """Tell whether a file cannot be read, and has a second copy."""
+        if name not in COPIED:
+            return False
+        with contextlib.suppress(OSError, ValueError):
+            if COPIED[name] in self._parsed(name, dict):
+                return False
+        return copy_of(name) in journal.names(self.path)
+
+    def refuse_if_stranded(self) -> None:
+        """Raise `InputError` for a folder that has a run's checkpoints, but no manifest."""
+        if states := sorted(self.path.glob("model-*.state.json"), key=lambda p: (len(p.name), p)):
+            prefix = str(states[-1]).removesuffix(".state.json")
+            raise InputError(
+                f"{self.path / MANIFEST}: is damaged or missing, and the run has no copy of it. "
+                f"Restore it, or take the weights with --load {prefix} --config "
+                f"{self.path / CONFIG} and, to train, another --dir."
+            )
+
+    def _parsed(self, name: str, kind: type) -> Any:
+        content = json.loads(journal.read(self.path, name))
+        if not isinstance(content, kind):
+            raise ValueError("it is not what the run wrote")
+        return content
 
     def best(self) -> dict[str, Any] | None:
         """Give the best score that the run claims, with its checkpoint's name and step."""
@@ -113,6 +139,7 @@ class RunFolder:
             not self.path.is_dir()
             or any(not path.name.startswith(".") for path in self.path.iterdir())
         ):
+            self.refuse_if_stranded()
             raise InputError(
                 f"{self.path}: is neither empty nor a run folder, so it is left alone. Choose "
                 "another --dir."

@@ -25,7 +25,7 @@ from launcher.checkpoint.store import Start
 from launcher.core import console
 from launcher.core.errors import Failure
 from launcher.core.files import to_json
-from launcher.core.run_files import MANIFEST
+from launcher.core.run_files import MANIFEST, copy_of
 from launcher.core.train_state import Snapshot
 
 
@@ -151,6 +151,7 @@ class LocalStore:
             else:
                 change.remove(contents.own_files(folder))
             files = {MANIFEST: to_json(start.manifest), CONFIG: to_json(start.config)}
+            files |= {copy_of(name): content for name, content in files.items()}
             if self._held:
                 snapshot, held_files = self._held
                 add_checkpoint(change, *snapshot, kept=[progress_of(snapshot.state)["global_step"]])

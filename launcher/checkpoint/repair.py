@@ -16,7 +16,7 @@ from launcher.checkpoint.checkpoints import (
     read_best,
     read_checkpoint,
 )
-from launcher.checkpoint.folder import CONFIG, STATS, STATUS, RunFolder, progress_of
+from launcher.checkpoint.folder import CONFIG, COPIED, STATS, STATUS, RunFolder, progress_of
 from launcher.checkpoint.provenance import scores_still_count
 from launcher.core.console import log
 from launcher.core.errors import Failure, listing
@@ -31,6 +31,9 @@ def resume(folder: RunFolder) -> Saved | None:
     None if there has never been one.
     """
     journal.recover(folder.path)
+    for name in filter(folder.is_lost, COPIED):
+        folder.write(name, folder.read(name))
+        log.warning("%s was damaged or missing, and is restored from its copy.", folder.path / name)
     checkpoints = Checkpoints(folder.path)
     damaged: dict[str, Damaged] = {}
     for step in checkpoints.steps():

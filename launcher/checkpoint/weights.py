@@ -113,6 +113,7 @@ def _from_path(path: Path) -> Pretrained:
                 f"{prefix}: the checkpoint is damaged ({error}). Use another."
             ) from error
         return Pretrained(str(prefix), "checkpoint", _foreign(arrays))
+    RunFolder(path).refuse_if_stranded()
     pickled = (
         " PyTorch's .pth is a pickle, which is never loaded."
         if path.suffix in (".pth", ".pt", ".bin")

@@ -1,5 +1,6 @@
 """The names by which any layer tells a run folder, and its own files, from a user's."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -26,10 +27,16 @@ def picture_path(epoch: int, name: str) -> str:
     return f"{PICTURES}/epoch-{epoch:04d}-{name}.png"
 
 
+def copy_of(name: str) -> str:
+    """Return the name of the second copy of a file that no checkpoint could bring back."""
+    return f".{name}.copy"
+
+
 def read_manifest(folder: Path) -> dict[str, Any] | None:
     """Give the manifest of the run in `folder`, or None if it holds no run."""
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return None
-    return manifest if isinstance(manifest, dict) and "launcher_format" in manifest else None
+    for name in (MANIFEST, copy_of(MANIFEST)):
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            manifest = json.loads((folder / name).read_bytes())
+            if isinstance(manifest, dict) and "launcher_format" in manifest:
+                return manifest
+    return None

@@ -11,11 +11,11 @@ from launcher.checkpoint.bucket.lease import read_index
 from launcher.checkpoint.bucket.mirror import Mirror, is_kept
 from launcher.checkpoint.bucket.transfer import FolderSource, Source
 from launcher.checkpoint.bundle import CHECKPOINT_PART
-from launcher.checkpoint.folder import CONFIG, STATS, STATUS, RunFolder
+from launcher.checkpoint.folder import CONFIG, COPIED, STATS, STATUS, RunFolder
 from launcher.checkpoint.journal import COMMIT, REMOVALS
 from launcher.core.errors import Failure, InputError
 from launcher.core.paths import BucketUrl, Place
-from launcher.core.run_files import INDEX, MANIFEST
+from launcher.core.run_files import INDEX, MANIFEST, copy_of
 
 Result = TypeVar("Result")
 
@@ -71,7 +71,7 @@ def run_files(bucket: Bucket, index: Index) -> Files:
     """Give the files of the run in `bucket`, which has `index`. Empty if it holds no run."""
     if index.files is not None:
         return index.files
-    for key in (MANIFEST, f"{COMMIT}/{MANIFEST}"):
+    for key in (MANIFEST, f"{COMMIT}/{MANIFEST}", copy_of(MANIFEST)):
         if _is_a_manifest(bucket.get(key)):
             return _as_files({k: size for k, size in bucket.sizes().items() if k != INDEX})
     return {}
@@ -84,7 +84,13 @@ def packed_files(folder: Path) -> Files:
 
 def is_record(name: str) -> bool:
     """Tell the small files that say what a run is, and how it is doing."""
-    return name.removeprefix(f"{COMMIT}/") in (MANIFEST, CONFIG, STATUS, STATS, REMOVALS)
+    return name.removeprefix(f"{COMMIT}/") in (
+        *COPIED,
+        *map(copy_of, COPIED),
+        STATUS,
+        STATS,
+        REMOVALS,
+    )
 
 
 class _Found(NamedTuple):

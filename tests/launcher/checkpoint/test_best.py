@@ -1,6 +1,7 @@
 """The best score that a run claims is what `eval RUN` gives, whatever has happened to the run."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -247,3 +248,30 @@ def test_the_sum_of_a_gans_losses_selects_a_checkpoint_only_if_the_model_says_so
     launcher.run(type("Mine", (GAN,), declared), dir="run")
     lowest = min(stats("run", "validation_loss"))
     assert status()["best_value"] == (lowest if declared else None)
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "config.json"])
+@pytest.mark.parametrize("content", [None, '{"launcher_fo', "{}"])
+def test_a_run_outlives_the_loss_of_its_manifest_or_its_config(name, content, cli, status):
+    cli(*toy("Linear", "trainer.max_epochs=3", dir="undisturbed"))
+    cli(*toy("Linear"))
+    before, path = (status(), launcher.evaluate("run")), Path("run", name)
+    whole = path.read_text()
+    path.unlink()
+    if content:
+        path.write_text(content)
+    assert (status(), launcher.evaluate("run")) == before
+    cli(*toy("Linear"))
+    assert path.read_text() == whole
+    cli(*toy("Linear", "trainer.max_epochs=3"))
+    assert differences(Path("run"), Path("undisturbed")) == []
+
+
+def test_a_run_without_a_copy_of_its_damaged_manifest_is_told_how_to_get_its_weights(cli):
+    expected = unpack_released()["vae"]["stats"]
+    Path("runs/vae/manifest.json").write_text("{")
+    for command in (["run", "vae"], ["eval", "runs/vae"]):
+        cure = re.search("(--load .*) and, to train", cli(*command, status=2).err)[1]
+    assert cure == "--load runs/vae/model-6 --config runs/vae/config.json"
+    scores = json.loads(cli("eval", "vae", *cure.split(), "--json").out)
+    assert scores["neg_elbo"] == pytest.approx(expected[1]["validation_neg_elbo"], rel=0.05)
