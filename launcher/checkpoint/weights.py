@@ -23,7 +23,7 @@ from launcher.checkpoint.checkpoints import (
     read_newest,
 )
 from launcher.checkpoint.contents import commit_time
-from launcher.checkpoint.folder import CONFIG, STATUS, RunFolder
+from launcher.checkpoint.folder import CONFIG, STATUS, RunFolder, progress_of
 from launcher.core import limits
 from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
@@ -135,20 +135,19 @@ def _from_run(path: Path) -> Pretrained:
                     "%s is damaged or out of date, so its original is used.", path / best["name"]
                 )
             return _from_checkpoint(folder, *found)
-    if best:
-        log.warning(
-            "%s is damaged, so the newest checkpoint is used. It is not the best.",
-            path / best["name"],
-        )
-    passed_over: set[int] = set()
-    while steps := set(Checkpoints(path).steps()) - passed_over:
-        prefix = path / f"model-{max(steps)}"
-        try:
-            return _from_checkpoint(folder, prefix, read_checkpoint(prefix))
-        except Damaged as error:
-            log.warning("%s is damaged (%s), and is passed over.", prefix, error)
-            passed_over.add(max(steps))
-    raise InputError(f"{path}: has no readable checkpoint yet. Train it first.")
+    for _ in range(_TRIES):
+        if not (steps := Checkpoints(path).steps()):
+            raise InputError(f"{path}: has no readable checkpoint yet. Train it first.")
+        prefix = path / (best["name"] if best else f"model-{steps[0]}")
+        if not best:
+            with contextlib.suppress(Damaged):
+                return _from_checkpoint(folder, prefix, read_checkpoint(prefix))
+    if not (other := read_newest(path)):
+        raise InputError(f"{path}: has no readable checkpoint. Restore its files from a copy.")
+    raise InputError(
+        f"{prefix}: the run's {'best' if best else 'newest'} checkpoint is damaged. Restore it "
+        f"from a copy, or name another, such as {path}/model-{progress_of(other[1])['global_step']}."
+    )
 
 
 def _claimed_best(folder: RunFolder) -> dict[str, Any] | None:

@@ -153,7 +153,7 @@ def test_a_best_score_whose_weights_are_all_lost_is_no_longer_claimed(cli, statu
     cli(*command)
     for name in ("min-validation_score", "model-1"):
         flip_a_bit(f"run/{name}.index")
-    assert "It is not the best" in cli("eval", "run").err
+    assert "name another, such as run/model-2" in cli("eval", "run", status=2).err
     assert "No good copy" in cli(*command).err
     assert status()["best_value"] is None
 
