@@ -24,19 +24,20 @@ from launcher.checkpoint.checkpoints import (
 )
 from launcher.checkpoint.contents import commit_time
 from launcher.checkpoint.folder import CONFIG, STATUS, RunFolder, progress_of
+from launcher.checkpoint.stubs import fetched
 from launcher.core import limits
 from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
 from launcher.core.paths import place_of
+from launcher.core.run_files import HUB_FILES
 from launcher.core.variables import GLOBAL_STEP, UPSTREAM, evaluation_weights, with_prefix
 from launcher.dataflows.formats.arrays import read_npz
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.registry import BUILTIN
 
 ABOUT = "launcher/about"  # in an exported .npz: the config, as the bytes of JSON
-HUB_FILES = ("config.json", "preprocessor_config.json")  # beside a .safetensors
 
 _TRIES = 3
 # In stock tensorpack's files.
@@ -226,14 +227,15 @@ def _from_safetensors(path: Path, name: str) -> Pretrained:
     weights = {key: _as_float32(array) for key, array in arrays.items()}
     config, preprocessing = (_json_beside(path, name) for name in HUB_FILES)
     return Pretrained(
-        name, "safetensors", weights, hub_config=config, hub_preprocessing=preprocessing
+        name, "safetensors", weights, hub_config=config or {}, hub_preprocessing=preprocessing
     )
 
 
-def _json_beside(weights: Path, name: str) -> dict[str, Any]:
-    path = weights.with_name(name)
+def _json_beside(weights: Path, name: str) -> dict[str, Any] | None:
+    if not (path := fetched(weights.with_name(name))).is_file():
+        return None
     try:
-        content = json.loads(read_text(path, limits.CONFIG_BYTES * 16)) if path.is_file() else {}
+        content = json.loads(read_text(path, limits.CONFIG_BYTES * 16))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: is not valid JSON ({error}). Fetch it again.") from error
     return content if isinstance(content, dict) else {}
@@ -243,20 +245,21 @@ def _download(repository: str) -> Path:
     import huggingface_hub
     from huggingface_hub.utils import disable_progress_bars
 
-    def fetch(name: str) -> Path:
-        cached = huggingface_hub.try_to_load_from_cache(repository, name)
+    def fetch(name: str, commit: str | None = None) -> Path:
+        cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=commit)
         if not isinstance(cached, str):
             log.info("Downloading %s of hf:%s", name, repository)
-            cached = huggingface_hub.hf_hub_download(repository, name)
+            cached = huggingface_hub.hf_hub_download(repository, name, revision=commit)
         return Path(str(cached))
 
     disable_progress_bars()
     try:
-        config, preprocessing = HUB_FILES
-        if b'"model_type"' in fetch(config).read_bytes():  # which only transformers writes
+        config = fetch(HUB_FILES[0])
+        commit = config.parent.name  # The cache has a folder for each, and all files must share it.
+        if b'"model_type"' in config.read_bytes():  # which only transformers writes
             with contextlib.suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
-                fetch(preprocessing)
-        return fetch("model.safetensors")
+                fetch(HUB_FILES[1], commit)
+        return fetch("model.safetensors", commit)
     # The hub's client and the HTTP library under it each have their own kinds.
     except Exception as error:
         raise InputError(

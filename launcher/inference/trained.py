@@ -13,7 +13,7 @@ from tensorpack.callbacks.inference_runner import InferenceRunnerBase
 from launcher.callbacks.state import unwrapped
 from launcher.callbacks.stock import is_replaceable
 from launcher.checkpoint.folder import RunFolder
-from launcher.checkpoint.weights import HUB_FILES, load_weights
+from launcher.checkpoint.weights import load_weights
 from launcher.compat.tensorpack_internals import logger_dir
 from launcher.config.request import Request
 from launcher.config.schema import Config
@@ -21,6 +21,7 @@ from launcher.config.trees import Tree, flatten
 from launcher.core.console import log, quietly
 from launcher.core.errors import InputError
 from launcher.core.paths import is_url, place_of
+from launcher.core.run_files import HUB_FILES
 from launcher.core.variables import matches
 from launcher.dataflows.datasets.files import run_folders
 from launcher.dataflows.datasets.splits import Purpose

@@ -6,7 +6,6 @@ import re
 from typing import Any
 
 from launcher.core.arrays import Weights
-from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.wnids import all_wnids
 from launcher.models.base.pretrained import Pretrained
@@ -38,11 +37,11 @@ def from_transformers(
     pretrained: Pretrained, weights: Weights, model: dict[str, Any], channels: int
 ) -> Pretrained:
     """Return converted weights with their `model` keys, their preprocessing and their classes."""
-    if not pretrained.hub_preprocessing:
-        log.warning(
-            "%s has no preprocessor_config.json, so its architecture's usual preprocessing is "
-            "assumed.",
-            pretrained.name,
+    if pretrained.hub_preprocessing is None:
+        raise InputError(
+            f"{pretrained.name}: has no preprocessor_config.json, which says how it takes pixels. "
+            "Put the file beside the weights, in a folder that --load names. One that holds only "
+            "{} chooses the architecture's usual preprocessing."
         )
     try:
         model = model | _preprocessing(pretrained, channels)
@@ -50,7 +49,7 @@ def from_transformers(
     except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
         raise InputError(
             f"{pretrained.name}: its preprocessor_config.json or its id2label cannot be followed "
-            f"({error!r}). Fetch them again, or remove the file and set the model's keys yourself."
+            f"({error!r}). Fetch them again, or put {{}} in the file and set the model's keys."
         ) from error
     count = len(weights["linear/b"]) if "linear/b" in weights else None
     return dataclasses.replace(
@@ -62,7 +61,8 @@ def from_transformers(
 
 
 def _preprocessing(pretrained: Pretrained, channels: int) -> dict[str, Any]:
-    own = {key: value for key, value in pretrained.hub_preprocessing.items() if value is not None}
+    written = pretrained.hub_preprocessing or {}
+    own = {key: value for key, value in written.items() if value is not None}
     given = _USUAL[pretrained.hub_config["model_type"]] | own
     size, share, resize = _height_and_width(given["size"]), 1.0, "stretch"
     if "crop_size" in given and given.get("do_center_crop", True):

@@ -28,7 +28,7 @@ class Pretrained:
         source_files: That of each file or class of that code.
         begun_by_0_1_0: When release 0.1.0 began the run, or 0 if it did not.
         hub_config: The config.json beside a .safetensors.
-        hub_preprocessing: The preprocessor_config.json beside it.
+        hub_preprocessing: The preprocessor_config.json beside it, if there is one.
         recipe: The config keys with which these weights fine-tune well.
         global_step: The number of steps that trained them, or 0 if that is unknown.
     """
@@ -46,7 +46,7 @@ class Pretrained:
     source_files: dict[str, str] | None = None
     begun_by_0_1_0: float = 0.0
     hub_config: dict[str, Any] = dataclasses.field(default_factory=dict)
-    hub_preprocessing: dict[str, Any] = dataclasses.field(default_factory=dict)
+    hub_preprocessing: dict[str, Any] | None = None
     recipe: dict[str, Any] = dataclasses.field(default_factory=dict)
     global_step: int = 0
 

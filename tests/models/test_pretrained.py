@@ -12,7 +12,7 @@ from scipy.special import erf, softmax
 
 import launcher
 from launcher.models.backbones.keras_applications import APPLICATIONS
-from tests.support import class_folders, eagerly, picture, sets, variables
+from tests.support import class_folders, eagerly, picture, save_image, sets, variables
 
 slow = pytest.mark.slow
 
@@ -89,6 +89,23 @@ def small_vit(folder="vit", **config):
     preprocessing = {"size": {"height": 8, "width": 8}, "image_mean": [0.1, 0.2, 0.3]}
     Path(folder, "preprocessor_config.json").write_text(json.dumps(preprocessing))
     return state
+
+
+def test_weights_without_their_preprocessing_are_refused_until_a_file_says_what_it_is(cli):
+    small_vit()
+    Path("vit/preprocessor_config.json").unlink()
+    command = ["predict", "classifier", "--load", "vit", save_image("photo.png")]
+    assert "has no preprocessor_config.json" in cli(*command, status=2).err
+    Path("vit/preprocessor_config.json").write_text("{}")
+    cli(*command)
+
+
+@pytest.mark.parametrize("key", ["vit", "vit/model.safetensors"])
+def test_weights_in_a_bucket_keep_their_preprocessing(key, bucket):
+    state, image = small_vit(), picture(0, (8, 8))
+    bucket.copy_in(Path("vit"), "vit")
+    logits = launcher.load("classifier", load=bucket.url(key))(image[None])["logits"]
+    np.testing.assert_allclose(logits[0], vit_forward(state, image), atol=1e-4)
 
 
 def vit_forward(state, rgb):

@@ -11,11 +11,11 @@ from launcher.checkpoint.bucket.lease import read_index
 from launcher.checkpoint.bucket.mirror import Mirror, is_kept
 from launcher.checkpoint.bucket.transfer import FolderSource, Source
 from launcher.checkpoint.bundle import CHECKPOINT_PART
-from launcher.checkpoint.folder import CONFIG, COPIED, STATS, STATUS, RunFolder
+from launcher.checkpoint.folder import COPIED, STATS, STATUS, RunFolder
 from launcher.checkpoint.journal import COMMIT, REMOVALS
 from launcher.core.errors import Failure, InputError
 from launcher.core.paths import BucketUrl, Place
-from launcher.core.run_files import INDEX, MANIFEST, copy_of
+from launcher.core.run_files import HUB_FILES, INDEX, MANIFEST, copy_of
 
 Result = TypeVar("Result")
 
@@ -130,7 +130,7 @@ def _find(place: Place) -> _Found | None:
         return _Found(bucket, place, _as_files(sizes), "model.safetensors")
     bucket = Bucket(BucketUrl("/".join(parts[:-1])))
     sizes = bucket.top_level()[0]
-    own = {k: size for k, size in sizes.items() if k.startswith(_stem(parts[-1])) or k == CONFIG}
+    own = {k: size for k, size in sizes.items() if k.startswith(_stem(parts[-1])) or k in HUB_FILES}
     return _Found(bucket, bucket.url, _as_files(own), parts[-1])
 
 
