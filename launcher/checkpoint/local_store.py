@@ -22,10 +22,10 @@ from launcher.checkpoint.history import with_rows
 from launcher.checkpoint.repair import go_back, replace_best, resume
 from launcher.checkpoint.resume_state import ResumeState, run_id_of
 from launcher.checkpoint.store import Start
-from launcher.core import console
+from launcher.core import console, crashes
 from launcher.core.errors import Failure
 from launcher.core.files import to_json
-from launcher.core.run_files import MANIFEST, copy_of
+from launcher.core.run_files import MANIFEST, PROGRESS, copy_of
 from launcher.core.train_state import Snapshot
 
 
@@ -164,6 +164,7 @@ class LocalStore:
             shutil.rmtree(start.inherited, ignore_errors=True)
         start.history.open(folder.path, self._segment_bytes)
         console.attach_log(folder.path / LOG)
+        crashes.report_to(folder.path / LOG, folder.path / PROGRESS)
 
     def _status(self, state: dict[str, Any]) -> bytes:
         """Give the status.json that goes into one commit with `state`."""

@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from launcher.core import crashes
+
 log = logging.getLogger("launcher")  # info and above reach the terminal; debug reaches only the log
 log.setLevel(logging.DEBUG)
 log.propagate = False
@@ -106,6 +108,8 @@ def captured() -> Iterator[None]:
     if _sink is not None:
         yield
         return
+    reporting = contextlib.ExitStack()
+    reporting.enter_context(crashes.reported())
     _sink = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
     _owns_descriptor = not os.environ.get("LAUNCHER_VERBOSE")
     original, terminal = sys.stderr, os.dup(2)
@@ -128,6 +132,7 @@ def captured() -> Iterator[None]:
         os.close(terminal)
         _sink.close()
         _sink = None
+        reporting.close()
 
 
 def attach_log(path: Path) -> None:

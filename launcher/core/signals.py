@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from launcher.core import crashes
 from launcher.core.errors import Stopped
 
 _ALWAYS_TAKEN = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -111,6 +112,7 @@ def _watch(reader: int, taken: tuple[int, ...], may_exit: bool) -> None:
                 number == signal.SIGINT and time.monotonic() - first_interrupt > _ECHO_SECONDS
             )
             if may_exit and (is_second or not _deferring):
+                crashes.say_goodbye()
                 os._exit(128 + number)
 
 

@@ -93,6 +93,8 @@ def summarise(place: Place) -> Summary:
         if is_live or (is_live is None and state == "running" and silence < _SILENT_SECONDS):
             is_silent = progress and silence > _SILENT_SECONDS and isinstance(place, Path)
             state, reason = "running", f"silent for {silence:.0f} s" if is_silent else ""
+        elif state == "running" and "crash" in progress:
+            state, reason = "failed", progress["crash"]
         elif state == "running" and is_live is None:
             reason = "or killed: no flock here to tell"
         elif state == "running":

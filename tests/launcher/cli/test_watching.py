@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -125,3 +126,31 @@ def test_thinning_keeps_the_ends_and_every_lone_spike():
     assert len(kept) <= MOST_POINTS
     assert {0, 777, 54_321, 100_000} <= {point.step for point in kept}
     assert kept == sorted(kept)
+
+
+@pytest.mark.parametrize(
+    ("number", "state", "reason"),
+    [
+        (signal.SIGSEGV, "failed", "crashed: Segmentation fault"),
+        (signal.SIGABRT, "failed", "crashed: Aborted"),
+        (signal.SIGBUS, "failed", "crashed: Bus error"),
+        (signal.SIGKILL, "stopped", "killed"),
+    ],
+)
+def test_a_fatal_signal_leaves_a_line_and_a_reason(number, state, reason, cli, spawn):
+    process = spawn(*toy("Gated"))
+    process.wait_until(Path("waiting").exists)
+    os.kill(process.pid, number)
+    assert process.wait() == -number
+    deadline = time.monotonic() + 10
+    while reason not in process.output and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert reason in process.output.splitlines()[-1]
+    (record,) = json.loads(cli("status", "run", "--json").out)
+    assert (record["state"], record["reason"]) == (state, reason)
+
+    Path("open").touch()
+    again = spawn(*toy("Gated"))
+    assert again.wait() == 0
+    assert "error" not in again.output
+    assert ("in wait" in Path("run/log.log").read_text()) == (state == "failed")
