@@ -145,9 +145,10 @@ def _from_run(path: Path) -> Pretrained:
                 return _from_checkpoint(folder, prefix, read_checkpoint(prefix))
     if not (other := read_newest(path)):
         raise InputError(f"{path}: has no readable checkpoint. Restore its files from a copy.")
+    step = progress_of(other[1])["global_step"]
     raise InputError(
         f"{prefix}: the run's {'best' if best else 'newest'} checkpoint is damaged. Restore it "
-        f"from a copy, or name another, such as {path}/model-{progress_of(other[1])['global_step']}."
+        f"from a copy, or name another, such as {path}/model-{step}."
     )
 
 

@@ -90,7 +90,7 @@ class Outputs:
         self.write_together({path: _marked(path, content)})
 
     def write_together(self, files: Mapping[Path, bytes]) -> None:
-        """Write checked outputs that belong together, with the one that the others describe last."""
+        """Write checked outputs that belong together. The one that others describe goes last."""
         write_outputs(files)
         for path in (path for path in files if not files[path].startswith(_PNG)):
             with contextlib.suppress(OSError):  # Without a receipt, the content decides.
@@ -110,7 +110,7 @@ class Outputs:
                 return f"is a file of the run {run}"
         if not _has_content(path):
             taker = next((data for data in self._data if data.would_take(path)), None)
-            return taker and f"would be read as an example of the data in {taker.path}"
+            return f"would be read as an example of the data in {taker.path}" if taker else None
         if real in self._inputs:
             return "is one of the inputs"
         if receipt(real).exists() or (header and _start_of(real, len(header)) == header):

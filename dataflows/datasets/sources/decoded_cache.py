@@ -222,7 +222,7 @@ def _drop_if_stale(folder: Path, version: bytes) -> None:
 
 
 def _checksum(image: Array, row: int) -> int:
-    """Return 63 bits that follow from the pixels, their shape and the example that they belong to."""
+    """Return 63 bits that follow from the pixels, their shape and the example they belong to."""
     state = xxhash.xxh3_64(f"{row} {image.shape}".encode())
     state.update(np.ascontiguousarray(image).data)
     return state.intdigest() >> 1

@@ -136,7 +136,7 @@ def export_model(
 
 @contextlib.contextmanager
 def _scratch_folder() -> Iterator[str]:
-    """Yield a folder for drafts. TensorFlow and Python each have their own error for a full disk."""
+    """Yield a folder for drafts. TensorFlow and Python each have an error for a full disk."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             yield folder
