@@ -238,7 +238,7 @@ def _sound_rows(pixels: BinaryIO, index: BinaryIO) -> Array:
     content = index.read()
     rows = np.frombuffer(content, np.int64, len(content) // _ROW_BYTES * _COLUMNS)
     rows = rows.reshape(-1, _COLUMNS)
-    sizes = rows[:, 1:4].prod(axis=1)
+    sizes = rows[:, 1:4].prod(axis=1, dtype=np.float64)  # Damage could make integers overflow.
     ends = np.cumsum(sizes)
     is_sound = (sizes == 0) | ((_ends(rows) == ends) & (ends <= pixels.seek(0, os.SEEK_END)))
     return rows[: int(np.cumprod(is_sound & (rows >= 0).all(axis=1)).sum())]
