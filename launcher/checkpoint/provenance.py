@@ -82,7 +82,7 @@ def scores_still_count(state: dict[str, Any], manifest: dict[str, Any], config: 
         and all(
             config[section].get(key, value) == value or f"{section}.{key}" in harmless
             for section in ("dataset", "model")
-            for key, value in then["config"][section].items()
+            for key, value in then["config"].get(section, {}).items()
         )
     )
 
