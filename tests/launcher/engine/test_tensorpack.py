@@ -121,11 +121,17 @@ def test_a_call_gives_back_the_loggers_the_signal_handlers_and_sys_path():
     logging.getLogger("PIL").removeHandler(handler)
 
 
-@pytest.mark.parametrize("name", ["model-8", "min-validation_loss", "stats.json"])
+@pytest.mark.parametrize("name", ["model-8", "min-validation_loss", "stats.json", "state"])
 def test_the_oracle_of_exactness_finds_a_difference_of_one_bit(name, cli):
     cli(*toy("Linear"))
     shutil.copytree("run", "altered")
     assert differences(Path("run"), Path("altered")) == []
+    if name == "state":
+        path = Path("altered/model-8.state.json")
+        path.write_text(path.read_text().replace('"skipped_steps": 0', '"skipped_steps": 1'))
+        found = differences(Path("run"), Path("altered"))
+        assert found == ["model-8.state.json: launcher.decisions"]
+        return
     if name == "stats.json":
         loss, path = stats("run", "loss")[0], Path("altered/stats.json")
         path.write_text(path.read_text().replace(repr(loss), repr(float(np.nextafter(loss, 0)))))

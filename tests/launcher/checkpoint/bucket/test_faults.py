@@ -33,11 +33,11 @@ def commit_of_step_8(cli):
     cli(*toy("Linear", "trainer.max_epochs=1", "trainer.max_to_keep=1", dir="first"))
     cli(*toy("Linear", "trainer.max_to_keep=1", dir="second"))
     before, after = (LocalStore(Path(run)).restore(repair=False) for run in ("first", "second"))
-    files = {"images/epoch-0002-a.png": b"a"}
+    files, rows = {"images/epoch-0002-a.png": b"a"}, after.state["history"].pop("rows")
 
     def start():
         history = RunHistory(before.state)
-        history.add_row(after.state["history"]["rows"][-1])
+        history.add_row(rows[-1])
         return Start(before.manifest, before.config, 2, before.state, history, force=False)
 
     return start, Snapshot(after.arrays, after.state), files
