@@ -144,7 +144,8 @@ def test_the_figures_of_each_class_are_scikit_learns_and_the_report_has_the_matr
     assert scores["f1"] == pytest.approx(metrics.f1_score(truth, top, average="macro"))
     assert scores["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(truth, top))
     cli("report", run, "--out", "report.html")
-    assert "confusion, epoch 2" in Path("report.html").read_text()
+    best = json.loads((run / "status.json").read_text())["best"]["epoch_num"]
+    assert f"confusion, epoch {best}" in Path("report.html").read_text()
 
 
 def test_several_labels_have_figures_for_each_class():

@@ -133,10 +133,11 @@ def test_all_trainers_agree_to_rounding(name, trained):
 @every
 def test_eval_gives_the_runs_own_figures_at_any_batch_size_and_changes_nothing(name, trained, cli):
     run = trained(name)
-    before, best = contents(run), json.loads((run / "status.json").read_text())["best"]["epoch_num"]
+    before, best = contents(run), json.loads((run / "status.json").read_text())["best"]
+    assert (best is None) == (name == "vqvae/adversarial")
     own = {
         key[11:]: value
-        for key, value in stats(run)[best - 1].items()
+        for key, value in stats(run)[best["epoch_num"] - 1 if best else -1].items()
         if key.startswith("validation_")
     }
     for batch, towers in ((7, 3), (256, 1)):
@@ -147,6 +148,7 @@ def test_eval_gives_the_runs_own_figures_at_any_batch_size_and_changes_nothing(n
             f"trainer.cpu_towers={towers}",
         ]
         scores = json.loads(cli("eval", run, "--json", "--predictions", "rows.csv", *flags).out)
+        assert bool(scores.pop("map_limit", None)) == name.startswith("detection")
         assert scores == pytest.approx(own | {"count": 23}, rel=1e-6, abs=1e-5)
         assert len(Path("rows.csv").read_text().splitlines()) == 24
     assert contents(run) == before

@@ -229,7 +229,7 @@ def test_timms_weights_give_timms_predictions(depth, flags, public_data, cli):
         data,
         "--predictions",
         "ours.csv",
-        *sets(*flags),
+        *sets("dataset.format=folders", *flags),  # The tables beside them hold predictions.
     )
     assert "bicubic resize to a short side of 235" in result.err
     assert "ILSVRC12 has 50,000" in result.err

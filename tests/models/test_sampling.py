@@ -112,7 +112,7 @@ def test_a_class_can_be_chosen_by_name(trained, cli):
         ("pixelcnn", ["--guidance", 2], "--guidance: a pixelcnn never"),
         ("pixelcnn", ["--top-p", 0], "--top-p 0.0: should be above 0"),
         ("pixelcnn", ["--out", "x.jpg"], "should end in .png or .npz, or be a folder"),
-        ("pixelcnn", ["--out", "mine.npz"], "holds no samples"),
+        ("pixelcnn", ["--out", "mine.npz"], "is not an earlier output"),
     ],
 )
 def test_what_a_sampler_cannot_do_is_refused(name, flags, shown, trained, cli):

@@ -79,9 +79,10 @@ def test_force_restarts_a_run_but_spares_the_users_files_and_folders(cli):
     cli(*toy("Linear", "trainer.max_epochs=1", "trainer.seed=1"), "--force")
     assert (stats("run", "epoch_num"), Path("run/notes.txt").read_text()) == ([1], "mine")
     assert not list(Path("run").glob("model-8*"))
-    Path("run/manifest.json").unlink()
+    for name in ("manifest.json", ".manifest.json.copy"):
+        Path("run", name).unlink()
     before = contents("run")
-    assert "left alone" in cli(*toy("Linear"), "--force", status=2).err
+    assert "--load run/model-4" in cli(*toy("Linear"), "--force", status=2).err
     assert contents("run") == before
 
 

@@ -143,8 +143,16 @@ def test_a_fatal_signal_leaves_a_line_and_a_reason(number, state, reason, cli, s
     os.kill(process.pid, number)
     assert process.wait() == -number
     deadline = time.monotonic() + 10
-    while reason not in process.output and time.monotonic() < deadline:
+
+    def has_stacks():
+        return "in wait" in Path("run/log.log").read_text()
+
+    def is_reported():
+        return reason in process.output and has_stacks() == (state == "failed")
+
+    while not is_reported() and time.monotonic() < deadline:
         time.sleep(0.02)
+    assert is_reported()
     assert reason in process.output.splitlines()[-1]
     (record,) = json.loads(cli("status", "run", "--json").out)
     assert (record["state"], record["reason"]) == (state, reason)
@@ -153,4 +161,3 @@ def test_a_fatal_signal_leaves_a_line_and_a_reason(number, state, reason, cli, s
     again = spawn(*toy("Gated"))
     assert again.wait() == 0
     assert "error" not in again.output
-    assert ("in wait" in Path("run/log.log").read_text()) == (state == "failed")

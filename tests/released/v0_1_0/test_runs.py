@@ -71,7 +71,11 @@ def test_a_stopped_run_evaluates_and_resumes_as_it_did(name):
     expected = RUNS[name]
     assert_scores(launcher.evaluate(f"runs/{name}"), expected["eval"])
     resume_and_compare(name, config=expected["config"], data=expected["data"])
-    assert_scores(launcher.evaluate(f"runs/{name}"), expected["last_eval"])
+    wanted = expected["last_eval"]
+    if name == "embedding":  # Its epochs tie, and the lowest loss now wins: see CHANGELOG.md.
+        last = expected["stats"][-1]
+        wanted = {key: last.get(f"validation_{key}", value) for key, value in wanted.items()}
+    assert_scores(launcher.evaluate(f"runs/{name}"), wanted)
 
 
 @pytest.mark.parametrize("name", ["triplets", "foreground", "phases", "own-optimizer", "own-rate"])
