@@ -96,8 +96,8 @@ def test_status_stats_the_best_checkpoint_and_eval_agree_after_any_sequence(seed
                 "change": 1,
                 "change the data": 1,
             }.get(action, 0)
-            if action == "change":
-                keys["model.gain"] = rng.uniform(0.5, 4)
+            if action == "change":  # of a key that earlier scores outlast
+                keys["model.learning_rate"] = rng.uniform(0.4, 0.8)
             if action == "change the data":
                 keys["model.val_rows"] += 1
             arguments = [*command(), "--force"] if action == "force" else command()
