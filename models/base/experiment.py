@@ -40,6 +40,7 @@ class Experiment(ModelDesc):
         best_metric: The validation metric that selects the best checkpoint. With None there is no
             best checkpoint, and a run stands for its newest.
         best_mode: Whether its lowest or its highest value is the best.
+        error_rates: The metrics that are 1 less an accuracy.
         hyperparameters: The settings that trainer.schedules may vary.
         head: Patterns of the variables whose size follows the number of classes.
         optional_weights: Patterns of the variables that either --load or the model may lack.
@@ -56,6 +57,7 @@ class Experiment(ModelDesc):
     defaults: ClassVar[dict[str, Any]] = {}
     best_metric: str | None = "loss"
     best_mode: ClassVar[Literal["min", "max"]] = "min"
+    error_rates: ClassVar[tuple[str, ...]] = ("top1_error",)
     hyperparameters: ClassVar[tuple[str, ...]] = ()
     head: ClassVar[tuple[str, ...]] = ()
     optional_weights: ClassVar[tuple[str, ...]] = ()

@@ -73,7 +73,7 @@ def compare(
 
 def _loss(before: float, after: float, model: Experiment, count: int) -> float:
     """Return the share of a score that is lost. An error rate counts as the accuracy."""
-    is_error_rate = model.best_metric == "top1_error"
+    is_error_rate = model.best_metric in model.error_rates
     worse = before - after if model.best_mode == "max" else after - before
     if is_error_rate or model.best_mode == "max":
         worse -= 1 / count  # In a small set, a single near tie is a large share.
