@@ -58,6 +58,7 @@ class PlainFlow:
         size_is_exact: False if the DataFlow yields batches, of which the last may be smaller.
         unordered: The name of a part whose order no seed decides, if it has one.
         marks: By position, those of the latest batches and of the checkpoint to go on from.
+        must_repeat: Whether a replay that gives other examples is refused.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class PlainFlow:
         self._name, self._thread = type(flow).__name__, LoaderThread()
         self._collator = Collator(signature, f"The DataFlow {self._name}")
         self.marks: dict[int, Mark] = {}
+        self.must_repeat = True
         self._waiting: collections.deque[Example] = collections.deque()  # of the last datapoint
         self._number = self._offset = 0
         self._is_fresh = False  # whether nothing but the first datapoint has been read
@@ -112,12 +114,16 @@ class PlainFlow:
         if mark := self.marks.get(position):
             if mark["first"] == self._first and (self._replay_pass(mark) or self._replay_run(mark)):
                 return
-            log.warning(
-                "The DataFlow %s gives other examples than before: its data has changed, or it has "
-                "a generator without a seed. It begins a new pass, so the run is not bit-identical "
-                "to an undisturbed one.",
-                self._name,
+            problem = (
+                f"The DataFlow {self._name} gives other examples than before: its data has "
+                "changed, or it has a generator without a seed."
             )
+            if self.must_repeat:
+                raise InputError(
+                    f"{problem} Restore the data, or begin a new pass with --allow-changes. For "
+                    "later starts, seed the generator or set trainer.deterministic=false."
+                )
+            log.warning("%s It begins a new pass, so the run is not bit-identical.", problem)
         self._restart(position)
 
     def _replay_pass(self, mark: Mark) -> bool:

@@ -98,6 +98,9 @@ def check_run(
     check_hosts_agree(job, trainer)
     check_gpus_are_not_shared(job)
     check_upstream_code(job, request.allow_changes)
+    if plain := job.train.plain:
+        may_differ = request.allow_changes or fork.is_new
+        plain.must_repeat = job.settings.deterministic and not may_differ
     if fork.is_new:
         changes = check_fork(job, trainer, dataclasses.replace(previous, config=fork.config))
     else:

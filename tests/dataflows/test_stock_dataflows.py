@@ -193,7 +193,11 @@ def test_a_dataflow_that_cannot_be_exact_is_named(capfd, stop_after):
     stop_after(3)
     with pytest.raises(launcher.Stopped):
         launcher.run(unseeded)
-    assert len(launcher.run(unseeded)) == 2
+    for _ in range(2):  # The refusal keeps the run's place.
+        with pytest.raises(launcher.InputError, match="gives other examples than before"):
+            launcher.run(unseeded)
+    capfd.readouterr()
+    assert len(launcher.run(unseeded, allow_changes=True)) == 2
     assert "gives other examples than before" in capfd.readouterr().err
 
 
