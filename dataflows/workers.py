@@ -7,7 +7,6 @@ not, the caller loads again by itself, and so meets the real error at the right 
 
 import collections
 import contextlib
-import gc
 import math
 import mmap
 import os
@@ -15,11 +14,9 @@ import select
 import signal
 import struct
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
 
@@ -82,7 +79,7 @@ class WorkerPool:
         self.pids: list[int] = []
         try:
             for _ in range(count):
-                self.pids.append(self._fork(task_reader, report_writer))
+                self.pids.append(signals.fork(lambda: self._work(task_reader, report_writer)))
         except OSError as error:
             self.close()
             raise Failure(
@@ -180,33 +177,16 @@ class WorkerPool:
 
     # A worker
 
-    def _fork(self, tasks: int, reports: int) -> int:
-        parent = os.getpid()
-        # A signal to the whole job must not reach a worker before it can ignore it.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPS)
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
-                return os.fork() or self._work(parent, tasks, reports)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-    def _work(self, parent: int, tasks: int, reports: int) -> NoReturn:
-        """Serve tasks. The stop signals stay blocked, as the training process must save first."""
-        try:
-            gc.freeze()  # a collection would copy the parent's pages, and run its finalisers
-            signals.when_orphaned(signal.SIGKILL)
-            os.close(self._tasks)
-            _reopen_files()
-            columns = [slot.columns(self._most_rows) for slot in self._slots]
-            while os.getppid() == parent and (task := os.read(tasks, _TASK.size)):
-                number, start, end = _TASK.unpack(task)
-                is_filled = False
-                with contextlib.suppress(BaseException):
-                    is_filled = self._fill(self._slots[number], columns[number], start, end)
-                os.write(reports, _REPORT.pack(number, is_filled))
-        finally:
-            os._exit(1)
+    def _work(self, tasks: int, reports: int) -> None:
+        os.close(self._tasks)
+        _reopen_files()
+        parent, columns = os.getppid(), [slot.columns(self._most_rows) for slot in self._slots]
+        while os.getppid() == parent and (task := os.read(tasks, _TASK.size)):
+            number, start, end = _TASK.unpack(task)
+            is_filled = False
+            with contextlib.suppress(BaseException):
+                is_filled = self._fill(self._slots[number], columns[number], start, end)
+            os.write(reports, _REPORT.pack(number, is_filled))
 
     def _fill(self, slot: _Slot, columns: Sequence[Array], start: int, end: int) -> bool:
         for row, (index, position) in enumerate(slot.wanted[:, start:end].T.tolist(), start):

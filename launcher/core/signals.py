@@ -2,13 +2,15 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import multiprocessing.util
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from launcher.core import crashes
@@ -94,6 +96,28 @@ def handled(may_exit: bool) -> Iterator[None]:
 def when_orphaned(number: int) -> None:
     """Have Linux send this process the signal `number` when the thread that started it ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number))
+
+
+def fork(work: Callable[[], object]) -> int:
+    """Do `work` in a child process that dies with this thread, and return the child's id.
+
+    The child ignores the stop signals, which a whole job gets, since the run needs it to save.
+    """
+    parent, before = os.getpid(), signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+            if child := os.fork():
+                return child
+        try:
+            gc.freeze()  # a collection would copy the parent's pages, and run its finalisers
+            when_orphaned(signal.SIGKILL)
+            if os.getppid() == parent:
+                work()
+        finally:
+            os._exit(1)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _note(number: int, _frame: object = None) -> None:
