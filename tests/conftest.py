@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import random
@@ -12,6 +13,7 @@ from launcher.cli.main import main
 from launcher.compat.startup import start_tensorflow
 from tests.harness import buckets, trackers
 from tests.harness.forked import Forked
+from tests.harness.loopback import private_network
 
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
     # Each worker keeps to its share of the CPUs. Thread pools that compete for them are several
@@ -30,7 +32,13 @@ settings.register_profile(
 settings.load_profile("quick")
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 # Readline sets COLUMNS for pytest's workers.
-for name in ("COLUMNS", "TF_CONFIG", "LAUNCHER_WEBHOOK_URL", "SLURM_STEP_NUM_TASKS"):
+for name in (
+    "COLUMNS",
+    "TF_CONFIG",
+    "LAUNCHER_WEBHOOK_URL",
+    "LAUNCHER_CLUSTER_SECRET",
+    "SLURM_STEP_NUM_TASKS",
+):
     os.environ.pop(name, None)
 # Outside the `bucket` fixture, an S3 client finds a closed port on loopback.
 os.environ.update(buckets.environment(port=1) | trackers.ENVIRONMENT)
@@ -59,6 +67,7 @@ class Result(NamedTuple):
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["LAUNCHER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(autouse=True)
@@ -93,6 +102,17 @@ def spawn(tmp_path):
     yield start
     for process in started:
         process.kill()
+
+
+@pytest.fixture
+def enter():
+    """Takes a forked process into a private network."""
+    with contextlib.ExitStack() as stack:
+        try:
+            function = stack.enter_context(private_network())
+        except OSError as error:
+            pytest.skip(f"no private network for the cluster: {error}")
+        yield function
 
 
 @pytest.fixture

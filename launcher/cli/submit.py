@@ -14,6 +14,7 @@ from launcher.core.console import log
 from launcher.core.errors import Failure, InputError
 from launcher.core.paths import place_of
 from launcher.core.run_files import MANIFEST
+from launcher.distributed import secret
 from launcher.models import registry
 
 # The characters that an #SBATCH line accepts without quotes.
@@ -26,6 +27,11 @@ _TEXT_RESOURCES = ("gpus_per_node", "cpus_per_task", "mem", "time", "partition",
 _RESOURCES = ("nodes", "ntasks_per_node", *_TEXT_RESOURCES)
 _EXPORT_CPUS = """\
 export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # some versions of srun do not inherit it
+"""
+_SECRET = """\
+# The tasks know each other by this secret, which is new at each start and is stored nowhere.
+{variable}=$({python} -c {code}) || exit 1
+export {variable} SLURM_EXPORT_ENV=ALL
 """
 _FORCE = """\
 # Pass --force only until this job has claimed the run folder, so that a requeue resumes the run.
@@ -120,7 +126,11 @@ def batch_script(arguments: argparse.Namespace) -> str:
     place = place_of(
         arguments.dir or Path("runs", registry.short_name(arguments.experiment)), "--dir"
     )
-    setup = ""
+    setup = _SECRET.format(
+        variable=secret.VARIABLE,
+        python=shlex.quote(sys.executable),
+        code=shlex.quote(secret.MAKE_ONE),
+    )
     if arguments.force and isinstance(place, Path):
         setup += _FORCE.format(manifest=shlex.quote(str(place / MANIFEST)))
     elif arguments.force:

@@ -48,6 +48,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "launcher"
 
 
+def state_folder() -> Path:
+    """Return the folder for what only this user may write: secrets, and the code they trust."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "launcher"
+
+
 def _words(path: Path) -> list[str]:
     try:
         return path.read_text().split()

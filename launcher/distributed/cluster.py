@@ -25,12 +25,10 @@ from launcher.distributed.collectives import HOST_EXCHANGE, Group
 from launcher.distributed.devices import Devices
 from launcher.distributed.hosts import Hosts
 from launcher.distributed.membership import Membership, membership
+from launcher.distributed.server import JOB, private_server
 
-_JOB = "worker"
 _FIRST_EXCHANGE_KEY = 1 << 30
 _GRACE_SECONDS = 5  # after the timeout, for TensorFlow to give up by itself
-# For the last message to reach the other hosts before this one's server goes.
-_PARTING_SECONDS = 0.5
 _FROM_A_LOST_HOST = (
     tf.errors.UnavailableError,
     tf.errors.DeadlineExceededError,
@@ -46,10 +44,13 @@ def join_cluster(devices: Devices, timeout_seconds: float, alone: bool = False) 
     if alone or member.count == 1:
         yield Hosts()
         return
-    try:
-        yield Cluster(member, devices, timeout_seconds)
-    finally:
-        time.sleep(_PARTING_SECONDS)
+    addresses = list(member.addresses) or slurm_addresses()
+    own = addresses[member.rank]
+    log.info("Host %d of %d, at %s. Waiting for the others.", member.rank, member.count, own)
+    config = devices.session_config()
+    _configure(config, member.rank)
+    with private_server(addresses, member.rank, config, timeout_seconds) as target:
+        yield Cluster(member, target, config, timeout_seconds)
 
 
 def slurm_addresses() -> list[str]:
@@ -65,33 +66,30 @@ def slurm_addresses() -> list[str]:
     # The resolver sorts n10 before n9; Slurm's ranks do not.
     nodes = expand_hostlist(os.environ["SLURM_STEP_NODELIST"])
     return sorted(
-        resolver.cluster_spec().job_tasks(_JOB),
+        resolver.cluster_spec().job_tasks(JOB),
         key=lambda address: nodes.index(address.rpartition(":")[0]),
     )
+
+
+def _task(rank: int) -> str:
+    return f"/job:{JOB}/replica:0/task:{rank}"
+
+
+def _configure(config: Any, rank: int) -> None:
+    config.experimental.collective_group_leader = _task(0)
+    config.device_filters.append(_task(rank))
+    config.isolate_session_state = True
+    config.use_per_session_threads = False
 
 
 class Cluster(Hosts):
     """Several hosts, which exchange arrays through TensorFlow's collectives."""
 
-    def __init__(self, member: Membership, devices: Devices, timeout_seconds: float) -> None:
+    def __init__(
+        self, member: Membership, target: str, config: Any, timeout_seconds: float
+    ) -> None:
         self.rank, self.count, self.timeout_seconds = member.rank, member.count, timeout_seconds
-        self.device_prefix = f"/job:{_JOB}/replica:0/task:{self.rank}"
-        addresses = list(member.addresses) or slurm_addresses()
-        log.info(
-            "Host %d of %d, at %s. Waiting for the others.",
-            self.rank,
-            self.count,
-            addresses[self.rank],
-        )
-        config = devices.session_config()
-        self.configure(config)
-        try:
-            self._server = tf.distribute.Server({_JOB: addresses}, _JOB, self.rank, "grpc", config)
-        except tf.errors.OpError as error:
-            raise Failure(
-                f"Cannot listen at {addresses[self.rank]} ({error.message}). Is the port in use?"
-            ) from error
-        self.target = self._server.target
+        self.target, self.device_prefix = target, _task(self.rank)
         self._deadline: float | None = None
         threading.Thread(target=self._watch, name="cluster", daemon=True).start()
 
@@ -105,10 +103,7 @@ class Cluster(Hosts):
         self._session = tfv1.Session(self.target, graph, config)
 
     def configure(self, config: Any) -> None:
-        config.experimental.collective_group_leader = f"/job:{_JOB}/replica:0/task:0"
-        config.device_filters.append(self.device_prefix)
-        config.isolate_session_state = True
-        config.use_per_session_threads = False
+        _configure(config, self.rank)
 
     def run_options(self) -> tfv1.RunOptions:
         return tfv1.RunOptions(timeout_in_ms=math.ceil(1000 * self.timeout_seconds))
@@ -197,7 +192,7 @@ class Cluster(Hosts):
         )
 
     def _watch(self) -> None:
-        """End the process after a wait that TensorFlow's timeout misses, as for an absent chief."""
+        """End the process after a wait that TensorFlow's timeout misses."""
         while (deadline := self._deadline) is None or time.monotonic() < deadline:
             time.sleep(0.2)
         log.error("%s", self._lost())

@@ -57,6 +57,18 @@ def test_the_script_passes_text_on_unchanged_and_requeues_only_after_the_warning
     assert not Path("executed").exists()
 
 
+def test_each_start_of_a_job_gives_its_tasks_a_new_secret_that_is_shown_nowhere(cli, tmp_path):
+    script = cli("submit", "vqvae", "--nodes", 2, "--print").out
+    program("srun", 'echo "$@"; echo "$LAUNCHER_CLUSTER_SECRET" >> secrets')
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    shown = script + "".join(
+        subprocess.check_output(["bash", "-c", script], env=env, text=True) for _ in range(2)
+    )
+    secrets = set(Path("secrets").read_text().split())
+    assert [len(secret) for secret in secrets] == [64, 64]
+    assert not any(secret in shown for secret in secrets)
+
+
 @pytest.mark.parametrize(
     "flags",
     [["--partition", "a\nrm x"], ["--time", "2"], ["--time", "soon"], ["--set", "trainer.sed=1"]],

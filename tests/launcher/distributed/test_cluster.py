@@ -1,4 +1,3 @@
-import contextlib
 import functools
 import json
 import os
@@ -14,7 +13,7 @@ from launcher.distributed.cluster import slurm_addresses
 from launcher.distributed.membership import membership
 from tests.harness.buckets import Server
 from tests.harness.compare_runs import differences
-from tests.harness.loopback import listener_in, private_network, tf_config
+from tests.harness.loopback import listener_in, tf_config
 from tests.harness.pretend_gpus import driver_with, pretend
 from tests.support import (
     assert_close,
@@ -27,17 +26,6 @@ from tests.support import (
     write_config,
 )
 from tests.toys import X
-
-
-@pytest.fixture
-def enter():
-    """Takes a forked process into a private network."""
-    with contextlib.ExitStack() as stack:
-        try:
-            function = stack.enter_context(private_network())
-        except OSError as error:
-            pytest.skip(f"no private network for the cluster: {error}")
-        yield function
 
 
 @pytest.fixture
