@@ -15,7 +15,7 @@ from launcher.core import console, signals
 from launcher.core.errors import InputError
 from launcher.core.paths import local_path, place_of
 from launcher.distributed.membership import membership
-from launcher.models import registry
+from launcher.models import registry, trust
 
 if TYPE_CHECKING:
     from launcher.inference.serving import LoadedModel
@@ -38,6 +38,7 @@ def run(
     force: bool = False,
     allow_changes: bool = False,
     fork: PathLike | None = None,
+    trust_code: bool = False,
 ) -> list[dict[str, Any]]:
     """Train an experiment, or resume the run in `dir`.
 
@@ -55,6 +56,7 @@ def run(
         force: Whether to replace the run in `dir`.
         allow_changes: Whether to resume although the config, the data or the code differ.
         fork: A run or one of its checkpoints, as which a new run in `dir` begins.
+        trust_code: Whether to import code that a run or an export names, and you have never run.
 
     Returns:
         The rows of stats.json, one for each epoch.
@@ -64,7 +66,7 @@ def run(
         Failure: Training could not continue.
         Stopped: A signal stopped the run, which has saved.
     """
-    with _borrowed_process(), contextlib.ExitStack() as stack:
+    with _borrowed_process(trust_code), contextlib.ExitStack() as stack:
         name = registry.canonical(experiment)
         flags = Request(config, set, data, load, trainer, gpus)
         layers = flags.layers()  # a file's mistakes need not wait for TensorFlow
@@ -93,6 +95,7 @@ def evaluate(
     gpus: str | Sequence[int] | None = None,
     predictions: PathLike | None = None,
     split: str | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Evaluate a run, or an experiment with other weights.
 
@@ -105,6 +108,7 @@ def evaluate(
         gpus: The GPUs to use. By default, all.
         predictions: A CSV file that gets a row for each example.
         split: train, val or test. Training examples are evaluated without augmentation.
+        trust_code: Whether to import code that a run or an export names, and you have never run.
 
     Returns:
         `count`, the number of examples, and each metric by name.
@@ -114,7 +118,7 @@ def evaluate(
         Failure: The evaluation could not be done.
         Stopped: A signal stopped it.
     """
-    with _borrowed_process():
+    with _borrowed_process(trust_code):
         table = local_path(predictions, "--predictions") if predictions else None
         start_tensorflow()
         from launcher.inference.evaluate import evaluate_trained
@@ -130,6 +134,7 @@ def load(
     set: Sequence[str] = (),
     load: PathLike | None = None,
     gpus: str | Sequence[int] | None = None,
+    trust_code: bool = False,
 ) -> "LoadedModel":
     """Load a trained model as a function from arrays to a dict of arrays.
 
@@ -138,7 +143,7 @@ def load(
     Raises:
         InputError: An argument, a key or a file is wrong.
     """
-    with _borrowed_process():
+    with _borrowed_process(trust_code):
         start_tensorflow()
         from launcher.inference.serving import LoadedModel
         from launcher.inference.trained import open_trained
@@ -155,7 +160,7 @@ def _open_store(given: PathLike) -> RunStore:
 
 
 @contextlib.contextmanager
-def _borrowed_process() -> Iterator[None]:
+def _borrowed_process(trust_code: bool) -> Iterator[None]:
     """Take over the signal handlers, the loggers, `sys.path` and eager mode, and give them back."""
     registry.stop_if_importing()
     with (
@@ -164,5 +169,6 @@ def _borrowed_process() -> Iterator[None]:
         registry.restoring_sys_path(),
         restoring_eager_mode(),
         ending_workers(),
+        trust.trusting_all(trust_code),
     ):
         yield

@@ -16,6 +16,7 @@ from launcher.compat.startup import start_tensorflow
 from launcher.core.arrays import digest
 from launcher.core.console import log
 from launcher.core.errors import InputError, suggestion
+from launcher.models import trust
 from launcher.models.scripts import definitions_for
 
 if TYPE_CHECKING:
@@ -122,8 +123,55 @@ def short_name(name: str) -> str:
 
 
 def find(name: str) -> type["Experiment"]:
-    """Give the class for a registered name, `path/to/file.py:Class` or `package.module:Class`."""
-    if (name := canonical(name)) in _given:
+    """Return the class that the user names: `name`, `path/to/file.py:Class` or `module:Class`.
+
+    Its file is trusted from then on, so a name that comes from data must go to `find_trusted`.
+    """
+    experiment = _imported(name := canonical(name))
+    if file := _custom_file(name):
+        trust.remember(file)
+    return experiment
+
+
+def find_trusted(name: str, named_by: str) -> type["Experiment"]:
+    """Return the class that a run or an export, `named_by`, names.
+
+    Raises `InputError` unless it is built in, installed, imported already, or trusted.
+    """
+    module = (name := canonical(name)).rpartition(":")[0]
+    if module and name not in _given and module not in sys.modules:
+        if not (file := _file_of(module)):
+            raise _missing(module)
+        if _custom_file(name):
+            trust.require(file, named_by)
+    return _imported(name)
+
+
+def _custom_file(name: str) -> str | None:
+    """Return the file of an experiment that is neither the launcher's nor an entry point."""
+    module = name.rpartition(":")[0]
+    if not module or name in (entry.target for entry in entries().values()):
+        return None
+    return None if module.startswith("launcher.") else _file_of(module)
+
+
+def _file_of(module: str) -> str | None:
+    if module.endswith(".py"):
+        return module if Path(module).is_file() else None
+    return trust.file_of(module)
+
+
+def _missing(module: str) -> InputError:
+    if module.endswith(".py"):
+        return InputError(
+            f"{module}: no such file. If it has moved, use NEW_PATH.py:Class, with --load RUN for "
+            "eval."
+        )
+    return InputError(f"There is no module {module}. Install it, or give the path of its .py file.")
+
+
+def _imported(name: str) -> type["Experiment"]:
+    if name in _given:
         return _given[name]
     target = name if ":" in name else (BUILTIN.get(name) or entries()[name]).target
     module_name, _, class_name = target.rpartition(":")
@@ -180,17 +228,12 @@ def _import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # something that the user's module imports: they need the traceback
-        raise InputError(
-            f"There is no module {name}. Install it, or give the path of its .py file."
-        ) from error
+        raise _missing(name) from error
 
 
 def _import_file(path: Path, class_name: str) -> ModuleType:
     if not path.is_file():
-        raise InputError(
-            f"{path}: no such file. If it has moved, use NEW_PATH.py:Class, with --load RUN for "
-            "eval."
-        )
+        raise _missing(str(path))
     source = path.read_bytes()
     whole = ast.parse(source, str(path))
     part = definitions_for(class_name, whole)

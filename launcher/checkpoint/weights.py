@@ -35,7 +35,6 @@ from launcher.core.run_files import HUB_FILES
 from launcher.core.variables import GLOBAL_STEP, UPSTREAM, evaluation_weights, with_prefix
 from launcher.dataflows.formats.arrays import read_npz
 from launcher.models.base.pretrained import Pretrained
-from launcher.models.registry import BUILTIN
 
 ABOUT = "launcher/about"  # in an exported .npz: the config, as the bytes of JSON
 
@@ -183,17 +182,10 @@ def _from_npz(path: Path) -> Pretrained:
         return Pretrained(str(path), "npz", _foreign(arrays))
     try:
         about = json.loads(arrays.pop(ABOUT).tobytes())
-        pretrained = _naming_no_code(assemble(str(path), arrays, about))
+        pretrained = assemble(str(path), arrays, about)
         return dataclasses.replace(pretrained, val_fingerprint=about["val_fingerprint"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path}: its {ABOUT} cannot be read. Export it again.") from error
-
-
-def _naming_no_code(pretrained: Pretrained) -> Pretrained:
-    """Drop a user's experiment name, since a file of weights must not get a module imported."""
-    upstream = {role: _naming_no_code(inner) for role, inner in pretrained.upstream.items()}
-    experiment = pretrained.experiment if pretrained.experiment in BUILTIN else None
-    return dataclasses.replace(pretrained, experiment=experiment, upstream=upstream)
 
 
 def _foreign(arrays: Weights) -> dict[str, Array]:

@@ -53,7 +53,7 @@ def add_config_flags(parser: argparse.ArgumentParser, data: bool = True) -> None
 
 
 def add_model_flags(parser: argparse.ArgumentParser, data: bool = True) -> None:
-    """Add the config flags, --load and --gpus."""
+    """Add the config flags, --load, --gpus and --trust-code."""
     add_config_flags(parser, data)
     parser.add_argument(
         "--load",
@@ -61,6 +61,11 @@ def add_model_flags(parser: argparse.ArgumentParser, data: bool = True) -> None:
         help="load weights from a run, a checkpoint, an .npz, a .safetensors or hf:OWNER/NAME",
     )
     parser.add_argument("--gpus", metavar="0,1", help="the GPUs to use (default: all)")
+    parser.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="import the Python files that a run or an export names, even unknown ones",
+    )
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -158,9 +163,13 @@ def flag_of(name: str) -> str:
 
 
 def forwarded(arguments: argparse.Namespace, names: Iterable[str]) -> list[str]:
-    """Return `--name=value` for each of `names` that has a value, to pass to another process."""
+    """Return `--name=value` for each of `names` that has a value, and `--name` for a switch."""
     values = {name: getattr(arguments, name) for name in names}
-    return [f"{flag_of(name)}={value}" for name, value in values.items() if value]
+    return [
+        flag_of(name) if value is True else f"{flag_of(name)}={value}"
+        for name, value in values.items()
+        if value
+    ]
 
 
 def request_of(arguments: argparse.Namespace) -> Request:

@@ -28,6 +28,7 @@ from launcher.core import console
 from launcher.core.console import log
 from launcher.core.errors import Failure, Stopped
 from launcher.core.files import NO_ROOM, unwritable
+from launcher.models.trust import trusting_all
 
 # The order is that of --help.
 _COMMANDS = (
@@ -90,4 +91,5 @@ def _parse_and_run(argv: Sequence[str]) -> int:
     except SystemExit as system_exit:
         return int(system_exit.code or 0)
     arguments.argv = list(argv)
-    return arguments.command(arguments) or 0
+    with trusting_all(getattr(arguments, "trust_code", False)):
+        return arguments.command(arguments) or 0

@@ -213,11 +213,7 @@ def _run_command(arguments: argparse.Namespace) -> list[str]:
     names = ("config", "data", "dir", "load", "fork", "trainer", "gpus")
     command += flags.forwarded(arguments, names)
     command += [f"--set={assignment}" for assignment in arguments.set]
-    if arguments.fake:
-        command.append("--fake")
-    if arguments.allow_changes:
-        command.append("--allow-changes")
-    return command
+    return command + flags.forwarded(arguments, ("fake", "allow_changes", "trust_code"))
 
 
 def _seconds(time: str) -> int:

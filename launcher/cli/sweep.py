@@ -196,7 +196,7 @@ def _start(
     log.info("%s: starting", trial.name)
     command = [sys.executable, "-m", launcher.__name__, "run", arguments.experiment]
     command += [f"--dir={below(root, trial.name)}", *slot.flags()]
-    command += flags.forwarded(arguments, ("config", "data", "load"))
+    command += flags.forwarded(arguments, ("config", "data", "load", "trust_code"))
     command += [f"--set={assignment}" for assignment in (*arguments.set, *trial.assignments)]
 
     def enter_slot() -> None:

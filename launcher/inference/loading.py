@@ -43,6 +43,11 @@ def configure(experiment: type[Experiment], layers: Iterable[Tree]) -> Config:
     return resolve(schema, [experiment.defaults, *layers])
 
 
+def experiment_of(pretrained: Pretrained) -> type[Experiment]:
+    """Return the class that trained a run's weights, if the user trusts its code."""
+    return registry.find_trusted(pretrained.experiment or "", pretrained.name)
+
+
 def former_values(experiment: type[Experiment], stored: Tree) -> Tree:
     """Return the values of the keys that did not exist when a run's config was `stored`."""
     if "seed" not in stored.get("trainer", {}):  # What weights imply is no run's config.
@@ -182,7 +187,7 @@ def freeze(upstream: dict[str, Pretrained], devices: Devices) -> dict[str, Froze
     """Construct the model of each upstream role, and pair it with its weights."""
     frozen = {}
     for role, pretrained in upstream.items():
-        experiment = registry.find(pretrained.experiment or "")
+        experiment = experiment_of(pretrained)
         config = configure_over(experiment, pretrained.config, [])
         context = trained_context(experiment, config, pretrained, devices, is_inner=True)
         frozen[role] = Frozen(build_model(experiment, config, context), pretrained)
@@ -274,7 +279,7 @@ def _load_dependency(dependency: Dependency) -> Pretrained:
         raise InputError(f"{key}: {error}{cure}") from error
     if not pretrained.experiment:
         raise InputError(f"{key}: {path} has no run's config beside it. Give a run's checkpoint.")
-    experiment = registry.find(pretrained.experiment)
+    experiment = experiment_of(pretrained)
     if protocol and not issubclass(experiment, protocol):
         raise InputError(
             f"{key}: {path} is a {pretrained.experiment} run. Give a {example} run, or that of "

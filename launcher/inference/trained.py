@@ -236,7 +236,7 @@ def _read_weights(target: str, request: Request) -> tuple[str, type[Experiment],
             raise InputError(
                 f"{target}: is not from a run. Name the experiment, and give this with --load."
             )
-        return pretrained.experiment, registry.find(pretrained.experiment), pretrained
+        return pretrained.experiment, loading.experiment_of(pretrained), pretrained
     if is_run and not is_experiment:
         raise InputError(
             f"{target} is a run, and has its own weights. Leave out --load, or name the experiment."

@@ -8,12 +8,12 @@ import inspect
 import sys
 import sysconfig
 from collections.abc import Mapping
-from importlib.machinery import PathFinder
 from pathlib import Path
 
 from launcher.core.arrays import digest
 from launcher.models.base.live_source import describe, modules_used
 from launcher.models.scripts import bound_by, changed_by, is_guarded, names_in
+from launcher.models.trust import file_of
 
 _OURS = ("launcher", "tensorpack", "builtins", "abc")
 _IN_MEMORY = "live-"
@@ -131,23 +131,13 @@ def _imports(statements: list[ast.stmt], package: str | None) -> set[str]:
 
 def _project_file(module: str, own_package: str) -> str | None:
     """Return the source file of a module of the user's, without importing anything."""
-    top, *rest = module.split(".")
-    if top in _OURS or top == "__main__":
+    top = module.partition(".")[0]
+    if top in (*_OURS, "__main__") or not (file := file_of(module) or "").endswith(".py"):
         return None
-    try:
-        spec = importlib.util.find_spec(top)
-    except (ImportError, ValueError):
-        return None
-    for part in rest:
-        if not (spec and spec.submodule_search_locations):
-            return None
-        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
-    if not (spec and spec.origin and spec.origin.endswith(".py")):
-        return None
-    path = Path(spec.origin)
+    path = Path(file)
     is_installed = {"site-packages", "dist-packages"} & set(path.parts)
     is_library = is_installed or path.is_relative_to(sysconfig.get_path("stdlib"))
-    return spec.origin if top == own_package or not is_library else None
+    return file if top == own_package or not is_library else None
 
 
 def _own_classes(experiment: type) -> list[type]:
