@@ -1,7 +1,13 @@
 """Published weights give their publishers' results, and --load fine-tunes them."""
 
 import csv
+import hashlib
+import http.server
 import json
+import shutil
+import subprocess
+import sys
+import threading
 import zipfile
 from pathlib import Path
 
@@ -89,6 +95,46 @@ def small_vit(folder="vit", **config):
     preprocessing = {"size": {"height": 8, "width": 8}, "image_mean": [0.1, 0.2, 0.3]}
     Path(folder, "preprocessor_config.json").write_text(json.dumps(preprocessing))
     return state
+
+
+@pytest.mark.parametrize("inside", ["", "/model.safetensors"])
+def test_a_transformers_model_in_a_bucket_keeps_its_preprocessing(inside, bucket, cli):
+    small_vit()
+    bucket.copy_in("vit")
+    for out, weights in (("near", "vit"), ("far", bucket.url() + inside)):
+        cli("predict", "classifier", "--load", weights, save_image("photo.png"), "--out", out)
+    assert Path("far/predictions.csv").read_text() == Path("near/predictions.csv").read_text()
+
+
+def test_the_hubs_files_all_come_from_the_commit_of_the_cached_config(tmp_path):
+    """The cache has config.json of an old commit, and the repository has since moved on."""
+    small_vit()
+    old, new = "a" * 40, "b" * 40
+    cached = Path("hub/models--owner--vit")
+    (cached / "refs").mkdir(parents=True)
+    (cached / "refs/main").write_text(old)
+    shutil.copytree(
+        "vit", cached / "snapshots" / old, ignore=lambda _, names: set(names) - {"config.json"}
+    )
+
+    class Hub(http.server.SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            return str(tmp_path / "vit" / path.rpartition("/")[2])
+
+        def end_headers(self):
+            self.send_header("X-Repo-Commit", old if old in self.path else new)
+            self.send_header("ETag", f'"{hashlib.sha1(self.path.encode()).hexdigest()}"')
+            super().end_headers()
+
+    code = "from launcher.checkpoint.weights import load_weights as load; w = load('hf:owner/vit');"
+    code += "print(w.hub_config['model_type'], w.hub_preprocessing['image_mean'])"
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_CACHE": "hub"}
+        env |= {"HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+        hub.shutdown()
+    assert done.stdout == "vit [0.1, 0.2, 0.3]\n", done.stderr
 
 
 def test_weights_without_their_preprocessing_are_refused_until_a_file_says_what_it_is(cli):
