@@ -3,31 +3,29 @@
 import importlib.util
 import itertools
 import math
+import operator
 import os
 import random
 import re
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self
 
+from launcher.checkpoint.bucket import credentials
 from launcher.core.console import log
 from launcher.core.errors import Failure, InputError
 from launcher.core.paths import BucketUrl
 
-Result = TypeVar("Result")
 Version = dict[str, str]  # an object's ETag and, where the store has one, its generation
 
+_INSTALL = "Install it: pip install 'launcher[cloud]'."
 _LEAST_ATTEMPTS = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
-_PASSING = {408, 409, 429}  # and all 5xx but 501
-_PASSING_CODES = {"RequestTimeout", "OperationAborted"}  # S3 sends these as 400
-_VARIABLES = {
-    "s3": "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL",
-    "gs": "GOOGLE_APPLICATION_CREDENTIALS",
-    "az": "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
-}
-_SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS).*")
+_MOST_SLOWNESS = 16  # times LAUNCHER_OUTAGE_SECONDS, for one part of a file
+# Any other 404 comes from a gateway, and says nothing about the object.
+_MISSING_CODES = {"NoSuchKey", "BlobNotFound"}
+_PASSING = {404, 408, 409, 429}  # and all 5xx but 501
 
 
 class Outage(Failure):
@@ -54,35 +52,45 @@ class Bucket:
 
     def __init__(self, url: BucketUrl) -> None:
         if not importlib.util.find_spec("obstore"):
-            raise InputError(f"{url}: needs obstore. Install it: pip install 'launcher[cloud]'.")
+            raise InputError(f"{url}: needs obstore. {_INSTALL}")
         self.url = url
         self._scheme, _, rest = url.partition("://")
         self._name, _, prefix = rest.partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
         self._patience = seconds_from("LAUNCHER_OUTAGE_SECONDS", 60)
-        self._has_answered = False
-        # A small request that hangs is soon tried again; one with a file's part needs its time.
-        self._quick, self._slow = map(self._connect, (self._patience / 6, self._patience))
+        self._answered_at = 0.0
+        self._slowness = 1
+        self._stores: dict[float, Any] = {}  # by their timeout
 
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
         """Give an object, or its bytes from `span[0]` up to `span[1]`. None if it is missing."""
         options = {"range": span} if span else None
-        found = self._request(lambda: self._slow.get(self._prefix + key, options=options).bytes())
-        return None if found is None else bytes(found)
+        return self._request(
+            lambda store: bytes(store.get(self._prefix + key, options=options).bytes()),
+            may_be_missing=True,
+        )
 
     def get_with_version(self, key: str) -> tuple[bytes, Version] | None:
         """Give a small object, and the version that `put_if` takes. None if it is missing."""
 
-        def get() -> tuple[bytes, Version]:
-            result = self._quick.get(self._prefix + key)
+        def get(store: Any) -> tuple[bytes, Version]:
+            result = store.get(self._prefix + key)
             version = _version(result.meta)
             return bytes(result.bytes()), version
 
-        return self._request(get)
+        return self._request(get, is_small=True, may_be_missing=True)
 
     def put(self, key: str, content: bytes) -> None:
-        """Write an object, in one request."""
-        self._request(lambda: self._slow.put(self._prefix + key, content, use_multipart=False))
+        """Write an object, and return once the store has shown that it holds it."""
+
+        def put(store: Any) -> None:
+            store.put(self._prefix + key, content, use_multipart=False)
+            # The answer to a HEAD request would not name an error.
+            stored = store.get(self._prefix + key, options={"range": (0, 1)} if content else None)
+            if stored.meta["size"] != len(content):
+                raise OSError("an upload was acknowledged, but not stored whole")
+
+        self._request(put)
 
     def put_if(self, key: str, content: bytes, version: Version | None) -> Version:
         """Write an object if it still has `version` or, for None, if it does not exist.
@@ -91,7 +99,11 @@ class Bucket:
             Conflict: It did not. If a reply was lost, the object may hold `content` all the same.
         """
         mode: Any = version or "create"
-        found = self._request(lambda: self._quick.put(self._prefix + key, content, mode=mode))
+        found = self._request(
+            lambda store: store.put(self._prefix + key, content, mode=mode),
+            is_small=True,
+            may_be_missing=bool(version),
+        )
         if found is None:  # the object is gone
             raise Conflict
         return _version(found)
@@ -100,84 +112,142 @@ class Bucket:
         """Give the size of every object below `folder`, by key."""
         place = (self._prefix + folder).rstrip("/") or None
         return self._relative(
-            self._request(lambda: self._slow.list(place, chunk_size=1000).collect())
+            self._request(lambda store: store.list(place, chunk_size=1000).collect())
         )
 
     def top_level(self) -> tuple[dict[str, int], list[str]]:
         """Give the sizes of the objects directly under the URL, and the names of its folders."""
         place = self._prefix.rstrip("/") or None
-        found = self._request(lambda: self._slow.list_with_delimiter(place)) or {}
-        folders = [path.removeprefix(self._prefix) for path in found.get("common_prefixes", ())]
-        return self._relative(found.get("objects")), folders
+        found = self._request(lambda store: store.list_with_delimiter(place))
+        folders = [path.removeprefix(self._prefix) for path in found["common_prefixes"]]
+        return self._relative(found["objects"]), folders
 
     def delete(self, keys: Sequence[str]) -> None:
         """Remove objects, of which some may be gone already."""
-        if keys:
-            self._request(lambda: self._slow.delete([self._prefix + key for key in keys]))
+        paths = [self._prefix + key for key in keys]
+        # Except on S3, a list of keys ends at the first that is missing.
+        for some in [paths] if self._scheme == "s3" and paths else paths:
+            self._request(operator.methodcaller("delete", some), may_be_missing=True)
 
-    def _relative(self, listed: Sequence[Any] | None) -> dict[str, int]:
-        sizes = {found["path"]: found["size"] for found in listed or ()}
+    def _relative(self, listed: Sequence[Any]) -> dict[str, int]:
+        sizes = {found["path"]: found["size"] for found in listed}
         # Tools mark a folder with an empty object, and no file of a run is empty.
         return {key.removeprefix(self._prefix): size for key, size in sizes.items() if size}
 
-    def _connect(self, timeout: float) -> Any:
+    def _store(self, timeout: float) -> Any:
         from obstore.store import from_url
 
+        if store := self._stores.get(timeout):
+            return store
         # Its own retries leave out a write that times out, and cannot be told about lost replies.
         retries: Any = {"max_retries": 0}
         # Plain HTTP is used only where the user's endpoint asks for it.
         options: Any = {"allow_http": True, "timeout": timedelta(seconds=timeout)}
-        try:
-            root = f"{self._scheme}://{self._name}"
-            return from_url(root, client_options=options, retry_config=retries)
-        except Exception as error:
-            raise InputError(
-                f"{self.url}: {_without_secrets(error)}. Check {_VARIABLES[self._scheme]}."
-            ) from None
+        root, login = f"{self._scheme}://{self._name}", credentials.store_options(self._scheme)
+        store = from_url(root, client_options=options, retry_config=retries, **login)
+        return self._stores.setdefault(timeout, store)
 
-    def _request(self, send: Callable[[], Result]) -> Result | None:
-        """Give what `send` gives, or None for a missing object. Retry what may pass."""
-        from obstore import exceptions
+    def _request(
+        self, send: Callable[[Any], Any], is_small: bool = False, may_be_missing: bool = False
+    ) -> Any:
+        """Return what `send` returns for obstore's store. Retry what may pass.
 
+        Args:
+            send: Makes the request.
+            is_small: Whether an attempt that hangs should soon be given up.
+            may_be_missing: Whether to return None if the store says that it has no such object.
+        """
         # A store that has never answered is more likely a wrong endpoint than an outage.
-        patience = self._patience if self._has_answered else self._patience / 4
+        patience = self._patience if self._answered_at else self._patience / 4
         deadline = time.monotonic() + patience
         for attempt in itertools.count(1):
+            started, slowness, store = time.monotonic(), self._slowness, None
             try:
-                result = send()
-                self._has_answered = True
+                store = self._store(self._patience * (1 / 6 if is_small else slowness))
+                result = send(store)
+                self._answered_at = time.monotonic()
                 return result
-            except (exceptions.BaseError, OSError, ValueError, NotImplementedError) as error:
-                status, code = _status_and_code(error)
-                reason = f"{status} {code}".strip() if status else _without_secrets(error)
-                is_local = isinstance(error, ValueError | NotImplementedError)
-                is_conflict = isinstance(error, exceptions.PreconditionError) or status == 412
-                is_conflict |= isinstance(error, exceptions.AlreadyExistsError)
+            except ModuleNotFoundError as error:
+                raise InputError(f"{self.url}: needs {error.name}. {_INSTALL}") from None
+            except Exception as error:  # Each cloud's login library has its own kinds.
+                fault = _Fault.of(error, was_sent=store is not None)
             # Raised out here, so that the library's error, with its signed URL, is not attached.
-            if code in ("NoSuchBucket", "ContainerNotFound"):
-                raise InputError(f"{self.url}: there is no bucket {self._name}. Create it first.")
-            if is_conflict:
+            if fault.is_conflict:
                 raise Conflict
-            if status in (404, 416):
-                self._has_answered = True
+            if may_be_missing and fault.is_missing:
+                self._answered_at = time.monotonic()
                 return None
-            if is_local or (status and not _may_pass(status, code)):
-                raise self._refusal(status, reason)
-            if attempt >= _LEAST_ATTEMPTS and time.monotonic() > deadline:
-                cure = "" if self._has_answered else f" Check {_VARIABLES[self._scheme]}."
-                raise Outage(f"{self.url}: no answer for {patience:g} s ({reason}).{cure}")
-            log.debug("%s: %s. Trying again.", self.url, reason)
+            self._raise_if_final(fault)
+            if fault.needs_login:
+                credentials.forget()
+                self._stores.clear()
+            is_slow_link = False
+            if fault.is_timeout and not is_small and slowness < _MOST_SLOWNESS:
+                self._slowness = max(self._slowness, 2 * slowness)
+                is_slow_link = self._answered_at > started
+            if attempt >= _LEAST_ATTEMPTS and time.monotonic() > deadline and not is_slow_link:
+                is_unknown = fault.needs_login or not self._answered_at
+                cure = f" {credentials.advice(self._scheme)}" if is_unknown else ""
+                raise Outage(f"{self.url}: no answer for {patience:g} s ({fault.reason}).{cure}")
+            log.debug("%s: %s. Trying again.", self.url, fault.reason)
             pause = min(_FIRST_PAUSE * 2 ** min(attempt, 20), _LONGEST_PAUSE, patience / 4)
             time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
         raise AssertionError
 
-    def _refusal(self, status: int | None, reason: str) -> InputError:
-        if status == 501 or "not yet implemented" in reason:
-            return without_conditional_writes(self.url)
-        return InputError(
-            f"{self.url}: the store refuses ({reason}). Check {_VARIABLES[self._scheme]}, and the "
-            "rights to list, read, write and delete there."
-        )
+    def _raise_if_final(self, fault: "_Fault") -> None:
+        advice = credentials.advice(self._scheme)
+        if fault.code in ("NoSuchBucket", "ContainerNotFound"):
+            raise InputError(f"{self.url}: there is no bucket {self._name}. Create it first.")
+        if fault.status == 501 or "not yet implemented" in fault.reason:
+            raise without_conditional_writes(self.url)
+        if fault.needs_login:
+            if not self._answered_at:  # Credentials that have worked may yet be renewed.
+                raise InputError(f"{self.url}: cannot log in ({fault.reason}). {advice}")
+        elif not fault.may_pass:
+            raise InputError(
+                f"{self.url}: the store refuses ({fault.reason}). {advice} A run needs the rights "
+                "to list, read, write and delete there."
+            )
+
+
+class _Fault(NamedTuple):
+    """What a failed request means. obstore has the HTTP status and the code only as text."""
+
+    status: int
+    code: str
+    reason: str
+    needs_login: bool
+    is_timeout: bool
+    is_ours: bool  # obstore refused the request itself
+
+    @classmethod
+    def of(cls, error: Exception, was_sent: bool) -> Self:
+        from obstore.exceptions import UnauthenticatedError
+
+        text = str(error)
+        status = int(found[1]) if (found := re.search(r"status code: ([0-9]{3})", text)) else 0
+        code = found[1] if (found := re.search(r"<Code>([\w.]{1,64})</Code>", text)) else ""
+        if "redirect without LOCATION" in text:  # S3's answer for a bucket in another region
+            status, code = 301, "PermanentRedirect"
+        reason = f"{status} {code}".strip() if status else credentials.without_secrets(error)
+        reason = reason.rpartition("credential provider: ")[2]
+        needs_login = isinstance(error, UnauthenticatedError) or code == "ExpiredToken"
+        is_ours = isinstance(error, ValueError | TypeError | NotImplementedError)
+        return cls(status, code, reason, needs_login or not was_sent, "Timeout" in text, is_ours)
+
+    @property
+    def is_conflict(self) -> bool:
+        return self.status in (304, 412) or self.code == "BlobAlreadyExists"
+
+    @property
+    def is_missing(self) -> bool:
+        return self.code in _MISSING_CODES or self.status == 416
+
+    @property
+    def may_pass(self) -> bool:
+        if not self.status:
+            return not self.is_ours
+        return self.status in _PASSING or self.status >= 500 or self.code == "RequestTimeout"
 
 
 def without_conditional_writes(url: str) -> InputError:
@@ -189,25 +259,3 @@ def without_conditional_writes(url: str) -> InputError:
 
 def _version(meta: Any) -> Version:
     return {name: meta[name] for name in ("e_tag", "version") if meta.get(name)}
-
-
-def _may_pass(status: int, code: str) -> bool:
-    return status in _PASSING or code in _PASSING_CODES or (status >= 500 and status != 501)
-
-
-def _status_and_code(error: Exception) -> tuple[int | None, str]:
-    """Give the HTTP status and the server's name for the error. obstore has them only as text."""
-    if "redirect without LOCATION" in str(error):  # S3's answer for a bucket in another region
-        return 301, "PermanentRedirect"
-    status = re.search(r"non-2xx status code: ([0-9]{3})", str(error))
-    code = re.search(r"<Code>([\w.]{1,64})</Code>", str(error))
-    return status and int(status[1]), code[1] if code else ""
-
-
-def _without_secrets(error: Exception) -> str:
-    """Give an error's first line without its URLs, which may be signed, or any key's value."""
-    text = re.sub(r" ?https?://\S+| in [0-9.]+.?s\b", "", str(error).partition("\n")[0])
-    for name, value in os.environ.items():
-        if len(value) > 3 and _SECRET_VARIABLE.fullmatch(name):
-            text = text.replace(value, "...")
-    return text[:300]

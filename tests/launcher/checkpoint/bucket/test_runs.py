@@ -129,7 +129,9 @@ def test_a_run_moves_from_a_disk_to_a_bucket_and_back_and_again(bucket, cli, sto
 def test_a_run_of_the_first_release_opens_in_a_bucket(bucket, cli):
     unpack_released()
     bucket.copy_in("runs/own-model")
-    assert launcher.evaluate(bucket.url()) == launcher.evaluate("runs/own-model")
+    assert launcher.evaluate(bucket.url(), trust_code=True) == launcher.evaluate(
+        "runs/own-model", trust_code=True
+    )
     for place in (bucket.url(), "runs/own-model"):
         keys = ["--config", "runs/own-model/config.json", "--set", "trainer.max_epochs=4"]
         cli("run", "own_models.py:Regressor", "--dir", place, *keys)
