@@ -59,7 +59,8 @@ class Server:
         self._moto, self._lock = create_backend_app("s3"), threading.Lock()
         descriptor = listener.fileno() if listener else None
         self._server = make_server("127.0.0.1", 0, self._answer, threaded=True, fd=descriptor)
-        self.environment = environment(self._server.port)
+        self.port = self._server.port
+        self.environment = environment(self.port)
         self.requests: list[Request] = []
         self.interfere: Callable[[Request], Fault | None] = lambda _: None
 

@@ -20,6 +20,7 @@ from launcher.checkpoint.history import RunHistory
 from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.store import Start
 from launcher.core.train_state import Snapshot
+from tests.harness import faulty_proxy
 from tests.harness.buckets import Fault
 from tests.harness.compare_runs import differences
 from tests.support import toy, variables
@@ -99,6 +100,28 @@ def test_a_run_rides_out_throttling_timeouts_and_lost_replies(bucket, s3, cli, m
     s3.interfere = lambda _: None
     cli(*toy("Linear", dir="undisturbed"))
     assert differences(bucket.as_folder("run"), Path("undisturbed")) == []
+
+
+def test_seeded_runs_through_a_faulty_proxy_end_bit_identical_or_fail_and_resume(s3, spawn):
+    undisturbed = Path("undisturbed").absolute()
+    assert spawn(*faulty_proxy.command(undisturbed)).wait() == 0
+    with ThreadPoolExecutor(3) as threads:
+        outcomes = list(
+            threads.map(
+                lambda seed: faulty_proxy.run_through_faults(seed, s3, undisturbed), (0, 1, 5)
+            )
+        )
+    assert [outcome.problems for outcome in outcomes] == [[], [], []]
+    assert {status for outcome in outcomes for status in outcome.statuses} == {0, 1}
+
+
+def test_a_run_whose_weights_get_a_404_does_not_finish(bucket, s3, cli, monkeypatch):
+    monkeypatch.setenv("LAUNCHER_OUTAGE_SECONDS", "1")
+    s3.interfere = lambda r: (
+        Fault(404, code="") if r.method == "PUT" and ".data-" in r.key else None
+    )
+    assert "did not land" in cli(*toy("Linear", dir=bucket.url()), status=1).err
+    assert "finished" not in cli("status", bucket.url()).out
 
 
 def test_a_signal_says_that_its_upload_did_not_land_and_the_next_start_clears_up(
