@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow.compat.v1 as tfv1
 
 from launcher.core.arrays import Array
@@ -46,8 +47,10 @@ def write_onnx_int8(served: Served, path: Path, calibration: Calibration) -> Non
         if not calibration:
             q.quantize_dynamic(fused, path, ["MatMul"], **options)
             return
-        kept = {name for node in onnx.load(fused).graph.node for name in node.output}
-        extra["TensorQuantOverrides"] = {name: learned[name] for name in learned if name in kept}
+        graph = onnx.load(fused).graph
+        kept = {name for node in graph.node for name in node.output}
+        ranges = {name: learned[name] for name in learned if name in kept}
+        extra["TensorQuantOverrides"] = ranges | _kernel_levels(graph)
         options |= {"op_types_to_quantize": _QUANTIZED, "activation_type": q.QuantType.QUInt8}
         q.quantize_static(fused, path, Reader(), **options)
 
@@ -105,6 +108,28 @@ def _without_erfc(graph: tfv1.GraphDef) -> tfv1.GraphDef:
         )
         node.op, node.input[:] = "Sub", [one.name, erf.name]
     return graph
+
+
+def _kernel_levels(graph: Any) -> dict[str, list[dict[str, Any]]]:
+    """Return each kernel's scales as in training: a channel's largest weight is level 127.
+
+    ONNX Runtime's own choice puts it at 127.5.
+    """
+    from onnx.numpy_helper import to_array
+
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    levels = {}
+    for node in graph.node:
+        if node.op_type in ("Conv", "Gemm", "MatMul") and node.input[1] in constants:
+            kernel = to_array(constants[node.input[1]])
+            is_transposed = any(found.name == "transB" and found.i for found in node.attribute)
+            axis = 0 if node.op_type == "Conv" or is_transposed else kernel.ndim - 1
+            largest = np.abs(np.moveaxis(kernel, axis, 0)).reshape(kernel.shape[axis], -1).max(1)
+            levels[node.input[1]] = [
+                {"axis": axis, "scale": np.array(scale), "zero_point": np.array(128, np.uint8)}
+                for scale in np.where(largest > 0, largest / 127, 1)
+            ]
+    return levels
 
 
 def _take_ranges(model: Any) -> dict[str, list[dict[str, Array]]]:

@@ -91,6 +91,30 @@ def test_a_quantization_aware_run_is_exported_with_the_ranges_that_it_learned(ki
     assert len(scales) <= len(learned) + (6 if kind == "tflite" else 2)
 
 
+def test_onnx_rounds_each_kernel_to_the_levels_of_training(trained, cli):
+    prefix = trained("classifier/int8") / "model-10"
+    cli("export", prefix, "--format", "onnx", "--int8", "--out", "x.onnx")
+    stored = map(onnx.numpy_helper.to_array, onnx.load("x.onnx").graph.initializer)
+    exported = [
+        np.abs(array.astype(int) - 128)
+        for array in stored
+        if array.ndim > 1 and array.dtype == np.uint8
+    ]
+    expected = [
+        np.round(np.abs(kernel) / np.abs(kernel).max(tuple(range(kernel.ndim - 1))) * 127)
+        for name, kernel in variables(prefix).items()
+        if name.endswith("/W")
+    ]
+    assert len(exported) == len(expected) > 5
+    ours, theirs = (
+        np.bincount(np.concatenate([k.ravel() for k in kernels]).astype(int), minlength=129)
+        for kernels in (exported, expected)
+    )
+    assert (
+        np.abs(ours - theirs).sum() <= 10
+    )  # A tie may fall either way after BatchNorm is folded in.
+
+
 def test_a_float_run_continues_quantization_aware_and_back(trained, cli):
     quick = sets("trainer.max_epochs=1", "trainer.steps_per_epoch=1", "dataset.limit_val=8")
     cli(
