@@ -8,6 +8,7 @@ import tensorflow as tf
 import tensorpack
 
 from launcher.dataflows.examples import Example, Examples
+from launcher.distributed.collectives import BUCKET_BYTES
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.batch_norm import conv_bn
@@ -39,7 +40,10 @@ class _Kill(tensorpack.Callback):
 
 
 class Patient(Experiment):
-    """Two convolutions with BatchNorm and max-pooling, dropout, and a linear layer."""
+    """Two convolutions with BatchNorm and max-pooling, dropout, and a linear layer.
+
+    Under the replicated trainer, a wide layer fills a whole bucket of gradients.
+    """
 
     def inputs(self) -> list[tf.TensorSpec]:
         image = tf.TensorSpec([None, _SIDE, _SIDE, 3], tf.uint8, "image")
@@ -54,6 +58,11 @@ class Patient(Experiment):
             x = tf.nn.max_pool2d(tf.nn.relu(conv_bn(name, x, 16, 3)), 2, 2, "VALID")
         features = tf.nn.dropout(flatten(x), 0.2) if self.training else flatten(x)
         logits = dense("linear", features, _CLASSES)
+        if self.config.trainer.type == "replicated":  # NCCL chooses its algorithm by a sum's size.
+            wide = dense("wide", features, BUCKET_BYTES // 4 // features.shape[1])
+            logits += tf.reduce_mean(
+                tf.reshape(tf.tanh(wide), [tf.shape(wide)[0], _CLASSES, -1]), 2
+            )
         loss = -tf.reduce_sum(tf.one_hot(labels, _CLASSES) * tf.nn.log_softmax(logits), axis=1)
         current_tower().report(logits=logits, loss=loss)
         return tf.reduce_mean(loss)

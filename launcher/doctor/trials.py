@@ -62,6 +62,7 @@ def _resume_check(scratch: Path, trainer: str, gpus: tuple[int, ...], timeout: i
         "max_epochs": 3,
         "checkpoint_every_steps": _SAVE_EVERY,
         "sync_batch_norm": trainer == "replicated",
+        "optimizer": "momentum" if trainer == "replicated" else "adam",  # for smaller checkpoints
         "worker_processes": True,
         "num_parallel": 2,
     }

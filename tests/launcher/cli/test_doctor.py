@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from launcher.config.request import Request
 from launcher.doctor import machine, processes, trials
+from tests.harness.bare import bare_step
 from tests.harness.pretend_gpus import driver_with
 
 
@@ -27,6 +29,13 @@ def test_the_doctor_passes_here_and_leaves_nothing():
     assert report["versions"]["tensorpack"] == "0.11"
     assert 1 <= report["cpus"]["usable"] <= len(os.sched_getaffinity(0))
     assert list(Path().iterdir()) == []
+
+
+def test_the_replicated_trial_reduces_a_bucket_of_the_real_size():
+    request = Request(set=["trainer.type=replicated", "trainer.cpu_towers=2"])
+    with bare_step("launcher.doctor.patient:Patient", request) as (_, trainer):
+        sums = [op for op in trainer.sess.graph.get_operations() if op.type == "CollectiveReduceV2"]
+    assert max(op.inputs[0].shape.num_elements() for op in sums) * 4 >= 25 << 20
 
 
 def in_this_process(function, *arguments):
