@@ -1,6 +1,7 @@
 """The devices of this host."""
 
 import dataclasses
+import os
 
 import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
@@ -52,6 +53,8 @@ def choose_devices(settings: TrainerSettings, gpu_ids: tuple[int, ...] | None) -
     _claim(gpus)
     if gpus:
         set_determinism(settings.deterministic)
+        if settings.deterministic:  # NVSwitch's own sums differ from call to call.
+            os.environ.setdefault("NCCL_ALGO", "^NVLS,NVLSTree")
         tf.config.experimental.enable_tensor_float_32_execution(False)  # until a phase trains
         for warning in gpu_warnings(gpus):
             log.warning("%s", warning)

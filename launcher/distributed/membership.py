@@ -33,8 +33,8 @@ def task_share(gpus: int) -> range:
         return range(gpus)
     if gpus % tasks:
         raise InputError(
-            f"{tasks} Slurm tasks cannot share this node's {gpus} GPUs evenly. Change "
-            "--ntasks-per-node, or give srun --gpus-per-task."
+            f"{tasks} Slurm tasks cannot share this node's {gpus} GPUs evenly. Use "
+            "--ntasks-per-node=1: one task uses all of them."
         )
     first = int(os.environ["SLURM_LOCALID"]) * gpus // tasks
     return range(first, first + gpus // tasks)

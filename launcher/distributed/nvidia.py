@@ -10,7 +10,9 @@ import subprocess
 from typing import NamedTuple
 
 _OLDEST_FOR_NEW_CUDNN = (7, 5)  # the compute capability that cuDNN needs from 9.11 on
-_FIRST_WITHOUT_KERNELS = (10, 0)  # for this and later GPUs, TensorFlow's wheel has only PTX
+# From here on, TensorFlow's wheel has most kernels only as PTX, which the driver must compile.
+_FIRST_WITHOUT_KERNELS = (9, 0)
+_FIRST_BLACKWELL, _RTX_50 = (10, 0), (12, 0)
 
 
 class GPU(NamedTuple):
@@ -94,14 +96,22 @@ def generation_warning(name: str, capability: tuple[int, int], cudnn: str) -> st
             f"cuDNN {cudnn} does not support the {name}, so convolutions will fail. Install the "
             "last that does: pip install 'nvidia-cudnn-cu12<9.11'"
         )
-    if capability >= _FIRST_WITHOUT_KERNELS:
-        return (
-            f"TensorFlow has no compiled kernels for the {name}, so a first start compiles them, "
-            "which can take half an hour. To keep them, set CUDA_CACHE_MAXSIZE=4294967296 and "
-            "CUDA_CACHE_PATH to a lasting folder. On several hosts, raise "
-            "trainer.cluster_timeout_seconds for that start."
+    if capability < _FIRST_WITHOUT_KERNELS:
+        return None
+    doubt = ""
+    if capability == _RTX_50:
+        doubt = " TensorFlow 2.22 is the first to have a fix for this GPU, so run `doctor` first."
+    elif capability >= _FIRST_BLACKWELL:
+        doubt = (
+            " TensorFlow 2.22 generates too old a PTX version for this GPU. If `doctor` shows an "
+            "LLVM or PTX error, build TensorFlow with CUDA 12.9 or later."
         )
-    return None
+    return (
+        f"TensorFlow lacks compiled kernels for the {name}, so a first start compiles them, which "
+        "can take half an hour. To keep them, set CUDA_CACHE_MAXSIZE=4294967296 and "
+        "CUDA_CACHE_PATH to a lasting folder. On several hosts, raise "
+        f"trainer.cluster_timeout_seconds for that start.{doubt}"
+    )
 
 
 def _address(bus_id: str) -> str:

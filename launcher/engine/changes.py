@@ -66,8 +66,8 @@ def check_gpus_are_not_shared(job: Job) -> None:
     shared = [uuid for uuid, count in users.items() if count > 1]
     if shared:
         raise InputError(
-            "Several hosts have taken the same GPU. Give each its own, with --gpus, "
-            f"CUDA_VISIBLE_DEVICES or Slurm's --gpus-per-task:{listing(shared)}"
+            "Several hosts have taken the same GPU. Start one on each machine, or give each its "
+            f"own with --gpus:{listing(shared)}"
         )
 
 

@@ -77,6 +77,7 @@ def rounding_conditions(job: Job, trainer: TrainerChoice) -> dict[str, Any]:
         versions |= nvidia.library_versions()
         versions["driver"] = next((gpu.driver for gpu in devices.hardware), "") or "unknown"
         conditions |= {"gpus": [gpu.name for gpu in devices.hardware], "tf32": job.settings.tf32}
+        conditions["nccl_algo"] = os.environ.get("NCCL_ALGO")
     else:
         conditions["fast_cpu_kernels"] = job.settings.fast_cpu_kernels
     return conditions

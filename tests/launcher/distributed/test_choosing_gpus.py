@@ -164,13 +164,29 @@ def test_under_a_real_slurm_no_two_tasks_take_the_same_gpu(options, shares):
         ((7, 0), "9.10.2.21", None),
         ((7, 0), "unknown", None),
         ((7, 5), "9.29.0.1", None),
-        ((9, 0), "9.29.0.1", None),
+        ((8, 9), "9.29.0.1", None),
+        ((9, 0), "9.29.0.1", "CUDA_CACHE_PATH"),
+        ((10, 0), "9.29.0.1", "CUDA 12.9"),
+        ((12, 0), "9.29.0.1", "first to have a fix"),
         ((12, 0), "9.29.0.1", "trainer.cluster_timeout_seconds"),
     ],
 )
 def test_a_gpu_that_is_too_old_or_too_new_gets_its_cure(capability, cudnn, cure):
     warning = nvidia.generation_warning("X", capability, cudnn)
     assert cure in warning if cure else warning is None
+
+
+@pytest.mark.parametrize(
+    ("env", "assignments", "recorded"),
+    [
+        ({}, [], "^NVLS,NVLSTree"),
+        ({"NCCL_ALGO": "Ring"}, [], "Ring"),
+        ({}, ["trainer.deterministic=false"], None),
+    ],
+)
+def test_exact_runs_keep_nccl_from_summing_in_the_switch(env, assignments, recorded, on_gpus):
+    on_gpus(*toy("Linear", *assignments), count=1, env=env)
+    assert json.loads(Path("run/manifest.json").read_text())["starts"][0]["nccl_algo"] == recorded
 
 
 def test_a_run_names_a_gpu_that_must_compile_first(on_gpus):
