@@ -8,6 +8,7 @@ loopback, which the gate has reserved. None of this needs root.
 
 import contextlib
 import ctypes
+import os
 import secrets
 import socket
 import struct
@@ -17,9 +18,6 @@ LOOPBACK = "127.0.0.1"
 _SO_ATTACH_REUSEPORT_CBPF = 51
 _LOAD_WORD, _LOAD_HALF, _LOAD_BYTE, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x28, 0x30, 0x15, 0x06
 _IP_HEADER, _INTERFACE = -0x100000, -0x1000 + 8  # SKF_NET_OFF, and SKF_AD_OFF + SKF_AD_IFINDEX
-
-# The server cannot be stopped, and would get every connection once its gate had closed.
-_open_until_exit: list["Gate"] = []
 
 
 class Gate:
@@ -38,7 +36,10 @@ class Gate:
         self.listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         self.listener.listen()
         self._steer()
-        _open_until_exit.append(self)
+        # The server cannot be stopped, and would get every connection once the gate had closed.
+        # So these copies stay open, even while Python finalises its objects.
+        for kept in (self.listener, self._source):
+            os.dup(kept.fileno())
 
     def to_server(self) -> socket.socket:
         """Connect to TensorFlow's server."""

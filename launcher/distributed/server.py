@@ -1,6 +1,7 @@
 """Starting TensorFlow's server so that only the run's hosts reach it, and waiting for them."""
 
 import contextlib
+import errno
 import os
 import ssl
 import time
@@ -39,10 +40,10 @@ def private_server(
     try:
         gate = Gate(port)
     except OSError as error:
-        raise Failure(
-            f"Cannot listen at {addresses[rank]} ({error.strerror}). Is the port in use? Several "
-            "hosts need Linux 4.6 or later."
-        ) from error
+        cure = "Several hosts need Linux 4.6 or later, without a sandbox."
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            cure = "Choose another port. A process that has joined a cluster keeps its port."
+        raise Failure(f"Cannot listen at {addresses[rank]} ({error.strerror}). {cure}") from error
     with forwarding(gate, identity, hosts) as entrances:
         entrances[rank] = f"{LOOPBACK}:{port}"
         os.environ["TF_GRPC_REUSE_PORT"] = "true"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import json
 import os
 import shutil
@@ -207,3 +208,13 @@ def test_a_signal_to_the_whole_job_saves_on_a_machine_without_ipv6_and_frees_the
         os.killpg(host.pid, signal.SIGTERM)
     assert [host.wait() for host in hosts] == [143, 143]
     assert inside(enter, can_take, PORT)
+
+
+def ports_of_a_finalised_gate():
+    Gate(PORT)
+    gc.collect()
+    return ports_of(os.getpid())[0]
+
+
+def test_the_gate_outlives_its_object_as_the_server_does_while_python_exits(enter):
+    assert inside(enter, ports_of_a_finalised_gate) == [PORT]
