@@ -26,6 +26,7 @@ _MOST_SLOWNESS = 16  # times LAUNCHER_OUTAGE_SECONDS, for one part of a file
 # Any other 404 comes from a gateway, and says nothing about the object.
 _MISSING_CODES = {"NoSuchKey", "BlobNotFound"}
 _PASSING = {404, 408, 409, 429}  # and all 5xx but 501
+_LOGIN_SERVICE_IS_AWAY = re.compile(r"(?i)connect|time[d ]*out|transport|\b(429|50[0-9])\b")
 
 
 class Outage(Failure):
@@ -59,7 +60,7 @@ class Bucket:
         self._prefix = f"{prefix}/" if prefix else ""
         self._patience = seconds_from("LAUNCHER_OUTAGE_SECONDS", 60)
         self._answered_at = 0.0
-        self._slowness = 1
+        self._slowness, self._slow_until = 1, 0.0  # the factor of a large request's timeout
         self._stores: dict[float, Any] = {}  # by their timeout
 
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
@@ -161,11 +162,14 @@ class Bucket:
         patience = self._patience if self._answered_at else self._patience / 4
         deadline = time.monotonic() + patience
         for attempt in itertools.count(1):
-            started, slowness, store = time.monotonic(), self._slowness, None
+            started, store = time.monotonic(), None
+            slowness = self._slowness if started < self._slow_until else 1
+            timeout = self._patience * (1 / 6 if is_small else slowness)
             try:
-                store = self._store(self._patience * (1 / 6 if is_small else slowness))
-                result = send(store)
+                result = send(store := self._store(timeout))
                 self._answered_at = time.monotonic()
+                if self._answered_at - started > self._patience:
+                    self._allow(slowness)
                 return result
             except ModuleNotFoundError as error:
                 raise InputError(f"{self.url}: needs {error.name}. {_INSTALL}") from None
@@ -182,17 +186,23 @@ class Bucket:
                 credentials.forget()
                 self._stores.clear()
             is_slow_link = False
-            if fault.is_timeout and not is_small and slowness < _MOST_SLOWNESS:
-                self._slowness = max(self._slowness, 2 * slowness)
+            if not is_small and time.monotonic() - started >= timeout and slowness < _MOST_SLOWNESS:
+                self._allow(2 * slowness)
                 is_slow_link = self._answered_at > started
             if attempt >= _LEAST_ATTEMPTS and time.monotonic() > deadline and not is_slow_link:
                 is_unknown = fault.needs_login or not self._answered_at
                 cure = f" {credentials.advice(self._scheme)}" if is_unknown else ""
-                raise Outage(f"{self.url}: no answer for {patience:g} s ({fault.reason}).{cure}")
+                lack = "valid login" if fault.needs_login else "answer"
+                raise Outage(f"{self.url}: no {lack} for {patience:g} s ({fault.reason}).{cure}")
             log.debug("%s: %s. Trying again.", self.url, fault.reason)
             pause = min(_FIRST_PAUSE * 2 ** min(attempt, 20), _LONGEST_PAUSE, patience / 4)
             time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
         raise AssertionError
+
+    def _allow(self, slowness: int) -> None:
+        """Give large requests a longer timeout, until none has needed it for a while."""
+        self._slowness = slowness
+        self._slow_until = time.monotonic() + 2 * _MOST_SLOWNESS * self._patience
 
     def _raise_if_final(self, fault: "_Fault") -> None:
         advice = credentials.advice(self._scheme)
@@ -201,7 +211,8 @@ class Bucket:
         if fault.status == 501 or "not yet implemented" in fault.reason:
             raise without_conditional_writes(self.url)
         if fault.needs_login:
-            if not self._answered_at:  # Credentials that have worked may yet be renewed.
+            # A login that has worked may yet be renewed.
+            if not (self._answered_at or _LOGIN_SERVICE_IS_AWAY.search(fault.reason)):
                 raise InputError(f"{self.url}: cannot log in ({fault.reason}). {advice}")
         elif not fault.may_pass:
             raise InputError(
@@ -217,7 +228,6 @@ class _Fault(NamedTuple):
     code: str
     reason: str
     needs_login: bool
-    is_timeout: bool
     is_ours: bool  # obstore refused the request itself
 
     @classmethod
@@ -227,13 +237,15 @@ class _Fault(NamedTuple):
         text = str(error)
         status = int(found[1]) if (found := re.search(r"status code: ([0-9]{3})", text)) else 0
         code = found[1] if (found := re.search(r"<Code>([\w.]{1,64})</Code>", text)) else ""
+        if re.search(r"Bulk delete request failed.*\(code: 404\)", text):  # Azure's, for one key
+            status, code = 404, "BlobNotFound"
         if "redirect without LOCATION" in text:  # S3's answer for a bucket in another region
             status, code = 301, "PermanentRedirect"
         reason = f"{status} {code}".strip() if status else credentials.without_secrets(error)
         reason = reason.rpartition("credential provider: ")[2]
         needs_login = isinstance(error, UnauthenticatedError) or code == "ExpiredToken"
         is_ours = isinstance(error, ValueError | TypeError | NotImplementedError)
-        return cls(status, code, reason, needs_login or not was_sent, "Timeout" in text, is_ours)
+        return cls(status, code, reason, needs_login or not was_sent, is_ours)
 
     @property
     def is_conflict(self) -> bool:

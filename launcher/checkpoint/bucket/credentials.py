@@ -60,6 +60,8 @@ def _aws() -> dict[str, Any]:
     import boto3
     from obstore.auth.boto3 import Boto3CredentialProvider
 
+    # By default, one lost packet makes a machine's role count as absent.
+    os.environ.setdefault("AWS_METADATA_SERVICE_NUM_ATTEMPTS", "3")
     session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
     if not session.get_credentials():
         raise LookupError("no credentials were found")

@@ -1,5 +1,6 @@
 """Single requests, against stores and gateways that answer as real ones do."""
 
+import http.server
 import itertools
 import threading
 import time
@@ -101,3 +102,35 @@ def test_a_deletion_on_gcs_goes_on_past_keys_that_are_gone(bucket, s3, monkeypat
     s3.interfere = delete_as_gcs_does
     Bucket(f"gs://{bucket.name}/run").delete(list(keys))
     assert left == set()
+
+
+def test_a_deletion_on_azure_goes_on_past_keys_that_are_gone(monkeypatch):
+    batches = []
+
+    class Azure(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            batches.append(self.rfile.read(int(self.headers["Content-Length"])))
+            lines = ["--batch", "Content-Type: application/http", "Content-ID: 0", ""]
+            lines += [
+                "HTTP/1.1 404 The specified blob does not exist.",
+                "x-ms-error-code: BlobNotFound",
+            ]
+            reply = "\r\n".join([*lines, "", "--batch--", ""]).encode()
+            self.send_response_only(202)
+            self.send_header("Content-Type", "multipart/mixed; boundary=batch")
+            self.send_header("Content-Length", str(len(reply)))
+            self.end_headers()
+            self.wfile.write(reply)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Azure) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        for name, value in {
+            "ENDPOINT": endpoint,
+            "ACCOUNT_NAME": "dummy",
+            "ACCOUNT_KEY": "ZHVtbXk=",
+        }.items():
+            monkeypatch.setenv(f"AZURE_STORAGE_{name}", value)
+        Bucket("az://bucket/run").delete(["first", "second"])
+        server.shutdown()
+    assert [b"second" in batch for batch in batches] == [False, True]

@@ -40,6 +40,8 @@ class Cloud(http.server.BaseHTTPRequestHandler):
         elif self.path == "/token":
             issued = f"token{next(self.server.numbers)}"
             content = json.dumps({"access_token": issued, "expires_in": 60})
+        elif self.path == "/role":
+            status = 503
         elif self.server.is_expired(token):
             self.server.on_expiry()
             status, content = 400, "<Error><Code>ExpiredToken</Code></Error>"
@@ -159,3 +161,9 @@ def test_a_missing_or_expired_login_is_refused_with_its_cure(url, profile, cure,
     env = dict.fromkeys(("AWS_ENDPOINT_URL", "GOOGLE_BASE_URL"), cloud.url)
     with pytest.raises(RuntimeError, match=f"InputError.*cannot log in.*{cure}"):
         cloud.read(url, **env, **azure_variables(cloud), **profile)
+
+
+def test_a_login_service_that_is_away_is_an_outage_and_no_bad_input(cloud):
+    env = {"AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{cloud.url}/role", "AWS_ENDPOINT_URL": cloud.url}
+    with pytest.raises(RuntimeError, match="Outage.*no valid login.*503"):
+        cloud.read("s3://bucket/run", **env)
