@@ -25,13 +25,14 @@ RUNS = json.loads((HERE / "expected.json").read_text())["runs"]
 
 
 @pytest.fixture(autouse=True)
-def unpacked(tmp_path, monkeypatch):
+def unpacked(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     with tarfile.open(HERE / "runs.tar.xz") as archive:
         archive.extractall(filter="data")
     shutil.copy(HERE / "own_models.py", tmp_path)
     for path in [*tmp_path.rglob("manifest.json"), *tmp_path.rglob("config.json")]:
         path.write_text(path.read_text().replace("@ROOT@", str(tmp_path)))
+    cli("config", "own_models.py:Regressor")  # the changelog's step, by which its code is trusted
 
 
 def assert_scores(found, wanted):

@@ -24,7 +24,7 @@ RUNS = EXPECTED["runs"]
 
 
 @pytest.fixture(autouse=True)
-def unpacked(tmp_path, monkeypatch):
+def unpacked(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     with tarfile.open(HERE / "runs.tar.xz") as archive:
         archive.extractall(filter="data")
@@ -32,6 +32,7 @@ def unpacked(tmp_path, monkeypatch):
         shutil.copy(HERE / name, tmp_path)
     for path in [*tmp_path.rglob("manifest.json"), *tmp_path.rglob("config.json")]:
         path.write_text(path.read_text().replace(EXPECTED["root"], str(tmp_path)))
+    cli("config", "user_models.py:GAN")  # the changelog's step, by which its code is trusted
     yield
     sys.modules.pop("user_layers", None)
 
