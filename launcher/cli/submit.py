@@ -11,6 +11,7 @@ from typing import Any
 
 from launcher.cli import flags
 from launcher.core.console import log
+from launcher.core.environment import launcher_command
 from launcher.core.errors import Failure, InputError
 from launcher.core.paths import place_of
 from launcher.core.run_files import MANIFEST
@@ -30,7 +31,7 @@ export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # some versions of srun do not i
 """
 _SECRET = """\
 # The tasks know each other by this secret, which is new at each start and is stored nowhere.
-{variable}=$({python} -c {code}) || exit 1
+{variable}=$({python} -I -c {code}) || exit 1
 export {variable} SLURM_EXPORT_ENV=ALL
 """
 _FORCE = """\
@@ -39,9 +40,13 @@ grep -qsF "\\"slurm_job\\": \\"$SLURM_JOB_ID\\"" -- {manifest} || command+=(--fo
 """
 _FORCE_IN_A_BUCKET = """\
 # Pass --force only until this job has claimed the run, so that a requeue resumes it.
-# Status 2 means that there is no run yet; 1, that the store did not answer.
-found=$({status}) || [ $? -eq 2 ] || exit 1
-sed -n '/"slurm_jobs"/,$p' <<<"$found" | grep -qF "\\"$SLURM_JOB_ID\\"" || command+=(--force)
+if found=$({status}); then
+  sed -n '/"slurm_jobs"/,$p' <<<"$found" | grep -qF "\\"$SLURM_JOB_ID\\"" || command+=(--force)
+elif [ $? -ne 2 ]; then
+  exit 1  # the store did not answer
+elif [ "${{SLURM_RESTART_COUNT:-0}}" -eq 0 ]; then
+  command+=(--force)  # no run can be read there, and none can be this job's yet
+fi
 """
 _SCRIPT = """\
 #!/bin/bash
@@ -134,7 +139,7 @@ def batch_script(arguments: argparse.Namespace) -> str:
     if arguments.force and isinstance(place, Path):
         setup += _FORCE.format(manifest=shlex.quote(str(place / MANIFEST)))
     elif arguments.force:
-        status = [sys.executable, "-m", "launcher", "status", "--json", str(place)]
+        status = [*launcher_command(), "status", "--json", str(place)]
         setup += _FORCE_IN_A_BUCKET.format(status=shlex.join(status))
     if arguments.cpus_per_task:
         setup += _EXPORT_CPUS
@@ -209,7 +214,7 @@ def _sbatch_options(arguments: argparse.Namespace) -> list[str]:
 
 
 def _run_command(arguments: argparse.Namespace) -> list[str]:
-    command = [sys.executable, "-m", "launcher", "run", arguments.experiment]
+    command = [*launcher_command(), "run", arguments.experiment]
     names = ("config", "data", "dir", "load", "fork", "trainer", "gpus")
     command += flags.forwarded(arguments, names)
     command += [f"--set={assignment}" for assignment in arguments.set]

@@ -6,12 +6,10 @@ import os
 import signal
 import statistics
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
-import launcher
 from launcher.checkpoint import sweep_root
 from launcher.checkpoint.bucket.reading import is_run
 from launcher.checkpoint.stores import store_at
@@ -21,6 +19,7 @@ from launcher.config.search_space import FOLD, Trial, trials
 from launcher.config.trees import Tree, merge
 from launcher.core import console, signals
 from launcher.core.console import log
+from launcher.core.environment import launcher_command
 from launcher.core.errors import InputError
 from launcher.core.files import to_csv, to_json
 from launcher.core.paths import Place, below, place_of
@@ -194,7 +193,7 @@ def _start(
     arguments: argparse.Namespace, trial: Trial, slot: Slot, root: Place, logs: Path
 ) -> subprocess.Popen:
     log.info("%s: starting", trial.name)
-    command = [sys.executable, "-m", launcher.__name__, "run", arguments.experiment]
+    command = [*launcher_command(), "run", arguments.experiment]
     command += [f"--dir={below(root, trial.name)}", *slot.flags()]
     command += flags.forwarded(arguments, ("config", "data", "load", "trust_code"))
     command += [f"--set={assignment}" for assignment in (*arguments.set, *trial.assignments)]

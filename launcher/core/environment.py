@@ -41,6 +41,12 @@ def usable_cpus(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
     return max(count, 1)
 
 
+def launcher_command() -> list[str]:
+    """Return the command line of another launcher, which imports from where this one does."""
+    searches_here = any(Path(folder).absolute() == Path.cwd() for folder in sys.path)
+    return [sys.executable, *([] if searches_here else ["-P"]), "-m", "launcher"]
+
+
 def cache_folder() -> Path:
     """Give the folder for downloads and indexes. Everything in it can be made again."""
     if chosen := os.environ.get("LAUNCHER_CACHE"):

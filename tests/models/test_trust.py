@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from tests.support import class_folders, tiny_config, write_config
+from tests.support import TOYS, class_folders, tiny_config, write_config
 
 PLANTED = """
 import pathlib, launcher
@@ -134,4 +134,10 @@ def test_a_module_is_trusted_by_its_file_which_is_found_without_an_import(
     error = cli("eval", renamed(download, "package.model:Planted"), status=2).err
     assert "theirs/package/model.py" in error
     assert "no module" in cli("eval", renamed(download, "package.other:Planted"), status=2).err
+    assert not Path("executed").exists()
+
+
+def test_a_sweeps_trials_import_nothing_from_the_current_folder_unless_the_sweep_does(cli):
+    Path("pydantic.py").write_text("open('executed', 'w')")
+    cli("sweep", f"{TOYS}:Linear", "--grid", "model.gain=1")
     assert not Path("executed").exists()

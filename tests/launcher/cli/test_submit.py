@@ -46,6 +46,7 @@ def test_the_script_passes_text_on_unchanged_and_requeues_only_after_the_warning
         assert subprocess.run(["bash", "-c", script], env=env, check=False).returncode == status
         assert Path("arguments").read_text().split("\0")[:-1] == [
             sys.executable,
+            "-P",
             "-m",
             "launcher",
             "run",

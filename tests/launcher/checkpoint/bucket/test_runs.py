@@ -219,7 +219,7 @@ def test_a_sweep_keeps_its_trials_and_its_ranking_in_a_bucket(bucket, cli):
     assert not list(Path().iterdir())
 
 
-def test_a_submitted_job_forces_only_its_first_start(bucket, cli, monkeypatch):
+def test_a_submitted_job_forces_only_its_first_start(bucket, s3, cli, monkeypatch):
     script = cli("submit", *toy("Linear", dir=bucket.url())[1:], "--force", "--print").out
     Path("srun").write_text('#!/bin/sh\necho "$@"')
     Path("srun").chmod(0o755)
@@ -233,6 +233,9 @@ def test_a_submitted_job_forces_only_its_first_start(bucket, cli, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "77")
     cli(*toy("Linear", dir=bucket.url()))
     assert (forces("77"), forces("8")) == (False, True)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    s3.interfere = lambda _: Fault(403)
+    assert not forces("77")
 
 
 def ignore_conditions(request):
