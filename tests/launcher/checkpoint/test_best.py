@@ -181,6 +181,7 @@ def test_a_run_that_release_0_1_0_changed_is_evaluated_under_each_checkpoints_co
 
 def test_a_run_that_release_0_1_0_rolled_back_gets_the_best_that_it_claims(cli, status):
     unpack_released()
+    cli("config", "own_models.py:Regressor")  # which makes it trusted
     run = "faulty/rolled-back"
     assert (status(run)["best_epoch"], variables(f"{run}/min-validation_error")["global_step"]) == (
         2,

@@ -191,10 +191,10 @@ def test_the_benchmark_times_the_export_at_one_image_and_at_32(trained, cli, mon
     assert not Path("model.npz").exists()
 
 
-def test_an_npz_cannot_have_a_file_imported(cli):
+def test_the_npz_of_a_trusted_custom_model_is_evaluated_as_its_run_is(cli):
     cli(*toy("Linear"))
     cli("export", "run", "--format", "npz", "--out", "weights.npz")
-    assert "Name the experiment" in cli("eval", "weights.npz", status=2).err
+    assert cli("eval", "weights.npz", "--json").out == cli("eval", "run", "--json").out
 
 
 def test_an_export_that_differs_is_not_written_and_other_folders_are_spared(
