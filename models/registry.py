@@ -128,7 +128,7 @@ def find(name: str) -> type["Experiment"]:
     Its file is trusted from then on, so a name that comes from data must go to `find_trusted`.
     """
     experiment = _imported(name := canonical(name))
-    if file := _custom_file(name):
+    if _is_custom(name) and (file := _file_of(name.rpartition(":")[0])):
         trust.remember(file)
     return experiment
 
@@ -142,17 +142,17 @@ def find_trusted(name: str, named_by: str) -> type["Experiment"]:
     if module and name not in _given and module not in sys.modules:
         if not (file := _file_of(module)):
             raise _missing(module)
-        if _custom_file(name):
+        if _is_custom(name):
             trust.require(file, named_by)
     return _imported(name)
 
 
-def _custom_file(name: str) -> str | None:
-    """Return the file of an experiment that is neither the launcher's nor an entry point."""
+def _is_custom(name: str) -> bool:
+    """Tell whether an experiment is neither the launcher's nor an entry point."""
     module = name.rpartition(":")[0]
-    if not module or name in (entry.target for entry in entries().values()):
-        return None
-    return None if module.startswith("launcher.") else _file_of(module)
+    if not module or module.startswith("launcher."):
+        return False
+    return all(name != entry.target for entry in entries().values())
 
 
 def _file_of(module: str) -> str | None:
