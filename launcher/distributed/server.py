@@ -44,8 +44,8 @@ def private_server(
         if error.errno in (errno.EADDRINUSE, errno.EACCES):
             cure = "Choose another port. A process that has joined a cluster keeps its port."
         raise Failure(f"Cannot listen at {addresses[rank]} ({error.strerror}). {cure}") from error
-    with forwarding(gate, identity, hosts) as entrances:
-        entrances[rank] = f"{LOOPBACK}:{port}"
+    with forwarding(gate, identity, hosts[:rank] + hosts[rank + 1 :]) as entrances:
+        entrances.insert(rank, f"{LOOPBACK}:{port}")
         os.environ["TF_GRPC_REUSE_PORT"] = "true"
         os.environ["no_grpc_proxy"] = LOOPBACK  # noqa: SIM112  (gRPC heeds http_proxy)
         try:
