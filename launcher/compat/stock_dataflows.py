@@ -4,6 +4,8 @@ import collections
 import contextlib
 import functools
 import multiprocessing
+import pickle
+import queue
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,7 @@ from launcher.core.errors import Failure, InputError
 if TYPE_CHECKING:
     from launcher.compat.dataflow_seeds import FlowSeeds
 
-_POLL_MILLISECONDS = 200
+_POLL_SECONDS = 0.2
 
 
 def length(flow: Any) -> int | None:
@@ -89,7 +91,7 @@ def start(flow: Any, seeds: "FlowSeeds | None") -> None:
             part.map_func = functools.partial(_mapped, part.map_func, own, has_threads)
             part._fill_buffer = lambda: None
             if not has_threads:
-                part._create_worker = functools.partial(_unlimited_worker, part._create_worker)
+                part._create_worker = functools.partial(_queue_worker, part, part._create_worker)
             part.get_data_strict = functools.partial(_mapped_pass, part, own)
             part.get_data_non_strict = part.get_data_strict
         elif type(part) is dataflow.JoinData:  # Its own order is that of a set.
@@ -133,9 +135,24 @@ def _leave_out(part: Any) -> None:
     part.__class__ = dataflow.ProxyDataFlow
 
 
-def _unlimited_worker(create: Callable[..., Any], name: bytes, pipe: str, _limit: int) -> Any:
-    """A worker's socket drops the results beyond its limit. The map's buffer bounds them anyway."""
-    return create(name, pipe, 0)
+def _queue_worker(flow: Any, create: Callable[..., Any], name: bytes, *socket: Any) -> Any:
+    """Create a worker of a process map that talks through queues, as a thread map's do.
+
+    ZeroMQ can abort or hang the process that sends to a worker as it dies.
+    """
+    if name == b"0":
+        flow._in_queue, flow._out_queue = multiprocessing.Queue(), multiprocessing.Queue()
+        flow._in_queue.cancel_join_thread()
+    worker = create(name, *socket)
+    worker.run = functools.partial(_serve, flow.map_func, flow._in_queue, flow._out_queue)
+    return worker
+
+
+def _serve(function: Callable[[Any], Any], tasks: Any, results: Any) -> None:
+    results.cancel_join_thread()
+    while True:
+        # A queue would only print the error of a result that cannot be pickled.
+        results.put(pickle.dumps(function(pickle.loads(tasks.get()))))
 
 
 def _reset_each(flows: list[Any]) -> None:
@@ -203,8 +220,7 @@ def _mapped_pass(flow: Any, seeds: "FlowSeeds | None") -> Iterator[Any]:
         return [] if result is None else [result]
 
     for number, datapoint in enumerate(flow.ds):
-        flow._send((number, seeds and seeds.next_label(), datapoint))
-        flow._buffer_occupancy += 1
+        _send(flow, (number, seeds and seeds.next_label(), datapoint))
         waiting.append(number)
         if len(waiting) > flow._buffer_size:
             yield from oldest()
@@ -212,11 +228,18 @@ def _mapped_pass(flow: Any, seeds: "FlowSeeds | None") -> Iterator[Any]:
         yield from oldest()
 
 
+def _send(flow: Any, task: tuple) -> None:
+    flow._in_queue.put(pickle.dumps(task) if _processes(flow) else task)
+    flow._buffer_occupancy += 1
+
+
 def _received(flow: Any) -> tuple[int, Any]:
-    while hasattr(flow, "socket") and not flow.socket.poll(_POLL_MILLISECONDS):
+    while True:
+        with contextlib.suppress(queue.Empty):
+            result = flow._out_queue.get(timeout=_POLL_SECONDS)
+            flow._buffer_occupancy -= 1
+            return pickle.loads(result) if _processes(flow) else result
         _check_workers([flow])
-    flow._buffer_occupancy -= 1
-    return flow._recv()
 
 
 def _mapped(

@@ -18,6 +18,7 @@ from tensorpack import dataflow as df
 from tensorpack import imgaug
 
 import launcher
+from launcher.compat import stock_dataflows
 from tests.support import saved_step, sets, stats
 
 COUNT = 83
@@ -255,13 +256,14 @@ def start_fragile(spawn, flow):
 def test_a_run_whose_dataflow_fails_saves_and_exits_with_1(flow, spawn):
     process = start_fragile(spawn, flow)
     Path("fail").touch()
-    assert process.wait(30) == 1
+    assert process.wait(30) == 1, process.output
     assert "a corrupt file" in process.output
     assert saved_step("run") > 0
 
 
-def test_a_run_notices_that_one_of_its_workers_was_killed(spawn):
-    process = start_fragile(spawn, "ZMQ runner")
+@pytest.mark.parametrize("flow", ["ZMQ runner", "map"])
+def test_a_run_notices_that_one_of_its_workers_was_killed(flow, spawn):
+    process = start_fragile(spawn, flow)
     psutil.Process(process.pid).children()[0].kill()
     assert process.wait(30) == 1
     assert "has died with status -9" in process.output
@@ -276,6 +278,15 @@ def test_sigterm_works_while_the_run_waits_for_input(flow, spawn):
     os.kill(process.pid, signal.SIGTERM)
     assert process.wait(30) == 143
     assert saved_step("run") > 0
+
+
+def test_workers_that_die_while_a_map_sends_to_them_never_take_the_reader_along():
+    for _ in range(10):
+        points = df.DataFromList([[number] for number in range(1000)], shuffle=False)
+        flow = df.MultiProcessMapData(points, 2, lambda point: point[0] < 300 or os._exit(1))
+        stock_dataflows.start(flow, None)
+        with pytest.raises(launcher.Failure, match="has died with status 1"):
+            list(flow)
 
 
 def test_an_error_in_a_mapping_thread_ends_the_run():
