@@ -20,9 +20,10 @@ from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.examples import Example
-from launcher.dataflows.masks.examples import IGNORED, Masks
+from launcher.dataflows.masks.examples import Masks
 from launcher.dataflows.masks.ignoring import marks_ignored_pixels
 from launcher.dataflows.masks.instances import connected, from_offsets, majority_types, offset_maps
+from launcher.dataflows.targets import IGNORED
 from launcher.models.base.context import DatasetInfo
 from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.base.mask_experiment import MaskExperiment

@@ -22,8 +22,9 @@ from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import evenly_spaced, numbered
 from launcher.dataflows.examples import Example
 from launcher.dataflows.formats.images import skip_unreadable
-from launcher.dataflows.masks.examples import IGNORED, Masks
+from launcher.dataflows.masks.examples import Masks
 from launcher.dataflows.masks.instances import contour_classes, from_contours
+from launcher.dataflows.targets import IGNORED
 from launcher.models.base import mask_labels
 from launcher.models.base.context import DatasetInfo
 from launcher.models.base.mask_experiment import MaskExperiment

@@ -8,8 +8,9 @@ from pydantic.fields import FieldInfo
 
 from launcher.config import recipes
 from launcher.config.aliases import aliases_of
-from launcher.config.schema import DatasetSettings, TrainerSettings
+from launcher.config.schema import DatasetSettings
 from launcher.config.settings import MUTABLE_ON_RESUME, Settings
+from launcher.config.trainer import TrainerSettings
 from launcher.models import registry
 from launcher.models.backbones.settings import ViTSettings
 

@@ -5,7 +5,7 @@ import numpy as np
 from scipy import ndimage
 
 from launcher.core.arrays import Array
-from launcher.dataflows.masks.examples import IGNORED
+from launcher.dataflows.targets import IGNORED
 
 BACKGROUND, INTERIOR, CONTOUR = 0, 1, 2
 

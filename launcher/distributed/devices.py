@@ -7,7 +7,7 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 
 from launcher.compat.tensorflow_internals import gpu_descriptions, set_determinism
-from launcher.config.schema import TrainerSettings
+from launcher.config.trainer import TrainerSettings
 from launcher.core.console import log
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError

@@ -32,7 +32,7 @@ class Slot:
 def divide_machine(gpu_ids: tuple[int, ...] | None, parallel: int | None) -> list[Slot]:
     """Give `parallel` slots or, by default, one for each of the GPUs that --gpus allows."""
     start_tensorflow()
-    from launcher.config.schema import TrainerSettings
+    from launcher.config.trainer import TrainerSettings
     from launcher.distributed.devices import choose_gpus
 
     numbers, _ = choose_gpus(TrainerSettings(num_gpus=0 if gpu_ids == () else None), gpu_ids)

@@ -55,7 +55,7 @@ def probe_gpus(gpu_ids: tuple[int, ...] | None) -> dict[str, Any]:
     """Give the GPUs that a run would use, and the warnings about them. This starts CUDA."""
     import tensorflow as tf
 
-    from launcher.config.schema import TrainerSettings
+    from launcher.config.trainer import TrainerSettings
     from launcher.distributed.devices import choose_gpus, gpu_warnings, missing_gpus_warning
 
     numbers, _ = choose_gpus(TrainerSettings(num_gpus=0 if gpu_ids == () else None), gpu_ids)

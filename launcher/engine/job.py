@@ -12,7 +12,8 @@ from launcher.callbacks.trackers.base import check_tracker
 from launcher.checkpoint.provenance import begun_by_0_1_0
 from launcher.checkpoint.resume_state import ResumeState
 from launcher.checkpoint.weights import assemble
-from launcher.config.schema import Config, TrainerSettings
+from launcher.config.schema import Config
+from launcher.config.trainer import TrainerSettings
 from launcher.config.trees import Tree, merge
 from launcher.core.console import log
 from launcher.core.decisions import Decisions

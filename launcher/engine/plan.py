@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from launcher.config.recipes import Phase, Schedule
-from launcher.config.schema import TrainerSettings
+from launcher.config.trainer import TrainerSettings
 from launcher.core.errors import InputError, suggestion
 from launcher.core.train_state import TrainState
 from launcher.core.variables import matches

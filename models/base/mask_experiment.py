@@ -33,9 +33,10 @@ from launcher.dataflows.formats.images import encode_png, skip_unreadable
 from launcher.dataflows.formats.masks import Annotation
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.images import check_channels, with_channels
-from launcher.dataflows.masks.examples import IGNORED, MaskExamples, Masks, RandomWarp
+from launcher.dataflows.masks.examples import MaskExamples, Masks, RandomWarp
 from launcher.dataflows.masks.instances import connected, renumbered
 from launcher.dataflows.masks.scan import scan_masks, warn_of_single_values
+from launcher.dataflows.targets import IGNORED
 from launcher.dataflows.transforms.augmentation import Colour
 from launcher.models.backbones.rates import rate_factor
 from launcher.models.backbones.registry import backbone_of

@@ -3,7 +3,7 @@
 import tensorflow.compat.v1 as tfv1
 
 from launcher.config.recipes import Schedule
-from launcher.config.schema import TrainerSettings
+from launcher.config.trainer import TrainerSettings
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.graph_keys import BATCH_NORMS

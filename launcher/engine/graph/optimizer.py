@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 
-from launcher.config.schema import TrainerSettings
+from launcher.config.trainer import TrainerSettings
 from launcher.core.variables import AVERAGE, matches, plain_name
 
 _FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE_IT = 2.0**15, 2000

@@ -11,7 +11,7 @@ from tensorpack import ModelDesc
 from launcher.compat.keras_internals import as_keras_variable, is_of_keras, variable_maker
 from launcher.compat.tensor_equality import comparing_elements
 from launcher.compat.tensorpack_internals import computes_own_gradients, forget_optimizer
-from launcher.config.schema import TrainerSettings
+from launcher.config.trainer import TrainerSettings
 from launcher.core.errors import InputError
 from launcher.core.graph_keys import OPTIMIZER_STATE
 from launcher.core.variables import OPTIMIZER, is_model_variable

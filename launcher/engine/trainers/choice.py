@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from launcher.config.schema import TrainerSettings
+from launcher.config.trainer import TrainerSettings
 from launcher.distributed.devices import Devices
 from launcher.engine.trainers.base import ResumableTrainer
 from launcher.engine.trainers.parameter_server import ParameterServerTrainer

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from launcher import InputError
 from launcher.config.describe import commented_yaml
 from launcher.config.request import Request
-from launcher.config.schema import TrainerSettings
+from launcher.config.trainer import TrainerSettings
 from launcher.inference.loading import configure
 from launcher.models import registry
 from tests.support import ROOT, unpack_released
