@@ -1,6 +1,5 @@
 """Which experiments there are. Listing them imports none of them."""
 
-import ast
 import contextlib
 import contextvars
 import importlib
@@ -17,7 +16,6 @@ from launcher.core.arrays import digest
 from launcher.core.console import log
 from launcher.core.errors import InputError, suggestion
 from launcher.models import trust
-from launcher.models.scripts import definitions_for
 
 if TYPE_CHECKING:
     from launcher.models.base.experiment import Experiment
@@ -235,24 +233,18 @@ def _import_file(path: Path, class_name: str) -> ModuleType:
     if not path.is_file():
         raise _missing(str(path))
     source = path.read_bytes()
-    whole = ast.parse(source, str(path))
-    part = definitions_for(class_name, whole)
-    name = f"launcher_experiment_{digest(str(path), source, class_name if part else '')}"
+    name = f"launcher_experiment_{digest(str(path), source)}"
     # As for a script, so that it can import its neighbours.
     folders = _import_folders.get(name, [str(path.parent)])
     sys.path[:0] = [folder for folder in folders if folder not in sys.path]
     if name in sys.modules:
         return sys.modules[name]
-    if part:
-        log.warning(
-            "%s runs as a script, so only what %s needs is run. %s", path, class_name, _GUARD
-        )
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     before = list(sys.path)
     try:
-        exec(compile(part or whole, str(path), "exec"), vars(module))
+        exec(compile(source, str(path), "exec"), vars(module))
     except BaseException as error:
         if not (isinstance(error, _ScriptBegins | SystemExit) and hasattr(module, class_name)):
             del sys.modules[name]

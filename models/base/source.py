@@ -12,11 +12,11 @@ from pathlib import Path
 
 from launcher.core.arrays import digest
 from launcher.models.base.live_source import describe, modules_used
-from launcher.models.scripts import bound_by, changed_by, is_guarded, names_in
 from launcher.models.trust import file_of
 
 _OURS = ("launcher", "tensorpack", "builtins", "abc")
 _IN_MEMORY = "live-"
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def is_built_in(experiment: type) -> bool:
@@ -34,7 +34,7 @@ def source_fingerprint(experiment: type, recorded: str | None = None) -> str | N
     Args:
         experiment: The class.
         recorded: What a run has recorded. It is returned if it fits in either way, so that a class
-            may move from a notebook into a file, and a run of release 0.1.0 stays valid.
+            may move from a notebook into a file.
     """
     if not (classes := _own_classes(experiment)):
         return None
@@ -87,7 +87,7 @@ def _statements(file: str | None) -> list[ast.stmt]:
         body = ast.parse(Path(file or "").read_bytes()).body
     except (OSError, SyntaxError, ValueError):
         return []
-    return [statement for statement in body if not is_guarded(statement)]
+    return [statement for statement in body if not _is_guarded(statement)]
 
 
 def _used_by(class_name: str, statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -104,15 +104,15 @@ def _used_by(class_name: str, statements: list[ast.stmt]) -> list[ast.stmt]:
             parts.append(part := copy.copy(statement))
             part.names = [alias]
             if not any(_project_file(name, "") for name in _imports([part], "")):
-                libraries |= bound_by(part)
+                libraries |= _bound_by(part)
     wanted, used = {class_name, "*"}, set[ast.stmt]()
     while new := {
         part
         for part in parts
-        if part not in used and (bound_by(part) | changed_by(part) - libraries) & wanted
+        if part not in used and (_bound_by(part) | _changed_by(part) - libraries) & wanted
     }:
         used |= new
-        wanted |= {name for part in new for name in names_in(part)}
+        wanted |= {name for part in new for name in _names_in(part)}
     return [part for part in parts if part in used]
 
 
@@ -171,3 +171,42 @@ def _defined_by(statement: ast.stmt) -> set[str]:
         for node in ast.walk(statement)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     }
+
+
+def _is_guarded(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__name__" in _names_in(statement.test)
+
+
+def _names_in(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def _bound_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, _DEFINITIONS):
+        return {statement.name}
+    names = set()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.alias):
+            names.add((node.asname or node.name).partition(".")[0])
+        elif isinstance(node, _DEFINITIONS):
+            names.add(node.name)
+    return names
+
+
+def _changed_by(statement: ast.stmt) -> set[str]:
+    """Give `x` for each `x.method(...)` whose result is unused, `x.y = ...` and `x[y] = ...`."""
+    names = set()
+    for node in () if isinstance(statement, _DEFINITIONS) else ast.walk(statement):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            target = node.value.func
+        elif isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            target = node
+        else:
+            continue
+        while isinstance(target, ast.Attribute | ast.Subscript):
+            target = target.value
+            if isinstance(target, ast.Name):
+                names.add(target.id)
+    return names
