@@ -4,8 +4,8 @@ import argparse
 
 import numpy as np
 
+from launcher.assembly.request import Request
 from launcher.compat.startup import start_tensorflow
-from launcher.config.request import Request
 from launcher.core import console
 from launcher.core.arrays import Array
 from launcher.dataflows.datasets.splits import Purpose

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import LAUNCHER, interleaved, ratio, run_chosen, sets
+from launcher.assembly.request import Request
 from launcher.checkpoint.stores import store_at
-from launcher.config.request import Request
 from tests.harness.bare import built_trainer
 from tests.harness.buckets import Client, Server
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import launcher
 from benchmarks.measuring import interleaved, ratio, run_chosen, sets
-from launcher.config.request import Request
+from launcher.assembly.request import Request
 from launcher.core import console
 from launcher.models import registry
 from tests.harness.bare import bare_step

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measuring import LAUNCHER, interleaved, ratio, run_chosen, sets, usage
+from launcher.assembly.request import Request
 from launcher.checkpoint.checkpoints import Checkpoints, read_checkpoint
 from launcher.checkpoint.folder import RunFolder
-from launcher.config.request import Request
 from tests.harness.bare import bare_step
 
 _ENDLESS = sets("trainer.steps_per_epoch=100000000", "trainer.checkpoint_every_steps=1")

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+from launcher.assembly.request import Request
 from launcher.cli import flags
 from launcher.compat.startup import start_tensorflow
-from launcher.config.request import Request
 from tests.harness.bare import bare_step
 
 _STEPS = 5
@@ -27,8 +27,8 @@ def evaluation_step(name: str, request: Request) -> Iterator[tuple[Callable[...,
     """Do as `bare_step` does, for a classifier's evaluation of one batch."""
     import tensorflow.compat.v1 as tfv1
 
+    from launcher.assembly.data_loader import open_loader
     from launcher.dataflows.datasets.splits import Purpose
-    from launcher.inference.loader import open_loader
     from launcher.inference.trained import open_trained
 
     trained = open_trained(name, request, Purpose.EVAL_EXTERNAL)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import tensorflow.compat.v1 as tfv1
 
 from launcher.callbacks.context import Monitor
-from launcher.core.run_files import STEP_CURVE, picture_path
+from launcher.checkpoint.names import STEP_CURVE, picture_path
 
 
 class HistorySink(Protocol):

@@ -9,8 +9,8 @@ from typing import Any
 
 import launcher
 from benchmarks.contestants import rounds, work
+from launcher.assembly.request import Request
 from launcher.compat.startup import start_tensorflow
-from launcher.config.request import Request
 from launcher.models import registry
 
 
@@ -49,8 +49,8 @@ def forever(batches: Iterator[Any], count: int, size: Callable[[Any], int]) -> N
 
 
 def evaluate() -> None:
+    from launcher.assembly.data_loader import open_loader
     from launcher.dataflows.datasets.splits import Purpose
-    from launcher.inference.loader import open_loader
     from launcher.inference.trained import open_trained
 
     job = work.EVALUATIONS[sys.argv[2]]

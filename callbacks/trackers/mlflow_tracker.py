@@ -7,9 +7,9 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
 from launcher.callbacks.trackers.base import About, Point
+from launcher.checkpoint.names import PICTURES
 from launcher.config.trees import flatten
 from launcher.core.arrays import digest
-from launcher.core.run_files import PICTURES
 
 _ID, _LAST_STEP = "launcher.run_id", "launcher.last_step"  # tags
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}

@@ -11,12 +11,7 @@ from typing import Any
 
 from launcher.checkpoint.checkpoints import ANY_PART, PARTS, SPARE, Checkpoints
 from launcher.checkpoint.folder import STATUS, RunFolder, progress_of
-from launcher.checkpoint.provenance import FROM_0_1_0
-from launcher.checkpoint.stubs import fetched
-from launcher.core.console import log
-from launcher.core.errors import Failure
-from launcher.core.files import replacing
-from launcher.core.run_files import (
+from launcher.checkpoint.names import (
     COMMIT_EVENTS,
     EVENTS,
     HISTORY,
@@ -25,6 +20,11 @@ from launcher.core.run_files import (
     PICTURE,
     PICTURES,
 )
+from launcher.checkpoint.provenance import FROM_0_1_0
+from launcher.checkpoint.stubs import fetched
+from launcher.core.console import log
+from launcher.core.errors import Failure
+from launcher.core.files import replacing
 
 ZIP, DAMAGED, SUPERSEDED = "images.zip", "damaged", "superseded"
 PARTIAL = re.compile(r"\.partial-[0-9a-f]{32}(\.\w+)?")

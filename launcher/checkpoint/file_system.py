@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from launcher.checkpoint.names import LOCK
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import NO_ROOM, sync
-from launcher.core.run_files import LOCK
 
 _CURE = "Choose a --dir on another disk or, for a mounted bucket, give its URL: s3://BUCKET/PATH."
 _MOUNTED_BUCKETS = ("s3fs", "gcsfuse", "rclone", "blobfuse", "goofys", "geesefs", "mountpoint-s3")

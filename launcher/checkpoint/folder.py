@@ -12,9 +12,9 @@ from typing import Any
 import filelock
 
 from launcher.checkpoint import file_system, journal
+from launcher.checkpoint.names import INDEX, LOCK, MANIFEST, PROGRESS, copy_of, read_manifest
 from launcher.core.errors import Failure, InputError
 from launcher.core.files import to_json, write_file
-from launcher.core.run_files import INDEX, LOCK, MANIFEST, PROGRESS, copy_of, read_manifest
 
 FORMAT = 2
 CONFIG, STATS, STATUS, LOG = "config.json", "stats.json", "status.json", "log.log"

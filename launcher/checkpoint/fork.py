@@ -20,6 +20,7 @@ from launcher.checkpoint.checkpoints import (
     write_checkpoint,
 )
 from launcher.checkpoint.folder import CONFIG, STATS, RunFolder, progress_of
+from launcher.checkpoint.names import COMMIT_EVENTS, PICTURES
 from launcher.checkpoint.resume_state import ResumeState
 from launcher.checkpoint.stubs import fetched
 from launcher.config.trees import Tree, merge
@@ -28,7 +29,6 @@ from launcher.core.decisions import Decisions
 from launcher.core.errors import Failure, InputError
 from launcher.core.files import link, to_json
 from launcher.core.paths import Place
-from launcher.core.run_files import COMMIT_EVENTS, PICTURES
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,12 +13,12 @@ from typing import Any
 
 from launcher.checkpoint import events, journal
 from launcher.checkpoint.folder import STATS, RunFolder, progress_of
+from launcher.checkpoint.names import EVENTS, HISTORY
 from launcher.checkpoint.segments import Appender, Mark, Segments
 from launcher.checkpoint.stubs import fetched
 from launcher.core.console import log
 from launcher.core.decisions import Decisions
 from launcher.core.files import to_json
-from launcher.core.run_files import EVENTS, HISTORY
 from launcher.core.train_state import TRAIN_STATE, TrainState
 
 Row = dict[str, Any]

@@ -19,13 +19,13 @@ from launcher.checkpoint.checkpoints import (
 from launcher.checkpoint.folder import CONFIG, LOG, STATUS, RunFolder, progress_of
 from launcher.checkpoint.fork import inherit
 from launcher.checkpoint.history import with_rows
+from launcher.checkpoint.names import MANIFEST, PROGRESS, copy_of
 from launcher.checkpoint.repair import go_back, replace_best, resume
 from launcher.checkpoint.resume_state import ResumeState, run_id_of
 from launcher.checkpoint.store import Start
 from launcher.core import console, crashes
 from launcher.core.errors import Failure
 from launcher.core.files import to_json
-from launcher.core.run_files import MANIFEST, PROGRESS, copy_of
 from launcher.core.train_state import Snapshot
 
 

@@ -17,11 +17,11 @@ from launcher.checkpoint.checkpoints import (
     read_checkpoint,
 )
 from launcher.checkpoint.folder import CONFIG, COPIED, STATS, STATUS, RunFolder, progress_of
+from launcher.checkpoint.names import COMMIT_EVENTS, PICTURES
 from launcher.checkpoint.provenance import scores_still_count
 from launcher.core.console import log
 from launcher.core.errors import Failure, listing
 from launcher.core.files import to_json
-from launcher.core.run_files import COMMIT_EVENTS, PICTURES
 from launcher.core.train_state import Snapshot
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.core.run_files import LOCK
+from launcher.checkpoint.names import LOCK
 
 
 @contextlib.contextmanager

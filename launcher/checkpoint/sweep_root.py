@@ -7,11 +7,11 @@ from pathlib import Path
 from launcher.checkpoint.bucket.client import Bucket
 from launcher.checkpoint.bucket.lease import Lease, read_index
 from launcher.checkpoint.folder import RunFolder
+from launcher.checkpoint.names import RANKING
 from launcher.core.arrays import digest
 from launcher.core.environment import cache_folder
 from launcher.core.files import write_outputs
 from launcher.core.paths import Place
-from launcher.core.run_files import RANKING
 
 _LEASE = ".sweep.json"
 

@@ -21,8 +21,8 @@ def print_config(arguments: argparse.Namespace) -> None:
     """Print an experiment's whole config, with comments."""
     layers = flags.request_of(arguments).layers()
     experiment = registry.find(arguments.experiment)
+    from launcher.assembly.loading import configure
     from launcher.config.describe import commented_yaml
-    from launcher.inference.loading import configure
 
     config = configure(experiment, layers)
     if arguments.json:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from launcher.assembly.request import Request
 from launcher.cli import flags
-from launcher.config.request import Request
 from launcher.core import signals
 from launcher.core.errors import InputError
 from launcher.core.files import to_json

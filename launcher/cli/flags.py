@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.assembly.request import Request
 from launcher.compat.startup import start_tensorflow
-from launcher.config.request import Request
 from launcher.core.paths import local_path, place_of
 
 if TYPE_CHECKING:

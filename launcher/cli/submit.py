@@ -9,12 +9,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from launcher.checkpoint.names import MANIFEST
 from launcher.cli import flags
 from launcher.core.console import log
 from launcher.core.environment import launcher_command
 from launcher.core.errors import Failure, InputError
 from launcher.core.paths import place_of
-from launcher.core.run_files import MANIFEST
 from launcher.distributed import secret
 from launcher.models import registry
 
@@ -102,8 +102,8 @@ def submit(arguments: argparse.Namespace) -> None:
     script = batch_script(arguments)
     layers = flags.request_of(arguments).layers()
     experiment = registry.find(arguments.experiment)
+    from launcher.assembly.loading import configure
     from launcher.engine.fork import visible_config
-    from launcher.inference.loading import configure
 
     inherited = visible_config(experiment, arguments.fork, arguments.dir or ".")
     # Report errors now, not after a day in the queue.

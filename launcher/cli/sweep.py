@@ -10,11 +10,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+from launcher.assembly.request import Request
 from launcher.checkpoint import sweep_root
 from launcher.checkpoint.bucket.reading import is_run
 from launcher.checkpoint.stores import store_at
 from launcher.cli import flags
-from launcher.config.request import Request
 from launcher.config.search_space import FOLD, Trial, trials
 from launcher.config.trees import Tree, merge
 from launcher.core import console, signals

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher import api
-from launcher.config.request import Request
+from launcher.assembly.request import Request
 from launcher.core.console import log
 from launcher.core.errors import Stopped
 from launcher.doctor.checks import Check
@@ -100,8 +100,8 @@ def _train(
     """Give the step that this start began at, and the last variables' digests and the scores."""
     from launcher.checkpoint.checkpoints import Checkpoints, read_checkpoint
     from launcher.checkpoint.folder import RunFolder
+    from launcher.checkpoint.names import MANIFEST
     from launcher.core.arrays import digest
-    from launcher.core.run_files import MANIFEST
     from launcher.doctor.patient import KILL_STEP
 
     os.environ[KILL_STEP] = str(kill_step)

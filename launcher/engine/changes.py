@@ -2,6 +2,7 @@
 
 import collections
 
+from launcher.assembly.loading import configure_over, edited_upstream
 from launcher.checkpoint.folder import CONFIG
 from launcher.checkpoint.resume_state import ResumeState
 from launcher.config.resolve import differences, result_affecting_values
@@ -12,7 +13,6 @@ from launcher.engine.job import Job
 from launcher.engine.manifest import rounding_conditions
 from launcher.engine.plan import last_phase_epochs
 from launcher.engine.trainers.choice import TrainerChoice
-from launcher.inference.loading import configure_over, edited_upstream
 from launcher.models import registry
 from launcher.models.base.source import edits, file_fingerprints, source_fingerprint
 

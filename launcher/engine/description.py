@@ -4,10 +4,10 @@ import collections
 
 import tensorflow as tf
 
+from launcher.assembly.data_loader import DataLoader
 from launcher.engine.job import Job
 from launcher.engine.plan import ResolvedPhase
 from launcher.engine.run import Run
-from launcher.inference.loader import DataLoader
 from launcher.models import registry
 from launcher.models.base.capabilities import ScoreNotes
 from launcher.models.base.dataset_experiment import DatasetExperiment

@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from launcher.assembly.loading import configure_over
 from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.folder import CONFIG, RunFolder, progress_of
 from launcher.checkpoint.fork import Parent, copy_parent, run_folder_of
@@ -15,7 +16,6 @@ from launcher.core.errors import Failure, InputError
 from launcher.core.paths import place_of
 from launcher.distributed.hosts import Hosts
 from launcher.distributed.membership import membership
-from launcher.inference.loading import configure_over
 from launcher.models import registry
 from launcher.models.base.experiment import Experiment
 

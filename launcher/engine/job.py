@@ -8,10 +8,12 @@ from typing import Any
 
 from tensorpack import ModelDesc
 
+from launcher.assembly import loading
+from launcher.assembly.data_loader import DataLoader, open_loader
+from launcher.assembly.weights import assemble
 from launcher.callbacks.trackers.base import check_tracker
 from launcher.checkpoint.provenance import begun_by_0_1_0
 from launcher.checkpoint.resume_state import ResumeState
-from launcher.checkpoint.weights import assemble
 from launcher.config.schema import Config
 from launcher.config.trainer import TrainerSettings
 from launcher.config.trees import Tree, merge
@@ -26,8 +28,6 @@ from launcher.distributed.hosts import Hosts
 from launcher.distributed.layout import BatchLayout
 from launcher.engine.graph.own_optimizer import refuse_idle_keys
 from launcher.engine.plan import Plan, ResolvedPhase, make_plan
-from launcher.inference import loading
-from launcher.inference.loader import DataLoader, open_loader
 from launcher.models.base.context import Context
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_values
 from launcher.models.base.experiment import Experiment, has_own_optimizer

@@ -13,9 +13,9 @@ from launcher.callbacks.trackers.feed import Feed
 from launcher.checkpoint.contents import own_pictures
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.history import LOGS, Entry, HistoryReader
+from launcher.checkpoint.names import STEP_CURVE, picture_path
 from launcher.checkpoint.store import RunStore
 from launcher.checkpoint.stubs import pinned
-from launcher.core.run_files import STEP_CURVE, picture_path
 from launcher.engine.run import Run
 from launcher.models import registry
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from typing import Any
 
+from launcher.assembly.loading import configure
 from launcher.checkpoint.resume_state import ResumeState
 from launcher.checkpoint.store import RunStore
 from launcher.distributed import determinism
@@ -19,7 +20,6 @@ from launcher.engine.recovery import train_or_recover
 from launcher.engine.run import Run, RunRequest, check_run, phase_graph
 from launcher.engine.train_config import build_train_config
 from launcher.engine.trainers.choice import choose_trainer
-from launcher.inference.loading import configure
 from launcher.models import registry
 
 

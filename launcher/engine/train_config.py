@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from tensorpack import Callback, HyperParamSetter, ProxyCallback, TrainConfig
 
+from launcher.assembly.data_loader import stock_loader
+from launcher.assembly.weights import upstream_arrays
 from launcher.callbacks import stock
 from launcher.callbacks.heartbeat import Heartbeat
 from launcher.callbacks.history import History
@@ -28,7 +30,6 @@ from launcher.callbacks.state import (
 from launcher.callbacks.step_curves import StepCurves
 from launcher.checkpoint import provenance
 from launcher.checkpoint.store import RunStore
-from launcher.checkpoint.weights import upstream_arrays
 from launcher.config.recipes import Schedule
 from launcher.config.trees import Tree
 from launcher.core.errors import InputError
@@ -47,7 +48,6 @@ from launcher.engine.job import Job
 from launcher.engine.moments import batch_moments
 from launcher.engine.plan import ResolvedPhase
 from launcher.engine.run import Run
-from launcher.inference.loader import stock_loader
 from launcher.models.base.experiment import has_own_optimizer
 
 

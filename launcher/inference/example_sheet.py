@@ -9,9 +9,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from launcher.assembly import loading
+from launcher.assembly.request import Request
 from launcher.callbacks.box_pictures import with_boxes
 from launcher.callbacks.mask_pictures import coloured
-from launcher.config.request import Request
 from launcher.core import console
 from launcher.core.arrays import Array, generator, viewable
 from launcher.core.errors import InputError
@@ -22,7 +23,6 @@ from launcher.dataflows.datasets.wnids import english_names
 from launcher.dataflows.examples import Example, Examples
 from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.targets import BOXES, MASK, PLAIN
-from launcher.inference import loading
 from launcher.inference.outputs import Outputs
 from launcher.models import registry
 from launcher.models.base.context import Context

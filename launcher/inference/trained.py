@@ -10,25 +10,25 @@ from typing import Any
 
 from tensorpack.callbacks.inference_runner import InferenceRunnerBase
 
+from launcher.assembly import loading
+from launcher.assembly.data_loader import DataLoader, open_loader, stock_loader
+from launcher.assembly.request import Request
+from launcher.assembly.weights import load_weights
 from launcher.callbacks.state import unwrapped
 from launcher.callbacks.stock import is_replaceable
 from launcher.checkpoint.folder import RunFolder
-from launcher.checkpoint.weights import load_weights
+from launcher.checkpoint.names import HUB_FILES
 from launcher.compat.tensorpack_internals import logger_dir
-from launcher.config.request import Request
 from launcher.config.schema import Config
 from launcher.config.trees import Tree, flatten
 from launcher.core.console import log, quietly
 from launcher.core.errors import InputError
 from launcher.core.paths import is_url, place_of
-from launcher.core.run_files import HUB_FILES
 from launcher.core.variables import matches
 from launcher.dataflows.datasets.files import run_folders
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.datasets.splitting.names import split_word
 from launcher.distributed.devices import choose_devices
-from launcher.inference import loading
-from launcher.inference.loader import DataLoader, open_loader, stock_loader
 from launcher.inference.outputs import Outputs
 from launcher.models import registry
 from launcher.models.base.capabilities import (

@@ -16,8 +16,8 @@ from matplotlib.ticker import MaxNLocator
 from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.contents import own_pictures
 from launcher.checkpoint.folder import RunFolder
+from launcher.checkpoint.names import PICTURES
 from launcher.checkpoint.stubs import fetched
-from launcher.core.run_files import PICTURES
 from launcher.reporting.curves import MOST_POINTS, Curves, epoch_curves, step_curves
 from launcher.reporting.summary import Summary, as_text, differing_keys
 

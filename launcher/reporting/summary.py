@@ -16,10 +16,10 @@ from launcher.checkpoint.bucket.client import Bucket
 from launcher.checkpoint.bucket.lease import live_index
 from launcher.checkpoint.bucket.transfer import in_parallel
 from launcher.checkpoint.folder import CONFIG, STATS, STATUS, RunFolder
+from launcher.checkpoint.names import PROGRESS
 from launcher.config.trees import flatten
 from launcher.core.errors import InputError
 from launcher.core.paths import Place, below
-from launcher.core.run_files import PROGRESS
 
 _SEARCH_DEPTH = 4  # how many levels of folders below a given one are searched for runs
 _SILENT_SECONDS = 60  # after which a run's progress is no sign of life

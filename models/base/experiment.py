@@ -35,7 +35,7 @@ class Experiment(ModelDesc):
 
     Attributes:
         Settings: The class of the config's `model` section.
-        DatasetSettings: The class of its `dataset` section. `Dataset` is an older name for it.
+        DatasetSettings: The class of its `dataset` section.
         defaults: A config that the user's overrides.
         best_metric: The validation metric that selects the best checkpoint. With None there is no
             best checkpoint, and a run stands for its newest.
@@ -53,7 +53,6 @@ class Experiment(ModelDesc):
 
     Settings: ClassVar[type[ModelSettings]] = ModelSettings
     DatasetSettings: ClassVar[type[schema.DatasetSettings]] = schema.DatasetSettings
-    Dataset: ClassVar[type[schema.DatasetSettings]] = schema.DatasetSettings
     defaults: ClassVar[dict[str, Any]] = {}
     best_metric: str | None = "loss"
     best_mode: ClassVar[Literal["min", "max"]] = "min"
@@ -71,12 +70,8 @@ class Experiment(ModelDesc):
     data_layout = FromContext[str]("data_layout", "the experiment's own")
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Honour the class attributes that a user's subclass may set: Dataset and class_names."""
+        """Use a subclass's `class_names` attribute where the data names no classes."""
         super().__init_subclass__(**options)
-        names = {"Dataset", "DatasetSettings"}
-        nearest = next(vars(base) for base in cls.__mro__ if names & vars(base).keys())
-        if not names <= nearest.keys():
-            cls.Dataset = cls.DatasetSettings = nearest.get("DatasetSettings") or nearest["Dataset"]
         if isinstance(vars(cls).get("class_names"), Sequence):
             cls.class_names = FromContext("class_names", cls.class_names)
 

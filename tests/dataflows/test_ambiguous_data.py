@@ -126,7 +126,7 @@ def test_shades_of_grey_are_refused_as_labels_and_read_by_a_colour_table(cli):
 
 
 def test_the_pieces_of_a_binary_mask_are_instances():
-    from launcher.inference.loading import build_model, configure
+    from launcher.assembly.loading import build_model, configure
     from launcher.models.base.context import Context
     from launcher.models.hovernet import HoVerNet
 

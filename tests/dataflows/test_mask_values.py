@@ -8,8 +8,8 @@ import tifffile
 from PIL import Image
 
 from launcher import InputError
+from launcher.assembly.loading import build_model, configure
 from launcher.dataflows.datasets.splits import Purpose
-from launcher.inference.loading import build_model, configure
 from launcher.models.base.context import Context
 from launcher.models.hovernet import HoVerNet
 from launcher.models.segmentation import Segmentation

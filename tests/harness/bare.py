@@ -20,13 +20,13 @@ def built_trainer(name, flags, devices=None, fake=True, store=None):
         contextlib.ExitStack() as held,
     ):
         experiment = registry.find(name)
+        from launcher.assembly.loading import configure
         from launcher.distributed.devices import choose_devices
         from launcher.engine.dry_run import built_phase
         from launcher.engine.fork import Fork
         from launcher.engine.job import prepare
         from launcher.engine.run import RunRequest, check_run
         from launcher.engine.trainers.choice import choose_trainer
-        from launcher.inference.loading import configure
 
         layers, store, nothing = flags.layers(), store or LocalStore(Path(folder)), ResumeState()
         held.enter_context(store.claim(lock=True))

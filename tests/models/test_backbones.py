@@ -6,7 +6,7 @@ import safetensors.numpy
 import tensorflow as tf
 from scipy.special import expit
 
-from launcher.config.request import Request
+from launcher.assembly.request import Request
 from launcher.inference.trained import open_trained
 from launcher.models.backbones.registry import BACKBONES
 from launcher.models.layers.encoder_decoder import EncoderDecoderSettings

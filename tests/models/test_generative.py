@@ -11,7 +11,7 @@ from scipy.special import expit, logsumexp
 from scipy.stats import norm
 
 import launcher
-from launcher.config.request import Request
+from launcher.assembly.request import Request
 from launcher.distributed.devices import Devices
 from launcher.inference.trained import open_trained
 from launcher.models.base.predictor import Predictor

@@ -10,8 +10,8 @@ import scipy.io
 from PIL import Image
 
 import launcher
+from launcher.assembly.request import Request
 from launcher.callbacks.metrics.instances import instance_scores
-from launcher.config.request import Request
 from launcher.core.arrays import generator
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.inference.trained import open_trained

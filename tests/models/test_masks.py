@@ -9,7 +9,7 @@ from PIL import Image
 from scipy import ndimage
 
 import launcher
-from launcher.config.request import Request
+from launcher.assembly.request import Request
 from launcher.dataflows.datasets.sources.mask_sources import Shapes
 from launcher.distributed.devices import Devices
 from launcher.inference.trained import open_trained

@@ -126,7 +126,7 @@ def test_the_hubs_files_all_come_from_the_commit_of_the_cached_config(tmp_path):
             self.send_header("ETag", f'"{hashlib.sha1(self.path.encode()).hexdigest()}"')
             super().end_headers()
 
-    code = "from launcher.checkpoint.weights import load_weights as load; w = load('hf:owner/vit');"
+    code = "from launcher.assembly.weights import load_weights as load; w = load('hf:owner/vit');"
     code += "print(w.hub_config['model_type'], w.hub_preprocessing['image_mean'])"
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()

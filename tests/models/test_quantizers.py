@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import launcher
-from launcher.config.request import Request
+from launcher.assembly.request import Request
 from launcher.distributed.devices import Devices
 from launcher.inference.trained import open_trained
 from launcher.models.base.predictor import Predictor

@@ -10,8 +10,8 @@ import tensorflow as tf
 from tensorpack.tfutils.tower import PredictTowerContext
 
 import launcher
+from launcher.assembly.loading import configure
 from launcher.distributed.devices import Devices
-from launcher.inference.loading import configure
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
 from launcher.models.layers.mixing import mix_up

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import launcher
-from launcher.config.request import Request
+from launcher.assembly.request import Request
 from launcher.inference.trained import open_trained
 from launcher.models.base.sampling import SampleOptions, choose_codes
 from tests.support import picture, save_image, tiny_config

@@ -6,7 +6,7 @@ import tensorflow as tf
 from PIL import Image
 
 import launcher
-from launcher.config.request import Request
+from launcher.assembly.request import Request
 from launcher.distributed.devices import Devices
 from launcher.inference.trained import open_trained
 from launcher.models.base.predictor import Predictor

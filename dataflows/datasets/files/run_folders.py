@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.core.run_files import LOCK, PICTURE, PICTURES, RANKING, read_manifest
+from launcher.checkpoint.names import LOCK, PICTURE, PICTURES, RANKING, read_manifest
 
 _data_before: contextvars.ContextVar[float] = contextvars.ContextVar("data_before", default=0.0)
 

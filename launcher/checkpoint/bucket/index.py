@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple, Self
 
+from launcher.checkpoint.names import NO_INDEX, OBJECTS
 from launcher.core.arrays import digest
 from launcher.core.errors import InputError
-from launcher.core.run_files import NO_INDEX, OBJECTS
 
 PART_BYTES = 8 << 20
 _FORMAT = 1

@@ -20,10 +20,10 @@ from launcher.checkpoint.bucket.client import (
     without_conditional_writes,
 )
 from launcher.checkpoint.bucket.index import Files, Index
+from launcher.checkpoint.names import INDEX
 from launcher.core import signals
 from launcher.core.console import log
 from launcher.core.errors import Failure, InputError
-from launcher.core.run_files import INDEX
 
 _BEATS_A_LEASE = 8
 _LOOKS_A_BEAT = 4

@@ -13,9 +13,9 @@ from launcher.checkpoint.bucket.transfer import FolderSource, Source
 from launcher.checkpoint.bundle import CHECKPOINT_PART
 from launcher.checkpoint.folder import COPIED, STATS, STATUS, RunFolder
 from launcher.checkpoint.journal import COMMIT, REMOVALS
+from launcher.checkpoint.names import HUB_FILES, INDEX, MANIFEST, copy_of
 from launcher.core.errors import Failure, InputError
 from launcher.core.paths import BucketUrl, Place
-from launcher.core.run_files import HUB_FILES, INDEX, MANIFEST, copy_of
 
 Result = TypeVar("Result")
 

@@ -13,12 +13,12 @@ from launcher.checkpoint.bucket.reading import is_record, run_files
 from launcher.checkpoint.contents import is_segment
 from launcher.checkpoint.folder import progress_of
 from launcher.checkpoint.local_store import LocalStore
+from launcher.checkpoint.names import INDEX, MANIFEST, OBJECTS, PICTURES
 from launcher.checkpoint.resume_state import ResumeState
 from launcher.checkpoint.store import Start
 from launcher.core.console import log
 from launcher.core.errors import Failure, InputError
 from launcher.core.paths import BucketUrl
-from launcher.core.run_files import INDEX, MANIFEST, OBJECTS, PICTURES
 from launcher.core.train_state import Snapshot
 
 _SEGMENT_BYTES = 2 << 20  # small, because each commit uploads the last segment again

@@ -5,9 +5,9 @@ from launcher.checkpoint.bucket.index import is_own_key, keys_of
 from launcher.checkpoint.bucket.reading import packed_files, read
 from launcher.checkpoint.bucket.transfer import FolderSource, download
 from launcher.checkpoint.folder import STATUS, RunFolder
+from launcher.checkpoint.names import INDEX, NO_INDEX, OBJECTS
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.core.run_files import INDEX, NO_INDEX, OBJECTS
 
 
 def unpack(folder: RunFolder) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from launcher.checkpoint.weights import ABOUT, load_weights, upstream_arrays
+from launcher.assembly.weights import ABOUT, load_weights, upstream_arrays
 from launcher.core.errors import Failure, InputError
 from launcher.core.files import NO_ROOM, to_json
 from launcher.distributed.devices import Devices

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from launcher.config.request import Request
+from launcher.assembly.data_loader import DataLoader
+from launcher.assembly.request import Request
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
-from launcher.inference.loader import DataLoader
 from launcher.inference.serving import serving
 from launcher.inference.trained import Trained, open_with_splits
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.config.request import Request
+from launcher.assembly.request import Request
 from launcher.doctor import machine, processes, trials
 from tests.harness.bare import bare_step
 from tests.harness.pretend_gpus import driver_with

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import launcher
-from launcher.config.request import Request
+from launcher.assembly.loading import configure
+from launcher.assembly.request import Request
 from launcher.config.resolve import config_class, resolve
 from launcher.config.schema import DatasetSettings
-from launcher.inference.loading import configure
 from launcher.models import registry
 from scripts.config_reference import page
 from tests.support import TOYS, picture, save_image, sets, toy, write_config

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher import InputError
+from launcher.assembly.loading import configure
+from launcher.assembly.request import Request
 from launcher.config.describe import commented_yaml
-from launcher.config.request import Request
 from launcher.config.trainer import TrainerSettings
-from launcher.inference.loading import configure
 from launcher.models import registry
 from tests.support import ROOT, unpack_released
 

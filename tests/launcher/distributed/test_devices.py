@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import launcher
-from launcher.config.request import Request
+from launcher.assembly.request import Request
 from launcher.distributed.devices import Devices
 from launcher.models import registry
 from tests.harness.bare import built_trainer

@@ -9,9 +9,9 @@ import pytest
 import tensorflow as tf
 
 import launcher
+from launcher.assembly.request import Request
 from launcher.compat.stock_dataflows import ending_workers
 from launcher.compat.tensorflow_internals import set_determinism
-from launcher.config.request import Request
 from launcher.distributed.devices import Devices
 from launcher.models import registry
 from tests.harness.bare import bare_step, built_trainer

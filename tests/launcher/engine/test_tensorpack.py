@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tfv1
 import tensorpack
 
 import launcher
-from launcher.config.request import Request
+from launcher.assembly.request import Request
 from tests.harness.bare import built_trainer
 from tests.harness.compare_runs import differences
 from tests.support import TOYS, stats, toy, variables

@@ -15,7 +15,7 @@ import pytest
 import tensorpack
 
 import launcher
-from launcher.config.request import Request
+from launcher.assembly.request import Request
 from launcher.config.search_space import trials
 from launcher.inference.trained import open_trained
 from tests.support import TOYS, contents, picture, sets, stats, toy

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from launcher.checkpoint.weights import load_weights
+from launcher.assembly.weights import load_weights
 from launcher.config.resolve import config_class, resolve
 from launcher.config.schema import Config
 from launcher.config.settings import NOT_LOADED, Formerly

@@ -24,6 +24,7 @@ from launcher.checkpoint.checkpoints import (
 )
 from launcher.checkpoint.contents import commit_time
 from launcher.checkpoint.folder import CONFIG, STATUS, RunFolder, progress_of
+from launcher.checkpoint.names import HUB_FILES
 from launcher.checkpoint.stubs import fetched
 from launcher.core import limits
 from launcher.core.arrays import Array, Weights
@@ -31,7 +32,6 @@ from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
 from launcher.core.paths import place_of
-from launcher.core.run_files import HUB_FILES
 from launcher.core.variables import GLOBAL_STEP, UPSTREAM, evaluation_weights, with_prefix
 from launcher.dataflows.formats.arrays import read_npz
 from launcher.models.base.pretrained import Pretrained
