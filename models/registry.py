@@ -5,6 +5,7 @@ import contextvars
 import importlib
 import importlib.metadata
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 ENTRY_POINT_GROUP = "launcher.experiments"
 
 _GUARD = 'Put what it does under `if __name__ == "__main__":`.'
+_LAUNCHES = re.compile(rb"\blauncher(\.| import .*\b)(run|evaluate|load)\b")
+_DELETES = re.compile(rb"\b(rmtree|unlink|os\.remove|os\.system)\(")
 
 
 class Entry(NamedTuple):
@@ -239,6 +242,8 @@ def _import_file(path: Path, class_name: str) -> ModuleType:
     sys.path[:0] = [folder for folder in folders if folder not in sys.path]
     if name in sys.modules:
         return sys.modules[name]
+    if b"__main__" not in source and _LAUNCHES.search(source) and _DELETES.search(source):
+        raise InputError(f"{path} runs as a script, and may delete files when imported. {_GUARD}")
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

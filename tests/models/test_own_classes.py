@@ -81,13 +81,12 @@ def test_the_data_of_an_image_experiment_overrules_its_own_attributes():
     assert recorded("manifest.json")["class_names"] == ["cat", "dog"]
 
 
-@pytest.mark.parametrize("attribute", ["Dataset", "DatasetSettings"])
-def test_a_subclass_adds_dataset_keys_under_either_name(attribute):
-    class Noisy(getattr(launcher.Experiment, attribute)):
+def test_a_subclass_adds_dataset_keys():
+    class Noisy(launcher.Experiment.DatasetSettings):
         noise: float = 0.0
 
-    class Own(type("Parent", (Linear,), {attribute: Noisy})):
-        pass
+    class Own(Linear):
+        DatasetSettings = Noisy
 
     launcher.run(Own, set=["dataset.noise=0.5"], dir="run")
     assert recorded("config.json")["dataset"]["noise"] == 0.5

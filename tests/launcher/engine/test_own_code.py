@@ -107,36 +107,23 @@ def test_eval_does_not_run_a_script_that_has_no_guard(cli):
     assert Path("the script went on").read_text() == "once"
 
 
-TWO_STAGES = """
-import shutil, sys
+CLEARING = """
+import shutil
 from launcher import run as train
-sys.path.insert(0, "library")
-from toys_again import Linear
-GAINS = []
-for gain in (2, 3):
-    GAINS.append(gain)
-def main(experiment, folder):
-    train(experiment, dir=folder)
-shutil.rmtree("first", ignore_errors=True)
-main(Linear, "first")
+from tests.toys import Linear
 class Mine(Linear):
-    def network(self, x):
-        return sum(GAINS) * LATER * super().network(x)
+    pass
 shutil.rmtree("run", ignore_errors=True)
-LATER = 0.1
-main(Mine, "run")
+train(Mine, dir="run")
 """
 
 
-def test_of_a_script_without_a_guard_only_what_its_class_needs_is_run(cli):
-    Path("library").mkdir()
-    Path("library/toys_again.py").write_text("from tests.toys import Linear")
-    Path("stages.py").write_text(TWO_STAGES)
-    subprocess.run([sys.executable, "stages.py"], check=True, capture_output=True)
-    before = contents("run") | contents("first")
-    scores = json.loads(cli("eval", "run", "--json").out)
-    assert scores["loss"] == pytest.approx(min(stats("run", "validation_loss")))
-    assert contents("run") | contents("first") == before
+def test_a_script_without_a_guard_that_clears_its_run_is_not_imported(cli):
+    Path("clearing.py").write_text(CLEARING)
+    subprocess.run([sys.executable, "clearing.py"], check=True, capture_output=True)
+    before = contents("run")
+    assert '__name__ == "__main__"' in cli("eval", "run", status=2).err
+    assert contents("run") == before
 
 
 @pytest.mark.parametrize(
