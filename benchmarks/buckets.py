@@ -14,6 +14,7 @@ from typing import Any
 
 from benchmarks.measuring import LAUNCHER, interleaved, ratio, run_chosen, sets
 from launcher.assembly.request import Request
+from launcher.checkpoint.records import CheckpointState
 from launcher.checkpoint.stores import store_at
 from tests.harness.bare import built_trainer
 from tests.harness.buckets import Client, Server
@@ -65,7 +66,7 @@ def checkpoint_stall(arguments: argparse.Namespace, folder: Path) -> None:
         def measure_for(name: str, place: Any) -> Any:
             built = built_trainer("resnet", Request(set=_RESNET_50), store=store_at(place))
             config, trainer = stack.enter_context(built)
-            trainer.restore(config, {})
+            trainer.restore(config, CheckpointState())
             config.data.reset_state()
             saver = next(c for c in trainer.callbacks if isinstance(c, tensorpack.ModelSaver))
 

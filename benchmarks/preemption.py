@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.measuring import LAUNCHER, interleaved, ratio, run_chosen, sets, usage
 from launcher.assembly.request import Request
-from launcher.checkpoint.checkpoints import Checkpoints, read_checkpoint
+from launcher.checkpoint.checkpoints import Checkpoints, read_stored
 from launcher.checkpoint.folder import RunFolder
 from tests.harness.bare import bare_step
 
@@ -50,7 +50,7 @@ def run_at_step(folder: Path, step: int) -> Path:
     """A real run, whose cursor is then moved to `step`."""
     seconds_to_a_step(folder)
     checkpoints = Checkpoints(folder)
-    arrays, state = read_checkpoint(folder / f"model-{checkpoints.steps()[0]}")
+    arrays, state = read_stored(folder / f"model-{checkpoints.steps()[0]}")
     state["cursor"] |= {"global_step": step, "step_in_epoch": step, "examples": 32 * step}
     checkpoints.commit(
         arrays, state, {"status.json": json.dumps({"global_step": step}).encode()}, None, keep=1

@@ -27,12 +27,12 @@ def evaluation_step(name: str, request: Request) -> Iterator[tuple[Callable[...,
     """Do as `bare_step` does, for a classifier's evaluation of one batch."""
     import tensorflow.compat.v1 as tfv1
 
-    from launcher.assembly.data_loader import open_loader
     from launcher.dataflows.datasets.splits import Purpose
+    from launcher.inference.evaluator import validation_evaluator
     from launcher.inference.trained import open_trained
 
     trained = open_trained(name, request, Purpose.EVAL_EXTERNAL)
-    loader = open_loader(trained.model, training=False)
+    loader = validation_evaluator(trained.model)
     assert loader
     _, batch = next(loader.once())
     predictor = loader.predictor(trained.pretrained.weights, ["top1_error"])

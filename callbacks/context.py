@@ -5,8 +5,8 @@ from typing import Protocol
 
 import tensorpack
 
+from launcher.checkpoint.records import TrainState
 from launcher.core.arrays import Array, Weights
-from launcher.core.train_state import TrainState
 from launcher.distributed.hosts import Hosts
 
 

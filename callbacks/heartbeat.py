@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from launcher.callbacks.context import Callback
-from launcher.core.train_state import TrainState
+from launcher.checkpoint.records import TrainState
 
 _BEAT_SECONDS = 1
 _BEATS_A_SPEED = 30

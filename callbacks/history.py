@@ -2,26 +2,14 @@
 
 import re
 import time
-from typing import Any, Protocol
+from typing import Any
 
 import tensorflow.compat.v1 as tfv1
 
 from launcher.callbacks.context import Monitor
+from launcher.checkpoint.history import RunHistory
 from launcher.checkpoint.names import STEP_CURVE, picture_path
-
-
-class HistorySink(Protocol):
-    """The part of a `RunHistory` that the monitor writes to."""
-
-    rows: list[dict[str, Any]]
-
-    def add_values(self, step: int, values: dict[str, float]) -> None: ...
-
-    def add_row(self, row: dict[str, Any]) -> None: ...
-
-    def add_events(self, step: int, serialised: list[bytes]) -> None: ...
-
-    def position(self) -> dict[str, Any]: ...
+from launcher.checkpoint.records import HistoryPosition
 
 
 class History(Monitor):
@@ -33,7 +21,7 @@ class History(Monitor):
 
     state_name = "history"
 
-    def __init__(self, sink: HistorySink) -> None:
+    def __init__(self, sink: RunHistory) -> None:
         self._sink, self.rows = sink, sink.rows
         self._row: dict[str, Any] = {}
         self._pictures: set[str] = set()  # their names, which tell them from a user's
@@ -42,10 +30,12 @@ class History(Monitor):
 
     def get_state(self) -> Any:
         self._hand_over_events()
-        return self._sink.position() | {"open_row": self._row, "pictures": sorted(self._pictures)}
+        position = self._sink.position()
+        return position.replace(open_row=self._row, pictures=sorted(self._pictures)).stored()
 
     def set_state(self, state: Any) -> None:
-        self._row, self._pictures = dict(state["open_row"]), set(state.get("pictures", ()))
+        position = HistoryPosition.model_validate(state)
+        self._row, self._pictures = dict(position.open_row), set(position.pictures)
 
     def add_step_values(self, values: dict[str, float]) -> None:
         """Add the last step's point to each step curve. These stay out of stats.json."""

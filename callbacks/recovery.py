@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from launcher.callbacks.context import Callback
-from launcher.core.decisions import DECISIONS, Decisions
+from launcher.checkpoint.records import DECISIONS, Decisions
 
 
 class RecoveryRecord(Callback):

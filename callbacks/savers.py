@@ -1,35 +1,25 @@
 """Tensorpack's savers, made to commit the weights together with all other state."""
 
 import dataclasses
-import json
 import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any
 
 import tensorpack
 
 from launcher.callbacks.context import Callback, TrainerContext
 from launcher.callbacks.state import WritesFiles, take_snapshot
+from launcher.checkpoint.records import Best, CheckpointState, Snapshot, TrainState
+from launcher.checkpoint.store import RunStore
 from launcher.core.arrays import Weights, first_not_finite
 from launcher.core.console import log
 from launcher.core.errors import Failure, InputError
-from launcher.core.train_state import TRAIN_STATE, Snapshot, TrainState
 
 # An evaluation waits for a save that takes at most this fraction of the unsaved steps' time.
 _WAITING_FRACTION = 0.1
 _TIE_BREAKER = "validation_loss"
-
-
-class CheckpointSink(Protocol):
-    """The part of a `RunStore` that the saver writes to."""
-
-    def commit(self, snapshot: Snapshot, files: dict[str, bytes]) -> None: ...
-
-    def confirm_first_step(self) -> None: ...
-
-    def check(self) -> None: ...
 
 
 class ModelSaver(Callback, tensorpack.ModelSaver):
@@ -47,12 +37,10 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
         may_roll_back: Whether weights that are not finite are just left unsaved, and end no run.
     """
 
-    runs_last = True  # after the monitors too, so that a snapshot holds what every hook has done
-
     def __init__(
         self,
-        store: CheckpointSink,
-        on_commit: Callable[[dict[str, Any]], None],
+        store: RunStore,
+        on_commit: Callable[[CheckpointState], None],
         every_steps: int | None = None,
         every_seconds: float | None = None,
         constants: Weights | None = None,
@@ -91,7 +79,6 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
         for callback in self.trainer.callbacks:
             if isinstance(callback, WritesFiles):
                 files |= callback.take_files()
-        state = json.loads(json.dumps(state))  # a copy that training cannot change
         snapshot = Snapshot({**arrays, **self._constants}, state)
         self._writing = self._writer.submit(self._write, snapshot, files, started)
         self._mark_as_saved()
@@ -153,7 +140,7 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
         self._saved_at = time.monotonic()
 
     def _write(self, snapshot: Snapshot, files: dict[str, bytes], started: float) -> None:
-        step = snapshot.state[TRAIN_STATE]["global_step"]
+        step = snapshot.state.step
         if name := first_not_finite(snapshot.arrays):
             raise Failure(
                 f"{name} is not finite at step {step}, so it was not saved. Lower the learning "
@@ -185,14 +172,15 @@ class MinSaver(Callback, tensorpack.MinSaver):
         self.filename = f"{'max' if self.reverse else 'min'}-{monitor_stat.replace('/', '-')}"
         self.best: tuple[int, float] | None = None  # the step and the value, as in tensorpack
         self._rows, self._expected = rows, expected
-        self._record: dict[str, Any] | None = None
+        self._record: Best | None = None
 
     def get_state(self) -> Any:
-        return self._record
+        return self._record and self._record.stored()
 
     def set_state(self, state: Any) -> None:
-        if state and state["name"] == self.filename and self.trainer.selects_best:
-            self._record, self.best = state, (state["global_step"], state["value"])
+        record = state and Best.model_validate(state)
+        if record and record.name == self.filename and self.trainer.selects_best:
+            self._record, self.best = record, (record.global_step, record.value)
 
     def _before_train(self) -> None:
         if self._expected and not self.trainer.selects_best:
@@ -226,13 +214,13 @@ class MinSaver(Callback, tensorpack.MinSaver):
 
     def _save(self) -> None:
         assert self.best
-        self._record = {
-            "name": self.filename,
-            "stat": self.monitor_stat,
-            "value": self.best[1],
-            "global_step": self.best[0],
-            "epoch_num": self.trainer.epoch_num,
-        }
+        self._record = Best(
+            name=self.filename,
+            stat=self.monitor_stat,
+            value=self.best[1],
+            global_step=self.best[0],
+            epoch_num=self.trainer.epoch_num,
+        )
 
 
 class MaxSaver(MinSaver, tensorpack.MaxSaver):

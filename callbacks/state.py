@@ -1,6 +1,7 @@
 """What a callback can have committed together with the weights."""
 
 import dataclasses
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
@@ -8,9 +9,9 @@ import tensorpack
 from tensorpack.callbacks.group import Callbacks
 
 from launcher.callbacks.context import Callback, TrainerContext
+from launcher.checkpoint.records import CheckpointState, Provenance, Snapshot
 from launcher.core.errors import InputError
 from launcher.core.graph_keys import OPTIMIZER_STATE
-from launcher.core.train_state import TRAIN_STATE, Snapshot
 
 
 @runtime_checkable
@@ -45,7 +46,7 @@ def stateful(callbacks: Iterable[Any]) -> Iterator[Stateful]:
 
 def check_state_names(callbacks: Iterable[Any]) -> None:
     """Refuse two callbacks whose states would be saved under one name."""
-    owners: dict[str, Stateful | None] = {TRAIN_STATE: None}
+    owners: dict[str, Stateful | None] = {"cursor": None}
     for callback in stateful(callbacks):
         name, kind = callback.state_name, type(callback).__name__
         if not isinstance(name, str):
@@ -72,18 +73,20 @@ class WritesFiles(Protocol):
         """Give the contents, by relative path, of the files that changed since the last call."""
 
 
-class CheckpointMetadata(tensorpack.Callback):
-    """Puts fixed facts into every checkpoint, so a later start can tell what it was made under."""
+class ProvenanceRecord(tensorpack.Callback):
+    """Puts into every checkpoint what it was trained under."""
 
-    def __init__(self, state_name: str, facts: Any) -> None:
-        self.state_name, self._facts = state_name, facts
+    state_name = "made_under"
+
+    def __init__(self, provenance: Provenance) -> None:
+        self._provenance = provenance
 
     def _setup_graph(self) -> None:
         if names := self.graph.get_collection(OPTIMIZER_STATE):
-            self._facts = self._facts | {"optimizer_state": names}
+            self._provenance = self._provenance.replace(optimizer_state=names)
 
     def get_state(self) -> Any:
-        return self._facts
+        return self._provenance.stored()
 
     def set_state(self, state: Any) -> None:
         pass
@@ -109,5 +112,6 @@ class DataFlowPosition(Callback):
 def take_snapshot(trainer: TrainerContext) -> Snapshot:
     """Copy a trainer's variables, and gather its position and the state of its callbacks."""
     state = {callback.state_name: callback.get_state() for callback in stateful(trainer.callbacks)}
-    state[TRAIN_STATE] = dataclasses.asdict(trainer.train_state)
-    return Snapshot(trainer.variables(), state)
+    state["cursor"] = dataclasses.asdict(trainer.train_state)
+    copied = json.loads(json.dumps(state))  # so that training cannot change it
+    return Snapshot(trainer.variables(), CheckpointState.model_validate(copied))

@@ -68,21 +68,19 @@ def run(
     """
     with _borrowed_process(trust_code), contextlib.ExitStack() as stack:
         name = registry.canonical(experiment)
-        flags = Request(config, set, data, load, trainer, gpus)
-        layers = flags.layers()  # a file's mistakes need not wait for TensorFlow
+        request = Request(
+            config, set, data, load, trainer, gpus, fake, dry_run, force, allow_changes, fork
+        )
+        _ = request.layers  # A config's mistakes need not wait for TensorFlow.
         if fork is not None and (load or not str(fork)):
             raise InputError("--fork should name a run or a checkpoint, and cannot go with --load.")
         if fake and dir is None:
             dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="launcher-fake-"))
         store = _open_store(dir or Path("runs", registry.short_name(name)))
         start_tensorflow()
-        from launcher.engine.run import RunRequest
         from launcher.engine.train import train
 
-        request = RunRequest(
-            name, layers, load, flags.gpu_ids(), fake, force, allow_changes, dry_run, fork
-        )
-        return train(request, store)
+        return train(name, request, store)
 
 
 def evaluate(

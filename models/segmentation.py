@@ -16,7 +16,7 @@ from launcher.callbacks.metrics.base import Metric
 from launcher.callbacks.metrics.instances import ByImage, instance_scores
 from launcher.callbacks.metrics.masks import AUC, Confusion
 from launcher.config.schema import Config, MaskDataset
-from launcher.config.settings import TRAINING_ONLY, Count, Formerly, Natural, NonNegative, Positive
+from launcher.config.settings import TRAINING_ONLY, Count, Natural, NonNegative, Positive
 from launcher.core.arrays import Array
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import evenly_spaced, numbered
@@ -52,7 +52,7 @@ class SegmentationDataset(MaskDataset):
     """
     first_label: Annotated[int, Field(ge=0, le=1)] | None = None
     """The mask value of the first class. null: 1 if the masks have 1 and 2 but never 0, else 0."""
-    use_ignore_label: Annotated[bool | None, Formerly(False)] = None
+    use_ignore_label: bool | None = None
     """Whether model.ignore_label also holds for foreground and contours.
 
     null: yes, unless it is the white of black-and-white masks, or a mask's instance ids count up

@@ -49,8 +49,8 @@ def forever(batches: Iterator[Any], count: int, size: Callable[[Any], int]) -> N
 
 
 def evaluate() -> None:
-    from launcher.assembly.data_loader import open_loader
     from launcher.dataflows.datasets.splits import Purpose
+    from launcher.inference.evaluator import validation_evaluator
     from launcher.inference.trained import open_trained
 
     job = work.EVALUATIONS[sys.argv[2]]
@@ -58,7 +58,7 @@ def evaluate() -> None:
         set=[f"trainer.eval_batch_size={job.batch}"], data=work.photos(), load=job.weights
     )
     trained = open_trained("classifier", request, Purpose.EVAL_EXTERNAL)
-    flow = open_loader(trained.model, training=False)
+    flow = validation_evaluator(trained.model)
     assert flow
     outputs = flow.outputs(trained.pretrained.weights, ["top1_error"])
     forever(outputs, job.batches, lambda batch: len(batch[0]))

@@ -8,7 +8,7 @@ from typing import Any
 from launcher.assembly.weights import load_weights
 from launcher.config.resolve import config_class, resolve
 from launcher.config.schema import Config
-from launcher.config.settings import NOT_LOADED, Formerly
+from launcher.config.settings import NOT_LOADED
 from launcher.config.trees import Tree, flatten, merge
 from launcher.core.console import log
 from launcher.core.errors import InputError
@@ -48,22 +48,6 @@ def experiment_of(pretrained: Pretrained) -> type[Experiment]:
     return registry.find_trusted(pretrained.experiment or "", pretrained.name)
 
 
-def former_values(experiment: type[Experiment], stored: Tree) -> Tree:
-    """Return the values of the keys that did not exist when a run's config was `stored`."""
-    if "seed" not in stored.get("trainer", {}):  # What weights imply is no run's config.
-        return {}
-    sections = {"dataset": experiment.DatasetSettings, "model": experiment.Settings}
-    return {
-        name: {
-            key: marker.value
-            for key, field in section.model_fields.items()
-            for marker in field.metadata
-            if isinstance(marker, Formerly) and key not in stored[name]
-        }
-        for name, section in sections.items()
-    }
-
-
 def derived_values(experiment: type[Experiment], stored: Tree) -> Tree:
     """Return the value that `stored` has for each of the experiment's `derived_keys`, or null."""
     values: Tree = {}
@@ -89,7 +73,7 @@ def configure_over(
     if of_weights.get("model", {}).get("learning_rate", 0) is None:
         model = {key: value for key, value in of_weights["model"].items() if key != "learning_rate"}
         of_weights = of_weights | {"model": model}
-    config = configure(experiment, [former_values(experiment, of_weights), of_weights, *layers])
+    config = configure(experiment, [of_weights, *layers])
     trained_on = of_weights.get("model", {}).get("image_shape")
     shape = getattr(config.model, "image_shape", None)
     if trained_on and shape and len(shape) == 2:
@@ -234,10 +218,12 @@ def trained_context(
         raise InputError(
             f"{pretrained.name}: does not hold the {missing.pop()} that this experiment builds on."
         )
-    upstream, as_0_1_0 = freeze(needed, devices), bool(pretrained.begun_by_0_1_0)
-    settings = pretrained.config.get("model", {})
     return Context(
-        devices, upstream, pretrained.class_names, trained_settings=settings, as_0_1_0=as_0_1_0
+        devices,
+        freeze(needed, devices),
+        pretrained.class_names,
+        trained_settings=pretrained.config.get("model", {}),
+        call_base_init=pretrained.call_base_init,
     )
 
 

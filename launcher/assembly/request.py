@@ -1,11 +1,14 @@
 """What the user asked for, from the command line or from Python."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.checkpoint.migrations import upgrade_config_file
+from launcher.config.files import read_assignment, read_config
 from launcher.config.trees import Tree
 from launcher.core.errors import InputError
 from launcher.core.paths import local_path, place_of
@@ -15,7 +18,7 @@ _BUILTIN_DATA = ("photos", "fashion-mnist", "mnist", "cifar10")
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The config and model flags as given, each under its flag's name."""
+    """The flags of a command as given, each under its flag's name."""
 
     config: str | Path | Mapping[str, Any] | None = None
     set: Sequence[str] = ()
@@ -23,12 +26,16 @@ class Request:
     load: str | Path | None = None
     trainer: str | None = None
     gpus: str | Sequence[int] | None = None
+    # Only `run` has these.
+    fake: bool = False
+    dry_run: bool = False
+    force: bool = False
+    allow_changes: bool = False
+    fork: str | Path | None = None
 
+    @functools.cached_property
     def layers(self) -> list[Tree]:
-        """Return the config layers, lowest first: the file, each --set, then the other flags."""
-        # This import is late so that `status` does not wait for pydantic.
-        from launcher.config.files import read_assignment, read_config
-
+        """The config layers, lowest first: the file, each --set, then the other flags."""
         local_path(self.data or "", "--data")
         place_of(self.load or "", "--load")
         layers: list[Tree] = []
@@ -36,6 +43,7 @@ class Request:
             layers.append(dict(self.config))
         elif self.config is not None:
             layers.append(read_config(local_path(str(self.config), "--config")))
+        layers = list(map(upgrade_config_file, layers))
         layers += map(read_assignment, self.set)
         if self.data is not None:
             is_name = str(self.data) in _BUILTIN_DATA and not Path(self.data).exists()

@@ -11,20 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from launcher.checkpoint import provenance
+from launcher.checkpoint import migrations
 from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.bundle import CHECKPOINT_PART, INDEX, Damaged, checkpoint_file, read_bundle
-from launcher.checkpoint.checkpoints import (
-    STATE,
-    Checkpoints,
-    Saved,
-    read_best,
-    read_checkpoint,
-    read_newest,
-)
-from launcher.checkpoint.contents import commit_time
-from launcher.checkpoint.folder import CONFIG, STATUS, RunFolder, progress_of
+from launcher.checkpoint.checkpoints import STATE, Checkpoints, read_stored
+from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.names import HUB_FILES
+from launcher.checkpoint.records import Best, ModelRecord, Snapshot
 from launcher.checkpoint.stubs import fetched
 from launcher.core import limits
 from launcher.core.arrays import Array, Weights
@@ -50,23 +43,26 @@ def load_weights(source: str | Path) -> Pretrained:
     return reading.read(place_of(source, "--load"), _from_opened)
 
 
-def assemble(name: str, arrays: Weights, about: dict[str, Any]) -> Pretrained:
-    """Give the model in a checkpoint's arrays, with the frozen models inside it.
-
-    `about` is what `Pretrained.about` gave.
-    """
+def assemble(name: str, arrays: Weights, record: ModelRecord) -> Pretrained:
+    """Return the model in a checkpoint's arrays, with the frozen models inside it."""
     upstream = {
         role: assemble(f"the {role} in {name}", with_prefix(arrays, f"{UPSTREAM}{role}/"), inner)
-        for role, inner in about["upstream"].items()
+        for role, inner in record.upstream.items()
     }
-    weights, class_names = evaluation_weights(arrays), tuple(about["class_names"])
-    for extra in about.get("optimizer_state", ()):
-        weights.pop(extra, None)
-    config, experiment, source = about["config"], about["experiment"], about.get("source")
-    pretrained = Pretrained(name, "checkpoint", weights, config, experiment, class_names, upstream)
-    step = int(arrays.get(GLOBAL_STEP, about.get(GLOBAL_STEP, 0)))
-    files = about.get("source_files")
-    return dataclasses.replace(pretrained, source=source, source_files=files, global_step=step)
+    weights = evaluation_weights(arrays)
+    return Pretrained(
+        name,
+        "checkpoint",
+        {key: array for key, array in weights.items() if key not in record.optimizer_state},
+        record.config,
+        record.experiment,
+        tuple(record.class_names),
+        upstream,
+        val_fingerprint=record.val_fingerprint,
+        source=record.source,
+        source_files=record.source_files,
+        global_step=int(arrays.get(GLOBAL_STEP, record.global_step)),
+    )
 
 
 def upstream_arrays(upstream: dict[str, Pretrained]) -> dict[str, Array]:
@@ -102,9 +98,10 @@ def _from_path(path: Path) -> Pretrained:
     if prefix.name and checkpoint_file(prefix, INDEX).is_file():
         try:
             if RunFolder(prefix.parent).is_run():
-                return _from_checkpoint(RunFolder(prefix.parent), prefix, read_checkpoint(prefix))
+                saved = Checkpoints(prefix.parent).read(prefix.name)
+                return _from_checkpoint(RunFolder(prefix.parent), prefix.name, saved)
             arrays = (
-                read_checkpoint(prefix)[0]
+                read_stored(prefix)[0]
                 if checkpoint_file(prefix, STATE).exists()
                 else read_bundle(prefix)
             )
@@ -127,52 +124,52 @@ def _from_path(path: Path) -> Pretrained:
 
 def _from_run(path: Path) -> Pretrained:
     """Read the checkpoint of the run's best score or, if it has none, its newest."""
-    folder = RunFolder(path)
+    folder, checkpoints = RunFolder(path), Checkpoints(path)
     for _ in range(_TRIES):  # a live run may be replacing it right now
-        if (best := _claimed_best(folder)) and (found := read_best(path, best)):
-            if found[0].name != best["name"]:
+        if (best := _claimed_best(folder)) and (found := checkpoints.that_scored(best)):
+            if found[0] != best.name:
                 log.warning(
-                    "%s is damaged or out of date, so its original is used.", path / best["name"]
+                    "%s is damaged or out of date, so its original is used.", path / best.name
                 )
             return _from_checkpoint(folder, *found)
     for _ in range(_TRIES):
-        if not (steps := Checkpoints(path).steps()):
+        if not (steps := checkpoints.steps()):
             raise InputError(f"{path}: has no readable checkpoint yet. Train it first.")
-        prefix = path / (best["name"] if best else f"model-{steps[0]}")
+        name = best.name if best else f"model-{steps[0]}"
         if not best:
             with contextlib.suppress(Damaged):
-                return _from_checkpoint(folder, prefix, read_checkpoint(prefix))
-    if not (other := read_newest(path)):
+                return _from_checkpoint(folder, name, checkpoints.read(name))
+    if not (other := checkpoints.newest()):
         raise InputError(f"{path}: has no readable checkpoint. Restore its files from a copy.")
-    step = progress_of(other[1])["global_step"]
     raise InputError(
-        f"{prefix}: the run's {'best' if best else 'newest'} checkpoint is damaged. Restore it "
-        f"from a copy, or name another, such as {path}/model-{step}."
+        f"{path / name}: the run's {'best' if best else 'newest'} checkpoint is damaged. Restore "
+        f"it from a copy, or name another, such as {path}/model-{other.state.step}."
     )
 
 
-def _claimed_best(folder: RunFolder) -> dict[str, Any] | None:
-    if folder.read(STATUS, {}) or not (newest := read_newest(folder.path)):
-        return folder.best()
-    return newest[1]["best"]
+def _claimed_best(folder: RunFolder) -> Best | None:
+    status = folder.status()
+    if status.global_step is None and (newest := Checkpoints(folder.path).newest()):
+        return newest.state.best
+    return status.best
 
 
-def _from_checkpoint(folder: RunFolder, prefix: Path, saved: Saved) -> Pretrained:
-    manifest, config = folder.manifest(), folder.read(CONFIG)
-    facts = provenance.facts_of(saved[1], manifest, config, commit_time(folder, saved[1]))
-    used = provenance.config_for_use(facts, manifest, config)
+def _from_checkpoint(folder: RunFolder, name: str, saved: Snapshot) -> Pretrained:
+    manifest, config, made_under = folder.manifest(), folder.config(), saved.state.made_under
+    used, prefix = made_under.config_for_use(manifest, config), folder.path / name
     if changed := [
         f"model.{key}" for key, value in used["model"].items() if config["model"].get(key) != value
     ]:
         log.info(
             "%s was saved before %s changed, and keeps its own config.", prefix, ", ".join(changed)
         )
-    pretrained = assemble(
-        str(prefix), saved[0], facts | {"experiment": manifest["experiment"], "config": used}
+    record = made_under.replace(
+        experiment=manifest.experiment, config=used, val_fingerprint=made_under.validation
     )
-    begun = provenance.begun_by_0_1_0(manifest)
     return dataclasses.replace(
-        pretrained, val_fingerprint=facts["validation"], begun_by_0_1_0=begun
+        assemble(str(prefix), saved.arrays, record),
+        call_base_init=manifest.call_base_init,
+        data_notice=made_under.data_notice,
     )
 
 
@@ -181,9 +178,8 @@ def _from_npz(path: Path) -> Pretrained:
     if ABOUT not in arrays:
         return Pretrained(str(path), "npz", _foreign(arrays))
     try:
-        about = json.loads(arrays.pop(ABOUT).tobytes())
-        pretrained = assemble(str(path), arrays, about)
-        return dataclasses.replace(pretrained, val_fingerprint=about["val_fingerprint"])
+        stored = migrations.upgrade_model(json.loads(arrays.pop(ABOUT).tobytes()))
+        return assemble(str(path), arrays, ModelRecord.model_validate(stored))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path}: its {ABOUT} cannot be read. Export it again.") from error
 

@@ -4,10 +4,12 @@ import contextlib
 import json
 import re
 import shutil
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint import journal
+from launcher.checkpoint import journal, migrations
 from launcher.checkpoint.bundle import (
     DATA,
     INDEX,
@@ -16,26 +18,24 @@ from launcher.checkpoint.bundle import (
     read_bundle,
     write_bundle,
 )
+from launcher.checkpoint.folder import RunFolder
+from launcher.checkpoint.records import Best, CheckpointState, Snapshot
 from launcher.checkpoint.stubs import fetched
-from launcher.core.arrays import Array, Weights, digest
-from launcher.core.decisions import DECISIONS
+from launcher.core.arrays import Array, digest
 from launcher.core.errors import Failure
 from launcher.core.files import link, sync
 
 STATE = ".state.json"
 PARTS = (DATA, INDEX, STATE)
 ANY_PART = r"\.(?:index|data-00000-of-00001|state\.json)"
-# Holds the best checkpoint as of the oldest kept one, once its own turn to be kept is over.
-SPARE = ".spare"
-
-Saved = tuple[dict[str, Array], dict[str, Any]]  # the variables, and all other state
+SPARE = ".spare"  # keeps a pruned best checkpoint that a fallback may need
 
 _PERIODIC = re.compile(rf"model-([0-9]+){ANY_PART}")
 _BEST = re.compile(rf"((?:min|max)-.+){ANY_PART}")
 
 
-def read_checkpoint(prefix: Path) -> Saved:
-    """Give a verified checkpoint, or raise `Damaged`.
+def read_stored(prefix: Path) -> tuple[dict[str, Array], dict[str, Any]]:
+    """Return a checkpoint's verified variables and its state as stored, or raise `Damaged`.
 
     This changes nothing, and also works on a run that is live or was killed in a save.
     """
@@ -46,49 +46,20 @@ def read_checkpoint(prefix: Path) -> Saved:
     return _verified(prefix)
 
 
-def read_newest(folder: Path) -> Saved | None:
-    """Give the newest checkpoint that `read_checkpoint` can read, or None."""
-    for step in Checkpoints(folder).steps():
-        with contextlib.suppress(Damaged):
-            return read_checkpoint(folder / f"model-{step}")
-    return None
-
-
-def read_oldest(folder: Path, first_step: int) -> Saved | None:
-    """Give the oldest checkpoint of `first_step` or later that can be read, or None."""
-    for step in reversed(Checkpoints(folder).steps()):
-        if step >= first_step:
-            with contextlib.suppress(Damaged):
-                return read_checkpoint(folder / f"model-{step}")
-    return None
-
-
-def read_best(folder: Path, best: dict[str, Any]) -> tuple[Path, Saved] | None:
-    """Give the prefix and content of the checkpoint that scored `best`, or of its copy."""
-    original = f"model-{best['global_step']}"
-    for prefix in (folder / best["name"], folder / original, folder / SPARE / original):
-        with contextlib.suppress(Damaged):
-            arrays, state = read_checkpoint(prefix)
-            if state["best"] == best and state["cursor"]["global_step"] == best["global_step"]:
-                return prefix, (arrays, state)
-    return None
-
-
-def add_checkpoint(
-    change: journal.Change, arrays: Weights, state: dict[str, Any], kept: list[int]
-) -> Path:
-    """Write a checkpoint into `change`, and give its prefix there.
+def add_checkpoint(change: journal.Transaction, snapshot: Snapshot, kept: list[int]) -> Path:
+    """Write a checkpoint into `change`, and return its prefix there.
 
     `kept` are the steps of the run's checkpoints.
     """
-    prefix = change.staging / f"model-{state['cursor']['global_step']}"
-    write_checkpoint(prefix, arrays, state)
+    prefix = change.staging / f"model-{snapshot.state.step}"
+    write_checkpoint(prefix, snapshot)
     change.write(journal.POINTER, pointer(kept))
     return prefix
 
 
-def write_checkpoint(prefix: Path, arrays: Weights, state: dict[str, Any]) -> None:
-    write_bundle(prefix, arrays)
+def write_checkpoint(prefix: Path, snapshot: Snapshot) -> None:
+    write_bundle(prefix, snapshot.arrays)
+    state = snapshot.state.stored()
     checkpoint_file(prefix, STATE).write_text(
         json.dumps({"checksum": _checksum(prefix, state), "state": state})
     )
@@ -111,6 +82,30 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+
+    def read(self, name: str) -> Snapshot:
+        """Return the verified checkpoint with this prefix, such as model-10, or raise `Damaged`."""
+        arrays, stored = read_stored(self.folder / name)
+        manifest, read = RunFolder(self.folder).manifest(), partial(journal.read, self.folder)
+        return Snapshot(arrays, migrations.upgrade_state(stored, arrays, manifest, read))
+
+    def newest(self) -> Snapshot | None:
+        """Return the newest checkpoint that can be read."""
+        return self._first_good(self.steps())
+
+    def oldest_from(self, first_step: int) -> Snapshot | None:
+        """Return the oldest checkpoint of `first_step` or later that can be read."""
+        return self._first_good(step for step in reversed(self.steps()) if step >= first_step)
+
+    def that_scored(self, best: Best) -> tuple[str, Snapshot] | None:
+        """Return the name and the content of a good copy of the checkpoint that scored `best`."""
+        original = f"model-{best.global_step}"
+        for name in (best.name, original, f"{SPARE}/{original}"):
+            with contextlib.suppress(Damaged):
+                found = self.read(name)
+                if found.state.best == best and found.state.step == best.global_step:
+                    return name, found
+        return None
 
     def steps(self) -> list[int]:
         """Give the steps, newest first, also those of which only a part or the name is left."""
@@ -137,26 +132,21 @@ class Checkpoints:
         found = {
             match[1] for name in journal.names(self.folder) if (match := _BEST.fullmatch(name))
         }
-        records = {name: self._state_of(name).get("best") or {} for name in found}
-        return sorted(name for name, record in records.items() if record.get("name") == name)
+        bests = {name: self._unverified_state(name).best for name in found}
+        return sorted(name for name, best in bests.items() if best and best.name == name)
 
     def commit(
-        self,
-        arrays: Weights,
-        state: dict[str, Any],
-        files: dict[str, bytes],
-        best_name: str | None,
-        keep: int,
+        self, snapshot: Snapshot, files: dict[str, bytes], best_name: str | None, keep: int
     ) -> None:
         """Add a checkpoint, its copy as the best one and `files`, all or none.
 
         Then drop all but the `keep` newest.
         """
-        step = state["cursor"]["global_step"]
+        step = snapshot.state.step
         try:
             with journal.transaction(self.folder) as change:
                 prefix = add_checkpoint(
-                    change, arrays, state, sorted({step, *self.whole_steps()})[-keep:]
+                    change, snapshot, sorted({step, *self.whole_steps()})[-keep:]
                 )
                 if best_name:
                     copy_checkpoint(prefix, change.staging / best_name)
@@ -170,17 +160,16 @@ class Checkpoints:
             ) from error
 
     def prune(self, keep: int) -> None:
-        """Drop all but the `keep` newest checkpoints, and those that going back needs."""
+        """Drop all but the `keep` newest checkpoints, except those that a rollback would need."""
         whole = self.whole_steps()
         old = [step for step in self.steps() if whole and step < whole[:keep][-1]]
         if not old:
             return
-        kept = [self._state_of(f"model-{step}") for step in reversed(whole[:keep])]
-        starts = {state.get(DECISIONS, {}).get("epoch_start") for state in kept} - {None}
+        kept = [self._unverified_state(f"model-{step}") for step in reversed(whole[:keep])]
+        starts = [at for state in kept if (at := state.decisions.epoch_start) is not None]
         firsts = {min((step for step in whole if step >= start), default=0) for start in starts}
         old = [step for step in old if step not in firsts]
-        bests = (state.get("best") for state in kept)
-        needed = next((best.get("global_step") for best in bests if best), None)
+        needed = next((state.best.global_step for state in kept if state.best), None)
         if needed in old and needed in whole:
             for suffix in PARTS:
                 link(
@@ -195,12 +184,18 @@ class Checkpoints:
             for suffix in reversed(PARTS):
                 (self.folder / f"model-{step}{suffix}").unlink(missing_ok=True)
 
-    def _state_of(self, name: str) -> dict[str, Any]:
-        """Give the state that a checkpoint records, without verifying it."""
+    def _first_good(self, steps: Iterable[int]) -> Snapshot | None:
+        for step in steps:
+            with contextlib.suppress(Damaged):
+                return self.read(f"model-{step}")
+        return None
+
+    def _unverified_state(self, name: str) -> CheckpointState:
         try:
-            return dict(json.loads(journal.read(self.folder, name + STATE))["state"])
+            record = json.loads(journal.read(self.folder, name + STATE))
+            return CheckpointState.model_validate(record["state"])
         except (OSError, ValueError, KeyError, TypeError):
-            return {}
+            return CheckpointState()
 
 
 def _checksum(prefix: Path, state: dict[str, Any]) -> str:
@@ -212,7 +207,7 @@ def _checksum(prefix: Path, state: dict[str, Any]) -> str:
     )
 
 
-def _verified(prefix: Path) -> Saved:
+def _verified(prefix: Path) -> tuple[dict[str, Array], dict[str, Any]]:
     for suffix in PARTS:
         fetched(checkpoint_file(prefix, suffix))
     try:

@@ -4,23 +4,13 @@ Nothing else there is ever deleted, replaced or packed.
 """
 
 import re
-import struct
 import zipfile
 from pathlib import Path
-from typing import Any
 
+from launcher.checkpoint import migrations
 from launcher.checkpoint.checkpoints import ANY_PART, PARTS, SPARE, Checkpoints
-from launcher.checkpoint.folder import STATUS, RunFolder, progress_of
-from launcher.checkpoint.names import (
-    COMMIT_EVENTS,
-    EVENTS,
-    HISTORY,
-    INDEX,
-    MANIFEST,
-    PICTURE,
-    PICTURES,
-)
-from launcher.checkpoint.provenance import FROM_0_1_0
+from launcher.checkpoint.folder import RunFolder
+from launcher.checkpoint.names import EVENTS, HISTORY, INDEX, PICTURE, PICTURES
 from launcher.checkpoint.stubs import fetched
 from launcher.core.console import log
 from launcher.core.errors import Failure
@@ -29,13 +19,12 @@ from launcher.core.files import replacing
 ZIP, DAMAGED, SUPERSEDED = "images.zip", "damaged", "superseded"
 PARTIAL = re.compile(r"\.partial-[0-9a-f]{32}(\.\w+)?")
 
-_FIRST_WALL_TIME = struct.Struct("<13xd")  # after a record's header and the field's tag
 _FIXED_NAMES = re.compile(
     rf"checkpoint|(manifest|config|stats|status)\.json|log\.log|({re.escape(SPARE)}/)?model-[0-9]+{ANY_PART}"
     rf"|({DAMAGED}|{SUPERSEDED})/(?P<name>[^/]+)-\w{{8}}/(?P=name){ANY_PART}"
     r"|\.(manifest|config)\.json\.copy"
     r"|plugins/profile/[0-9_]+/[^/]+\.xplane\.pb|events\.out\.tfevents\.[^/]+\.profile-empty"
-    rf"|{COMMIT_EVENTS.pattern}|{PARTIAL.pattern}"
+    rf"|{PARTIAL.pattern}"
 )
 _PLACES = ("*", f"{SPARE}/*", f"{DAMAGED}/*/*", f"{SUPERSEDED}/*/*", "plugins/profile/*/*")
 
@@ -49,7 +38,8 @@ def own_files(folder: RunFolder) -> set[str]:
         for path in root.glob(place)
         if not path.is_dir()
     )
-    bests = [*Checkpoints(root).best_names(), *filter(None, [(folder.best() or {}).get("name")])]
+    claimed = folder.status().best
+    bests = [*Checkpoints(root).best_names(), *([claimed.name] if claimed else [])]
     return {
         *filter(_is_fixed_name, listed),
         *(name + suffix for name in bests for suffix in PARTS),
@@ -74,29 +64,13 @@ def is_segment(name: str) -> bool:
 
 
 def own_pictures(folder: RunFolder) -> list[re.Match[str]]:
-    """Give the matches of `PICTURE` for the names that status.json lists.
-
-    Release 0.1.0 kept no list, so every match counts in a run that it left.
-    """
-    names = folder.read(STATUS, {}).get("pictures")
-    if names is None and FROM_0_1_0 in folder.read(MANIFEST, {}):
-        names = []
+    """Return the matches of `PICTURE` for the pictures that status.json lists."""
+    names = folder.status().pictures
     matches = (
         PICTURE.fullmatch(path.name)
         for path in sorted((folder.path / PICTURES).glob("epoch-*.png"))
     )
     return [match for match in matches if match and (names is None or match[2] in names)]
-
-
-def commit_time(folder: RunFolder, state: dict[str, Any]) -> float:
-    """Give the time in the event file that format 1 committed with `state`, or 0."""
-    progress = progress_of(state)
-    name = f"events.out.tfevents.{progress['global_step']:012d}.{progress['epochs']:06d}"
-    try:
-        with fetched(folder.path / name).open("rb") as file:
-            return _FIRST_WALL_TIME.unpack(file.read(_FIRST_WALL_TIME.size))[0]
-    except (OSError, struct.error):
-        return 0.0
 
 
 def has_own_zip(folder: RunFolder) -> bool:
@@ -130,4 +104,6 @@ def zip_pictures(folder: RunFolder) -> None:
 
 
 def _is_fixed_name(name: str) -> bool:
-    return bool(_FIXED_NAMES.fullmatch(name)) or is_segment(name)
+    return bool(_FIXED_NAMES.fullmatch(name) or migrations.commit_events([name])) or is_segment(
+        name
+    )

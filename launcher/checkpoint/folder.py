@@ -10,29 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import pydantic
 
-from launcher.checkpoint import file_system, journal
+from launcher.checkpoint import file_system, journal, migrations
 from launcher.checkpoint.names import INDEX, LOCK, MANIFEST, PROGRESS, copy_of, read_manifest
+from launcher.checkpoint.records import FORMAT, Manifest, Status
+from launcher.config.trees import Tree
 from launcher.core.errors import Failure, InputError
 from launcher.core.files import to_json, write_file
 
-FORMAT = 2
 CONFIG, STATS, STATUS, LOG = "config.json", "stats.json", "status.json", "log.log"
 # The files that have a second copy, each with a key that it must have.
 COPIED = {MANIFEST: "launcher_format", CONFIG: "trainer"}
 
 _PROGRESS_DRAFT = ".partial-progress"
 _LOCK_PATIENCE_SECONDS = 1  # `status` holds the lock for an instant
-
-
-def progress_of(state: dict[str, Any]) -> dict[str, Any]:
-    """Give what status.json says of a checkpoint's state."""
-    train_state = state.get("cursor", {})
-    return {
-        "epochs": train_state.get("epochs", 0),
-        "global_step": train_state.get("global_step", 0),
-        "best": state.get("best"),
-    }
 
 
 class RunFolder:
@@ -55,21 +47,38 @@ class RunFolder:
         except (ValueError, KeyError, TypeError, RecursionError):
             return True  # and reading it will name the damage
 
-    def manifest(self) -> dict[str, Any]:
-        """Give the manifest. Raises `InputError` if there is none, or it is of a newer format."""
+    def manifest(self) -> Manifest:
+        """Return the manifest. Raises `InputError` if there is none, or its format is newer."""
         if not self.is_run():
             self.refuse_if_stranded()
             raise InputError(
                 f"{self.path}: is not a run folder, as it has no readable {MANIFEST}. Check the "
                 "path."
             )
-        manifest = self.read(MANIFEST)
-        if manifest["launcher_format"] not in range(1, FORMAT + 1):
+        stored = self.read(MANIFEST)
+        if stored["launcher_format"] not in range(1, FORMAT + 1):
             raise InputError(
-                f"{self.path}: has format {manifest['launcher_format']}, not {FORMAT}. Upgrade "
+                f"{self.path}: has format {stored['launcher_format']}, not {FORMAT}. Upgrade "
                 "launcher."
             )
-        return manifest
+        try:
+            return migrations.upgrade_manifest(stored, self.read(CONFIG, {}))
+        except (KeyError, TypeError, AttributeError, pydantic.ValidationError) as error:
+            raise InputError(
+                f"{self.path / MANIFEST}: has a missing or wrong key. Restore it from a copy."
+            ) from error
+
+    def config(self) -> Tree:
+        """Return the config of the run's latest start."""
+        return migrations.upgrade_config(self.read(CONFIG))
+
+    def status(self) -> Status:
+        """Return status.json. Its `global_step` is None if the file is missing or damaged."""
+        try:
+            status = Status.model_validate(self.read(STATUS, {}))
+        except pydantic.ValidationError:
+            status = Status()
+        return migrations.upgrade_status(status, self.read(MANIFEST, {}))
 
     def read(self, name: str, missing: Any = None) -> Any:
         """Give one of the folder's JSON files or, if it is given, `missing` for a bad one."""
@@ -108,12 +117,8 @@ class RunFolder:
             raise ValueError("it is not what the run wrote")
         return content
 
-    def best(self) -> dict[str, Any] | None:
-        """Give the best score that the run claims, with its checkpoint's name and step."""
-        return self.read(STATUS, {}).get("best")
-
     @contextlib.contextmanager
-    def changing(self) -> Iterator[journal.Change]:
+    def changing(self) -> Iterator[journal.Transaction]:
         """Change several files, all or none."""
         try:
             with journal.transaction(self.path) as change:
@@ -183,15 +188,11 @@ class RunFolder:
                 return None
         return False
 
-    def set_status(self, state: str, reason: str = "", **progress: Any) -> None:
+    def set_status(self, state: str, reason: str = "", **others: Any) -> None:
         """Update status.json. It never raises, so a full disk cannot hide the failure."""
+        status = self.status().replace(state=state, reason=reason, time=time.time(), **others)
         with contextlib.suppress(Failure):
-            self.write(
-                STATUS,
-                self.read(STATUS, {})
-                | progress
-                | {"state": state, "reason": reason, "time": time.time()},
-            )
+            self.write(STATUS, status.stored())
 
     def show_progress(self, progress: dict[str, Any]) -> None:
         """Replace the file of live progress. It need not survive a crash, so nothing is synced."""

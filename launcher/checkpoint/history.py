@@ -11,17 +11,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint import events, journal
-from launcher.checkpoint.folder import STATS, RunFolder, progress_of
+from launcher.checkpoint import events, journal, migrations
+from launcher.checkpoint.folder import STATS, RunFolder
 from launcher.checkpoint.names import EVENTS, HISTORY
+from launcher.checkpoint.records import CheckpointState, HistoryPosition, Row
 from launcher.checkpoint.segments import Appender, Mark, Segments
 from launcher.checkpoint.stubs import fetched
 from launcher.core.console import log
-from launcher.core.decisions import Decisions
 from launcher.core.files import to_json
-from launcher.core.train_state import TRAIN_STATE, TrainState
 
-Row = dict[str, Any]
 # A line of the history: `step`, `time`, and either an epoch's `row` or a step's `values`.
 Entry = dict[str, Any]
 
@@ -42,20 +40,20 @@ class RunHistory:
         picture_names: Those of the pictures up to there.
     """
 
-    def __init__(self, state: dict[str, Any]) -> None:
+    def __init__(self, state: CheckpointState) -> None:
         self.rows: list[Row] = []
         self.is_open = False
         self._texts: list[bytes] = []  # of the rows, as stats.json has them
         self._checksum = 0
-        for row in state.get("history", {}).get("rows", ()):
+        for row in state.history.rows or ():
             self._keep(row)
         self._rows_in_stats = len(self.rows)
         self.rewind(state)
         self.note_commit(state)
 
-    def rewind(self, state: dict[str, Any]) -> None:
+    def rewind(self, state: CheckpointState) -> None:
         """Go on from a checkpoint of the current epoch. Call `open` next."""
-        marks, step = _marks(state), progress_of(state)["global_step"]
+        marks, step = _marks(state), state.step
         self._entries = Appender(LOGS["history"], marks["history"], step, lambda _: b"")
         self._events = Appender(LOGS["events"], marks["events"], step, events.header)
 
@@ -64,7 +62,7 @@ class RunHistory:
         has_history = bool(LOGS["history"].names(folder))
         for appender in (self._entries, self._events):
             appender.open(folder, segment_bytes)
-        if not has_history:  # the run is of format 1, or the files were deleted
+        if not has_history:  # they may have been deleted
             for row in self.rows:
                 self._add_entry(row["global_step"], row=row)
         self.is_open = True
@@ -79,26 +77,28 @@ class RunHistory:
     def add_events(self, step: int, serialised: list[bytes]) -> None:
         self._events.append(step, events.records(serialised))
 
-    def position(self) -> dict[str, Any]:
-        """Give what a checkpoint records of the history so far."""
-        ends = {"history": self._entries.mark, "events": self._events.mark}
-        return {"epochs": len(self.rows), "checksum": self._checksum, "ends": ends}
+    def position(self) -> HistoryPosition:
+        """Return what a checkpoint records of the history so far."""
+        ends: dict[str, tuple[int, int]] = {
+            "history": self._entries.mark,
+            "events": self._events.mark,
+        }
+        return HistoryPosition(epochs=len(self.rows), checksum=self._checksum, ends=ends)
 
-    def files_for_commit(self, state: dict[str, Any]) -> dict[str, bytes]:
+    def files_for_commit(self, state: CheckpointState) -> dict[str, bytes]:
         """Make the logs durable, and give stats.json as of `state` if it has a new row."""
         self._entries.sync()
         self._events.sync()
-        count = state["history"]["epochs"]
+        count = state.history.epochs
         if count == self._rows_in_stats:
             return {}
         self._rows_in_stats = count
         return {STATS: b"[\n%s\n]\n" % b",\n".join(self._texts[:count])}
 
-    def note_commit(self, state: dict[str, Any]) -> None:
+    def note_commit(self, state: CheckpointState) -> None:
         """Note that the checkpoint with `state` is safe in the store."""
-        position = TrainState(**state.get(TRAIN_STATE, {}))
-        epoch_start = Decisions.of(state).epoch_start
-        self.picture_names: list[str] = state.get("history", {}).get("pictures", [])
+        position, epoch_start = state.cursor, state.decisions.epoch_start
+        self.picture_names = state.history.pictures
         # Within an epoch, the step may still get that epoch's row.
         last_whole = position.global_step - bool(position.step_in_epoch)
         self.settled_step = last_whole if epoch_start is None else min(last_whole, epoch_start)
@@ -138,55 +138,59 @@ class HistoryReader:
                         yield entry
 
 
-def with_rows(folder: RunFolder, state: dict[str, Any]) -> dict[str, Any]:
-    """Give a checkpoint's state with the rows of its epochs, which format 1 kept inside it.
-
-    stats.json and the history each have a copy.
-    """
-    recorded = state["history"]
-    if "rows" in recorded:
+def with_rows(folder: RunFolder, state: CheckpointState) -> CheckpointState:
+    """Return a checkpoint's state with its epochs' rows, from stats.json or else the history."""
+    recorded = state.history
+    if recorded.rows is not None:
         return state
-    count = recorded["epochs"]
-    rows = in_stats = folder.read(STATS, [])[:count]
-    if _checksum(rows) != recorded["checksum"]:
-        entries = HistoryReader(folder.path).entries(progress_of(state)["global_step"])
-        rows = [entry["row"] for entry in entries if "row" in entry][:count]
-    if _checksum(rows) != recorded["checksum"]:
+    rows = in_stats = folder.read(STATS, [])[: recorded.epochs]
+    if _checksum(rows) != recorded.checksum:
+        entries = HistoryReader(folder.path).entries(state.step)
+        rows = [entry["row"] for entry in entries if "row" in entry][: recorded.epochs]
+    if _checksum(rows) != recorded.checksum:
         log.warning(
             "%s and launcher-history-*.jsonl are both damaged, so figures of earlier epochs may be "
             "missing or wrong. The weights are whole.",
             folder.path / STATS,
         )
-        last_epoch = progress_of(state)["epochs"]
+        last_epoch = state.cursor.epochs
         readable = (row for row in (*in_stats, *rows) if _is_a_row(row))
         by_epoch = {row["epoch_num"]: row for row in readable if row["epoch_num"] <= last_epoch}
         rows = [by_epoch[epoch] for epoch in sorted(by_epoch)]
-    return state | {"history": recorded | {"rows": rows}}
+    return state.replace(history=recorded.replace(rows=rows))
 
 
-def goes_beyond(folder: Path, state: dict[str, Any]) -> bool:
+def goes_beyond(folder: Path, state: CheckpointState) -> bool:
     """Tell whether anything was logged after the checkpoint with `state`."""
     return any(LOGS[name].beyond(folder, mark) for name, mark in _marks(state).items())
 
 
-def withdraw(change: journal.Change, state: dict[str, Any]) -> None:
+def withdraw(change: journal.Transaction, state: CheckpointState) -> None:
     """Remove all that was logged after the checkpoint with `state`."""
     for name, mark in _marks(state).items():
         LOGS[name].withdraw(change, mark)
 
 
-def copy_logs(folder: Path, state: dict[str, Any], target: Path) -> None:
+def commit_events_after(folder: Path, state: CheckpointState) -> dict[str, bool]:
+    """Return, for each event file that holds a single commit, whether it follows `state`."""
+    found = migrations.commit_events(journal.names(folder))
+    return {name: at > (state.step, state.cursor.epochs) for name, at in found.items()}
+
+
+def copy_logs(folder: Path, state: CheckpointState, target: Path) -> None:
     """Copy into `target` what was logged up to the checkpoint with `state`."""
     for log_name, mark in _marks(state).items():
         for number, name in LOGS[log_name].names(folder).items():
             if number <= mark.number:
                 size = mark.size if number == mark.number else None
                 (target / name).write_bytes(journal.read(folder, name)[:size])
+    for name, is_later in commit_events_after(folder, state).items():
+        if not is_later:
+            (target / name).write_bytes(journal.read(folder, name))
 
 
-def _marks(state: dict[str, Any]) -> dict[str, Mark]:
-    ends = state.get("history", {}).get("ends", {})
-    return {name: Mark(*ends.get(name, ())) for name in LOGS}
+def _marks(state: CheckpointState) -> dict[str, Mark]:
+    return {name: Mark(*state.history.ends.get(name, ())) for name in LOGS}
 
 
 def _checksum(rows: Iterable[Row], checksum: int = 0) -> int:

@@ -20,7 +20,7 @@ POINTER = "checkpoint"
 REMOVALS = ".removals.json"
 
 
-class Change:
+class Transaction:
     """The files that one transaction writes and removes. Names are relative to `folder`."""
 
     def __init__(self, folder: Path) -> None:
@@ -41,10 +41,10 @@ class Change:
 
 
 @contextlib.contextmanager
-def transaction(folder: Path) -> Iterator[Change]:
+def transaction(folder: Path) -> Iterator[Transaction]:
     """Yield an empty change, which is applied to `folder` if the block succeeds."""
     recover(folder)
-    change = Change(folder)
+    change = Transaction(folder)
     staging = change.staging
     staging.mkdir()
     try:

@@ -10,23 +10,17 @@ from typing import Any
 from launcher.checkpoint import contents, journal
 from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.bucket.unpack import unpack
-from launcher.checkpoint.checkpoints import (
-    Checkpoints,
-    add_checkpoint,
-    read_newest,
-    read_oldest,
-)
-from launcher.checkpoint.folder import CONFIG, LOG, STATUS, RunFolder, progress_of
+from launcher.checkpoint.checkpoints import Checkpoints, add_checkpoint
+from launcher.checkpoint.folder import CONFIG, LOG, STATUS, RunFolder
 from launcher.checkpoint.fork import inherit
 from launcher.checkpoint.history import with_rows
 from launcher.checkpoint.names import MANIFEST, PROGRESS, copy_of
+from launcher.checkpoint.records import Best, CheckpointState, Manifest, Snapshot, Status
 from launcher.checkpoint.repair import go_back, replace_best, resume
-from launcher.checkpoint.resume_state import ResumeState, run_id_of
-from launcher.checkpoint.store import Start
+from launcher.checkpoint.store import LaunchRecord, ResumeState
 from launcher.core import console, crashes
 from launcher.core.errors import Failure
 from launcher.core.files import to_json
-from launcher.core.train_state import Snapshot
 
 
 class LocalStore:
@@ -57,9 +51,9 @@ class LocalStore:
     def holds_a_run(self) -> bool:
         return self._folder.is_run()
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest | None:
         if not self._folder.is_run():
-            return {}
+            return None
         return reading.read(self._folder.path, lambda run: RunFolder(run.path).manifest())
 
     def restore(self, repair: bool) -> ResumeState:
@@ -69,16 +63,15 @@ class LocalStore:
         if folder.is_packed():  # under the lock it would have been unpacked
             return reading.read(folder.path, lambda run: LocalStore(run.path).restore(False))
         manifest = folder.manifest()
-        saved = resume(folder) if repair else read_newest(folder.path)
+        saved = resume(folder) if repair else Checkpoints(folder.path).newest()
         if not saved:
-            return ResumeState(run_id=run_id_of(manifest))
-        arrays, state = saved
-        config, state = folder.read(CONFIG), with_rows(folder, state)
-        return ResumeState(manifest, config, state, arrays, run_id_of(manifest))
+            return ResumeState(run_id=manifest.run_id)
+        state = with_rows(folder, saved.state)
+        return ResumeState(manifest, folder.config(), state, saved.arrays, manifest.run_id)
 
-    def begin(self, start: Start) -> None:
-        self._start = start
-        if not (start.force and self._folder.is_run()):
+    def begin(self, launch: LaunchRecord) -> None:
+        self._launch = launch
+        if not (launch.force and self._folder.is_run()):
             self._open()
 
     def confirm_first_step(self) -> None:
@@ -92,23 +85,23 @@ class LocalStore:
         if not self.is_open:
             self._held = snapshot, files
             return
-        arrays, state = snapshot
-        best, step = state["best"], progress_of(state)["global_step"]
-        is_new_best = best and best["global_step"] == step and best != self._folder.best()
-        best_name = best["name"] if is_new_best else None
-        files = files | self._start.history.files_for_commit(state) | {STATUS: self._status(state)}
-        Checkpoints(self._folder.path).commit(arrays, state, files, best_name, _keep(self._start))
+        state, best = snapshot.state, snapshot.state.best
+        best_name = (
+            best.name if best and best.global_step == state.step and best != self.best() else None
+        )
+        files = files | self._launch.history.files_for_commit(state) | {STATUS: self._status(state)}
+        Checkpoints(self._folder.path).commit(snapshot, files, best_name, _keep(self._launch))
 
     def checkpoint_from(self, step: int) -> Snapshot:
-        if saved := read_oldest(self._folder.path, step):
-            return Snapshot(*saved)
+        if saved := Checkpoints(self._folder.path).oldest_from(step):
+            return saved
         raise Failure(
             f"{self._folder.path}: has no good checkpoint of this epoch to go back to. Start the "
             "same command again."
         )
 
     def roll_back(self, snapshot: Snapshot) -> None:
-        folder, history = self._folder, self._start.history
+        folder, history = self._folder, self._launch.history
         with folder.changing() as change:
             go_back(change, folder, snapshot)
             change.write(STATUS, self._status(snapshot.state))
@@ -119,15 +112,15 @@ class LocalStore:
         if self.is_open:
             self._folder.show_progress(progress)
 
-    def best(self) -> dict[str, Any] | None:
-        return self._folder.best()
+    def best(self) -> Best | None:
+        return self._folder.status().best
 
-    def finish(self, start: Start) -> bool:
-        if not self.is_open and self._folder.read(STATUS, {}).get("state") == "finished":
+    def finish(self, launch: LaunchRecord) -> bool:
+        if not self.is_open and self._folder.status().state == "finished":
             return False
-        Checkpoints(self._folder.path).prune(_keep(start))
+        Checkpoints(self._folder.path).prune(_keep(launch))
         contents.zip_pictures(self._folder)
-        self._folder.set_status("finished", max_epochs=start.max_epochs)
+        self._folder.set_status("finished", max_epochs=launch.max_epochs)
         return True
 
     def abort(self, state: str, reason: str) -> bool:
@@ -137,41 +130,41 @@ class LocalStore:
 
     def _open(self) -> None:
         """Write the manifest, the config and the status. A new run also removes an earlier one."""
-        folder, start = self._folder, self._start
+        folder, launch = self._folder, self._launch
         folder.create()
         with folder.changing() as change:
-            if start.inherited:
+            if launch.inherited:
                 change.remove(contents.own_files(folder))
-                inherit(change, start.inherited, keeps_best=bool(start.state["best"]))
-            elif start.state:
+                inherit(change, launch.inherited, keeps_best=bool(launch.state.best))
+            elif not launch.state.is_empty:
                 change.remove(filter(contents.PARTIAL.fullmatch, journal.names(folder.path)))
                 self._pictures = {match[2] for match in contents.own_pictures(folder)}
-                if start.state["best"] != folder.best():
-                    replace_best(change, folder, start.state["best"])
+                if launch.state.best != self.best():
+                    replace_best(change, folder, launch.state.best)
             else:
                 change.remove(contents.own_files(folder))
-            files = {MANIFEST: to_json(start.manifest), CONFIG: to_json(start.config)}
+            files = {MANIFEST: to_json(launch.manifest.stored()), CONFIG: to_json(launch.config)}
             files |= {copy_of(name): content for name, content in files.items()}
             if self._held:
                 snapshot, held_files = self._held
-                add_checkpoint(change, *snapshot, kept=[progress_of(snapshot.state)["global_step"]])
+                add_checkpoint(change, snapshot, kept=[snapshot.state.step])
                 files |= held_files
-            files[STATUS] = self._status(start.state)
+            files[STATUS] = self._status(launch.state)
             for name, content in files.items():
                 change.write(name, content)
         self._held, self.is_open = None, True
-        if start.inherited:  # TMPDIR may be memory
-            shutil.rmtree(start.inherited, ignore_errors=True)
-        start.history.open(folder.path, self._segment_bytes)
+        if launch.inherited:  # TMPDIR may be memory
+            shutil.rmtree(launch.inherited, ignore_errors=True)
+        launch.history.open(folder.path, self._segment_bytes)
         console.attach_log(folder.path / LOG)
         crashes.report_to(folder.path / LOG, folder.path / PROGRESS)
 
-    def _status(self, state: dict[str, Any]) -> bytes:
-        """Give the status.json that goes into one commit with `state`."""
-        self._pictures.update(state.get("history", {}).get("pictures", ()))
-        status = {"state": "running", "time": time.time(), "max_epochs": self._start.max_epochs}
-        return to_json(status | progress_of(state) | {"pictures": sorted(self._pictures)})
+    def _status(self, state: CheckpointState) -> bytes:
+        """Return the status.json that goes into one commit with `state`."""
+        self._pictures.update(state.history.pictures)
+        status = Status(state="running", time=time.time(), max_epochs=self._launch.max_epochs)
+        return to_json(status.at(state).replace(pictures=sorted(self._pictures)).stored())
 
 
-def _keep(start: Start) -> int:
-    return start.config["trainer"]["max_to_keep"]
+def _keep(launch: LaunchRecord) -> int:
+    return launch.config["trainer"]["max_to_keep"]

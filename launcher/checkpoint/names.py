@@ -19,8 +19,6 @@ PICTURE = re.compile(r"epoch-([0-9]{4,})-([\w.-]+)\.png")  # the epoch, and the 
 # The segments of the two logs that only grow.
 HISTORY = re.compile(r"launcher-history-(?P<number>[0-9]{4,})\.jsonl")
 EVENTS = re.compile(r"events\.out\.tfevents\.(?P<stamp>[0-9]{10})\.launcher-(?P<number>[0-9]{4,})")
-# Format 1 wrote an event file with each commit, and named it by the step and the epochs.
-COMMIT_EVENTS = re.compile(r"events\.out\.tfevents\.([0-9]{12})\.([0-9]{6})")
 
 
 def picture_path(epoch: int, name: str) -> str:

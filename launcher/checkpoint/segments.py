@@ -50,7 +50,7 @@ class Segments(NamedTuple):
             if number > mark.number or (number == mark.number and _size(folder / name) > mark.size)
         }
 
-    def withdraw(self, change: journal.Change, mark: Mark) -> None:
+    def withdraw(self, change: journal.Transaction, mark: Mark) -> None:
         """Remove all that follows `mark`.
 
         The segment that is cut gets a new stamp, so a reader that is past the cut starts it again.

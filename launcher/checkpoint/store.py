@@ -6,22 +6,35 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from launcher.checkpoint.history import RunHistory
-from launcher.checkpoint.resume_state import ResumeState
+from launcher.checkpoint.records import Best, CheckpointState, Manifest, Snapshot
 from launcher.config.trees import Tree
-from launcher.core.train_state import Snapshot
+from launcher.core.arrays import Weights
 
 
 @dataclasses.dataclass(frozen=True)
-class Start:
-    """What one start of a run records about itself."""
+class ResumeState:
+    """What earlier starts left, or what a new fork takes from its parent. Empty for a new run."""
 
-    manifest: dict[str, Any]
+    manifest: Manifest | None = None
+    config: Tree = dataclasses.field(default_factory=dict)  # of the latest start
+    state: CheckpointState = dataclasses.field(default_factory=CheckpointState)
+    arrays: Weights = dataclasses.field(default_factory=dict)
+    run_id: str = ""  # a run has one even before its first checkpoint
+    is_new_fork: bool = False
+    inherited: Path | None = None  # a new fork's first files, on the chief only
+
+
+@dataclasses.dataclass(frozen=True)
+class LaunchRecord:
+    """What the store writes when a start begins."""
+
+    manifest: Manifest
     config: Tree
     max_epochs: int
-    state: dict[str, Any]  # that it resumes from; empty for a new run
-    history: RunHistory  # which the store opens with its first write
-    force: bool  # whether it replaces the run that the store holds
-    inherited: Path | None = None  # the files that a new fork begins with
+    state: CheckpointState  # that the start resumes from
+    history: RunHistory  # the store opens it with its first write
+    force: bool  # whether the start replaces the run that the store holds
+    inherited: Path | None = None  # as in `ResumeState`
 
 
 class RunStore(Protocol):
@@ -40,17 +53,17 @@ class RunStore(Protocol):
     def holds_a_run(self) -> bool:
         """Tell whether any start has begun here."""
 
-    def manifest(self) -> dict[str, Any]:
-        """Give the manifest of the run that is here, or {}."""
+    def manifest(self) -> Manifest | None:
+        """Return the manifest of the run that is here, if there is one."""
 
     def restore(self, repair: bool) -> ResumeState:
         """Read the newest good checkpoint. With `repair`, roll back all that came after it."""
 
-    def begin(self, start: Start) -> None:
+    def begin(self, launch: LaunchRecord) -> None:
         """Record a start. One that replaces a run changes nothing until `confirm_first_step`."""
 
     def confirm_first_step(self) -> None:
-        """Note that the start has taken a step, so that the run that it replaces can go."""
+        """With --force, delete the old run once the first step succeeds."""
 
     def check(self) -> None:
         """Raise `Failure` if no more can be committed. It is called after every step."""
@@ -67,10 +80,10 @@ class RunStore(Protocol):
     def show_progress(self, progress: dict[str, Any]) -> None:
         """Let `status` see `progress` for as long as this start holds the run. It never raises."""
 
-    def best(self) -> dict[str, Any] | None:
+    def best(self) -> Best | None:
         """Give the record of the best score, as `MinSaver` made it."""
 
-    def finish(self, start: Start) -> bool:
+    def finish(self, launch: LaunchRecord) -> bool:
         """Mark the run as finished. Gives False if it already was, and this start did nothing."""
 
     def abort(self, state: str, reason: str) -> bool:
@@ -90,13 +103,13 @@ class WorkerStore:
     def holds_a_run(self) -> bool:
         return False
 
-    def manifest(self) -> dict[str, Any]:
-        return {}
+    def manifest(self) -> Manifest | None:
+        return None
 
     def restore(self, repair: bool) -> ResumeState:
         return ResumeState()
 
-    def begin(self, start: Start) -> None:
+    def begin(self, launch: LaunchRecord) -> None:
         pass
 
     def confirm_first_step(self) -> None:
@@ -109,7 +122,7 @@ class WorkerStore:
         pass
 
     def checkpoint_from(self, step: int) -> Snapshot:
-        return Snapshot({}, {})
+        return Snapshot({}, CheckpointState())
 
     def roll_back(self, snapshot: Snapshot) -> None:
         pass
@@ -117,10 +130,10 @@ class WorkerStore:
     def show_progress(self, progress: dict[str, Any]) -> None:
         pass
 
-    def best(self) -> dict[str, Any] | None:
+    def best(self) -> Best | None:
         return None
 
-    def finish(self, start: Start) -> bool:
+    def finish(self, launch: LaunchRecord) -> bool:
         return False
 
     def abort(self, state: str, reason: str) -> bool:

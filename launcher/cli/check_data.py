@@ -111,7 +111,7 @@ def _section(settings: Any, arguments: argparse.Namespace) -> Any:
     from launcher.config.schema import ModelSettings
 
     schema = config_class(settings, ModelSettings)
-    section = merge_layers(schema, flags.request_of(arguments).layers()).get("dataset")
+    section = merge_layers(schema, flags.request_of(arguments).layers).get("dataset")
     given = section if isinstance(section, dict) else {}
     known = {key: value for key, value in given.items() if key in settings.model_fields}
     return resolve(schema, [{"dataset": known}]).dataset

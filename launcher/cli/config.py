@@ -19,7 +19,7 @@ def add_command(commands: Any) -> None:
 
 def print_config(arguments: argparse.Namespace) -> None:
     """Print an experiment's whole config, with comments."""
-    layers = flags.request_of(arguments).layers()
+    layers = flags.request_of(arguments).layers
     experiment = registry.find(arguments.experiment)
     from launcher.assembly.loading import configure
     from launcher.config.describe import commented_yaml

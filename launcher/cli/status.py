@@ -53,7 +53,13 @@ def _text(arguments: argparse.Namespace) -> str:
     if arguments.json:
         objects = [
             record
-            | {"config": config, "slurm_jobs": summary.slurm_jobs, "lineage": summary.lineage}
+            | {
+                "config": config,
+                "slurm_jobs": summary.slurm_jobs,
+                "lineage": [
+                    point.model_dump(include={"run", "global_step"}) for point in summary.lineage
+                ],
+            }
             for record, config, summary in zip(records, configs, summaries)
         ]
         return to_json(objects).decode()

@@ -100,7 +100,7 @@ def add_command(commands: Any) -> None:
 def submit(arguments: argparse.Namespace) -> None:
     """Submit `run` to Slurm, as a job that requeues itself until the run is finished."""
     script = batch_script(arguments)
-    layers = flags.request_of(arguments).layers()
+    layers = flags.request_of(arguments).layers
     experiment = registry.find(arguments.experiment)
     from launcher.assembly.loading import configure
     from launcher.engine.fork import visible_config

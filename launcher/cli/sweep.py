@@ -26,7 +26,7 @@ from launcher.core.paths import Place, below, place_of
 from launcher.distributed.membership import membership
 from launcher.distributed.slots import Slot, divide_machine
 from launcher.models import registry
-from launcher.reporting.summary import summarise
+from launcher.reporting.summary import Summary, summarise
 from launcher.reporting.table import text_table
 
 
@@ -106,7 +106,7 @@ def _all_folds(name: str, request: Request, arguments: argparse.Namespace) -> li
     if "dataset.folds" in swept:
         raise InputError("dataset.folds cannot be swept. Set it, and the sweep runs every fold.")
     schema = config_class(DatasetSettings, ModelSettings)
-    section = merge_layers(schema, [registry.find(name).defaults, *request.layers()])["dataset"]
+    section = merge_layers(schema, [registry.find(name).defaults, *request.layers])["dataset"]
     given = (
         {key: section.get(key) for key in ("folds", "fold")} if isinstance(section, dict) else {}
     )
@@ -139,15 +139,13 @@ def _on_the_cpu(request: Request, slot: Slot) -> Request:
 
 def _needs_running(name: str, request: Request, trial: Trial, root: Place) -> bool:
     """Check the trial's config, data and graph, and return whether it is unfinished."""
-    from launcher.engine.run import RunRequest
     from launcher.engine.train import has_work_left
 
     place = below(root, trial.name)
     try:
-        layers = dataclasses.replace(request, set=[*request.set, *trial.assignments]).layers()
+        request = dataclasses.replace(request, set=[*request.set, *trial.assignments])
         with console.quietly():
-            run_request = RunRequest(name, layers, request.load, request.gpu_ids())
-            left = has_work_left(run_request, store_at(place))
+            left = has_work_left(name, request, store_at(place))
     except InputError as error:
         raise InputError(
             f"No trial was started, because {trial.name} cannot run: {error}"
@@ -215,24 +213,25 @@ def _start(
 
 def _ranking(planned: list[Trial], root: Place, mode: str) -> list[dict[str, Any]]:
     """Rank the swept values by their finished trials' best score, averaged over seeds and folds."""
-    groups: dict[tuple, dict[Trial, Any]] = {}
+    groups: dict[tuple, dict[Trial, Summary]] = {}
     for trial in planned:
         groups.setdefault(trial.compared, {})[trial] = summarise(below(root, trial.name))
     rows = []
     for values, runs in groups.items():
-        done = {trial: run for trial, run in runs.items() if run.state == "finished" and run.best}
-        scores = [run.best["value"] for run in done.values()]
+        finished = {trial: run for trial, run in runs.items() if run.state == "finished"}
+        done = {trial: run.status.best for trial, run in finished.items() if run.status.best}
+        scores = [best.value for best in done.values()]
         folds = {"folds": len({trial.values for trial in done})}
-        mode = next((run.manifest["best"]["mode"] for run in done.values()), mode)
+        mode = next((run.manifest.best.mode for run in runs.values() if run.manifest), mode)
         rows.append(
             {
                 **dict(values),
-                "metric": next((run.best["stat"] for run in done.values()), None),
+                "metric": next((best.stat for best in done.values()), None),
                 "mean": statistics.fmean(scores) if scores else None,
                 "std": statistics.stdev(scores) if len(scores) > 1 else None,
                 "seeds": len({trial.seed for trial in done}),
                 **(folds if planned[0].compared != planned[0].values else {}),
-                "failed": sum(run.state != "finished" for run in runs.values()),
+                "failed": len(runs) - len(finished),
             }
         )
     sign = -1 if mode == "max" else 1

@@ -154,7 +154,7 @@ class Distillation(Settings):
     """The weight of the teacher's term in the loss, from 0 to 1."""
 
 
-class EarlyStopping(Settings):
+class EarlyStoppingSettings(Settings):
     """Early stopping ends a phase when the model's best-checkpoint metric stops improving."""
 
     patience: Count | None = None

@@ -114,13 +114,11 @@ def training_only_keys(config: Config) -> list[str]:
     ]
 
 
-def differences(before: Config, after: Config) -> list[str]:
-    """Return one line for each changed key that affects a run's result."""
+def differences(before: Config, after: Config) -> list[tuple[str, Any, Any]]:
+    """Return the name and both values of each changed key that affects a run's result."""
     old, new = result_affecting_values(before), result_affecting_values(after)
     return [
-        f"{name}: was {old.get(name)}, is now {new.get(name)}"
-        for name in old | new
-        if old.get(name) != new.get(name)
+        (name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)
     ]
 
 

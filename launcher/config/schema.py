@@ -15,7 +15,6 @@ from launcher.config.settings import (
     MUTABLE_ON_RESUME,
     TRAINING_ONLY,
     Count,
-    Formerly,
     Fraction,
     Natural,
     Positive,
@@ -99,7 +98,7 @@ class DatasetSettings(Settings):
     """What the pages of a TIFF are if it does not say: bands of one image, or slices that are an
     example each. auto: slices if the mask has as many or, without masks, if there are more than 16.
     """
-    reader_version: Annotated[int, Field(ge=1, le=2), Formerly(1)] = 2
+    reader_version: Annotated[int, Field(ge=1, le=2)] = 2
     """1 reads files as release 0.1.0 did. Runs that it began keep that, and so their examples."""
     cache: Annotated[bool | int, WrapValidator(_switch_or_side), TRAINING_ONLY] = False
     """Keep the decoded training images in a file that runs share. true: at full size. A number:

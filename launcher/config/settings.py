@@ -30,16 +30,6 @@ _DECIMAL = re.compile(r"[-+]?([0-9]{1,40}\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 @dataclasses.dataclass(frozen=True)
-class Formerly:
-    """Put this in a field's `Annotated` to give its value for runs that predate the key.
-
-    It is needed only where the default would change such a run.
-    """
-
-    value: Any
-
-
-@dataclasses.dataclass(frozen=True)
 class RawValue:
     """A value as the user wrote it.
 

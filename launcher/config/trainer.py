@@ -9,7 +9,7 @@ from launcher.config.aliases import Alias
 from launcher.config.recipes import (
     ONE_OR_MORE,
     Distillation,
-    EarlyStopping,
+    EarlyStoppingSettings,
     Notifications,
     Pattern,
     Patterns,
@@ -133,7 +133,7 @@ class _Schedules(Settings):
     """Multiply every learning rate by batch_size / base_batch_size."""
     phases: tuple[Phase, ...] = ()
     """Training phases that run one after the other."""
-    early_stopping: EarlyStopping = EarlyStopping()
+    early_stopping: EarlyStoppingSettings = EarlyStoppingSettings()
     """When to end a phase, or the run, early."""
 
 

@@ -37,6 +37,11 @@ def digest(*parts: Array | bytes | str) -> str:
     return state.hexdigest()[:20]
 
 
+def weights_digest(weights: Weights) -> str:
+    """Return a fingerprint of the names and the values of variables."""
+    return digest(*(part for name in sorted(weights) for part in (name, weights[name])))
+
+
 def first_not_finite(arrays: Weights) -> str | None:
     """Give the name of an array that holds a NaN or an infinity, if there is one."""
     floats = (name for name, array in arrays.items() if array.dtype.kind == "f")

@@ -9,6 +9,7 @@ from typing import Any
 
 from launcher import api
 from launcher.assembly.request import Request
+from launcher.checkpoint.checkpoints import read_stored
 from launcher.core.console import log
 from launcher.core.errors import Stopped
 from launcher.doctor.checks import Check
@@ -98,7 +99,7 @@ def _train(
     folder: Path, settings: dict[str, Any], gpus: tuple[int, ...], kill_step: int
 ) -> tuple[int, dict[str, Any]]:
     """Give the step that this start began at, and the last variables' digests and the scores."""
-    from launcher.checkpoint.checkpoints import Checkpoints, read_checkpoint
+    from launcher.checkpoint.checkpoints import Checkpoints
     from launcher.checkpoint.folder import RunFolder
     from launcher.checkpoint.names import MANIFEST
     from launcher.core.arrays import digest
@@ -106,7 +107,7 @@ def _train(
 
     os.environ[KILL_STEP] = str(kill_step)
     rows = api.run(_PATIENT, config={"trainer": settings}, dir=folder, gpus=gpus or None)
-    arrays, _ = read_checkpoint(folder / f"model-{max(Checkpoints(folder).steps())}")
+    arrays, _ = read_stored(folder / f"model-{max(Checkpoints(folder).steps())}")
     values: dict[str, Any] = {name: digest(array) for name, array in arrays.items()}
     values |= {name: [row[name] for row in rows] for name in ("loss", "validation_loss")}
     return RunFolder(folder).read(MANIFEST, {})["starts"][-1]["global_step"], values

@@ -5,7 +5,6 @@ import collections
 import tensorflow as tf
 
 from launcher.assembly.data_loader import DataLoader
-from launcher.engine.job import Job
 from launcher.engine.plan import ResolvedPhase
 from launcher.engine.run import Run
 from launcher.models import registry
@@ -17,36 +16,38 @@ _CLASSES_SHOWN = 20
 
 def header(run: Run) -> list[str]:
     """Describe the model in the default graph, its data, its trainer and where it starts."""
-    job, state = run.job, run.train_state
-    phase = job.plan.phases[state.phase]
+    state = run.train_state
+    phase = run.plan.phases[state.phase]
     parameters = sum(_parameters().values())
-    validation = _count(job.val) if job.val else "no"
-    sizes = f"{_count(job.train)} training and {validation} validation examples"
-    data = job.model.data if isinstance(job.model, DatasetExperiment) else None
+    validation = _count(run.val) if run.val else "no"
+    sizes = f"{_count(run.train)} training and {validation} validation examples"
+    data = run.model.data if isinstance(run.model, DatasetExperiment) else None
     if data and "test" in data.by_name:
         sizes += f"; {len(data.by_name['test']):,} test examples, kept apart"
     steps = f"batch {phase.batch_size}, {phase.steps_per_epoch:,} steps an epoch"
     lines = [
-        f"{registry.short_name(job.name)}: {parameters:,} parameters, in {run.location}",
-        "data: constant input (--fake)" if job.fake else f"data: {job.model.data_layout}; {sizes}",
-        *_classes(job),
+        f"{registry.short_name(run.name)}: {parameters:,} parameters, in {run.store.location}",
+        "data: constant input (--fake)"
+        if run.request.fake
+        else f"data: {run.model.data_layout}; {sizes}",
+        *_classes(run),
         f"trainer: {run.trainer.name} ({run.trainer.reason}); {steps}",
     ]
-    if isinstance(job.model, ScoreNotes):
-        lines += [f"{name}: {text}" for name, text in job.model.score_notes().items()]
-    if run.is_new_fork:
-        parent = run.start.manifest["fork"]["lineage"][-1]["run"]
+    if isinstance(run.model, ScoreNotes):
+        lines += [f"{name}: {text}" for name, text in run.model.score_notes().items()]
+    if run.is_new_fork and (origin := run.launch.manifest.fork):
+        parent = origin.lineage[-1].run
         lines.append(f"forking {parent} at step {state.global_step:,}, in epoch {state.epochs + 1}")
     elif state.global_step:
         lines.append(f"resuming at step {state.global_step:,}, in epoch {state.epochs + 1}")
-    elif job.start_from:
-        lines.append(f"starting from {job.start_from.name}")
+    elif run.start_from:
+        lines.append(f"starting from {run.start_from.name}")
     return lines
 
 
-def size_and_plan(job: Job, selects_best: bool) -> list[str]:
+def size_and_plan(run: Run, selects_best: bool) -> list[str]:
     """List the parameters of the model in the default graph, and each phase of the run."""
-    keeps = f"keeps the {job.model.best_mode} of {job.model.best_metric}"
+    keeps = f"keeps the {run.model.best_mode} of {run.model.best_metric}"
     if not selects_best:
         keeps = "has no best checkpoint"
     return [
@@ -54,14 +55,14 @@ def size_and_plan(job: Job, selects_best: bool) -> list[str]:
         *(f"  {scope:<24}{count:>14,}" for scope, count in _parameters().items()),
         "",
         "plan:",
-        *(_describe_phase(phase, job.settings.optimizer) for phase in job.plan.phases),
-        f"  ends after epoch {job.plan.max_epochs}; {keeps}",
+        *(_describe_phase(phase, run.settings.optimizer) for phase in run.plan.phases),
+        f"  ends after epoch {run.plan.max_epochs}; {keeps}",
     ]
 
 
-def _classes(job: Job) -> list[str]:
-    names, task = job.model.class_names, job.model.config.dataset.task
-    if job.fake or not names:
+def _classes(run: Run) -> list[str]:
+    names, task = run.model.class_names, run.model.config.dataset.task
+    if run.request.fake or not names:
         return []
     shown = [
         *names[:_CLASSES_SHOWN],

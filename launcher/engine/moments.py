@@ -8,17 +8,17 @@ import tensorflow as tf
 
 from launcher.core.arrays import Array, Weights
 from launcher.core.graph_keys import BATCH_MOMENTS
-from launcher.engine.job import Job
 from launcher.engine.plan import ResolvedPhase
+from launcher.engine.run import Run
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
 
 
 def batch_moments(
-    job: Job, phase: ResolvedPhase, weights: Weights, position: int
+    run: Run, phase: ResolvedPhase, weights: Weights, position: int
 ) -> Iterator[dict[str, Array]]:
     """Yield each BatchNorm's [mean, variance] for this host's micro-batches after `position`."""
-    model, layout = job.model, job.layout(phase)
+    model, layout = run.model, run.layout(phase)
     size = layout.microbatch_size
 
     def moments(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -27,16 +27,16 @@ def batch_moments(
         return dict(tf.compat.v1.get_collection(BATCH_MOMENTS))
 
     def microbatches() -> Iterator[tuple[Array, list[Array]]]:
-        batches = job.train.batches(layout, position, aside=True)
+        batches = run.train.batches(layout, position, aside=True)
         count = layout.accumulation_steps * layout.towers
         for number, batch in enumerate(
-            itertools.islice(batches, job.settings.precise_batch_norm_steps)
+            itertools.islice(batches, run.settings.precise_batch_norm_steps)
         ):
             columns = [number * layout.batch_size + layout.batch_indices(), *batch]
             for numbers, *arrays in zip(*(np.split(column, count) for column in columns)):
                 yield numbers, arrays
 
-    tower = Tower(seed=job.settings.seed, training=True, size=size, frozen=phase.freeze)
+    tower = Tower(seed=run.settings.seed, training=True, size=size, frozen=phase.freeze)
     predictor = Predictor(moments, weights, model.devices, tower, model.get_input_signature())
     try:
         yield from (found for _, found in predictor.map(microbatches()))

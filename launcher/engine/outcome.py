@@ -6,6 +6,7 @@ from typing import Self
 
 import tensorflow as tf
 
+from launcher.assembly.request import Request
 from launcher.callbacks.notifications import Webhook, summary
 from launcher.checkpoint.store import RunStore
 from launcher.core import signals
@@ -13,7 +14,7 @@ from launcher.core.console import log
 from launcher.core.errors import Failure, Stopped
 from launcher.distributed.membership import membership
 from launcher.engine.description import header
-from launcher.engine.run import Run, RunRequest
+from launcher.engine.run import Run
 from launcher.engine.tracking import Tracking
 from launcher.models import registry
 
@@ -23,10 +24,10 @@ _WEBHOOK_SECONDS = 2  # that the last message may delay the exit
 class Outcome:
     """A context manager around a start, which records and announces the error that ends it."""
 
-    def __init__(self, request: RunRequest, store: RunStore) -> None:
-        title = f"{registry.short_name(request.name)} in {store.location}"
+    def __init__(self, name: str, request: Request, store: RunStore) -> None:
+        title = f"{registry.short_name(name)} in {store.location}"
         self.webhook = Webhook(title, membership().rank == 0 and not request.dry_run)
-        self.has_begun = False
+        self._phase: int | None = None  # the last one that was announced
         self._store = store
         self._run: Run | None = None
         self._deferring = contextlib.ExitStack()
@@ -54,44 +55,38 @@ class Outcome:
     def watch(self, run: Run) -> None:
         """Name `run`'s step in every later message, and say so if it has nothing left to do."""
         self._run, state = run, run.train_state
-        if not run.has_work_left():
+        if not run.next_phase():
             why = "raise trainer.max_epochs to extend it"
             if state.stopped_early:
                 why = "it stopped early"
-            log.info("%s is finished after %d epochs; %s.", run.location, state.epochs, why)
+            log.info("%s is finished after %d epochs; %s.", run.store.location, state.epochs, why)
 
-    def begin(self) -> None:
-        """From here on there is progress to save, so a signal waits for the end of the step."""
-        self._deferring.enter_context(signals.deferred())
-        self.has_begun = True
-
-    def start_tracking(self, run: Run) -> None:
-        self._tracking = self._tracking or Tracking(run, self._store)
-
-    def announce_start(self, run: Run) -> None:
-        self._phase = run.train_state.phase
-        if run.job.hosts.is_chief:
-            for line in header(run):
+    def begin_phase(self, run: Run) -> None:
+        """Announce the phase. Before the first, make this start's first write to the store."""
+        phase = run.train_state.phase
+        if self._phase is None:
+            # From here on there is progress to save, so a signal waits for the end of the step.
+            self._deferring.enter_context(signals.deferred())
+            with run.hosts.propagate_errors():
+                self._store.begin(run.launch)
+            for line in header(run) if run.hosts.is_chief else ():
                 log.info("%s", line)
-
-    def announce_phase(self, run: Run) -> None:
-        if run.train_state.phase != self._phase:  # and not the same one, built again
-            self._phase = run.train_state.phase
-            log.info("Phase %d of %d", self._phase + 1, len(run.job.plan.phases))
+            self._tracking = Tracking(run)
+        elif phase != self._phase:  # After a recovery, the same phase is built again.
+            log.info("Phase %d of %d", phase + 1, len(run.plan.phases))
+        self._phase = phase
 
     def finish(self, run: Run) -> None:
         """Mark the run as finished, and announce its best score."""
-        was_unfinished = self._store.finish(run.start)
-        self.start_tracking(run)  # of a run that was finished already, too
+        was_unfinished = self._store.finish(run.launch)
+        self._tracking = self._tracking or Tracking(run)  # also if it was finished already
         if not was_unfinished:
             return
         result = ""
         if best := self._store.best():
-            result = (
-                f" The best {best['stat']} is {best['value']:.5g}, from epoch {best['epoch_num']}."
-            )
+            result = f" The best {best.stat} is {best.value:.5g}, from epoch {best.epoch_num}."
         log.info("Finished.%s", result)
-        figures = summary(run.rows()[-1])
+        figures = summary(run.rows[-1])
         self.webhook.send(f"finished after {run.train_state.epochs} epochs: {figures}.{result}")
 
     def _out_of_memory(self, error: BaseException | None) -> Failure | None:

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
+from launcher.checkpoint.records import TrainState
 from launcher.config.recipes import Phase, Schedule
 from launcher.config.trainer import TrainerSettings
 from launcher.core.errors import InputError, suggestion
-from launcher.core.train_state import TrainState
 from launcher.core.variables import matches
 from launcher.engine.graph.own_rate import base_rate
 from launcher.models.base.experiment import Experiment
@@ -48,14 +48,11 @@ class Plan:
     max_epochs: int
 
     def next_phase(self, state: TrainState) -> ResolvedPhase | None:
-        """Move `state` to the phase that has work left, and give it. None if the run is over."""
-        while state.epochs < self.max_epochs and state.phase < len(self.phases):
-            phase = self.phases[state.phase]
-            if state.epochs_in_phase < phase.epochs and not state.phase_was_ended:
+        """Return the first phase that has work left after `state`, or None if the run is over."""
+        for phase in self.phases[state.phase :] if state.epochs < self.max_epochs else ():
+            entered = state.in_phase(phase.index)
+            if entered.epochs_in_phase < phase.epochs and not entered.phase_was_ended:
                 return phase
-            if phase is self.phases[-1]:
-                break
-            state.finish_phase()
         return None
 
     def examples_left(self, state: TrainState) -> int:
@@ -75,16 +72,13 @@ class Plan:
         return min(before + self.phases[state.phase].epochs, self.max_epochs)
 
 
-def make_plan(
-    model: Experiment, train_size: int | None, towers: int, as_0_1_0: bool = False
-) -> Plan:
+def make_plan(model: Experiment, train_size: int | None, towers: int) -> Plan:
     """Work out the plan of a run. Raises `InputError` for a recipe that cannot be followed.
 
     Args:
         model: Has the config.
         train_size: The number of training examples, if it is known.
         towers: The number of towers on all hosts.
-        as_0_1_0: Whether to keep that release's rates for a model's own optimiser.
     """
     settings = model.config.trainer
     phases = settings.phases or (Phase(epochs=settings.max_epochs or 1),)
@@ -101,7 +95,7 @@ def make_plan(
         _check_batch(model, key, batch_size, towers)
         schedule = phase.schedule or settings.schedule
         was_set = any(earlier.sets_learning_rate for earlier in resolved)
-        base = base_rate(model, phase, schedule, was_set, as_0_1_0)
+        base = base_rate(model, phase, schedule, was_set)
         rate = Hyperparameter(
             base=model.settings.learning_rate if base is None else base,
             schedule=schedule,

@@ -3,38 +3,31 @@
 Each way commits its decision, and gives the snapshot from which the phase is built again.
 """
 
-import dataclasses
 import re
 
 from tensorpack import HyperParamSetter, TrainConfig
 
-from launcher.callbacks.savers import MinSaver, ModelSaver
-from launcher.callbacks.schedules import EarlyStopping, ScheduledHyperParamSetter
+from launcher.callbacks.savers import ModelSaver
+from launcher.callbacks.schedules import ScheduledHyperParamSetter
 from launcher.callbacks.state import take_snapshot, unwrapped
-from launcher.checkpoint.resume_state import ResumeState
-from launcher.checkpoint.store import RunStore
+from launcher.checkpoint.records import CheckpointState, Snapshot
 from launcher.core.console import log
-from launcher.core.decisions import DECISIONS, Decisions
 from launcher.core.errors import Failure, InputError
-from launcher.core.train_state import TRAIN_STATE, Snapshot
 from launcher.engine.graph.session import model_shapes
+from launcher.engine.resume import rolled_back, shared_snapshot
 from launcher.engine.run import Run
 from launcher.engine.trainers.base import ResumableTrainer
 from launcher.engine.trainers.guard import NeedsRollback, NeedsSmallerBatches
 
 _OF_BATCH_NORM = re.compile(r"(moving_variance|variance/EMA)$")
-# Only an epoch's end changes these, but a start may have reset them since.
-_OF_THE_SCORES = (MinSaver.state_name, EarlyStopping.state_name)
 
 
-def train_or_recover(
-    run: Run, store: RunStore, trainer: ResumableTrainer, config: TrainConfig
-) -> Snapshot:
+def train_or_recover(run: Run, trainer: ResumableTrainer, config: TrainConfig) -> Snapshot:
     """Train until the phase ends or must be built again, and give the snapshot to go on from."""
     try:
         return trainer.train_phase(config)
     except NeedsRollback as cause:
-        return _roll_back(run, store, trainer, cause)
+        return _roll_back(run, trainer, cause)
     except NeedsSmallerBatches as cause:
         return _split_batches(run, trainer, cause)
 
@@ -59,10 +52,8 @@ def check_rollback(trainer: ResumableTrainer, config: TrainConfig) -> None:
         )
 
 
-def _roll_back(
-    run: Run, store: RunStore, trainer: ResumableTrainer, cause: NeedsRollback
-) -> Snapshot:
-    settings, decisions, hosts = run.job.settings, run.job.decisions, run.job.hosts
+def _roll_back(run: Run, trainer: ResumableTrainer, cause: NeedsRollback) -> Snapshot:
+    settings, decisions, hosts = run.settings, run.decisions, run.hosts
     if cause.step is not None:
         if decisions.rollbacks >= settings.max_rollbacks:
             raise Failure(
@@ -74,46 +65,38 @@ def _roll_back(
         decisions.rolled_back_from.append(cause.step)
         decisions.rate_factor *= settings.rollback_factor
         decisions.suspects = []
-    now, target = take_snapshot(trainer).state, ResumeState()
-    store.confirm_first_step()
+    now, target = take_snapshot(trainer).state, Snapshot({}, CheckpointState())
+    run.store.confirm_first_step()
     with hosts.propagate_errors():
         if hosts.is_chief:
-            first_step = Decisions.of(now).epoch_start or 0
-            arrays, state = store.checkpoint_from(first_step)
-            if state[TRAIN_STATE]["global_step"] != first_step:
+            first_step = now.decisions.epoch_start or 0
+            arrays, then = run.store.checkpoint_from(first_step)
+            if then.step != first_step:
                 log.warning("The checkpoint of step %d is damaged or gone.", first_step)
-            then = Decisions.of(state)  # the steps that were skipped since then come again
-            again = {"skipped_steps": then.skipped_steps, "skipped_in_epoch": then.skipped_in_epoch}
-            state |= {name: now[name] for name in _OF_THE_SCORES if name in now}
-            state[DECISIONS] = now[DECISIONS] | again
-            store.roll_back(Snapshot(arrays, state))
-            target = ResumeState(state=state, arrays=arrays)
-    target = target.shared(hosts)
-    # In place, because others hold these two.
-    vars(decisions).update(dataclasses.asdict(Decisions.of(target.state)))
-    vars(run.train_state).update(target.state[TRAIN_STATE])
+            run.store.roll_back(target := Snapshot(arrays, rolled_back(then, now)))
+    target = shared_snapshot(target, hosts)
     log.warning(
         "%s The run goes back to step %d, at %g times the scheduled learning rate.",
         cause,
-        run.train_state.global_step,
+        target.state.step,
         decisions.rate_factor,
     )
-    return Snapshot(target.arrays, target.state)
+    return target
 
 
 def _split_batches(run: Run, trainer: ResumableTrainer, cause: NeedsSmallerBatches) -> Snapshot:
-    job, phase = run.job, trainer.phase
-    before = job.layout(phase)
+    phase = trainer.phase
+    before = run.layout(phase)
     if before.microbatch_size == 1:
         raise Failure(
             f"{cause} A tower takes only one example at a time already. Set trainer.recompute, or "
             "use a smaller model or smaller images."
         )
-    job.decisions.accumulation_steps = 2 * before.accumulation_steps
-    job.decisions.accumulation_phase = phase.index
-    layout = job.layout(phase)
+    run.decisions.accumulation_steps = 2 * before.accumulation_steps
+    run.decisions.accumulation_phase = phase.index
+    layout = run.layout(phase)
     try:
-        job.model.check_batch(layout.batch_size, layout.microbatch_size)
+        run.model.check_batch(layout.batch_size, layout.microbatch_size)
     except InputError as error:
         raise Failure(f"{cause} The batch cannot be split further: {error}") from error
     effect = ""

@@ -1,149 +1,123 @@
-"""What was asked for, and the state of a run that has passed every check."""
+"""The object that holds a run while it trains."""
 
 import contextlib
+import copy
 import dataclasses
-import gc
-import random
 import statistics
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-import tensorflow as tf
-
-from launcher.callbacks.schedules import EarlyStopping
-from launcher.checkpoint import provenance
-from launcher.checkpoint.history import RunHistory
-from launcher.checkpoint.resume_state import ResumeState
-from launcher.checkpoint.store import RunStore, Start
-from launcher.compat.tensorflow_internals import determinism_is_on, seeded_random_ops
-from launcher.compat.tensorpack_internals import logger_dir
-from launcher.config.trees import Tree
-from launcher.core.arrays import derive_seed
-from launcher.core.console import log
-from launcher.core.decisions import DECISIONS
-from launcher.core.train_state import TRAIN_STATE, Snapshot, TrainState
-from launcher.engine.changes import (
-    check_changes,
-    check_fork,
-    check_gpus_are_not_shared,
-    check_hosts_agree,
-    check_upstream_code,
-)
-from launcher.engine.fork import Fork
-from launcher.engine.job import Job
-from launcher.engine.manifest import new_manifest
+from launcher.assembly.data_loader import DataLoader
+from launcher.assembly.request import Request
+from launcher.checkpoint.records import DataFingerprint, Decisions, Row, Snapshot, TrainState
+from launcher.checkpoint.store import LaunchRecord, RunStore
+from launcher.config.trainer import TrainerSettings
+from launcher.dataflows.datasets.sources.decoded_cache import CachedSource
+from launcher.distributed.hosts import Hosts
+from launcher.distributed.layout import BatchLayout
+from launcher.engine.plan import Plan, ResolvedPhase
 from launcher.engine.trainers.choice import TrainerChoice
-
-
-@dataclasses.dataclass(frozen=True)
-class RunRequest:
-    """The arguments of `run`, with the config's files already read."""
-
-    name: str  # as `registry.canonical` gives it
-    layers: list[Tree]  # the user's config; each layer overrides those before it
-    load: str | Path | None = None
-    gpus: tuple[int, ...] | None = None
-    fake: bool = False
-    force: bool = False
-    allow_changes: bool = False
-    dry_run: bool = False
-    fork: str | Path | None = None
+from launcher.inference.evaluator import Evaluator
+from launcher.models.base.dataset_experiment import DatasetExperiment
+from launcher.models.base.experiment import Experiment
+from launcher.models.base.pretrained import Pretrained
 
 
 @dataclasses.dataclass
 class Run:
-    """One start of a run. `train_state` and `latest` advance as it trains."""
+    """One start of a run.
 
-    job: Job
+    Attributes:
+        name: The experiment's name, as the run records it.
+        request: The flags of this start.
+        store: Where the run is kept.
+        hosts: The processes that train together.
+        model: The model, whose config is final.
+        train: The training data.
+        val: The validation data, if there is any and the run is not fake.
+        plan: The phases, with their lengths and schedules.
+        trainer: The choice of trainer.
+        start_from: The weights of --load, unless the run has a checkpoint of its own.
+        is_new_fork: Whether this is the first start of a fork.
+        launch: What the store records about this start.
+        latest: The snapshot that the next phase starts from. It is empty for a new run.
+        train_state: The position in the current phase, which advances with each step.
+        decisions: What the run has decided in order to recover.
+    """
+
+    name: str
+    request: Request
+    store: RunStore
+    hosts: Hosts
+    model: Experiment
+    train: DataLoader
+    val: Evaluator | None
+    plan: Plan
     trainer: TrainerChoice
-    location: str
-    start: Start
-    train_state: TrainState
-    latest: Snapshot  # what the next phase starts from; empty for a new run
+    start_from: Pretrained | None
     is_new_fork: bool
+    launch: LaunchRecord = dataclasses.field(init=False)
+    latest: Snapshot = dataclasses.field(init=False)
+    train_state: TrainState = dataclasses.field(init=False)
+    decisions: Decisions = dataclasses.field(init=False)
 
-    def hand_over_state(self) -> dict[str, Any]:
-        """Give the callbacks' latest state, and drop the arrays, which a TrainConfig holds now."""
-        self.latest = Snapshot({}, self.latest.state)
-        return self.latest.state
+    @property
+    def settings(self) -> TrainerSettings:
+        """The config's `trainer` section."""
+        return self.model.config.trainer
 
-    def has_work_left(self) -> bool:
-        return self.job.plan.next_phase(dataclasses.replace(self.train_state)) is not None
+    @property
+    def rows(self) -> list[Row]:
+        """The rows of stats.json so far."""
+        return self.launch.history.rows
+
+    def continue_from(self, snapshot: Snapshot) -> None:
+        """Take the position and the decisions of a checkpoint, or of the phase that has ended."""
+        self.latest, self.decisions = snapshot, copy.deepcopy(snapshot.state.decisions)
+        self.train_state = dataclasses.replace(snapshot.state.cursor)
+        if self.val:
+            self.val.decisions = self.decisions
+
+    def next_phase(self) -> ResolvedPhase | None:
+        """Return the phase to train next, or None if the run is finished."""
+        return self.plan.next_phase(self.latest.state.cursor)
+
+    def layout(self, phase: ResolvedPhase) -> BatchLayout:
+        """Return how a phase's total batch is divided among micro-steps, hosts and towers."""
+        hosts, towers = self.hosts, len(self.model.devices.names)
+        steps = self.settings.accumulation_steps
+        if steps == "auto":
+            is_decided = self.decisions.accumulation_phase == phase.index
+            share = phase.batch_size // (hosts.count * towers)
+            least = self.decisions.accumulation_steps if is_decided else 1
+            steps = next((count for count in range(least, share) if share % count == 0), share)
+        return BatchLayout(phase.batch_size, steps, hosts.count, hosts.rank, towers)
+
+    def start_loading(self, held: contextlib.ExitStack) -> None:
+        """Fill dataset.cache, and fork the loader's workers, which end with `held`."""
+        if self.request.fake:
+            return
+        if (cache := decoded_cache(self.model)) is not None:
+            self.hosts.at_own_pace(cache.fill)
+        with self.hosts.propagate_errors():
+            most_rows = max(phase.batch_size for phase in self.plan.phases) // self.hosts.count
+            held.enter_context(self.train.worker_processes(most_rows))
+
+    def data_fingerprint(self) -> DataFingerprint:
+        return DataFingerprint(
+            train="fake" if self.request.fake else self.train.fingerprint(),
+            train_examples=self.train.size,
+            val=self.val.fingerprint() if self.val else None,
+            val_examples=self.val.size if self.val else None,
+        )
 
     def seconds_left(self, state: TrainState, images_per_second: float) -> float:
         """Estimate the time from `state` to the end, with evaluations as long as the latest."""
-        plan, latest = self.job.plan, self.rows()[-self.job.settings.eval_every_epochs :]
+        latest = self.rows[-self.settings.eval_every_epochs :]
         an_epoch = statistics.fmean([row.get("evaluation_seconds", 0) for row in latest] or [0])
-        evaluating = an_epoch * (plan.max_epochs - state.epochs)
-        return plan.examples_left(state) / images_per_second + evaluating
-
-    def rows(self) -> list[dict[str, Any]]:
-        """Give the rows of stats.json so far."""
-        return self.start.history.rows
+        evaluating = an_epoch * (self.plan.max_epochs - state.epochs)
+        return self.plan.examples_left(state) / images_per_second + evaluating
 
 
-def check_run(
-    request: RunRequest,
-    job: Job,
-    trainer: TrainerChoice,
-    previous: ResumeState,
-    location: str,
-    fork: Fork,
-) -> Run:
-    """Compare `job` with the other hosts' and with the earlier starts, and give the run.
-
-    Raises `InputError` for a difference that is not allowed.
-    """
-    check_hosts_agree(job, trainer)
-    check_gpus_are_not_shared(job)
-    check_upstream_code(job, request.allow_changes)
-    if plain := job.train.plain:
-        may_differ = request.allow_changes or fork.is_new
-        plain.must_repeat = job.settings.deterministic and not may_differ
-    if fork.is_new:
-        changes = check_fork(job, trainer, dataclasses.replace(previous, config=fork.config))
-    else:
-        changes = check_changes(job, trainer, previous, location, request.allow_changes)
-    manifest = new_manifest(job, trainer, previous, changes) | fork.for_manifest()
-    config = job.model.config.model_dump(mode="json")
-    state = previous.state
-    if state and not provenance.scores_still_count(state, manifest, config):
-        if state["best"]:
-            log.info("A change may alter what a score means, so the best score starts anew.")
-        state = state | {"best": None}
-        if job.settings.early_stopping.patience:
-            state.pop(EarlyStopping.state_name, None)
-    history, inherited = RunHistory(state), fork.parent.files if fork.parent else None
-    start = Start(manifest, config, job.plan.max_epochs, state, history, request.force, inherited)
-    train_state = TrainState(**state.get(TRAIN_STATE, {}))
-    return Run(
-        job, trainer, location, start, train_state, Snapshot(previous.arrays, state), fork.is_new
-    )
-
-
-@contextlib.contextmanager
-def phase_graph(run: Run, store: RunStore) -> Iterator[None]:
-    """Give a phase a graph of its own, with static shapes and no gradients for what is frozen."""
-    if run.train_state.phase or DECISIONS in run.latest.state:
-        gc.collect()  # the graph that came before
-    random_state = random.getstate()
-    random.seed(run.job.settings.seed)  # Keras's initialisers draw their seeds from it
-    try:
-        with tf.Graph().as_default(), logger_dir(store.workspace), _seeded_if_need_be(run):
-            yield
-    finally:
-        random.setstate(random_state)
-
-
-def _seeded_if_need_be(run: Run) -> contextlib.AbstractContextManager[None]:
-    """Give random ops the seed that determinism demands.
-
-    Nearly all are then replaced by stateless ones. The rest must not repeat on another host, or
-    after a resume.
-    """
-    if not determinism_is_on():
-        return contextlib.nullcontext()
-    job = run.job
-    seed = derive_seed("graph", job.settings.seed, job.hosts.rank, run.train_state.global_step)
-    return seeded_random_ops(seed)
+def decoded_cache(model: Experiment) -> CachedSource | None:
+    split = model.data.train if isinstance(model, DatasetExperiment) else None
+    source = None if split is None else split.image_source
+    return source if isinstance(source, CachedSource) else None

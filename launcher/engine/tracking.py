@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from launcher.callbacks.trackers.base import About, Point
 from launcher.callbacks.trackers.feed import Feed
@@ -14,7 +13,7 @@ from launcher.checkpoint.contents import own_pictures
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.history import LOGS, Entry, HistoryReader
 from launcher.checkpoint.names import STEP_CURVE, picture_path
-from launcher.checkpoint.store import RunStore
+from launcher.checkpoint.records import Best
 from launcher.checkpoint.stubs import pinned
 from launcher.engine.run import Run
 from launcher.models import registry
@@ -26,24 +25,24 @@ _HURRIED_SECONDS = 3  # for all, when it is stopped or has failed
 class Tracking:
     """Starts a `Feed` for each of a run's trackers. They get a step once it cannot be withdrawn."""
 
-    def __init__(self, run: Run, store: RunStore) -> None:
-        self._history, self._folder = run.start.history, Path(store.workspace)
-        self._replaces_a_run = run.start.force
-        self._began = run.start.manifest["starts"][0]["time"]
+    def __init__(self, run: Run) -> None:
+        self._history, self._folder = run.launch.history, Path(run.store.workspace)
+        self._replaces_a_run = run.launch.force
+        self._began = run.launch.manifest.starts[0].time
         about = About(
-            id=run.start.manifest["run_id"],
-            name=run.location,
-            experiment=registry.short_name(run.job.name),
-            config=run.start.config,
+            id=run.launch.manifest.run_id,
+            name=run.store.location,
+            experiment=registry.short_name(run.name),
+            config=run.launch.config,
         )
-        names = dict.fromkeys(run.job.settings.trackers if run.job.hosts.is_chief else ())
+        names = dict.fromkeys(run.settings.trackers if run.hosts.is_chief else ())
         self._feeds = [Feed(name, about, self._follow) for name in names]
 
-    def end(self, state: str, best: dict[str, Any] | None) -> None:
+    def end(self, state: str, best: Best | None) -> None:
         """Send what is left, with the best score, and wait for that a limited time."""
         scores = {}
         if best and state == "finished":
-            scores = {f"best_{best['stat']}": best["value"], "best_epoch": best["epoch_num"]}
+            scores = {f"best_{best.stat}": best.value, "best_epoch": best.epoch_num}
         for feed in self._feeds:
             feed.end(state, scores)
         deadline = math.inf if state == "finished" else time.monotonic() + _HURRIED_SECONDS
@@ -51,7 +50,7 @@ class Tracking:
             feed.wait(_PATIENCE_SECONDS, deadline)
 
     def _follow(self, last_sent: int) -> Callable[[], Iterator[Point]]:
-        # A run of format 1 has pictures that no checkpoint names and, if it is finished, only rows.
+        # The folder may have pictures that no checkpoint names, and rows without a history file.
         self._earlier_names = {match[2] for match in own_pictures(RunFolder(self._folder))}
         has_log = self._history.is_open or LOGS["history"].names(self._folder)
         rows = () if has_log else tuple(self._history.rows)

@@ -2,118 +2,159 @@
 
 import contextlib
 import dataclasses
-from typing import Any
+import gc
+import random
+from collections.abc import Iterator
 
-from launcher.assembly.loading import configure
-from launcher.checkpoint.resume_state import ResumeState
+import tensorflow as tf
+from tensorpack import TrainConfig
+
+from launcher.assembly.request import Request
+from launcher.callbacks.notifications import Webhook
+from launcher.callbacks.out_of_memory import out_of_memory_in_evaluation
+from launcher.checkpoint.records import CheckpointState, Row, Snapshot
 from launcher.checkpoint.store import RunStore
+from launcher.compat.tensorflow_internals import determinism_is_on, seeded_random_ops
+from launcher.compat.tensorpack_internals import logger_dir
+from launcher.core.arrays import derive_seed
+from launcher.core.console import log
 from launcher.distributed import determinism
-from launcher.distributed.cluster import join_cluster
-from launcher.distributed.devices import choose_devices
-from launcher.distributed.hosts import Hosts
-from launcher.engine.changes import check_experiment
-from launcher.engine.dry_run import built_trainer, check_evaluation, check_graphs, dry_run
-from launcher.engine.fork import Fork, open_fork
-from launcher.engine.job import prepare
+from launcher.engine.description import header, size_and_plan
+from launcher.engine.opening import open_run
 from launcher.engine.outcome import Outcome
-from launcher.engine.recovery import train_or_recover
-from launcher.engine.run import Run, RunRequest, check_run, phase_graph
+from launcher.engine.plan import ResolvedPhase
+from launcher.engine.recovery import check_rollback, train_or_recover
+from launcher.engine.run import Run
 from launcher.engine.train_config import build_train_config
-from launcher.engine.trainers.choice import choose_trainer
-from launcher.models import registry
+from launcher.engine.trainers.base import ResumableTrainer
+from launcher.engine.trainers.guard import NeedsRollback, NeedsSmallerBatches
+from launcher.models.base.source import is_built_in
 
 
-def train(request: RunRequest, store: RunStore) -> list[dict[str, Any]]:
-    """Train the experiment that `request` names, or resume it, until the run is finished.
+def train(name: str, request: Request, store: RunStore) -> list[Row]:
+    """Train the experiment `name`, or resume it, until the run is finished.
 
     Returns the rows of stats.json. Raises `InputError`, `Failure`, or `Stopped` after saving.
     """
     with contextlib.ExitStack() as held:
         held.enter_context(store.claim(lock=not request.dry_run))
-        outcome = held.enter_context(Outcome(request, store))
+        outcome = held.enter_context(Outcome(name, request, store))
         held.enter_context(determinism.explained())
 
-        run = _open_run(request, store, held)
-        job = run.job
+        run = open_run(name, request, store, held)
         if request.dry_run:
-            dry_run(run, store)
-            return run.rows()
+            _dry_run(run)
+            return run.rows
 
         outcome.watch(run)
-        if run.has_work_left():
-            job.start_loading(held)
+        if run.next_phase():
+            run.start_loading(held)
         elif run.is_new_fork:
-            _keep_finished_fork(run, store)
-        while phase := job.plan.next_phase(run.train_state):
-            with phase_graph(run, store):
-                train_config = build_train_config(run, phase, store, outcome.webhook)
-                with built_trainer(run, phase, train_config) as trainer:
-                    trainer.restore(train_config, run.hand_over_state())
-                    check_evaluation(job, trainer)
-                    _begin(run, store, outcome)
-                    run.latest = train_or_recover(run, store, trainer, train_config)
+            _keep_finished_fork(run)
+        while phase := run.next_phase():
+            with built_trainer(run, phase, outcome.webhook) as (train_config, trainer):
+                trainer.restore(train_config, run.latest.state)
+                run.latest = Snapshot({}, run.latest.state)  # The session holds the arrays now.
+                _check_evaluation(run, trainer)
+                outcome.begin_phase(run)
+                run.continue_from(train_or_recover(run, trainer, train_config))
             del train_config, trainer  # so that the next phase's graph can take their memory
 
         outcome.finish(run)
-        return run.rows()
+        return run.rows
 
 
-def has_work_left(request: RunRequest, store: RunStore) -> bool:
+@contextlib.contextmanager
+def built_trainer(
+    run: Run, phase: ResolvedPhase, webhook: Webhook | None = None
+) -> Iterator[tuple[TrainConfig, ResumableTrainer]]:
+    """Move `run` to `phase`, and yield its TrainConfig and its trainer, whose graph is built.
+
+    Each phase has a graph of its own, with static shapes and no gradients for what is frozen.
+    """
+    run.train_state = run.latest.state.cursor.in_phase(phase.index)
+    if phase.index or not run.latest.state.is_empty:
+        gc.collect()  # the graph that came before
+    with tf.Graph().as_default(), logger_dir(run.store.workspace), _seeded(run):
+        train_config = build_train_config(run, phase, webhook or Webhook("", enabled=False))
+        kind = run.trainer.trainer_class
+        with kind(run.model, phase, run.hosts, run.train_state, run.decisions) as trainer:
+            trainer.build(train_config)
+            check_rollback(trainer, train_config)
+            yield train_config, trainer
+
+
+def has_work_left(name: str, request: Request, store: RunStore) -> bool:
     """Make every check that `train` makes, but write nothing and take no step."""
     with store.claim(lock=False), contextlib.ExitStack() as held:
-        run = _open_run(dataclasses.replace(request, dry_run=True), store, held)
-        phase = run.job.plan.next_phase(run.train_state)
-        check_graphs(run, store, run.job.plan.phases[phase.index :] if phase else [])
+        run = open_run(name, dataclasses.replace(request, dry_run=True), store, held)
+        phase = run.next_phase()
+        _check_graphs(run, run.plan.phases[phase.index :] if phase else [])
         return phase is not None
 
 
-def _open_run(request: RunRequest, store: RunStore, held: contextlib.ExitStack) -> Run:
-    """Resolve the config, join the other hosts, restore, open the data, and check it all."""
-    name, experiment = request.name, registry.find(request.name)
-    fork = open_fork(name, request.fork, request.force, store, held)
-    config = configure(experiment, [fork.config, *request.layers])
-    devices = choose_devices(config.trainer, request.gpus)
-    timeout = config.trainer.cluster_timeout_seconds
-    hosts = held.enter_context(join_cluster(devices, timeout, alone=request.dry_run))
-
-    fork = fork.shared(hosts)
-    layers = [fork.config, *request.layers]
-    if fork.lineage:
-        config = configure(experiment, layers)
-    previous = _restore(request, fork, store, hosts)
-    with hosts.propagate_errors():
-        load, fake = request.load, request.fake
-        job = prepare(name, experiment, config, layers, load, previous, devices, hosts, fake)
-    choice = choose_trainer(job.settings, devices, hosts.count)
-    return check_run(request, job, choice, previous, store.location, fork)
-
-
-def _restore(request: RunRequest, fork: Fork, store: RunStore, hosts: Hosts) -> ResumeState:
-    """Give every host what earlier starts left in the chief's store, or else a fork's parent."""
-    with hosts.propagate_errors():
-        if fork.parent:
-            previous = fork.parent.resume_state
-        else:
-            previous = ResumeState() if request.force else store.restore(not request.dry_run)
-        check_experiment(request.name, previous, store.location)
-    return previous.shared(hosts)
+def _dry_run(run: Run) -> None:
+    """Build each phase that is left, take one step and evaluate one batch, and print the plan."""
+    current = run.next_phase() or run.plan.phases[-1]
+    _check_graphs(run, run.plan.phases[current.index + 1 :])
+    with built_trainer(run, current) as (train_config, trainer):
+        trainer.restore(train_config, CheckpointState())
+        lines = [*header(run), "", *size_and_plan(run, trainer.selects_best)]
+        train_config.data.reset_state()
+        try:
+            trainer.run_step()
+        except (NeedsRollback, NeedsSmallerBatches) as cause:
+            log.warning("%s The run would try to recover.", cause)
+        if run.val:
+            outputs = run.val.outputs(trainer.evaluation_weights(), _evaluated_outputs(run))
+            with out_of_memory_in_evaluation(), contextlib.closing(outputs):
+                next(outputs, None)
+    verdict = "The config, the data and the graph are in order. Nothing was written."
+    print("\n".join([*lines, "", verdict]))
 
 
-def _keep_finished_fork(run: Run, store: RunStore) -> None:
+def _keep_finished_fork(run: Run) -> None:
     """Write a fork that has no step left to take, so that a larger max_epochs can extend it."""
-    check_graphs(run, store, run.job.plan.phases[-1:])
-    with run.job.hosts.propagate_errors():
-        store.begin(run.start)
-        store.confirm_first_step()
+    _check_graphs(run, run.plan.phases[-1:])
+    with run.hosts.propagate_errors():
+        run.store.begin(run.launch)
+        run.store.confirm_first_step()
 
 
-def _begin(run: Run, store: RunStore, outcome: Outcome) -> None:
-    """Make this start's first write, now that everything has been checked, and announce a phase."""
-    if outcome.has_begun:
-        outcome.announce_phase(run)
-        return
-    outcome.begin()
-    with run.job.hosts.propagate_errors():
-        store.begin(run.start)
-    outcome.announce_start(run)
-    outcome.start_tracking(run)
+def _check_graphs(run: Run, phases: list[ResolvedPhase]) -> None:
+    """Build the graph of each phase, and check that the weights that it starts from fit."""
+    for phase in phases:
+        with built_trainer(run, phase) as (train_config, _):
+            train_config.session_init.first_values()
+
+
+def _check_evaluation(run: Run, trainer: ResumableTrainer) -> None:
+    """Build evaluation's graph now, so that a mistake in it costs no epoch.
+
+    A built-in model on a CPU is known to be right, and takes its first step sooner without this.
+    """
+    if run.val and (run.model.devices.gpus or not is_built_in(type(run.model))):
+        with run.hosts.propagate_errors():
+            run.val.predictor(trainer.evaluation_weights(), _evaluated_outputs(run)).close()
+
+
+def _evaluated_outputs(run: Run) -> list[str]:
+    metrics = run.model.metrics()
+    return [name.removesuffix(":0") for metric in metrics for name in metric.get_fetches()]
+
+
+@contextlib.contextmanager
+def _seeded(run: Run) -> Iterator[None]:
+    """Seed Python's generator, from which Keras's initialisers draw, and the graph's random ops.
+
+    Op determinism demands the latter. Nearly all such ops are then replaced by stateless ones. The
+    rest must not repeat on another host, or after a resume.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        random.seed(run.settings.seed)
+        if determinism_is_on():
+            step = run.train_state.global_step
+            seed = derive_seed("graph", run.settings.seed, run.hosts.rank, step)
+            stack.enter_context(seeded_random_ops(seed))
+        yield

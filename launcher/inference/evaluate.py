@@ -57,7 +57,7 @@ def evaluate_trained(
         count, scores = evaluate(
             outputs, weights, metrics, loader.size, Hosts(), loader.shrink_batches
         )
-        for other in trained.stock_loaders if is_validation else ():
+        for other in trained.stock_evaluators if is_validation else ():
             if other is not loader:
                 scores |= evaluate(
                     other.outputs, weights, other.stock_metrics, other.size, Hosts()

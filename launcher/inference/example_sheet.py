@@ -50,7 +50,7 @@ def write_sheet(path: Path, name: str | None, request: Request, data: DatasetSpl
         has_labels=first.labels is not None,
     )
     experiment = registry.find(registry.canonical(name or usual))
-    config = loading.configure(experiment, request.layers())
+    config = loading.configure(experiment, request.layers)
     given = None if isinstance(request.config, Mapping) else request.config
     outputs = Outputs("--sheet", [given], [config.dataset.path])
     outputs.check(path, (".png",))

@@ -11,7 +11,7 @@ from typing import Any
 from tensorpack.callbacks.inference_runner import InferenceRunnerBase
 
 from launcher.assembly import loading
-from launcher.assembly.data_loader import DataLoader, open_loader, stock_loader
+from launcher.assembly.data_loader import DataLoader, training_loader
 from launcher.assembly.request import Request
 from launcher.assembly.weights import load_weights
 from launcher.callbacks.state import unwrapped
@@ -25,10 +25,10 @@ from launcher.core.console import log, quietly
 from launcher.core.errors import InputError
 from launcher.core.paths import is_url, place_of
 from launcher.core.variables import matches
-from launcher.dataflows.datasets.files import run_folders
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.datasets.splitting.names import split_word
 from launcher.distributed.devices import choose_devices
+from launcher.inference.evaluator import Evaluator, stock_evaluator, validation_evaluator
 from launcher.inference.outputs import Outputs
 from launcher.models import registry
 from launcher.models.base.capabilities import (
@@ -75,7 +75,7 @@ class Trained:
     request: Request
 
     @functools.cached_property
-    def stock_loaders(self) -> list[DataLoader]:
+    def stock_evaluators(self) -> list[Evaluator]:
         """The data of the stock InferenceRunners among the model's own callbacks."""
         if is_built_in(type(self.model)):
             return []
@@ -88,7 +88,7 @@ class Trained:
         runners = [found for found in callbacks if isinstance(found, InferenceRunnerBase)]
         if not all(map(is_replaceable, runners)):
             log.warning("An InferenceRunner with its own tower or input runs only in training.")
-        return [stock_loader(self.model, found) for found in runners if is_replaceable(found)]
+        return [stock_evaluator(self.model, found) for found in runners if is_replaceable(found)]
 
     def sampler(self) -> Sampler:
         """Return the model, or raise `InputError` if it cannot be sampled."""
@@ -141,7 +141,7 @@ def open_trained(target: str, request: Request, purpose: Purpose | None = None) 
 
 def open_for_evaluation(
     target: str, request: Request, split: str | None
-) -> tuple[Trained, DataLoader]:
+) -> tuple[Trained, Evaluator]:
     """Open a trained model with the examples of `split`, or else its validation examples."""
     purpose = None if split is None else _PURPOSES.get(split_word(split) or "")
     if split is not None and not purpose:
@@ -151,9 +151,7 @@ def open_for_evaluation(
     return _open_split(loaded, purpose) if purpose else _open_with_data(loaded)
 
 
-def open_with_splits(
-    target: str, request: Request
-) -> tuple[Trained, DataLoader, DataLoader | None]:
+def open_with_splits(target: str, request: Request) -> tuple[Trained, Evaluator, DataLoader | None]:
     """Open a trained model with the examples that `eval` takes, and the training split if any."""
     loaded = _load(target, request)
     if _is_headless(loaded) and issubclass(loaded.experiment, FeatureExtractor):
@@ -163,7 +161,7 @@ def open_with_splits(
         _refuse_headless(loaded)
     trained, validation = _open_with_data(loaded)
     if not issubclass(loaded.experiment, DatasetExperiment):
-        return trained, validation, open_loader(trained.model, training=True)
+        return trained, validation, training_loader(trained.model)
     try:
         with quietly():  # The data has been described once.
             return trained, validation, _open_split(loaded, Purpose.EVAL_TRAIN)[1]
@@ -185,20 +183,16 @@ class _Loaded:
 
     def with_keys(self, *keys: Tree) -> Config:
         """Return the config with `keys` over the weights' own, and under the request's."""
-        layers = [_ANY_MACHINE, *keys, *self.request.layers()]
+        layers = [_ANY_MACHINE, *keys, *self.request.layers]
         return loading.configure_over(self.experiment, self.pretrained.config, layers)
 
     def build(self, config: Config, purpose: Purpose | None) -> Trained:
-        begun = self.pretrained.begun_by_0_1_0 if purpose is not Purpose.EVAL_EXTERNAL else 0
-        with run_folders.as_data_if_begun_before(begun):
-            model = loading.build_model(self.experiment, config, self.context, purpose)
+        model = loading.build_model(self.experiment, config, self.context, purpose)
         return Trained(self.name, model, self.pretrained, self.request)
 
-    def build_with_loader(self, config: Config, purpose: Purpose) -> tuple[Trained, DataLoader]:
+    def build_with_loader(self, config: Config, purpose: Purpose) -> tuple[Trained, Evaluator]:
         trained = self.build(config, purpose)
-        loader = open_loader(trained.model, training=False) or next(
-            iter(trained.stock_loaders), None
-        )
+        loader = validation_evaluator(trained.model) or next(iter(trained.stock_evaluators), None)
         if not loader:
             raise InputError(
                 f"{self.experiment.__name__} has no validation data. Give some with --data."
@@ -208,7 +202,7 @@ class _Loaded:
 
 def _load(target: str, request: Request) -> _Loaded:
     place_of(target, "RUN")
-    layers: list[Tree] = [_ANY_MACHINE, *request.layers()]
+    layers: list[Tree] = [_ANY_MACHINE, *request.layers]
     name, experiment, pretrained = _read_weights(target, request)
     config = loading.configure_over(experiment, pretrained.config, layers)
     devices = choose_devices(config.trainer, request.gpu_ids())
@@ -251,7 +245,7 @@ def _read_weights(target: str, request: Request) -> tuple[str, type[Experiment],
     return name, experiment, loading.convert_weights(name, experiment, request.load or default)
 
 
-def _open_with_data(loaded: _Loaded) -> tuple[Trained, DataLoader]:
+def _open_with_data(loaded: _Loaded) -> tuple[Trained, Evaluator]:
     """Choose the examples to evaluate on.
 
     A run's own data gives its validation examples, even if it has moved. Other data is taken whole.
@@ -269,7 +263,7 @@ def _open_with_data(loaded: _Loaded) -> tuple[Trained, DataLoader]:
     return loaded.build_with_loader(config, Purpose.EVAL_EXTERNAL)
 
 
-def _open_split(loaded: _Loaded, purpose: Purpose) -> tuple[Trained, DataLoader]:
+def _open_split(loaded: _Loaded, purpose: Purpose) -> tuple[Trained, Evaluator]:
     """Open the split that --split names, as a run on this data has it."""
     is_own = _is_same_place(loaded)
     if purpose is Purpose.VALIDATE and is_own:
@@ -297,14 +291,19 @@ def _is_same_place(loaded: _Loaded) -> bool:
     return bool(own) and (dataset.name, path) == (own["name"], own["path"])
 
 
-def _own_data_in_place(loaded: _Loaded) -> tuple[Trained, DataLoader]:
+def _own_data_in_place(loaded: _Loaded) -> tuple[Trained, Evaluator]:
     trained, loader = loaded.build_with_loader(loaded.config, Purpose.VALIDATE)
     if loader.fingerprint() != loaded.pretrained.val_fingerprint:
+        if notice := loaded.pretrained.data_notice:
+            raise InputError(
+                f"These are not the examples that the run was validated on. {notice} It may have "
+                "trained on some of them. Give held-out images with --data."
+            )
         log.warning("These are not the examples that the run was validated on.")
     return trained, loader
 
 
-def _own_data_moved(loaded: _Loaded) -> tuple[Trained, DataLoader] | None:
+def _own_data_moved(loaded: _Loaded) -> tuple[Trained, Evaluator] | None:
     """Return the validation split if the data is the run's own in a new place, and else None."""
     config, expected = loaded.config, loaded.pretrained.val_fingerprint
     try:

@@ -17,6 +17,7 @@ from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.contents import own_pictures
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.names import PICTURES
+from launcher.checkpoint.records import Start
 from launcher.checkpoint.stubs import fetched
 from launcher.reporting.curves import MOST_POINTS, Curves, epoch_curves, step_curves
 from launcher.reporting.summary import Summary, as_text, differing_keys
@@ -120,15 +121,15 @@ def _overview(summaries: Sequence[Summary], labels: list[Markup]) -> Markup:
 
 
 def _lineage(summary: Summary) -> str:
-    links = (f"{link['run']} at step {link['global_step']:,}" for link in summary.lineage[::-1])
+    links = (f"{link.run} at step {link.global_step:,}" for link in summary.lineage[::-1])
     return ", which was forked from ".join(links)
 
 
-def _restarts(summary: Summary) -> list[dict[str, Any]]:
+def _restarts(summary: Summary) -> list[Start]:
     """Give the starts that resumed the run: all but its first and the first of each fork."""
-    starts = summary.manifest.get("starts", [])[1:]
+    starts = summary.starts[1:]
     for link in summary.lineage:
-        if at_fork := [start for start in starts if start["global_step"] == link["global_step"]]:
+        if at_fork := [start for start in starts if start.global_step == link.global_step]:
             starts.remove(at_fork[0])
     return starts
 
@@ -152,7 +153,7 @@ def _plot(name: str, summaries: Sequence[Summary], curves: Sequence[Curves]) -> 
         colour, dashes = _line_style(index)
         marker = "." if len(points) < 40 else ""
         axes.plot(*zip(*points), color=colour, linestyle=dashes, marker=marker, linewidth=1.2)
-        for step in sorted({restart["global_step"] for restart in _restarts(summary)}):
+        for step in sorted({restart.global_step for restart in _restarts(summary)}):
             axes.axvline(step, color=colour, linestyle=":", linewidth=0.9, gid="restart")
     axes.spines[["top", "right"]].set_visible(False)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -186,7 +187,7 @@ def _time_table(summaries: Sequence[Summary], labels: list[Markup]) -> Markup:
 
 def _images(summary: Summary, label: Markup) -> Iterator[Markup]:
     """Yield each of the run's pictures as of its best epoch, or else the newest one."""
-    best = summary.best.get("epoch_num")
+    best = summary.status.best and summary.status.best.epoch_num
 
     def read(opened: reading.Opened) -> dict[str, tuple[int, bytes]]:
         matches = sorted(

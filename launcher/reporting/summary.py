@@ -11,12 +11,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.checkpoint import migrations
 from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.bucket.client import Bucket
 from launcher.checkpoint.bucket.lease import live_index
 from launcher.checkpoint.bucket.transfer import in_parallel
-from launcher.checkpoint.folder import CONFIG, STATS, STATUS, RunFolder
+from launcher.checkpoint.folder import CONFIG, STATS, RunFolder
 from launcher.checkpoint.names import PROGRESS
+from launcher.checkpoint.records import ForkPoint, Manifest, Row, Start, Status
 from launcher.config.trees import flatten
 from launcher.core.errors import InputError
 from launcher.core.paths import Place, below
@@ -32,48 +34,49 @@ class Summary:
     path: Place
     state: str  # running, stopped, failed or finished
     reason: str
-    manifest: dict[str, Any]
-    status: dict[str, Any]
+    manifest: Manifest | None  # None if it is damaged
+    status: Status
     config: dict[str, Any]  # by dotted name
-    rows: list[dict[str, Any]]
-    progress: dict[str, Any]  # what a live run has last said of itself
+    rows: list[Row]
+    progress: dict[str, Any]  # what a live run last reported
 
     @property
-    def best(self) -> dict[str, Any]:
-        """The best score's `stat`, `value` and `epoch_num`, or {} before the first evaluation."""
-        return self.status.get("best") or {}
+    def experiment(self) -> str:
+        return self.manifest.experiment if self.manifest else ""
+
+    @property
+    def starts(self) -> list[Start]:
+        return self.manifest.starts if self.manifest else []
 
     @property
     def slurm_jobs(self) -> list[str]:
         """The ids of the Slurm jobs that have started the run."""
-        jobs = (start.get("slurm_job") for start in self.manifest.get("starts", []))
-        return list(dict.fromkeys(filter(None, jobs)))
+        return list(dict.fromkeys(start.slurm_job for start in self.starts if start.slurm_job))
 
     @property
-    def lineage(self) -> list[dict[str, Any]]:
-        """The `run` and the `global_step` of each fork that led to this run, its own last."""
-        links = self.manifest.get("fork", {}).get("lineage", [])
-        return [{name: link[name] for name in ("run", "global_step")} for link in links]
+    def lineage(self) -> list[ForkPoint]:
+        """The forks that led to this run, the oldest first."""
+        return self.manifest.fork.lineage if self.manifest and self.manifest.fork else []
 
     def record(self) -> dict[str, Any]:
         """Return the flat fields that `status --json` and `--csv` print for this run."""
-        parent = self.lineage[-1] if self.lineage else {}
-        position = self.status | self.progress
+        parent, best = self.lineage[-1] if self.lineage else None, self.status.best
+        position = self.status.stored() | self.progress
         last_speed = self.rows[-1].get("images_per_second") if self.rows else None
         return {
             "run": str(self.path),
-            "experiment": self.manifest.get("experiment", "").rpartition(":")[2],
+            "experiment": self.experiment.rpartition(":")[2],
             "state": self.state,
             "reason": self.reason,
             **{name: position.get(name) for name in ("epochs", "max_epochs", "global_step")},
-            "best_metric": self.best.get("stat"),
-            "best_value": self.best.get("value"),
-            "best_epoch": self.best.get("epoch_num"),
+            "best_metric": best and best.stat,
+            "best_value": best and best.value,
+            "best_epoch": best and best.epoch_num,
             "images_per_second": self.progress.get("images_per_second") or last_speed,
             "seconds_left": self.progress.get("seconds_left"),
-            "saved_step": self.status.get("global_step"),
-            "forked_from": parent.get("run"),
-            "forked_at_step": parent.get("global_step"),
+            "saved_step": self.status.global_step,
+            "forked_from": parent and parent.run,
+            "forked_at_step": parent and parent.global_step,
         }
 
 
@@ -84,12 +87,12 @@ def summarise(place: Place) -> Summary:
 
     def read(opened: reading.Opened) -> Summary:
         folder = RunFolder(opened.path)
-        status = folder.read(STATUS, {})
+        status = folder.status()
         try:
-            manifest = folder.manifest()
-            state, reason = status.get("state", "running"), status.get("reason", "")
+            manifest: Manifest | None = folder.manifest()
+            state, reason = status.state, status.reason
         except InputError as error:
-            manifest, state, reason = {}, "failed", opened.renamed(str(error))
+            manifest, state, reason = None, "failed", opened.renamed(str(error))
         if is_live or (is_live is None and state == "running" and silence < _SILENT_SECONDS):
             is_silent = progress and silence > _SILENT_SECONDS and isinstance(place, Path)
             state, reason = "running", f"silent for {silence:.0f} s" if is_silent else ""
@@ -99,7 +102,10 @@ def summarise(place: Place) -> Summary:
             reason = "or killed: no flock here to tell"
         elif state == "running":
             state, reason = "stopped", "killed"
-        config, rows = flatten(folder.read(CONFIG, {})), folder.read(STATS, [])
+        config, rows = (
+            flatten(migrations.upgrade_config(folder.read(CONFIG, {}))),
+            folder.read(STATS, []),
+        )
         live = progress if state == "running" else {}
         return Summary(place, state, reason, manifest, status, config, rows, live)
 
@@ -132,9 +138,7 @@ def differing_keys(summaries: Sequence[Summary]) -> list[str]:
             values.setdefault(name, set()).add(repr(value))
     by_experiment: dict[str, list[set[str]]] = {}
     for summary in summaries:
-        by_experiment.setdefault(summary.manifest.get("experiment", ""), []).append(
-            set(summary.config)
-        )
+        by_experiment.setdefault(summary.experiment, []).append(set(summary.config))
     partial = {
         name
         for keys in by_experiment.values()

@@ -12,7 +12,7 @@ from launcher.core.errors import InputError
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-def construct(model: Any, config: Config, experiment: type, calls_existing: bool) -> None:
+def construct(model: Any, config: Config, experiment: type, call_base_init: bool) -> None:
     """Run the constructors of `model`, whose class derives from `experiment`.
 
     That of an existing ModelDesc knows no config, so it gets the `model` section's values by the
@@ -22,19 +22,19 @@ def construct(model: Any, config: Config, experiment: type, calls_existing: bool
         model: A new instance.
         config: The final config.
         experiment: The base class of all experiments.
-        calls_existing: False to leave it out, as in a run that release 0.1.0 began.
+        call_base_init: False to skip the existing ModelDesc's `__init__`.
     """
     owners = [cls for cls in type(model).__mro__[:-1] if "__init__" in vars(cls)]
     existing = [cls for cls in owners if issubclass(cls, ModelDescBase)]
     existing = [cls for cls in existing if not issubclass(cls, experiment)]
     model.config = config
-    if existing and owners[0] is existing[0] and calls_existing:
+    if existing and owners[0] is existing[0] and call_base_init:
         _call(existing[0], model, config, must=True)
         return
     ahead = owners[: owners.index(experiment)]
     named = {name for cls in ahead for name in _names_in(vars(cls)["__init__"])}
     behind = [cls for cls in existing if cls not in ahead]
-    if behind and calls_existing and not named & {cls.__name__ for cls in behind}:
+    if behind and call_base_init and not named & {cls.__name__ for cls in behind}:
         _call(behind[0], model, config, must=not ahead)
     type(model).__init__(model, config)
 

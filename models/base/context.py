@@ -84,7 +84,7 @@ class Context:
         class_names: The name of each label, if there are classes.
         dataset_info: The data that the launcher opened. None if it opened none, as for `predict`.
         trained_settings: The `model` section that trained weights came with.
-        as_0_1_0: Whether that release began the run.
+        call_base_init: Whether to call the `__init__` of an existing ModelDesc.
     """
 
     devices: Devices = dataclasses.field(default_factory=Devices)
@@ -92,7 +92,7 @@ class Context:
     class_names: tuple[str, ...] = ()
     dataset_info: DatasetInfo | None = None
     trained_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    as_0_1_0: bool = False
+    call_base_init: bool = True
 
     @property
     def data(self) -> DatasetSplits | None:

@@ -50,10 +50,7 @@ def as_encoder(
         for name in ("pixel_mean", "pixel_std"):
             grey = np.mean(model.get(name, settings.model_fields[name].default))
             model[name] = [float(grey)] * 3
-    recipe = {}
-    # With the ResNets that release 0.1.0 loaded, a command does what it did there.
-    if "backbone" in given or "model_type" in source.hub_config:
-        recipe = {"model": fine_tuning | backbone_rates(encoder), "trainer": _FINE_TUNING}
+    recipe = {"model": fine_tuning | backbone_rates(encoder), "trainer": _FINE_TUNING}
     config = {"model": model | {"encoder": encoder}}
     return Pretrained(
         source.name, source.format, weights, config, uncovered=("^decoder/",), recipe=recipe

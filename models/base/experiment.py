@@ -95,7 +95,7 @@ class Experiment(ModelDesc):
         """
         model = cls.__new__(cls)
         model._launch_context = context
-        construct(model, config, Experiment, calls_existing=not context.as_0_1_0)
+        construct(model, config, Experiment, context.call_base_init)
         return model
 
     @property

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from launcher.core.arrays import Array, digest
+from launcher.checkpoint.records import ModelRecord
+from launcher.core.arrays import Array, weights_digest
 from launcher.core.variables import GLOBAL_STEP
 
 
@@ -26,7 +27,8 @@ class Pretrained:
         val_fingerprint: The fingerprint of the run's validation examples.
         source: The fingerprint of the user's code that trained them.
         source_files: That of each file or class of that code.
-        begun_by_0_1_0: When release 0.1.0 began the run, or 0 if it did not.
+        call_base_init: Whether the run called the `__init__` of an existing ModelDesc.
+        data_notice: Why the run's unchanged files may now give other examples.
         hub_config: The config.json beside a .safetensors.
         hub_preprocessing: The preprocessor_config.json beside it, if there is one.
         recipe: The config keys with which these weights fine-tune well.
@@ -44,7 +46,8 @@ class Pretrained:
     val_fingerprint: str | None = None
     source: str | None = None
     source_files: dict[str, str] | None = None
-    begun_by_0_1_0: float = 0.0
+    call_base_init: bool = True
+    data_notice: str = ""
     hub_config: dict[str, Any] = dataclasses.field(default_factory=dict)
     hub_preprocessing: dict[str, Any] | None = None
     recipe: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -55,21 +58,18 @@ class Pretrained:
         """All that a graph may read outside training: the weights, and the global step."""
         return self.weights | {GLOBAL_STEP: np.array(self.global_step, np.int64)}
 
-    def about(self) -> dict[str, Any]:
+    def record(self) -> ModelRecord:
         """Return all that is needed, beside the weights, to build the model again."""
-        inner = {role: model.about() for role, model in self.upstream.items()}
-        return {
-            "experiment": self.experiment,
-            "config": self.config,
-            "class_names": self.class_names,
-            "upstream": inner,
-            "source": self.source,
-            "source_files": self.source_files,
-            GLOBAL_STEP: self.global_step,
-        }
+        return ModelRecord(
+            experiment=self.experiment,
+            config=self.config,
+            class_names=list(self.class_names),
+            upstream={role: model.record() for role, model in self.upstream.items()},
+            source=self.source,
+            source_files=self.source_files,
+            global_step=self.global_step,
+        )
 
     def fingerprint(self) -> str:
         """Return a digest of the names and the values of the weights."""
-        return digest(
-            *(part for name in sorted(self.weights) for part in (name, self.weights[name]))
-        )
+        return weights_digest(self.weights)

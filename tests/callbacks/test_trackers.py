@@ -12,6 +12,7 @@ import tensorpack
 
 import launcher
 from launcher.callbacks.trackers.feed import Feed
+from launcher.checkpoint.records import FORMAT
 from launcher.engine import tracking
 from tests.harness.compare_runs import TIMINGS, differences
 from tests.harness.trackers import SECRET, MLflow, wandb_records, wandb_values
@@ -126,7 +127,9 @@ def test_a_tracker_added_to_a_run_of_format_1_gets_its_rows_and_pictures(epochs,
     assert list(run.glob("images/*.png"))
     keys = ["trainer.trackers=mlflow", f"trainer.max_epochs={epochs}"]
     launcher.run("vqvae", config=started["config"], data=started["data"], dir=run, set=keys)
-    assert json.loads((run / "manifest.json").read_text())["launcher_format"] == epochs
+    assert json.loads((run / "manifest.json").read_text())["launcher_format"] == (
+        1 if epochs == 1 else FORMAT
+    )
     expected = list(zip(stats(run, "global_step"), stats(run, "loss")))
     assert tracked_curves(mlflow, str(run))["loss"] == expected
     pictures = {path.name: path.read_bytes() for path in run.glob("images/*.png")}

@@ -1,13 +1,14 @@
 """The launcher's own training graph, with none of the launcher around it."""
 
 import contextlib
+import dataclasses
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from launcher.checkpoint.local_store import LocalStore
-from launcher.checkpoint.resume_state import ResumeState
+from launcher.checkpoint.records import CheckpointState
 from launcher.core import console
-from launcher.distributed.hosts import Hosts
 from launcher.models import registry
 
 
@@ -19,24 +20,16 @@ def built_trainer(name, flags, devices=None, fake=True, store=None):
         tempfile.TemporaryDirectory() as folder,
         contextlib.ExitStack() as held,
     ):
-        experiment = registry.find(name)
-        from launcher.assembly.loading import configure
-        from launcher.distributed.devices import choose_devices
-        from launcher.engine.dry_run import built_phase
-        from launcher.engine.fork import Fork
-        from launcher.engine.job import prepare
-        from launcher.engine.run import RunRequest, check_run
-        from launcher.engine.trainers.choice import choose_trainer
+        registry.find(name)
+        from launcher.engine import opening, train
 
-        layers, store, nothing = flags.layers(), store or LocalStore(Path(folder)), ResumeState()
+        store = store or LocalStore(Path(folder))
         held.enter_context(store.claim(lock=True))
-        config = configure(experiment, layers)
-        devices = devices or choose_devices(config.trainer, flags.gpu_ids())
-        job = prepare(name, experiment, config, layers, flags.load, nothing, devices, Hosts(), fake)
-        choice = choose_trainer(job.settings, devices, 1)
-        run = check_run(RunRequest(name, layers), job, choice, nothing, folder, Fork())
-        store.begin(run.start)
-        with built_phase(run, store, job.plan.phases[0]) as built:
+        if devices:
+            held.enter_context(mock.patch.object(opening, "choose_devices", return_value=devices))
+        run = opening.open_run(name, dataclasses.replace(flags, fake=fake), store, held)
+        store.begin(run.launch)
+        with train.built_trainer(run, run.plan.phases[0]) as built:
             yield built
 
 
@@ -44,7 +37,7 @@ def built_trainer(name, flags, devices=None, fake=True, store=None):
 def bare_step(name, flags):
     """Yield a function that takes `session.run`'s options and runs one step, and the trainer."""
     with built_trainer(name, flags) as (config, trainer):
-        trainer.restore(config, {})
+        trainer.restore(config, CheckpointState())
         config.data.reset_state()
         feeds = trainer.input.next_feeds()[0][0]
         feeds |= {trainer.step.step: 0, trainer.step.micro_step: 0}

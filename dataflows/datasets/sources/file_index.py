@@ -15,7 +15,6 @@ import numpy as np
 
 from launcher.core.arrays import Array, digest
 from launcher.dataflows.cache import cache_path, read_cached, write_cached
-from launcher.dataflows.datasets.files import run_folders
 from launcher.dataflows.datasets.files.walk import normalize_nfc, size_of
 from launcher.dataflows.datasets.splits import EncodedSource, evenly_spaced
 from launcher.dataflows.formats import images
@@ -189,7 +188,7 @@ def index_files(root: Path, names: Iterable[str]) -> FileSource:
 
 def indexed(root: Path, kind: str, fill: Callable[[IndexBuilder], None]) -> FileSource:
     """Return the index that `fill` makes, from the cache if nothing that it watched has changed."""
-    cache = cache_path("index", _CACHE_VERSION, kind, str(root.absolute()), run_folders.rule())
+    cache = cache_path("index", _CACHE_VERSION, kind, str(root.absolute()))
     if saved := read_cached(cache):
         stamps, classes, archives = json.loads(saved["about"].tobytes())
         image_source = FileSource(

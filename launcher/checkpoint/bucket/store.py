@@ -11,15 +11,13 @@ from launcher.checkpoint.bucket.lease import Lease, read_index
 from launcher.checkpoint.bucket.mirror import Mirror, is_bulky
 from launcher.checkpoint.bucket.reading import is_record, run_files
 from launcher.checkpoint.contents import is_segment
-from launcher.checkpoint.folder import progress_of
 from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.names import INDEX, MANIFEST, OBJECTS, PICTURES
-from launcher.checkpoint.resume_state import ResumeState
-from launcher.checkpoint.store import Start
+from launcher.checkpoint.records import Best, Manifest, Snapshot
+from launcher.checkpoint.store import LaunchRecord, ResumeState
 from launcher.core.console import log
 from launcher.core.errors import Failure, InputError
 from launcher.core.paths import BucketUrl
-from launcher.core.train_state import Snapshot
 
 _SEGMENT_BYTES = 2 << 20  # small, because each commit uploads the last segment again
 _READERS_SECONDS = 10  # for which a dropped object stays, since `status` may be about to read it
@@ -63,16 +61,16 @@ class BucketStore:
     def holds_a_run(self) -> bool:
         return bool(self._local and self._files)
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest | None:
         return self._folder.manifest()
 
     def restore(self, repair: bool) -> ResumeState:
         return self._folder.restore(repair)
 
-    def begin(self, start: Start) -> None:
+    def begin(self, launch: LaunchRecord) -> None:
         if not self._lease.is_held:
             self._lease.acquire(self._seen)
-        self._folder.begin(start)
+        self._folder.begin(launch)
         self._publish()
 
     def confirm_first_step(self) -> None:
@@ -99,13 +97,13 @@ class BucketStore:
         if self._folder.is_open:
             self._lease.progress = progress
 
-    def best(self) -> dict[str, Any] | None:
+    def best(self) -> Best | None:
         return self._folder.best()
 
-    def finish(self, start: Start) -> bool:
+    def finish(self, launch: LaunchRecord) -> bool:
         if self._folder.is_open:
             self._mirror.fetch_all(lambda name: name.startswith(f"{PICTURES}/"))  # to zip them
-        was_unfinished = self._folder.finish(start)
+        was_unfinished = self._folder.finish(launch)
         self._publish()
         return was_unfinished
 
@@ -125,7 +123,7 @@ class BucketStore:
         try:
             self._publish()
         except Failure as error:
-            step = progress_of(snapshot.state)["global_step"]
+            step = snapshot.state.step
             raise Failure(
                 f"The upload of step {step} did not land, or was not confirmed. {error} The last "
                 "checkpoint there is whole, and the same command resumes."

@@ -4,7 +4,7 @@ from launcher.checkpoint import contents
 from launcher.checkpoint.bucket.index import is_own_key, keys_of
 from launcher.checkpoint.bucket.reading import packed_files, read
 from launcher.checkpoint.bucket.transfer import FolderSource, download
-from launcher.checkpoint.folder import STATUS, RunFolder
+from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.names import INDEX, NO_INDEX, OBJECTS
 from launcher.core.console import log
 from launcher.core.errors import InputError
@@ -14,12 +14,12 @@ def unpack(folder: RunFolder) -> None:
     """Give each file its own name, and remove the objects, in one commit. It needs the lock."""
     root = folder.path
     files, damaged = dict(packed_files(root)), {}
-    own_step = folder.read(STATUS, {}).get("global_step", 0)
-    copied = read(root, lambda opened: RunFolder(opened.path).read(STATUS, {}))
-    if own_step > copied.get("global_step", own_step):
+    own_step = folder.status().global_step or 0
+    copied_step = read(root, lambda opened: RunFolder(opened.path).status()).global_step
+    if copied_step is not None and own_step > copied_step:
         raise InputError(
             f"{root}: holds a run at step {own_step}, and a bucket's copy of step "
-            f"{copied['global_step']}. Delete {INDEX} there to keep the former, or copy the bucket "
+            f"{copied_step}. Delete {INDEX} there to keep the former, or copy the bucket "
             "into an empty folder."
         )
     with folder.changing() as change:

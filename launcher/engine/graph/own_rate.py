@@ -14,9 +14,7 @@ from launcher.models.base.experiment import Experiment, has_own_optimizer
 _VARIABLE = "learning_rate"
 
 
-def base_rate(
-    model: Experiment, phase: Phase, schedule: Schedule, was_set: bool, as_0_1_0: bool
-) -> float | None:
+def base_rate(model: Experiment, phase: Phase, schedule: Schedule, was_set: bool) -> float | None:
     """Give the rate that `schedule` varies in `phase`.
 
     None if the model's optimiser is left to keep its own.
@@ -27,8 +25,6 @@ def base_rate(
     if not has_own_optimizer(type(model)):
         return configured
     is_constant = schedule == Schedule()
-    if as_0_1_0:
-        return _as_0_1_0(model, configured, is_constant)
     if phase.learning_rate is None and "learning_rate" not in model.settings.model_fields_set:
         return None if is_constant and not was_set else _own_rate(model)
     if phase.learning_rate is None:
@@ -43,20 +39,6 @@ def base_rate(
                 own,
             )
     return configured
-
-
-def _as_0_1_0(model: Experiment, configured: float, is_constant: bool) -> float | None:
-    """Follow release 0.1.0: the default rate counts as none, and a schedule begins from it."""
-    is_default = configured == model.Settings.model_fields["learning_rate"].default
-    own = _first_rate(model) if is_default else None
-    if own not in (None, configured):
-        log.info(
-            "As when this run began, its base rate is %g. To choose another, set "
-            "model.learning_rate to other than %g.",
-            own if is_constant else configured,
-            configured,
-        )
-    return None if is_default and is_constant else configured
 
 
 def _own_rate(model: Experiment) -> float:

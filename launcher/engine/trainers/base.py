@@ -12,15 +12,15 @@ from tensorpack.callbacks.group import Callbacks
 from tensorpack.utils.naming import MOVING_SUMMARY_OPS_KEY
 
 from launcher.callbacks.out_of_memory import out_of_memory_in_evaluation
+from launcher.callbacks.savers import ModelSaver
 from launcher.callbacks.state import stateful, take_snapshot
+from launcher.checkpoint.records import CheckpointState, Decisions, Snapshot, TrainState
 from launcher.compat import allocator
 from launcher.compat.tensor_equality import comparing_elements
 from launcher.compat.tensorpack_internals import SeekableTrainer
 from launcher.core import signals
 from launcher.core.arrays import Array, Weights
-from launcher.core.decisions import Decisions
 from launcher.core.errors import Stopped
-from launcher.core.train_state import Snapshot, TrainState
 from launcher.core.variables import GLOBAL_STEP, MOVING_SUMMARY, evaluation_weights
 from launcher.dataflows.formats.images import UnreadableImage
 from launcher.dataflows.workers import WorkerDied
@@ -90,18 +90,20 @@ class ResumableTrainer(SeekableTrainer):
         check_patterns(self.model.config.trainer, list(model_shapes()))
         self._variables = {variable.op.name: variable for variable in tfv1.global_variables()}
         self._guard = StepGuard(self, self.model.config.trainer, self.decisions)
-        self._last = [found for found in self.callbacks if getattr(found, "runs_last", False)]
+        # The saver runs last, so that a snapshot includes what every other hook has done.
+        self._last = [found for found in self.callbacks if isinstance(found, ModelSaver)]
         self._first = [found for found in self.callbacks if found not in self._last]
 
-    def restore(self, config: tensorpack.TrainConfig, state: dict[str, Any]) -> None:
+    def restore(self, config: tensorpack.TrainConfig, state: CheckpointState) -> None:
         """Create the session, and give the variables and the callbacks their values."""
         self.use_session(config.session_creator.create_session())
         config.session_init.init(self.sess)
         self.sync_replicas()
         self.input.use_session(self.sess)
+        stored = state.stored()
         for callback in stateful(self.callbacks):
-            if callback.state_name in state:
-                callback.set_state(state[callback.state_name])
+            if callback.state_name in stored:
+                callback.set_state(stored[callback.state_name])
         self.loop.config(config.steps_per_epoch, config.starting_epoch, config.max_epoch)
         self.seek(self.train_state.global_step, self.train_state.epochs, -1)
 

@@ -11,10 +11,10 @@ from tensorpack.utils.naming import MOVING_SUMMARY_OPS_KEY
 
 from launcher.callbacks.context import TrainerContext
 from launcher.callbacks.out_of_memory import OUT_OF_MEMORY
+from launcher.checkpoint.records import Decisions
 from launcher.config.trainer import TrainerSettings
 from launcher.core.arrays import Weights, first_not_finite
 from launcher.core.console import log
-from launcher.core.decisions import Decisions
 from launcher.core.errors import Failure
 from launcher.distributed.determinism import needed_ops
 from launcher.engine.graph.replicas import written_by

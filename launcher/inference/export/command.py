@@ -204,14 +204,10 @@ def _export_npz(trained: Trained, out: Path, outputs: Outputs) -> str:
             f"--out {out}: was not written by an export, so it is left alone. Choose another."
         )
     pretrained, config = trained.pretrained, trained.model.config.model_dump(mode="json")
-    about = json.dumps(
-        pretrained.about()
-        | {
-            "experiment": trained.name,
-            "config": config,
-            "val_fingerprint": pretrained.val_fingerprint,
-        }
+    record = pretrained.record().replace(
+        experiment=trained.name, config=config, val_fingerprint=pretrained.val_fingerprint
     )
+    about = json.dumps(record.stored())
     arrays = (
         pretrained.weights
         | upstream_arrays(pretrained.upstream)

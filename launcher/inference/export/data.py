@@ -9,6 +9,7 @@ from launcher.assembly.data_loader import DataLoader
 from launcher.assembly.request import Request
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
+from launcher.inference.evaluator import Evaluator
 from launcher.inference.serving import serving
 from launcher.inference.trained import Trained, open_with_splits
 
@@ -24,7 +25,7 @@ class ExportData(NamedTuple):
         dtypes: The export's inputs, by their places among those that the data gives.
     """
 
-    validation: DataLoader
+    validation: Evaluator
     training: DataLoader | None
     dtypes: dict[int, type]
 

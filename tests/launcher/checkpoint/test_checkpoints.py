@@ -9,9 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launcher.checkpoint.checkpoints import Checkpoints, read_checkpoint
+from launcher.checkpoint.checkpoints import Checkpoints, read_stored
 from launcher.checkpoint.folder import RunFolder
-from launcher.checkpoint.provenance import current_facts
+from launcher.checkpoint.records import (
+    FORMAT,
+    Best,
+    CheckpointState,
+    Manifest,
+    Provenance,
+    Snapshot,
+    Status,
+    TrainState,
+)
 from launcher.checkpoint.repair import resume
 from tests.harness.forked import CONTEXT
 
@@ -27,26 +36,31 @@ FILE_OPERATIONS = {
 
 
 def commit(folder, step, version):
-    run, best = RunFolder(folder), {"name": "min-x", "global_step": step, "value": version}
-    manifest, config = (
-        {"launcher_format": 1, "data": {"val": None}},
-        {"trainer": {"optimizer": "adam"}},
+    best = Best(name="min-x", stat="x", global_step=step, value=version, epoch_num=1)
+    manifest = Manifest(
+        launcher_format=FORMAT,
+        run_id="id",
+        experiment="vae",
+        data={"train": "", "train_examples": 1, "val": None, "val_examples": None},
+        class_names=[],
+        best={"metric": "x", "mode": "min"},
+        starts=[],
     )
+    run, config = RunFolder(folder), {"trainer": {"optimizer": "adam"}}
     if not run.is_run():
-        run.write("manifest.json", manifest)
+        run.write("manifest.json", manifest.stored())
         run.write("config.json", config)
-    state = {
-        "cursor": {"global_step": step},
-        "version": version,
-        "best": best,
-        "history": {"rows": [version]},
-    }
-    state["made_under"] = current_facts(manifest, config)
-    files = {"stats.json": b"[%d]" % version, "images/a.png": b"[%d]" % version}
-    files["status.json"] = json.dumps({"best": best}).encode()
-    Checkpoints(folder).commit(
-        {"w": np.full(5, version, np.float32)}, state, files, "min-x", keep=1
+    state = CheckpointState(
+        cursor=TrainState(global_step=step),
+        version=version,
+        best=best,
+        history={"rows": [{"version": version}]},
+        made_under=Provenance.of(manifest, config),
     )
+    files = dict.fromkeys(["stats.json", "images/a.png"], b'[{"version": %d}]' % version)
+    files["status.json"] = json.dumps(Status().at(state).stored()).encode()
+    snapshot = Snapshot({"w": np.full(5, version, np.float32)}, state)
+    Checkpoints(folder).commit(snapshot, files, "min-x", keep=1)
 
 
 def commit_and_die(folder, step, operation):
@@ -72,22 +86,20 @@ def test_a_kill_at_each_file_operation_of_a_save_leaves_all_of_it_or_none(step, 
         process.start()
         process.join()
         # Before anything is repaired.
-        readers_version = read_checkpoint(folder / "min-x")[1]["version"]
-        claimed_version = RunFolder(folder).best()["value"]
+        readers_version = read_stored(folder / "min-x")[1]["version"]
+        claimed_version = RunFolder(folder).status().best.value
         arrays, state = resume(RunFolder(folder))
-        best = read_checkpoint(folder / "min-x")[0]
+        best = read_stored(folder / "min-x")[0]
         files = [
-            json.loads((folder / name).read_bytes())[0] for name in ("stats.json", "images/a.png")
+            json.loads((folder / name).read_bytes())[0]["version"]
+            for name in ("stats.json", "images/a.png")
         ]
         assert {readers_version, claimed_version, arrays["w"][0], best["w"][0], *files} == {
-            state["version"]
+            state.version
         }
-        assert (
-            f'"model-{state["cursor"]["global_step"]}"'
-            in (folder / "checkpoint").read_text().splitlines()[0]
-        )
+        assert f'"model-{state.step}"' in (folder / "checkpoint").read_text().splitlines()[0]
         assert not (folder / "damaged").exists()
-        seen.append(state["version"])
+        seen.append(state.version)
         if process.exitcode == 0:
             break
     assert seen == sorted(seen)
@@ -105,5 +117,5 @@ def test_saving_works_on_a_file_system_without_hard_links(tmp_path, monkeypatch)
 
 def test_a_folder_from_a_newer_release_is_refused(cli):
     Path("run").mkdir()
-    RunFolder(Path("run")).write("manifest.json", {"launcher_format": 3})
+    RunFolder(Path("run")).write("manifest.json", {"launcher_format": FORMAT + 1})
     assert "Upgrade" in cli("run", "vqvae", "--dir", "run", status=2).err

@@ -9,6 +9,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import launcher
 from launcher.checkpoint.local_store import LocalStore
+from launcher.checkpoint.records import FORMAT
 from tests.harness.compare_runs import differences, results
 from tests.support import curves, flip_a_bit, kill_at, sets, stats, toy, unpack_released
 
@@ -68,7 +69,7 @@ def test_a_run_of_format_1_keeps_its_rows_and_events(cli):
     assert rows
     assert old_events
     launcher.run("vae", config=started["config"], data=started["data"], dir=run)
-    assert json.loads((run / "manifest.json").read_text())["launcher_format"] == 2
+    assert json.loads((run / "manifest.json").read_text())["launcher_format"] == FORMAT
     assert stats(run)[: len(rows)] == rows
     assert [entry["row"] for entry in history(run) if "row" in entry] == stats(run)
     assert {path: path.read_bytes() for path in old_events} == old_events

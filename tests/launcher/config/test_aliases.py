@@ -31,7 +31,7 @@ ALIASES = [
 
 
 def resolved(experiment, config=None, set=()):
-    return configure(registry.find(experiment), Request(config, set).layers())
+    return configure(registry.find(experiment), Request(config, set).layers)
 
 
 @pytest.mark.parametrize(("experiment", "section", "key", "alias", "value"), ALIASES)

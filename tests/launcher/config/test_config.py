@@ -29,7 +29,7 @@ def read(content, name="x.yaml", set=(), experiment="vqvae"):
     Path(name).write_bytes(
         content if isinstance(content, bytes) else content.encode(errors="surrogatepass")
     )
-    return configure(registry.find(experiment), Request(name, set).layers())
+    return configure(registry.find(experiment), Request(name, set).layers)
 
 
 def refusal(*arguments, **options):
@@ -218,7 +218,7 @@ def test_any_file_gives_a_config_or_an_error_that_names_the_file_or_the_key(cont
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
 def test_every_value_of_a_shipped_config_arrives_in_the_resolved_config(path):
-    config = configure(registry.find(path.name.split("-")[0]), Request(path).layers())
+    config = configure(registry.find(path.name.split("-")[0]), Request(path).layers)
     assert_contains(config.model_dump(mode="json"), json.loads(path.read_text()))
 
 

@@ -148,7 +148,7 @@ def test_a_fork_that_makes_no_sense_is_refused_and_changes_nothing(cli):
         (fork("Linear", "missing"), "neither a run nor a checkpoint"),
         (fork("Linear", "run/model-5"), "model-8, model-4"),
         (fork("Known", "run"), f"is a run of {TOYS}:Linear"),
-        (fork("Linear", "run", dir="other"), "no fork of run"),
+        (fork("Linear", "run", dir="other"), "was not forked from run"),
         ([*fork("Linear", "run", dir="run"), "--force"], "own folder"),
         ([*fork("Linear", "run"), "--load", "other"], "--load"),
     ]:

@@ -18,8 +18,8 @@ from launcher.checkpoint.bucket import store as store_module
 from launcher.checkpoint.bucket.store import BucketStore
 from launcher.checkpoint.history import RunHistory
 from launcher.checkpoint.local_store import LocalStore
-from launcher.checkpoint.store import Start
-from launcher.core.train_state import Snapshot
+from launcher.checkpoint.records import Snapshot
+from launcher.checkpoint.store import LaunchRecord
 from tests.harness import faulty_proxy
 from tests.harness.buckets import Fault
 from tests.harness.compare_runs import differences
@@ -34,14 +34,15 @@ def commit_of_step_8(cli):
     cli(*toy("Linear", "trainer.max_epochs=1", "trainer.max_to_keep=1", dir="first"))
     cli(*toy("Linear", "trainer.max_to_keep=1", dir="second"))
     before, after = (LocalStore(Path(run)).restore(repair=False) for run in ("first", "second"))
-    files, rows = {"images/epoch-0002-a.png": b"a"}, after.state["history"].pop("rows")
+    files, rows = {"images/epoch-0002-a.png": b"a"}, after.state.history.rows
+    state = after.state.replace(history=after.state.history.replace(rows=None))
 
     def start():
         history = RunHistory(before.state)
         history.add_row(rows[-1])
-        return Start(before.manifest, before.config, 2, before.state, history, force=False)
+        return LaunchRecord(before.manifest, before.config, 2, before.state, history, force=False)
 
-    return start, Snapshot(after.arrays, after.state), files
+    return start, Snapshot(after.arrays, state), files
 
 
 @pytest.mark.parametrize("takes_effect", [False, True], ids=["before", "after"])

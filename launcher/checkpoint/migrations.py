@@ -1,0 +1,181 @@
+"""All that the launcher knows about earlier releases.
+
+Each function turns what a release stored into today's form, and leaves today's form as it is. They
+run on every read and write nothing. The next start that trains commits the result.
+
+Format 1 is that of release 0.1.0, and format 2 that of 0.2.0. A run that 0.1.0 began keeps the key
+`from_0_1_0` in its manifest, because its old checkpoints do not say what they were trained under.
+"""
+
+import ast
+import contextlib
+import json
+import re
+import struct
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from launcher.checkpoint.records import FORMAT, CheckpointState, Manifest, Status
+from launcher.config.recipes import Schedule
+from launcher.config.trees import Tree, merge
+from launcher.core.arrays import Weights, digest, weights_digest
+from launcher.core.console import log
+from launcher.core.variables import UPSTREAM, evaluation_weights, with_prefix
+
+_BEGUN_BY_0_1_0 = "from_0_1_0"
+_PROVENANCE_KEYS = ("class_names", "upstream", "source", "best")
+# Format 1 has an event file for each commit, named by the step and the finished epochs.
+_COMMIT_EVENTS = re.compile(r"events\.out\.tfevents\.([0-9]{12})\.([0-9]{6})")
+_FIRST_WALL_TIME = struct.Struct("<13xd")  # after a record's header and the field's tag
+# Format 1 recorded a change only as this sentence.
+_CHANGED_KEY = re.compile(
+    r"(dataset|model|trainer(?=\.(?:seed|batch_size):))\.(\w+): was (.*), is now .*"
+)
+_DATA_NOTICE = (
+    "Release 0.1.0 began this run. It read some data by other rules, so the same files may now "
+    "give other examples."
+)
+
+
+def upgrade_manifest(stored: dict[str, Any], config: Tree) -> Manifest:
+    """Return the manifest of a run, given its stored manifest.json and config.json."""
+    manifest = dict(stored)
+    if stored["launcher_format"] == 1:
+        manifest["run_id"] = digest(json.dumps(stored["starts"][:1]))
+        manifest[_BEGUN_BY_0_1_0] = {key: stored[key] for key in _PROVENANCE_KEYS} | {
+            "config": config,
+            "validation": stored["data"]["val"],
+            "starts": len(stored["starts"]),
+        }
+    if stored["launcher_format"] < FORMAT:
+        manifest["implied"] = merge(_kept_keys(config), upgrade_config_file(stored["implied"]))
+        manifest["call_base_init"] = not manifest.get(_BEGUN_BY_0_1_0)
+        manifest["upstream"] = upgrade_model(stored)["upstream"]
+        if fork := stored.get("fork"):
+            manifest["fork"] = fork | {"config": upgrade_config(fork["config"])}
+    return Manifest.model_validate(manifest | {"launcher_format": FORMAT})
+
+
+def upgrade_config(stored: Tree) -> Tree:
+    """Return a complete stored config without keys that are gone, and with those that it lacks."""
+    config = merge(stored, _kept_keys(stored))
+    if "dataset" in config:
+        config["dataset"] = {k: v for k, v in config["dataset"].items() if k != "reader_version"}
+    return config
+
+
+def upgrade_config_file(given: Tree) -> Tree:
+    """Return a config that the user gives, which may be the config.json of an older run."""
+    dataset = given.get("dataset")
+    is_stored = isinstance(dataset, dict) and "reader_version" in dataset
+    return upgrade_config(given) if is_stored else given
+
+
+def upgrade_model(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored `ModelRecord` with its config, and those of its frozen models, upgraded."""
+    upstream = {role: upgrade_model(inner) for role, inner in stored["upstream"].items()}
+    return stored | {"config": upgrade_config(stored.get("config", {})), "upstream": upstream}
+
+
+def upgrade_state(
+    stored: dict[str, Any], arrays: Weights, manifest: Manifest, read: Callable[[str], bytes]
+) -> CheckpointState:
+    """Return a checkpoint's state. `read` returns a file of the run, or raises OSError."""
+    made_under = stored["made_under"]
+    if "config" not in made_under:
+        made_under = _provenance_in_format_1(stored, arrays, manifest, read) | made_under
+    if _has_first_reader(made_under["config"]):
+        made_under = made_under | {"data_notice": _DATA_NOTICE}
+    return CheckpointState.model_validate(stored | {"made_under": upgrade_model(made_under)})
+
+
+def upgrade_status(status: Status, manifest: dict[str, Any]) -> Status:
+    """Return the status of a run with this stored manifest. Only format 1 lists no pictures."""
+    if status.pictures is None and manifest.get("launcher_format") != 1:
+        return status.replace(pictures=[])
+    return status
+
+
+def commit_events(names: Iterable[str]) -> dict[str, tuple[int, int]]:
+    """Return the step and the finished epochs of each event file that holds a single commit."""
+    matches = filter(None, map(_COMMIT_EVENTS.fullmatch, names))
+    return {match[0]: (int(match[1]), int(match[2])) for match in matches}
+
+
+def upgrade_custom_rates(manifest: Manifest, config: Tree, default: float) -> Tree:
+    """Return the config of a model with a custom optimiser, with each rate explicit or null.
+
+    Release 0.1.0 stored the class's `default` rate as if the user had set it. With a constant
+    schedule, that rate meant null: the optimiser kept its own. A schedule started from it.
+    """
+    if not getattr(manifest, _BEGUN_BY_0_1_0, None):
+        return config
+    trainer, rate = config["trainer"], config["model"]["learning_rate"] or default
+
+    def explicit(phase: Tree) -> float | None:
+        given = phase.get("learning_rate") or rate
+        is_constant = Schedule(**phase.get("schedule") or trainer["schedule"]) == Schedule()
+        return None if given == default and is_constant else given
+
+    phases = [phase | {"learning_rate": explicit(phase)} for phase in trainer["phases"]]
+    rate_of_model = None if phases and rate == default else explicit({})
+    return merge(config, {"model": {"learning_rate": rate_of_model}, "trainer": {"phases": phases}})
+
+
+def warn_of_get_optimizer(manifest: Manifest) -> None:
+    """Call this for a model that overrides `get_optimizer`, which release 0.1.0 ignored."""
+    if getattr(manifest, _BEGUN_BY_0_1_0, None):
+        log.warning("Release 0.1.0 began this run without get_optimizer(), which is now used.")
+
+
+def _has_first_reader(config: Tree) -> bool:
+    """Return whether release 0.1.0 read the data, or 0.2.0 did by its rules."""
+    dataset = config.get("dataset", {})
+    version = dataset.get("reader_version", 2 if "format" in dataset or not dataset else 1)
+    return str(getattr(version, "text", version)) == "1"
+
+
+def _kept_keys(config: Tree) -> Tree:
+    """Return the keys that make today's code read a run's data as its first reader did."""
+    if not _has_first_reader(config):
+        return {}
+    dataset, kept = config["dataset"], {}
+    if "white_is_foreground" in dataset:  # which only `segmentation` has
+        kept["first_label"] = dataset.get("first_label") or 0
+        kept["use_ignore_label"] = dataset.get("use_ignore_label", False)
+    return {"dataset": kept}
+
+
+def _provenance_in_format_1(
+    state: dict[str, Any], arrays: Weights, manifest: Manifest, read: Callable[[str], bytes]
+) -> dict[str, Any]:
+    """Return what a checkpoint was trained under, by undoing the changes of later starts.
+
+    A start may evaluate the step that it resumes from, and save it again. So the time of the
+    checkpoint's event file says whether it came before or after a start at its own step.
+    """
+    facts = dict(getattr(manifest, _BEGUN_BY_0_1_0))
+    step, epochs, saved_at = state["cursor"]["global_step"], state["cursor"]["epochs"], 0.0
+    with contextlib.suppress(OSError, struct.error):
+        events = read(f"events.out.tfevents.{step:012d}.{epochs:06d}")
+        saved_at = _FIRST_WALL_TIME.unpack_from(events)[0]
+    for start in reversed(manifest.starts[: facts.pop("starts")]):
+        for change in start.changes if (start.global_step, start.time) > (step, saved_at) else ():
+            facts = _undone(facts, change)
+    facts["dependencies"] = {
+        role: weights_digest(evaluation_weights(with_prefix(arrays, f"{UPSTREAM}{role}/")))
+        for role in facts["upstream"]
+        if role != "teacher"
+    }
+    return facts
+
+
+def _undone(facts: dict[str, Any], change: str) -> dict[str, Any]:
+    if change.startswith("the code of "):
+        return facts | {"source": "unknown"}
+    if not (match := _CHANGED_KEY.fullmatch(change)):
+        return facts
+    section, key, value = match.groups()
+    with contextlib.suppress(ValueError, SyntaxError):  # text was written without quotes
+        value = ast.literal_eval(value)
+    return merge(facts, {"config": {section: {key: value}}})

@@ -1,0 +1,198 @@
+"""From a request to a `Run`: restore, resolve the config, open the data and check it all."""
+
+import contextlib
+import dataclasses
+import functools
+
+from tensorpack import ModelDesc
+
+from launcher.assembly import loading
+from launcher.assembly.data_loader import DataLoader, training_loader
+from launcher.assembly.request import Request
+from launcher.assembly.weights import assemble
+from launcher.callbacks.trackers.base import check_tracker
+from launcher.checkpoint import migrations
+from launcher.checkpoint.history import RunHistory
+from launcher.checkpoint.records import Snapshot
+from launcher.checkpoint.store import LaunchRecord, ResumeState, RunStore
+from launcher.config.schema import Config
+from launcher.config.trees import Tree
+from launcher.core.console import log
+from launcher.core.errors import InputError
+from launcher.dataflows.datasets.splits import Purpose
+from launcher.distributed.cluster import join_cluster
+from launcher.distributed.devices import Devices, choose_devices
+from launcher.distributed.hosts import Hosts
+from launcher.engine import changes, resume
+from launcher.engine.fork import fork_parent, inherited_config
+from launcher.engine.graph.own_optimizer import refuse_idle_keys
+from launcher.engine.plan import make_plan
+from launcher.engine.run import Run, decoded_cache
+from launcher.engine.trainers.choice import choose_trainer
+from launcher.inference.evaluator import validation_evaluator
+from launcher.models import registry
+from launcher.models.base.context import Context
+from launcher.models.base.experiment import Experiment, has_own_optimizer
+from launcher.models.base.pretrained import Pretrained
+
+
+def open_run(name: str, request: Request, store: RunStore, held: contextlib.ExitStack) -> Run:
+    """Return the checked run, with nothing of this start written yet.
+
+    The cluster, and a fork's copy of its parent, last as long as `held`.
+    """
+    experiment = registry.find(name)
+    parent = fork_parent(name, request, store, held)
+    # The hosts must meet before the chief can share a checkpoint, so their keys are read first.
+    layers = [inherited_config(experiment, request, store, parent), *request.layers]
+    machine = loading.configure(experiment, layers).trainer
+    devices = choose_devices(machine, request.gpu_ids())
+    timeout = machine.cluster_timeout_seconds
+    hosts = held.enter_context(join_cluster(devices, timeout, alone=request.dry_run))
+
+    with hosts.propagate_errors():
+        previous = parent or (
+            ResumeState() if request.force else store.restore(not request.dry_run)
+        )
+        changes.check_experiment(name, previous, store.location)
+    previous = resume.shared(previous, hosts)
+
+    with hosts.propagate_errors():
+        start_from = None
+        if request.load and not previous.arrays:
+            start_from = loading.convert_weights(name, experiment, request.load)
+        implied = _implied_keys(experiment, previous, start_from)
+        config = _resolve_config(experiment, implied, previous, request)
+        config, previous = _with_upgraded_rates(experiment, config, previous)
+        model, swapped = _build_model(experiment, config, previous, devices, request.fake)
+        if (train := training_loader(model)) is None:
+            raise InputError(
+                f"{experiment.__name__}.dataflow(training=True) returns nothing to train on."
+            )
+        val = None if request.fake else validation_evaluator(model)
+        _check_recipe(model, train, hosts, can_validate=request.fake or val is not None)
+        plan = make_plan(model, train.size, hosts.count * len(devices.names))
+    trainer = choose_trainer(model.config.trainer, devices, hosts.count)
+    run = Run(
+        name,
+        request,
+        store,
+        hosts,
+        model,
+        train,
+        val,
+        plan,
+        trainer,
+        start_from,
+        previous.is_new_fork,
+    )
+
+    manifest = changes.new_manifest(run, previous, implied, changes.check(run, previous, swapped))
+    stored = model.config.model_dump(mode="json")
+    state = resume.surviving_state(previous.state, manifest, stored)
+    run.launch = LaunchRecord(
+        manifest,
+        stored,
+        plan.max_epochs,
+        state,
+        RunHistory(state),
+        request.force,
+        previous.inherited,
+    )
+    run.continue_from(Snapshot(previous.arrays, state))
+    return run
+
+
+def _implied_keys(
+    experiment: type[Experiment], previous: ResumeState, start_from: Pretrained | None
+) -> Tree:
+    """Return the config keys that --load implies, or implied at the run's first start."""
+    if previous.manifest:
+        return previous.manifest.implied
+    return loading.network_config_of(start_from, experiment) if start_from else {}
+
+
+def _resolve_config(
+    experiment: type[Experiment], implied: Tree, previous: ResumeState, request: Request
+) -> Config:
+    """Return the run's config. Each of these layers overrides those before it.
+
+    1. The experiment's defaults.
+    2. The keys that --load implies.
+    3. For a resumed run, the defaults that its first start derived from the data.
+    4. For a fork, its parent's config.
+    5. --config, then each --set, then the other flags.
+
+    `build_model` then fills the keys that are still null from the data.
+    """
+    layers = []
+    if manifest := previous.manifest:
+        layers.append(loading.derived_values(experiment, previous.config))
+        layers.append(manifest.fork.config if manifest.fork else {})
+    return loading.configure_over(experiment, implied, [*layers, *request.layers])
+
+
+def _with_upgraded_rates(
+    experiment: type[Experiment], config: Config, previous: ResumeState
+) -> tuple[Config, ResumeState]:
+    """Apply the one migration that needs the model's class to each config of the run."""
+    if not (previous.manifest and has_own_optimizer(experiment)):
+        return config, previous
+    if experiment.get_optimizer is not ModelDesc.get_optimizer:
+        migrations.warn_of_get_optimizer(previous.manifest)
+    default = experiment.Settings.model_fields["learning_rate"].default
+    upgrade = functools.partial(migrations.upgrade_custom_rates, previous.manifest, default=default)
+    if (upgraded := upgrade(given := config.model_dump(mode="json"))) != given:
+        config = loading.configure(experiment, [upgraded])
+    made_under = previous.state.made_under
+    state = previous.state.replace(made_under=made_under.replace(config=upgrade(made_under.config)))
+    return config, dataclasses.replace(previous, config=upgrade(previous.config), state=state)
+
+
+def _build_model(
+    experiment: type[Experiment],
+    config: Config,
+    previous: ResumeState,
+    devices: Devices,
+    fake: bool,
+) -> tuple[Experiment, list[str]]:
+    """Return the model with its data, and the keys that now name another teacher or tokenizer."""
+    saved = assemble("this run", previous.arrays, previous.state.made_under)
+    swapped = loading.swapped_dependencies(experiment, config, saved.upstream, saved.config)
+    kept = {role: pretrained for role, pretrained in saved.upstream.items() if role not in swapped}
+    upstream = loading.freeze(loading.load_dependencies(experiment, config, kept), devices)
+    call_base_init = not previous.manifest or previous.manifest.call_base_init
+    context = Context(devices, upstream, call_base_init=call_base_init)
+    fake_data = fake and config.dataset.path is not None and not config.dataset.path.exists()
+    model = loading.build_model(experiment, config, context, Purpose.TRAIN, fake_data)
+    return model, list(swapped.values())
+
+
+def _check_recipe(model: Experiment, train: DataLoader, hosts: Hosts, can_validate: bool) -> None:
+    settings = model.config.trainer
+    for name in settings.trackers if hosts.is_chief else ():
+        check_tracker(name)
+    if settings.accumulation_steps == "auto" and hosts.count > 1:
+        raise InputError(
+            "trainer.accumulation_steps auto needs one host, because the others would wait for the "
+            "one that ran out of memory. Give a number."
+        )
+    if model.config.dataset.cache and decoded_cache(model) is None:
+        log.warning("dataset.cache has no effect: the launcher decodes no files in this training.")
+    if settings.worker_processes and not train.is_seekable:
+        raise InputError("trainer.worker_processes needs a dataflow of launcher.Examples.")
+    if has_own_optimizer(type(model)):
+        refuse_idle_keys(settings, "a model with its own optimizer()")
+    if settings.early_stopping.patience and not can_validate:
+        raise InputError(
+            "trainer.early_stopping needs validation data. Set dataset.train_val_split above 0."
+        )
+    if settings.precise_batch_norm_steps and not train.is_seekable:
+        raise InputError("trainer.precise_batch_norm_steps needs a dataflow of launcher.Examples.")
+    if train.plain and train.plain.unordered:
+        log.warning(
+            "No seed decides what the training DataFlow's %s gives, so a resumed or repeated run "
+            "is not bit-identical. MultiProcessMapData and launcher.Examples load in parallel and "
+            "are exact.",
+            train.plain.unordered,
+        )
