@@ -14,8 +14,8 @@ from typing import Any
 
 from benchmarks.measuring import LAUNCHER, interleaved, ratio, run_chosen, sets
 from launcher.assembly.request import Request
+from launcher.checkpoint.places import store_at
 from launcher.checkpoint.records import CheckpointState
-from launcher.checkpoint.stores import store_at
 from tests.harness.bare import built_trainer
 from tests.harness.buckets import Client, Server
 

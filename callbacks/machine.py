@@ -44,7 +44,7 @@ class GPUUse(Callback):
 
     def __init__(self, uuids: Sequence[str]) -> None:
         self._uuids = uuids
-        self._samples: list[list[float]] = []
+        self._samples: list[tuple[float, float]] = []
         self._done = threading.Event()
 
     def _before_train(self) -> None:
@@ -63,10 +63,8 @@ class GPUUse(Callback):
             self.trainer.monitors.put_scalar("gpu_peak_memory_mb", max(megabytes))
 
     def sample(self) -> None:
-        """Record one reading for each GPU, or nothing if nvidia-smi is missing or fails."""
-        for uuid, *figures in nvidia.query("uuid", "utilization.gpu", "memory.used"):
-            if uuid in self._uuids and all(figure.isdigit() for figure in figures):  # not [N/A]
-                self._samples.append([float(figure) for figure in figures])
+        """Record a reading for each GPU whose driver gives one."""
+        self._samples += filter(None, map(nvidia.usage, self._uuids))
 
     def _watch(self) -> None:
         while not self._done.wait(_SAMPLE_SECONDS):

@@ -10,8 +10,7 @@ from launcher.callbacks.out_of_memory import out_of_memory
 from launcher.core import signals
 from launcher.core.arrays import Array, Weights
 from launcher.core.errors import InputError, Stopped
-from launcher.core.graph_keys import BATCH_NORMS
-from launcher.core.variables import AVERAGE
+from launcher.core.variables import AVERAGE, BATCH_NORMS
 
 _SIGNAL = "(signal)"
 

@@ -11,7 +11,7 @@ from tensorpack.callbacks.group import Callbacks
 from launcher.callbacks.context import Callback, TrainerContext
 from launcher.checkpoint.records import CheckpointState, Provenance, Snapshot
 from launcher.core.errors import InputError
-from launcher.core.graph_keys import OPTIMIZER_STATE
+from launcher.core.variables import OPTIMIZER_STATE
 
 
 @runtime_checkable

@@ -3,7 +3,7 @@
 import io
 import sys
 
-from launcher.compat.interpreter import exit_quickly
+from launcher.compat.startup import exit_quickly
 from launcher.core import signals
 
 

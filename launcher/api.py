@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.assembly.request import Request
+from launcher.checkpoint.places import store_at
 from launcher.checkpoint.store import RunStore, WorkerStore
-from launcher.checkpoint.stores import store_at
 from launcher.compat.startup import restoring_eager_mode, start_tensorflow
 from launcher.compat.stock_dataflows import ending_workers
 from launcher.core import console, signals
 from launcher.core.errors import InputError
 from launcher.core.paths import local_path, place_of
-from launcher.distributed.membership import membership
+from launcher.distributed.hosts import membership
 from launcher.models import registry, trust
 
 if TYPE_CHECKING:

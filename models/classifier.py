@@ -21,7 +21,7 @@ from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import to_csv
-from launcher.core.graph_keys import MIXED_INPUTS
+from launcher.core.variables import MIXED_INPUTS
 from launcher.dataflows.datasets.probe import ImageInfo
 from launcher.dataflows.datasets.splits import Purpose, Subset, numbered
 from launcher.dataflows.datasets.wnids import english_names

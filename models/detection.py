@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 import tensorflow as tf
 from pydantic import Field
 
-from launcher.config.aliases import Alias
 from launcher.config.schema import Config, ImageShape
 from launcher.config.settings import (
     MUTABLE_ON_RESUME,
     NOT_LOADED,
     TRAINING_ONLY,
+    Alias,
     Count,
     Fraction,
     Natural,

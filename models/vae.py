@@ -9,9 +9,9 @@ from tensorpack import Callback, Inferencer
 
 from launcher.callbacks.image_summary import ImageSummary, reconstruction_grid
 from launcher.callbacks.metrics.base import Mean
-from launcher.config.recipes import Schedule
 from launcher.config.schema import Config, DatasetSettings
 from launcher.config.settings import MUTABLE_ON_RESUME, Count, Natural, NonNegative, Positive
+from launcher.config.trainer import Schedule
 from launcher.core.arrays import Array, Weights, generator
 from launcher.models.base import fid
 from launcher.models.base.context import Dependency

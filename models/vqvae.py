@@ -11,9 +11,16 @@ from tensorpack import Callback, Inferencer
 
 from launcher.callbacks.image_summary import ImageSummary, reconstruction_grid
 from launcher.callbacks.metrics.base import CodeUse, Mean
-from launcher.config.aliases import Alias
 from launcher.config.schema import Config
-from launcher.config.settings import TRAINING_ONLY, Count, Fraction, Natural, NonNegative, Positive
+from launcher.config.settings import (
+    TRAINING_ONLY,
+    Alias,
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+)
 from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
 from launcher.core.errors import InputError, suggestion

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from launcher.config import recipes
-from launcher.config.aliases import aliases_of
+from launcher.config import trainer
 from launcher.config.schema import DatasetSettings
-from launcher.config.settings import MUTABLE_ON_RESUME, Settings
+from launcher.config.settings import MUTABLE_ON_RESUME, Settings, aliases_of
 from launcher.config.trainer import TrainerSettings
 from launcher.models import registry
 from launcher.models.backbones.settings import ViTSettings
@@ -76,11 +75,11 @@ def page() -> str:
         *table(TrainerSettings),
     ]
     sections = {
-        "`schedule`, and each of `schedules`": recipes.Schedule,
-        "Each of `phases`": recipes.Phase,
-        "`early_stopping`": recipes.EarlyStopping,
-        "`distillation`": recipes.Distillation,
-        "`notifications`": recipes.Notifications,
+        "`schedule`, and each of `schedules`": trainer.Schedule,
+        "Each of `phases`": trainer.Phase,
+        "`early_stopping`": trainer.EarlyStopping,
+        "`distillation`": trainer.Distillation,
+        "`notifications`": trainer.Notifications,
     }
     for title, section in sections.items():
         lines += [f"### {title}", *table(section)]

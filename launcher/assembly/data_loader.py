@@ -18,8 +18,7 @@ from launcher.dataflows.plain import PlainFlow
 from launcher.dataflows.stream import Batch, BatchStream, in_order
 from launcher.dataflows.waiting import WhileWaiting
 from launcher.dataflows.workers import WorkerPool
-from launcher.distributed.layout import BatchLayout
-from launcher.distributed.membership import membership
+from launcher.distributed.hosts import BatchLayout, membership
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.source import is_built_in
 

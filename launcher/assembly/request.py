@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.migrations import upgrade_config_file
-from launcher.config.files import read_assignment, read_config
 from launcher.config.trees import Tree
 from launcher.core.errors import InputError
 from launcher.core.paths import local_path, place_of
@@ -36,6 +35,9 @@ class Request:
     @functools.cached_property
     def layers(self) -> list[Tree]:
         """The config layers, lowest first: the file, each --set, then the other flags."""
+        # This import is late, so that --help and `status` need not wait for it.
+        from launcher.config.files import read_assignment, read_config
+
         local_path(self.data or "", "--data")
         place_of(self.load or "", "--load")
         layers: list[Tree] = []

@@ -13,8 +13,16 @@ import numpy as np
 
 from launcher.checkpoint import migrations
 from launcher.checkpoint.bucket import reading
-from launcher.checkpoint.bundle import CHECKPOINT_PART, INDEX, Damaged, checkpoint_file, read_bundle
-from launcher.checkpoint.checkpoints import STATE, Checkpoints, read_stored
+from launcher.checkpoint.checkpoints import (
+    CHECKPOINT_PART,
+    INDEX,
+    STATE,
+    Checkpoints,
+    Damaged,
+    checkpoint_file,
+    read_bundle,
+    read_stored,
+)
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.names import HUB_FILES
 from launcher.checkpoint.records import Best, ModelRecord, Snapshot

@@ -1,9 +1,10 @@
-"""The run folder: whose it is, what it holds, and how its run is doing."""
+"""The run folder: its JSON files, its lock, and what its file system must be able to do."""
 
 import contextlib
 import errno
 import fcntl
 import json
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +13,13 @@ from typing import Any
 import filelock
 import pydantic
 
-from launcher.checkpoint import file_system, journal, migrations
+from launcher.checkpoint import journal, migrations
 from launcher.checkpoint.names import INDEX, LOCK, MANIFEST, PROGRESS, copy_of, read_manifest
 from launcher.checkpoint.records import FORMAT, Manifest, Status
 from launcher.config.trees import Tree
+from launcher.core.console import log
 from launcher.core.errors import Failure, InputError
-from launcher.core.files import to_json, write_file
+from launcher.core.files import NO_ROOM, sync, to_json, write_file
 
 CONFIG, STATS, STATUS, LOG = "config.json", "stats.json", "status.json", "log.log"
 # The files that have a second copy, each with a key that it must have.
@@ -25,6 +27,10 @@ COPIED = {MANIFEST: "launcher_format", CONFIG: "trainer"}
 
 _PROGRESS_DRAFT = ".partial-progress"
 _LOCK_PATIENCE_SECONDS = 1  # `status` holds the lock for an instant
+
+_CURE = "Choose a --dir on another disk or, for a mounted bucket, give its URL: s3://BUCKET/PATH."
+_MOUNTED_BUCKETS = ("s3fs", "gcsfuse", "rclone", "blobfuse", "goofys", "geesefs", "mountpoint-s3")
+_PROBE = ".probe"
 
 
 class RunFolder:
@@ -208,7 +214,7 @@ class RunFolder:
     def _acquire(self) -> None:
         lock = filelock.FileLock(self.path / LOCK, thread_local=False)
         try:
-            file_system.check_locking(self.path)
+            check_locking(self.path)
             lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
         except filelock.Timeout:
             raise InputError(
@@ -220,4 +226,65 @@ class RunFolder:
             ) from error
         self._lock = lock
         self._forget_progress()  # that a killed start has left
-        file_system.check_commits(self.path)
+        check_commits(self.path)
+
+
+def check_locking(folder: Path) -> None:
+    """Refuse a file system without `flock`. A lock file would outlive a killed process."""
+    with (
+        (folder / LOCK).open("ab+") as file,
+        _needing(folder, "lock a file with flock"),
+        contextlib.suppress(BlockingIOError),
+    ):
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def check_commits(folder: Path) -> None:
+    """Refuse a file system on which a commit would fail, or not last. It needs the lock."""
+    probe = folder / _PROBE
+    shutil.rmtree(probe, ignore_errors=True)
+    try:
+        with _needing(folder, "write and sync a file"):
+            (probe / "first").mkdir(parents=True)
+            for name in ("old", "new"):
+                (probe / "first" / name).write_bytes(b"probe")
+                sync(probe / "first" / name)
+        with _needing(folder, "rename a file over another"):
+            (probe / "first/new").replace(probe / "first/old")
+        with _needing(folder, "sync a folder"):
+            sync(probe / "first")
+        with _needing(folder, "rename a folder"):
+            (probe / "first").rename(probe / "second")
+    except OSError:
+        pass  # the disk is full, which the first save reports
+    finally:
+        shutil.rmtree(probe, ignore_errors=True)
+    if kind := mounted_bucket(folder):
+        log.warning(
+            "%s is on a bucket that %s has mounted. Its lock holds on this machine only, and a "
+            "kill may cost a checkpoint. Give the bucket's URL as --dir.",
+            folder,
+            kind,
+        )
+
+
+def mounted_bucket(folder: Path, mounts: Path = Path("/proc/self/mounts")) -> str | None:
+    """Name the program that has mounted a bucket where `folder` is, if one has."""
+    found, place = {}, folder.resolve()
+    with contextlib.suppress(OSError):
+        for line in mounts.read_text(errors="replace").splitlines():
+            device, point, kind = line.split()[:3]
+            if place.is_relative_to(point.replace("\\040", " ")):
+                found[len(point)] = f"{kind} {device}" if kind.startswith("fuse") else ""
+    nearest = found.get(max(found, default=0), "")
+    return next((name for name in _MOUNTED_BUCKETS if name in nearest), None)
+
+
+@contextlib.contextmanager
+def _needing(folder: Path, ability: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            raise
+        raise InputError(f"{folder}: cannot {ability} ({error.strerror}). {_CURE}") from error

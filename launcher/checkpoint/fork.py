@@ -6,8 +6,13 @@ from pathlib import Path
 
 from launcher.checkpoint import contents, history, journal
 from launcher.checkpoint.bucket import reading
-from launcher.checkpoint.bundle import CHECKPOINT_PART, Damaged
-from launcher.checkpoint.checkpoints import Checkpoints, pointer, write_checkpoint
+from launcher.checkpoint.checkpoints import (
+    CHECKPOINT_PART,
+    Checkpoints,
+    Damaged,
+    pointer,
+    write_checkpoint,
+)
 from launcher.checkpoint.folder import STATS, RunFolder
 from launcher.checkpoint.names import PICTURES
 from launcher.checkpoint.records import Best, ForkOrigin, ForkPoint, Snapshot

@@ -1,31 +1,156 @@
 """What a run has logged: the rows of stats.json, the step curves and TensorBoard's events.
 
-A checkpoint holds none of it, but only how far it went, so its size does not grow with the run.
+Each log only grows, in a few numbered files, and is written at once so that others can follow it. A
+checkpoint records only where each log ended. A run that goes back to it withdraws the rest.
 """
 
 import contextlib
 import json
+import re
+import tempfile
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from launcher.checkpoint import events, journal, migrations
+from launcher.checkpoint import journal, migrations
 from launcher.checkpoint.folder import STATS, RunFolder
 from launcher.checkpoint.names import EVENTS, HISTORY
 from launcher.checkpoint.records import CheckpointState, HistoryPosition, Row
-from launcher.checkpoint.segments import Appender, Mark, Segments
 from launcher.checkpoint.stubs import fetched
+from launcher.compat.startup import start_tensorflow
 from launcher.core.console import log
-from launcher.core.files import to_json
+from launcher.core.errors import Failure
+from launcher.core.files import sync, to_json
 
 # A line of the history: `step`, `time`, and either an epoch's `row` or a step's `values`.
 Entry = dict[str, Any]
 
+
+class Mark(NamedTuple):
+    """The end of a log: the number of its last segment, counted from 1, and that one's size."""
+
+    number: int = 0
+    size: int = 0
+
+
+class Segments(NamedTuple):
+    """How a log's files are named.
+
+    Attributes:
+        pattern: Matches a name, with the group `number` and perhaps `stamp`.
+        template: Makes a name of those two. A later file has a higher stamp.
+    """
+
+    pattern: re.Pattern[str]
+    template: str
+
+    def names(self, folder: Path) -> dict[int, str]:
+        """Give the names of the segments in `folder` by number, in order."""
+        return dict(sorted((int(match["number"]), match[0]) for match in self._matches(folder)))
+
+    def new_name(self, folder: Path, number: int) -> str:
+        stamps = (int(match.groupdict().get("stamp", 0)) + 1 for match in self._matches(folder))
+        return self.template.format(number=number, stamp=max([int(time.time()), *stamps]))
+
+    def beyond(self, folder: Path, mark: Mark) -> dict[int, str]:
+        """Give the segments that hold anything after `mark`."""
+        return {
+            number: name
+            for number, name in self.names(folder).items()
+            if number > mark.number or (number == mark.number and _size(folder / name) > mark.size)
+        }
+
+    def withdraw(self, change: journal.Transaction, mark: Mark) -> None:
+        """Remove all that follows `mark`.
+
+        The segment that is cut gets a new stamp, so a reader that is past the cut starts it again.
+        """
+        folder = change.folder
+        names = self.beyond(folder, mark)
+        change.remove(names.values())
+        if cut := names.get(mark.number):
+            kept = journal.read(folder, cut)[: mark.size]
+            change.write(self.new_name(folder, mark.number), kept)
+
+    def _matches(self, folder: Path) -> list[re.Match[str]]:
+        return list(filter(None, map(self.pattern.fullmatch, journal.names(folder))))
+
+
+class Appender:
+    """Appends to a log. What comes before `open` waits for it.
+
+    Args:
+        segments: The log's names.
+        mark: Where it ends.
+        step: The run's step at `mark`.
+        header: Gives the first bytes of a segment that follows the given step.
+    """
+
+    def __init__(
+        self, segments: Segments, mark: Mark, step: int, header: Callable[[int], bytes]
+    ) -> None:
+        self.mark = mark
+        self._segments, self._step, self._header = segments, step, header
+        self._folder: Path | None = None
+        self._waiting: list[tuple[int, bytes]] = []
+        self._unsynced: set[Path] = set()
+
+    def open(self, folder: Path, segment_bytes: int) -> None:
+        self._folder, self._segment_bytes = folder, segment_bytes
+        self._name = self._segments.names(folder).get(self.mark.number)
+        while self._waiting:
+            self.append(*self._waiting.pop(0))
+
+    def append(self, step: int, content: bytes) -> None:
+        if self._folder is None:
+            self._waiting.append((step, content))
+            return
+        number, size = self.mark
+        is_full = size >= self._segment_bytes and step > self._step
+        # The user may have deleted the segment, or a copy may have cut it short.
+        if is_full or not self._name or _size(self._folder / self._name) != size:
+            number, size, content = number + 1, 0, self._header(self._step) + content
+            self._name = self._segments.new_name(self._folder, number)
+        path = self._folder / self._name
+        try:
+            with path.open("ab") as file:
+                file.write(content)
+        except OSError as error:
+            raise _cannot_write(path, error) from error
+        self._unsynced.add(path)
+        self.mark, self._step = Mark(number, size + len(content)), max(step, self._step)
+
+    def sync(self) -> None:
+        """Wait until all that was appended is on the disk. Another thread may append meanwhile."""
+        for path in list(self._unsynced):
+            self._unsynced.discard(path)
+            try:
+                sync(path)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                raise _cannot_write(path, error) from error
+
+
+def _size(path: Path) -> int:
+    try:
+        return fetched(path).stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def _cannot_write(path: Path, error: OSError) -> Failure:
+    return Failure(
+        f"{path}: cannot be written ({error.strerror}). Earlier checkpoints are whole. Make room, "
+        "and start the same command again."
+    )
+
+
 LOGS = {
     "history": Segments(HISTORY, "launcher-history-{number:04d}.jsonl"),
-    "events": Segments(EVENTS, "events.out.tfevents.{stamp:010d}.launcher-{number:04d}"),
+    "events": Segments(EVENTS, "out.tfevents.{stamp:010d}.launcher-{number:04d}"),
 }
 
 
@@ -55,7 +180,7 @@ class RunHistory:
         """Go on from a checkpoint of the current epoch. Call `open` next."""
         marks, step = _marks(state), state.step
         self._entries = Appender(LOGS["history"], marks["history"], step, lambda _: b"")
-        self._events = Appender(LOGS["events"], marks["events"], step, events.header)
+        self._events = Appender(LOGS["events"], marks["events"], step, event_file_header)
 
     def open(self, folder: Path, segment_bytes: int) -> None:
         """Write into `folder`, whose logs end where the checkpoint says."""
@@ -75,7 +200,7 @@ class RunHistory:
         self._keep(row)
 
     def add_events(self, step: int, serialised: list[bytes]) -> None:
-        self._events.append(step, events.records(serialised))
+        self._events.append(step, event_records(serialised))
 
     def position(self) -> HistoryPosition:
         """Return what a checkpoint records of the history so far."""
@@ -211,3 +336,36 @@ def _parse(line: bytes) -> Entry | None:
 def _is_a_row(row: Any) -> bool:
     keys = ("epoch_num", "global_step")
     return isinstance(row, dict) and all(isinstance(row.get(key), int) for key in keys)
+
+
+def event_file_header(after_step: int) -> bytes:
+    """Give the start of a file that holds the steps after `after_step`.
+
+    It tells a TensorBoard that is watching to drop what it has of those steps.
+    """
+    start_tensorflow()
+    import tensorflow.compat.v1 as tfv1
+
+    restart = tfv1.SessionLog(status=tfv1.SessionLog.START)
+    events = [
+        tfv1.Event(wall_time=time.time(), file_version="brain.Event:2"),
+        tfv1.Event(wall_time=time.time(), step=after_step + 1, session_log=restart),
+    ]
+    return event_records(event.SerializeToString() for event in events)
+
+
+def event_records(events: Iterable[bytes]) -> bytes:
+    """Give serialised events with the lengths and checksums that they have in a file."""
+    start_tensorflow()
+    import tensorflow as tf
+
+    try:
+        with tempfile.NamedTemporaryFile() as file:  # TensorFlow writes records only to a path
+            with tf.io.TFRecordWriter(file.name) as writer:
+                for event in events:
+                    writer.write(event)
+            return Path(file.name).read_bytes()
+    except (OSError, tf.errors.OpError) as error:
+        raise Failure(
+            f"Cannot write in {tempfile.gettempdir()} ({error}). Free some space, and start again."
+        ) from error

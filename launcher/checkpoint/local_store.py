@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.checkpoint import contents, journal
 from launcher.checkpoint.bucket import reading
-from launcher.checkpoint.bucket.unpack import unpack
+from launcher.checkpoint.bucket.reading import unpack
 from launcher.checkpoint.checkpoints import Checkpoints, add_checkpoint
 from launcher.checkpoint.folder import CONFIG, LOG, STATUS, RunFolder
 from launcher.checkpoint.fork import inherit

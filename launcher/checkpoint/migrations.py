@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from launcher.checkpoint.records import FORMAT, CheckpointState, Manifest, Status
-from launcher.config.recipes import Schedule
 from launcher.config.trees import Tree, merge
 from launcher.core.arrays import Weights, digest, weights_digest
 from launcher.core.console import log
@@ -114,7 +113,8 @@ def upgrade_custom_rates(manifest: Manifest, config: Tree, default: float) -> Tr
 
     def explicit(phase: Tree) -> float | None:
         given = phase.get("learning_rate") or rate
-        is_constant = Schedule(**phase.get("schedule") or trainer["schedule"]) == Schedule()
+        schedule = phase.get("schedule") or trainer["schedule"]
+        is_constant = schedule["type"] == "constant" and not schedule["warmup"]
         return None if given == default and is_constant else given
 
     phases = [phase | {"learning_rate": explicit(phase)} for phase in trainer["phases"]]

@@ -5,10 +5,10 @@ import uuid
 from pathlib import Path
 
 from launcher.checkpoint import contents, history, journal
-from launcher.checkpoint.bundle import Damaged
 from launcher.checkpoint.checkpoints import (
     PARTS,
     Checkpoints,
+    Damaged,
     add_checkpoint,
     copy_checkpoint,
     pointer,

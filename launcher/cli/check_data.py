@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from launcher.cli import flags
 from launcher.core.errors import InputError, listing
 from launcher.core.files import to_json
-from launcher.reporting.table import text_table
+from launcher.reporting.status_table import text_table
 
 if TYPE_CHECKING:
     from launcher.config.schema import MaskDataset

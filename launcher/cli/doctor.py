@@ -12,7 +12,7 @@ from launcher.cli import flags
 from launcher.core import signals
 from launcher.core.errors import InputError
 from launcher.core.files import to_json
-from launcher.doctor.checks import Check
+from launcher.doctor.machine import Check
 
 
 def add_command(commands: Any) -> None:

@@ -53,7 +53,7 @@ def export(arguments: argparse.Namespace) -> None:
         raise InputError("--part cannot go with --int8, --data or --format npz. Leave one out.")
     start_tensorflow()
     from launcher.inference.export.command import export_model
-    from launcher.inference.export.data import open_with_data
+    from launcher.inference.export.comparison import open_with_data
     from launcher.inference.export.formats import check_installed
 
     check_installed(kind)

@@ -2,20 +2,14 @@
 
 import argparse
 import dataclasses
-import os
-import signal
-import statistics
-import subprocess
-import time
 from pathlib import Path
 from typing import Any
 
 from launcher.assembly.request import Request
-from launcher.checkpoint import sweep_root
+from launcher.checkpoint import places
 from launcher.checkpoint.bucket.reading import is_run
-from launcher.checkpoint.stores import store_at
+from launcher.checkpoint.places import store_at
 from launcher.cli import flags
-from launcher.config.search_space import FOLD, Trial, trials
 from launcher.config.trees import Tree, merge
 from launcher.core import console, signals
 from launcher.core.console import log
@@ -23,11 +17,12 @@ from launcher.core.environment import launcher_command
 from launcher.core.errors import InputError
 from launcher.core.files import to_csv, to_json
 from launcher.core.paths import Place, below, place_of
-from launcher.distributed.membership import membership
-from launcher.distributed.slots import Slot, divide_machine
+from launcher.distributed.hosts import membership
 from launcher.models import registry
-from launcher.reporting.summary import Summary, summarise
-from launcher.reporting.table import text_table
+from launcher.reporting.status_table import text_table
+from launcher.reporting.summary import summarise
+from launcher.sweep.scheduler import Slot, divide_machine, rank_trials, run_trials
+from launcher.sweep.search_space import FOLD, Trial, trials
 
 
 def add_command(commands: Any) -> None:
@@ -88,11 +83,14 @@ def sweep(arguments: argparse.Namespace) -> int:
     dry_run = _on_the_cpu(request, slots[0])
     waiting = [trial for trial in planned if _needs_running(name, dry_run, trial, root)]
     log.info("%d trials, %d to run, in %s", len(planned), len(waiting), root)
-    with sweep_root.held(root) as logs, signals.deferred():
-        failed = _run_all(arguments, waiting, slots, root, logs)
-    ranking = _ranking(planned, root, registry.find(name).best_mode)
+    command = [*launcher_command(), "run", arguments.experiment]
+    command += flags.forwarded(arguments, ("config", "data", "load", "trust_code"))
+    command += [f"--set={assignment}" for assignment in arguments.set]
+    with places.held(root) as logs, signals.deferred():
+        failed = run_trials(command, waiting, slots, root, logs)
+    ranking = rank_trials(planned, root, registry.find(name).best_mode)
     rows = [list(ranking[0]), *(list(row.values()) for row in ranking)]
-    sweep_root.write_ranking(root, to_csv(rows))
+    places.write_ranking(root, to_csv(rows))
     print(to_json(ranking).decode() if arguments.json else text_table(rows))
     return 1 if failed else 0
 
@@ -118,9 +116,9 @@ def _all_folds(name: str, request: Request, arguments: argparse.Namespace) -> li
 
 def _refuse_key_with_its_alias(name: str, trial: Trial) -> None:
     """Raise InputError if a key is swept under both names, as one would override the other."""
-    from launcher.config.aliases import rename_aliases
     from launcher.config.files import read_assignment
     from launcher.config.resolve import config_class
+    from launcher.config.settings import rename_aliases
 
     experiment = registry.find(name)
     swept: Tree = {}
@@ -151,91 +149,3 @@ def _needs_running(name: str, request: Request, trial: Trial, root: Place) -> bo
             f"No trial was started, because {trial.name} cannot run: {error}"
         ) from error
     return left or summarise(place).state != "finished"
-
-
-def _run_all(
-    arguments: argparse.Namespace, waiting: list[Trial], slots: list[Slot], root: Place, logs: Path
-) -> int:
-    """Run the waiting trials, one in each slot at a time, and return how many failed."""
-    running: dict[int, tuple[Trial, subprocess.Popen]] = {}
-    failed = 0
-    try:
-        while waiting or running:
-            signals.check()
-            for slot in range(len(slots)):
-                if slot in running and running[slot][1].poll() is not None:
-                    trial, process = running.pop(slot)
-                    if process.returncode:
-                        failed += 1
-                        outcome = f"ended with status {process.returncode}"
-                        log.info("%s: %s; see %s", trial.name, outcome, _log_file(logs, trial))
-                    else:
-                        log.info("%s: finished", trial.name)
-                if slot not in running and waiting and not signals.received():
-                    trial = waiting.pop(0)
-                    running[slot] = trial, _start(arguments, trial, slots[slot], root, logs)
-            time.sleep(0.05)
-    finally:
-        for _, process in running.values():
-            process.terminate()
-        for _, process in running.values():
-            process.wait()
-    return failed
-
-
-def _log_file(logs: Path, trial: Trial) -> Path:
-    return logs / f"{trial.name}.log"
-
-
-def _start(
-    arguments: argparse.Namespace, trial: Trial, slot: Slot, root: Place, logs: Path
-) -> subprocess.Popen:
-    log.info("%s: starting", trial.name)
-    command = [*launcher_command(), "run", arguments.experiment]
-    command += [f"--dir={below(root, trial.name)}", *slot.flags()]
-    command += flags.forwarded(arguments, ("config", "data", "load", "trust_code"))
-    command += [f"--set={assignment}" for assignment in (*arguments.set, *trial.assignments)]
-
-    def enter_slot() -> None:
-        signals.when_orphaned(signal.SIGTERM)  # the trial then saves and stops
-        os.sched_setaffinity(0, slot.cpus)
-
-    with _log_file(logs, trial).open("ab") as output:
-        return subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=os.environ | slot.environment(),
-            preexec_fn=enter_slot,
-        )
-
-
-def _ranking(planned: list[Trial], root: Place, mode: str) -> list[dict[str, Any]]:
-    """Rank the swept values by their finished trials' best score, averaged over seeds and folds."""
-    groups: dict[tuple, dict[Trial, Summary]] = {}
-    for trial in planned:
-        groups.setdefault(trial.compared, {})[trial] = summarise(below(root, trial.name))
-    rows = []
-    for values, runs in groups.items():
-        finished = {trial: run for trial, run in runs.items() if run.state == "finished"}
-        done = {trial: run.status.best for trial, run in finished.items() if run.status.best}
-        scores = [best.value for best in done.values()]
-        folds = {"folds": len({trial.values for trial in done})}
-        mode = next((run.manifest.best.mode for run in runs.values() if run.manifest), mode)
-        rows.append(
-            {
-                **dict(values),
-                "metric": next((best.stat for best in done.values()), None),
-                "mean": statistics.fmean(scores) if scores else None,
-                "std": statistics.stdev(scores) if len(scores) > 1 else None,
-                "seeds": len({trial.seed for trial in done}),
-                **(folds if planned[0].compared != planned[0].values else {}),
-                "failed": len(runs) - len(finished),
-            }
-        )
-    sign = -1 if mode == "max" else 1
-    rows.sort(key=lambda row: (row["mean"] is None, sign * (row["mean"] or 0)))
-    return [
-        {"rank": None if row["mean"] is None else rank} | row for rank, row in enumerate(rows, 1)
-    ]

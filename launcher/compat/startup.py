@@ -1,10 +1,13 @@
-"""Importing TensorFlow and tensorpack, and setting them up for this process."""
+"""Importing and setting up TensorFlow and tensorpack, and leaving without their slow shutdown."""
 
+import atexit
 import contextlib
 import functools
 import gc
+import os
 import sys
 from collections.abc import Iterator
+from typing import NoReturn
 
 from launcher.compat import allocator
 from launcher.core import console
@@ -48,3 +51,12 @@ def _import_tensorflow() -> None:
     console.quiet_libraries()
     allocator.keep_freed_memory()
     patch_libraries()
+
+
+def exit_quickly(status: int) -> NoReturn:
+    """Run the exit handlers, flush the output, and end the process with `status`."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(status)

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationError, WrapValidator, model_validator
 
-from launcher.config.aliases import Alias
 from launcher.config.settings import (
     MUTABLE_ON_RESUME,
     TRAINING_ONLY,
+    Alias,
     Count,
     Fraction,
     Natural,

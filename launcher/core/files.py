@@ -1,13 +1,16 @@
-"""Writes files atomically, and reads text in the encodings that people save it in."""
+"""Atomic writes, temporary folders, and text in the encodings that people save it in."""
 
 import contextlib
 import csv
 import errno
+import fcntl
 import io
 import json
 import math
 import os
 import shutil
+import tempfile
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +23,9 @@ from launcher.core.errors import Failure, InputError
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+_IN_USE = ".lock"
 
 
 def sync(path: Path) -> None:
@@ -178,3 +184,19 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@contextlib.contextmanager
+def temporary_folder(prefix: str) -> Iterator[Path]:
+    """Yield a folder that is locked while it is in use, and remove those that kills have left."""
+    for left in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
+        with contextlib.suppress(OSError), (left / _IN_USE).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if time.time() - left.stat().st_mtime > 1:  # or else its maker may be about to lock it
+                shutil.rmtree(left)
+    with (
+        tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as name,
+        Path(name, _IN_USE).open("wb") as lock,
+    ):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield Path(name).resolve()  # so that its paths read the same once they are resolved

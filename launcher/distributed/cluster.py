@@ -23,8 +23,7 @@ from launcher.core.errors import Failure, InputError
 from launcher.distributed import determinism
 from launcher.distributed.collectives import HOST_EXCHANGE, Group
 from launcher.distributed.devices import Devices
-from launcher.distributed.hosts import Hosts
-from launcher.distributed.membership import Membership, membership
+from launcher.distributed.hosts import Hosts, Membership, membership
 from launcher.distributed.server import JOB, private_server
 
 _FIRST_EXCHANGE_KEY = 1 << 30

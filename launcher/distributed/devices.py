@@ -12,7 +12,7 @@ from launcher.core.console import log
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
 from launcher.distributed import nvidia
-from launcher.distributed.membership import task_share
+from launcher.distributed.hosts import task_share
 
 _opened: tuple[int, ...] = ()  # the GPU behind each of /device:GPU:0, 1, ... in this process
 

@@ -1,13 +1,14 @@
 """What NVIDIA's driver and libraries say of this machine. It needs no TensorFlow."""
 
 import contextlib
-import csv
 import ctypes
 import importlib.metadata
 import os
 import re
-import subprocess
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import pynvml
 
 _OLDEST_FOR_NEW_CUDNN = (7, 5)  # the compute capability that cuDNN needs from 9.11 on
 # From here on, TensorFlow's wheel has most kernels only as PTX, which the driver must compile.
@@ -24,20 +25,29 @@ class GPU(NamedTuple):
     driver: str
 
 
-def query(*fields: str) -> list[list[str]]:
-    """Give these fields of each GPU, or nothing if nvidia-smi is missing or fails."""
-    command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    rows = csv.reader(done.stdout.splitlines(), skipinitialspace=True)
-    return [row for row in rows if len(row) == len(fields)]
-
-
 def installed_gpus() -> list[GPU]:
-    """Give the GPUs that the driver shows, whatever CUDA_VISIBLE_DEVICES says."""
-    return [GPU(*row) for row in query("uuid", "name", "pci.bus_id", "driver_version")]
+    """Return the GPUs that the driver shows, whatever CUDA_VISIBLE_DEVICES says."""
+    with contextlib.suppress(pynvml.NVMLError), _driver():
+        version = pynvml.nvmlSystemGetDriverVersion()
+        return [
+            GPU(
+                pynvml.nvmlDeviceGetUUID(gpu),
+                pynvml.nvmlDeviceGetName(gpu),
+                pynvml.nvmlDeviceGetPciInfo(gpu).busId,
+                version,
+            )
+            for gpu in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        ]
+    return []
+
+
+def usage(uuid: str) -> tuple[float, float] | None:
+    """Return a GPU's utilisation in percent and its used memory in MiB, if the driver says."""
+    with contextlib.suppress(pynvml.NVMLError), _driver():
+        gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        used = pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2).used
+        return pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu, used / 2**20
+    return None
 
 
 def visible_devices() -> list[str] | None:
@@ -114,8 +124,17 @@ def generation_warning(name: str, capability: tuple[int, int], cudnn: str) -> st
     )
 
 
+@contextlib.contextmanager
+def _driver() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
 def _address(bus_id: str) -> str:
-    """CUDA writes 0000:3b:00.0 where nvidia-smi writes 00000000:3B:00.0."""
+    """CUDA writes 0000:3b:00.0 where NVML writes 00000000:3B:00.0."""
     return bus_id.lower()[-len("0000:3b:00.0") :]
 
 

@@ -14,8 +14,7 @@ from launcher.core import signals
 from launcher.core.console import log
 from launcher.core.errors import Failure, InputError
 from launcher.distributed import secret
-from launcher.distributed.forwarder import Address, connect, forwarding
-from launcher.distributed.gate import LOOPBACK, Gate
+from launcher.distributed.forwarder import LOOPBACK, Address, Gate, connect, forwarding
 
 JOB = "worker"
 

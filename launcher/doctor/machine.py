@@ -1,5 +1,6 @@
 """The versions, the CPUs, the GPUs and the file systems of this machine."""
 
+import dataclasses
 import fcntl
 import importlib.metadata
 import mmap
@@ -10,19 +11,34 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import launcher
 from launcher.core.environment import cache_folder, usable_cpus
 from launcher.core.files import sync
 from launcher.distributed import nvidia
-from launcher.doctor.checks import Check
 
 _PACKAGES = (
     *("tensorflow", "tf-keras", "tensorpack", "numpy", "pillow", "opencv-python-headless"),
     *("tf2onnx", "onnxruntime"),
 )
 _ANOTHER_DIR = "Keep runs on another file system, with --dir."
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """What was checked, how it went, what was found and, unless all is well, what to do."""
+
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+    cure: str = ""
+
+    def lines(self) -> list[str]:
+        """Give the check as the terminal shows it."""
+        first, *rest = self.detail.splitlines() or [""]
+        rest += [f"Cure: {self.cure}"] if self.cure else []
+        return [f"{self.status:<8}{self.name}: {first}", *(" " * 8 + line for line in rest)]
 
 
 def versions() -> dict[str, str | None]:

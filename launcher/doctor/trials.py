@@ -12,10 +12,10 @@ from launcher.assembly.request import Request
 from launcher.checkpoint.checkpoints import read_stored
 from launcher.core.console import log
 from launcher.core.errors import Stopped
-from launcher.doctor.checks import Check
+from launcher.doctor.machine import Check
 from launcher.doctor.processes import TIMEOUT_SECONDS, call
 
-_PATIENT = "launcher.doctor.patient:Patient"
+_PROBE_MODEL = "launcher.doctor.probe_model:ProbeModel"
 _EPOCH_STEPS, _SAVE_EVERY, _KILLED_AT = 10, 3, 17
 _COMPILING_SECONDS = 3600
 _REPORT = "Report it with this output."
@@ -103,10 +103,10 @@ def _train(
     from launcher.checkpoint.folder import RunFolder
     from launcher.checkpoint.names import MANIFEST
     from launcher.core.arrays import digest
-    from launcher.doctor.patient import KILL_STEP
+    from launcher.doctor.probe_model import KILL_STEP
 
     os.environ[KILL_STEP] = str(kill_step)
-    rows = api.run(_PATIENT, config={"trainer": settings}, dir=folder, gpus=gpus or None)
+    rows = api.run(_PROBE_MODEL, config={"trainer": settings}, dir=folder, gpus=gpus or None)
     arrays, _ = read_stored(folder / f"model-{max(Checkpoints(folder).steps())}")
     values: dict[str, Any] = {name: digest(array) for name, array in arrays.items()}
     values |= {name: [row[name] for row in rows] for name in ("loss", "validation_loss")}

@@ -10,12 +10,12 @@ from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.fork import copy_parent, run_folder_of
 from launcher.checkpoint.records import Manifest
-from launcher.checkpoint.scratch import temporary_folder
 from launcher.checkpoint.store import ResumeState, RunStore
 from launcher.config.trees import Tree
 from launcher.core.errors import Failure, InputError
+from launcher.core.files import temporary_folder
 from launcher.core.paths import place_of
-from launcher.distributed.membership import membership
+from launcher.distributed.hosts import membership
 from launcher.models import registry
 from launcher.models.base.experiment import Experiment
 

@@ -25,10 +25,10 @@ from launcher.distributed.devices import Devices, choose_devices
 from launcher.distributed.hosts import Hosts
 from launcher.engine import changes, resume
 from launcher.engine.fork import fork_parent, inherited_config
-from launcher.engine.graph.own_optimizer import refuse_idle_keys
+from launcher.engine.graph.custom_optimizer import refuse_idle_keys
 from launcher.engine.plan import make_plan
 from launcher.engine.run import Run, decoded_cache
-from launcher.engine.trainers.choice import choose_trainer
+from launcher.engine.trainers.placements import choose_trainer
 from launcher.inference.evaluator import validation_evaluator
 from launcher.models import registry
 from launcher.models.base.context import Context

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from launcher.checkpoint.records import TrainState
-from launcher.config.recipes import Phase, Schedule
-from launcher.config.trainer import TrainerSettings
+from launcher.config.trainer import Phase, Schedule, TrainerSettings
 from launcher.core.errors import InputError, suggestion
 from launcher.core.variables import matches
-from launcher.engine.graph.own_rate import base_rate
+from launcher.engine.graph.custom_optimizer import base_rate
 from launcher.models.base.experiment import Experiment
 
 

@@ -11,10 +11,9 @@ from launcher.checkpoint.records import DataFingerprint, Decisions, Row, Snapsho
 from launcher.checkpoint.store import LaunchRecord, RunStore
 from launcher.config.trainer import TrainerSettings
 from launcher.dataflows.datasets.sources.decoded_cache import CachedSource
-from launcher.distributed.hosts import Hosts
-from launcher.distributed.layout import BatchLayout
+from launcher.distributed.hosts import BatchLayout, Hosts
 from launcher.engine.plan import Plan, ResolvedPhase
-from launcher.engine.trainers.choice import TrainerChoice
+from launcher.engine.trainers.placements import TrainerChoice
 from launcher.inference.evaluator import Evaluator
 from launcher.models.base.dataset_experiment import DatasetExperiment
 from launcher.models.base.experiment import Experiment

@@ -1,9 +1,12 @@
 """The one place where a TrainConfig is put together."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
 from tensorpack import Callback, HyperParamSetter, ProxyCallback, TrainConfig
 
 from launcher.assembly.weights import upstream_arrays
@@ -27,20 +30,22 @@ from launcher.callbacks.state import (
 )
 from launcher.callbacks.step_curves import StepCurves
 from launcher.checkpoint.records import Provenance
-from launcher.config.recipes import Schedule
+from launcher.config.trainer import Schedule
+from launcher.core.arrays import Array, Weights
 from launcher.core.errors import InputError
-from launcher.core.variables import OPTIMIZER
+from launcher.core.variables import BATCH_MOMENTS, OPTIMIZER
 from launcher.engine.graph.inputs import StagedTowerInput, TowerInput
 from launcher.engine.graph.session import (
     SessionCreator,
 )
 from launcher.engine.graph.step import hyperparameter_variable
-from launcher.engine.moments import batch_moments
 from launcher.engine.plan import ResolvedPhase
 from launcher.engine.resume import session_init
 from launcher.engine.run import Run
 from launcher.inference.evaluator import stock_evaluator
 from launcher.models.base.experiment import has_own_optimizer
+from launcher.models.base.predictor import Predictor
+from launcher.models.base.tower import Tower
 
 
 def build_train_config(run: Run, phase: ResolvedPhase, webhook: Webhook) -> TrainConfig:
@@ -199,3 +204,33 @@ def _input_source(run: Run, phase: ResolvedPhase) -> TowerInput:
         run.train.batches, layout, run.train_state.examples, run.request.fake
     )
     return StagedTowerInput(batches, layout) if staged else TowerInput(batches, layout)
+
+
+def batch_moments(
+    run: Run, phase: ResolvedPhase, weights: Weights, position: int
+) -> Iterator[dict[str, Array]]:
+    """Yield each BatchNorm's [mean, variance] for this host's micro-batches after `position`."""
+    model, layout = run.model, run.layout(phase)
+    size = layout.microbatch_size
+
+    def moments(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        tf.compat.v1.get_default_graph().clear_collection(BATCH_MOMENTS)  # another device's
+        model.build_graph(*(tf.ensure_shape(x, [size, *x.shape[1:]]) for x in inputs))
+        return dict(tf.compat.v1.get_collection(BATCH_MOMENTS))
+
+    def microbatches() -> Iterator[tuple[Array, list[Array]]]:
+        batches = run.train.batches(layout, position, aside=True)
+        count = layout.accumulation_steps * layout.towers
+        for number, batch in enumerate(
+            itertools.islice(batches, run.settings.precise_batch_norm_steps)
+        ):
+            columns = [number * layout.batch_size + layout.batch_indices(), *batch]
+            for numbers, *arrays in zip(*(np.split(column, count) for column in columns)):
+                yield numbers, arrays
+
+    tower = Tower(seed=run.settings.seed, training=True, size=size, frozen=phase.freeze)
+    predictor = Predictor(moments, weights, model.devices, tower, model.get_input_signature())
+    try:
+        yield from (found for _, found in predictor.map(microbatches()))
+    finally:
+        predictor.close()

@@ -19,7 +19,7 @@ from launcher.dataflows.examples import Examples
 from launcher.dataflows.plain import PlainFlow
 from launcher.dataflows.stream import in_order
 from launcher.distributed import tf32
-from launcher.distributed.membership import membership
+from launcher.distributed.hosts import membership
 from launcher.models.base.capabilities import TiledEvaluator
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.noise import keyed_by_example

@@ -4,9 +4,11 @@ All HTML is built with MarkupSafe's `Markup`, whose `format` and `join` escape e
 """
 
 import base64
+import collections
 import io
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 from markupsafe import Markup
@@ -16,12 +18,13 @@ from matplotlib.ticker import MaxNLocator
 from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.contents import own_pictures
 from launcher.checkpoint.folder import RunFolder
+from launcher.checkpoint.history import HistoryReader
 from launcher.checkpoint.names import PICTURES
 from launcher.checkpoint.records import Start
 from launcher.checkpoint.stubs import fetched
-from launcher.reporting.curves import MOST_POINTS, Curves, epoch_curves, step_curves
 from launcher.reporting.summary import Summary, as_text, differing_keys
 
+MOST_POINTS = 400
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999933")
 _DASHES = ("-", "--", "-.")
 _TIME_COLOURS = {"computing": "#0072b2", "waiting for input": "#d55e00", "evaluating": "#009e73"}
@@ -58,6 +61,16 @@ _FIGURE = Markup(
     '<img class="{css_class}" alt="" src="data:image/{kind};base64,{data}"></figure>'
 )
 _LABEL = Markup('<span class="key" style="border-color:{};border-top-style:{}"></span>{}')
+
+_NOT_CURVES = {"epoch_num", "global_step", "train_seconds", "evaluation_seconds"}
+
+
+class CurvePoint(NamedTuple):
+    step: int
+    value: float
+
+
+Curves = dict[str, list[CurvePoint]]
 
 
 def render_report(summaries: Sequence[Summary]) -> str:
@@ -204,3 +217,39 @@ def _images(summary: Summary, label: Markup) -> Iterator[Markup]:
         note = " (best)" if epoch == best else ""
         caption = Markup("{}: {}, epoch {}{}").format(label, name, epoch, note)
         yield _figure(caption, "png", content, "picture")
+
+
+def epoch_curves(summary: Summary) -> Curves:
+    """Give a curve for each statistic in stats.json."""
+    curves: Curves = collections.defaultdict(list)
+    for row in summary.rows:
+        for name, value in row.items():
+            if value is not None and name not in _NOT_CURVES:
+                curves[name].append(CurvePoint(row["global_step"], value))
+    return {name: thinned(points) for name, points in curves.items()}
+
+
+def step_curves(summary: Summary) -> Curves:
+    """Give the finite points of each curve that trainer.log_every_steps has recorded."""
+
+    def read(opened: reading.Opened) -> Curves:
+        curves: Curves = collections.defaultdict(list)
+        for entry in HistoryReader(opened.path).entries():
+            for name, value in entry.get("values", {}).items():
+                if math.isfinite(value):
+                    curves[name].append(CurvePoint(entry["step"], value))
+        return {name: thinned(points) for name, points in curves.items()}
+
+    return reading.read(summary.path, read)
+
+
+def thinned(points: list[CurvePoint]) -> list[CurvePoint]:
+    """Keep both ends, and the lowest and the highest point of each stretch, so no spike is lost."""
+    if len(points) <= MOST_POINTS:
+        return points
+    length = math.ceil(len(points) / (MOST_POINTS // 2 - 1))
+    kept = {points[0], points[-1]}
+    for start in range(0, len(points), length):
+        by_value = sorted(points[start : start + length], key=lambda point: point.value)
+        kept |= {by_value[0], by_value[-1]}
+    return sorted(kept)

@@ -5,12 +5,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
+
 from launcher.reporting.summary import Summary, as_text, differing_keys
-from launcher.reporting.table import printable, text_table
 
 _MAX_REASON_LENGTH = 60
 _HEADER = ("run", "experiment", "state", "epochs", "step", "best", "images/s", "left")
 _STATE = _HEADER.index("state")
+
+
+def text_table(rows: Sequence[Sequence[Any]]) -> str:
+    """Return `rows` as left-aligned columns. Control characters are shown as spaces."""
+    cells = [[printable(as_text(cell)) for cell in row] for row in rows]
+    return tabulate(cells, tablefmt="plain", disable_numparse=True)
+
+
+def printable(text: str) -> str:
+    """Return `text` with spaces for its control characters."""
+    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def status_table(summaries: Sequence[Summary], width: int, may_cut_paths: bool) -> str:

@@ -14,8 +14,8 @@ from typing import Any
 from launcher.checkpoint import migrations
 from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.bucket.client import Bucket
+from launcher.checkpoint.bucket.index import in_parallel
 from launcher.checkpoint.bucket.lease import live_index
-from launcher.checkpoint.bucket.transfer import in_parallel
 from launcher.checkpoint.folder import CONFIG, STATS, RunFolder
 from launcher.checkpoint.names import PROGRESS
 from launcher.checkpoint.records import ForkPoint, Manifest, Row, Start, Status

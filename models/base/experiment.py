@@ -10,8 +10,8 @@ from tensorpack import Callback, DataFlow, Inferencer, ModelDesc
 from launcher.callbacks.metrics.base import Columns, Mean, Metric
 from launcher.callbacks.metrics.scalar_stats import exact
 from launcher.config import schema
-from launcher.config.recipes import Schedule
 from launcher.config.schema import Config, ModelSettings
+from launcher.config.trainer import Schedule
 from launcher.core.arrays import Weights
 from launcher.core.errors import InputError
 from launcher.dataflows.examples import Examples

@@ -7,7 +7,7 @@ import tensorflow as tf
 from launcher.compat.tensorflow_internals import is_random, nested_random_ops, replace_uses
 from launcher.core.arrays import derive_seed
 from launcher.core.errors import InputError, listing
-from launcher.core.graph_keys import BATCH_NOISE
+from launcher.core.variables import BATCH_NOISE
 from launcher.distributed.determinism import needed_ops
 from launcher.models.base.tower import Tower
 

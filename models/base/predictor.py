@@ -8,7 +8,7 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 from tensorpack.tfutils.tower import PredictTowerContext
 
-from launcher.compat import single_images
+from launcher.compat import onednn
 from launcher.core.arrays import Array, Numbered, Weights
 from launcher.core.errors import InputError, listing
 from launcher.distributed import determinism
@@ -100,8 +100,8 @@ class Predictor:
         self._session, self._weights = None, {}
 
     def _speed_up_convolutions(self, graph: tf.Graph) -> None:
-        single_images.double_known_ones(graph)
-        is_slow = bool(single_images.slow_convolutions(graph))
+        onednn.double_single_images(graph)
+        is_slow = bool(onednn.slow_convolutions(graph))
         self._doubles_single_examples = is_slow and not self._tower.training
         # It takes another copy of the weights, which several towers would multiply.
         if self.devices.names == ["/device:CPU:0"]:

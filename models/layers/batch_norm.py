@@ -9,8 +9,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 
-from launcher.core.graph_keys import BATCH_MOMENTS, BATCH_NORMS
-from launcher.core.variables import plain_name
+from launcher.core.variables import BATCH_MOMENTS, BATCH_NORMS, plain_name
 from launcher.models.base.tower import Assignments, current_tower
 from launcher.models.base.weight_slots import precomputed
 from launcher.models.layers.linear import Padding, convolve, to_float

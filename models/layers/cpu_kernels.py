@@ -18,7 +18,7 @@ of the graph, the fused op can take 1.8 times as long as the two.
 import numpy as np
 import tensorflow as tf
 
-from launcher.compat import onednn, single_images
+from launcher.compat import onednn
 from launcher.models.base.tower import current_tower
 from launcher.models.base.weight_slots import is_slot
 from launcher.models.layers import winograd
@@ -44,7 +44,7 @@ def faster_conv(x: tf.Tensor, kernel: tf.Tensor, stride: int, is_same: bool) -> 
         if halves and (tile := _strided_tile(x.shape[0], height // 2, width // 2, kernel)):
             return winograd.strided_conv(x, kernel, tile)
     is_small = height < sides[0] or width < sides[1]
-    if is_small and current_tower().training and single_images.are_slow():
+    if is_small and current_tower().training and onednn.single_images_are_slow():
         return tf.nn.conv2d(_padded(x, kernel, stride), kernel, stride, "VALID")
     return None
 

@@ -7,9 +7,8 @@ from typing import Annotated, Literal
 import tensorflow as tf
 from pydantic import Field
 
-from launcher.config.aliases import Alias
 from launcher.config.schema import ImageShape
-from launcher.config.settings import MUTABLE_ON_RESUME, Count, Natural
+from launcher.config.settings import MUTABLE_ON_RESUME, Alias, Count, Natural
 from launcher.core.errors import InputError
 from launcher.models.backbones.registry import BackboneName, backbone_of
 from launcher.models.backbones.settings import AnyBackboneSettings, Depth, normalise

@@ -15,8 +15,7 @@ from launcher.compat.tensor_equality import comparing_elements
 from launcher.compat.tensorflow_internals import eager_value
 from launcher.core.arrays import derive_seed
 from launcher.core.errors import InputError
-from launcher.core.graph_keys import BATCH_NOISE, FIRST_VALUES
-from launcher.core.variables import plain_name
+from launcher.core.variables import BATCH_NOISE, FIRST_VALUES, plain_name
 from launcher.distributed.determinism import needed_ops
 from launcher.models.base.noise import draws_by_shape
 from launcher.models.base.tower import AddedLoss, Assignments, Tower, current_tower

@@ -6,32 +6,46 @@ CPU. That shows what the launcher asks for, and nothing of how a GPU computes.
 
 import json
 import os
-import sys
+import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
-_NVIDIA_SMI = """#!{python}
-import sys
-fields = sys.argv[1].removeprefix("--query-gpu=").split(",")
-for index in range({count}):
-    known = {{
-        "uuid": f"GPU-slot{{index}}",
-        "name": f"Model {{index}}",
-        "pci.bus_id": f"00000000:{{index}}B:00.0",
-        "driver_version": "570.1",
-        "utilization.gpu": str(10 * index),
-        "memory.used": str(1000 * index),
-    }}
-    print(", ".join(known[field] for field in fields))
+import pytest
+
+from launcher.distributed import nvidia
+
+_NVML = """
+from types import SimpleNamespace
+
+class NVMLError(Exception):
+    pass
+
+def nvmlDeviceGetHandleByUUID(uuid):
+    if uuid not in map(nvmlDeviceGetUUID, range({count})):
+        raise NVMLError
+    return int(uuid.removeprefix("GPU-slot"))
+
+nvmlMemory_v2 = 2
+nvmlInit = nvmlShutdown = lambda: None
+nvmlSystemGetDriverVersion = lambda: "570.1"
+nvmlDeviceGetCount = lambda: {count}
+nvmlDeviceGetHandleByIndex = int
+nvmlDeviceGetUUID = "GPU-slot{{}}".format
+nvmlDeviceGetName = "Model {{}}".format
+nvmlDeviceGetPciInfo = lambda index: SimpleNamespace(busId=f"00000000:{{index}}B:00.0")
+nvmlDeviceGetUtilizationRates = lambda index: SimpleNamespace(gpu=10 * index)
+nvmlDeviceGetMemoryInfo = lambda index, version: SimpleNamespace(used=1000 * index << 20)
 """
 
 
-def driver_with(count):
-    """Write an nvidia-smi that shows `count` GPUs, and give the variable that finds it."""
-    program = Path("bin/nvidia-smi").absolute()
-    program.parent.mkdir(exist_ok=True)
-    program.write_text(_NVIDIA_SMI.format(python=sys.executable, count=count))
-    program.chmod(0o755)
-    return {"PATH": f"{program.parent}:{os.environ['PATH']}"}
+def driver_with(count, monkeypatch=None):
+    """Make NVML show `count` GPUs, to this process and to those that it starts."""
+    path = Path("driver/pynvml.py").absolute()
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(_NVML.format(count=count))
+    patch = monkeypatch or pytest.MonkeyPatch()
+    patch.setattr(nvidia, "pynvml", SimpleNamespace(**runpy.run_path(str(path))))
+    patch.setenv("PYTHONPATH", str(path.parent), prepend=os.pathsep)
 
 
 def pretend(count, capability="8.0", after=None):
@@ -45,6 +59,7 @@ def pretend(count, capability="8.0", after=None):
 
     if after:
         after()
+    driver_with(count)
     names = ["CPU:0", *(f"GPU:{number}" for number in range(count))]
     pywrap_tfe.TF_ListPhysicalDevices = lambda: [f"/physical_device:{n}".encode() for n in names]
     pywrap_tfe.TF_GetDeviceDetails = lambda _: {

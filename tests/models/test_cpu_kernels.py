@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from launcher.compat import onednn, single_images
+from launcher.compat import onednn
 from launcher.distributed.devices import Devices
 from launcher.models.base.context import Frozen
 from launcher.models.base.predictor import Predictor
@@ -84,7 +84,7 @@ def test_patches_give_the_transposed_convolution():
 
 @pytest.mark.parametrize(("size", "stride"), [((1, 1), 1), ((2, 5), 1), ((2, 2), 2), ((1, 6), 2)])
 def test_padding_first_gives_the_same_convolution(size, stride, monkeypatch):
-    monkeypatch.setattr(single_images, "are_slow", lambda: True)
+    monkeypatch.setattr(onednn, "single_images_are_slow", lambda: True)
     ours = functools.partial(cpu_kernels.faster_conv, stride=stride, is_same=True)
     outputs = assert_same_with_gradients(ours, plain_conv(stride), (2, *size, 4), (3, 3, 4, 5))
     np.testing.assert_allclose(*outputs, atol=1e-5)

@@ -23,7 +23,7 @@ from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT, PLAIN
 from launcher.distributed.devices import Devices
 from launcher.inference.export.formats import FORMATS
-from launcher.inference.export.served import Served
+from launcher.inference.export.graph import Served
 from launcher.models.layers.boxes import suppress
 from launcher.models.layers.detection_head import Cells
 from launcher.models.layers.detection_losses import assign

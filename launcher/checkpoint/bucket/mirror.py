@@ -15,13 +15,12 @@ from pathlib import Path
 
 from launcher.checkpoint import stubs
 from launcher.checkpoint.bucket.client import Bucket
-from launcher.checkpoint.bucket.index import Entry, Files
-from launcher.checkpoint.bucket.transfer import Source, download, in_parallel, upload
+from launcher.checkpoint.bucket.index import Entry, Files, Source, download, in_parallel, upload
 from launcher.checkpoint.journal import STAGING
 from launcher.checkpoint.names import LOCK, PROGRESS
-from launcher.checkpoint.scratch import temporary_folder
 from launcher.core.console import log
 from launcher.core.errors import Failure
+from launcher.core.files import temporary_folder
 
 _STUB = b"\0launcher stub\0"
 # Written once, and read through `stubs.fetched` or never. These are not kept after their upload.

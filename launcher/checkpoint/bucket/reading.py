@@ -1,19 +1,30 @@
-"""Reading a run, or weights, wherever they are. Nothing here writes to a bucket."""
+"""Reading a run or weights from a bucket, or from a local copy of one. No bucket is written to."""
 
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from launcher.checkpoint import contents
 from launcher.checkpoint.bucket.client import Bucket
-from launcher.checkpoint.bucket.index import Entry, Files, Index, stays_inside
+from launcher.checkpoint.bucket.index import (
+    Entry,
+    Files,
+    FolderSource,
+    Index,
+    Source,
+    download,
+    is_own_key,
+    keys_of,
+    stays_inside,
+)
 from launcher.checkpoint.bucket.lease import read_index
 from launcher.checkpoint.bucket.mirror import Mirror, is_kept
-from launcher.checkpoint.bucket.transfer import FolderSource, Source
-from launcher.checkpoint.bundle import CHECKPOINT_PART
+from launcher.checkpoint.checkpoints import CHECKPOINT_PART
 from launcher.checkpoint.folder import COPIED, STATS, STATUS, RunFolder
 from launcher.checkpoint.journal import COMMIT, REMOVALS
-from launcher.checkpoint.names import HUB_FILES, INDEX, MANIFEST, copy_of
+from launcher.checkpoint.names import HUB_FILES, INDEX, MANIFEST, NO_INDEX, OBJECTS, copy_of
+from launcher.core.console import log
 from launcher.core.errors import Failure, InputError
 from launcher.core.paths import BucketUrl, Place
 
@@ -160,3 +171,27 @@ def _is_a_manifest(content: bytes | None) -> bool:
         return "launcher_format" in json.loads(content or b"")
     except (ValueError, TypeError, RecursionError):
         return False
+
+
+def unpack(folder: RunFolder) -> None:
+    """Give each file its own name, and remove the objects, in one commit. It needs the lock."""
+    root = folder.path
+    files, damaged = dict(packed_files(root)), {}
+    own_step = folder.status().global_step or 0
+    copied_step = read(root, lambda opened: RunFolder(opened.path).status()).global_step
+    if copied_step is not None and own_step > copied_step:
+        raise InputError(
+            f"{root}: holds a run at step {own_step}, and a bucket's copy of step "
+            f"{copied_step}. Delete {INDEX} there to keep the former, or copy the bucket "
+            "into an empty folder."
+        )
+    with folder.changing() as change:
+        for name, entry in files.items():
+            change.write(name, b"")
+            if download(FolderSource(root), entry, change.staging / name) is None:
+                log.warning("%s is damaged: check that all of %s was copied.", name, root / OBJECTS)
+                damaged[name] = entry
+        objects = (f"{OBJECTS}/{path.name}" for path in (root / OBJECTS).glob("*"))
+        change.remove(set(filter(is_own_key, objects)) - keys_of(damaged))
+        change.remove(contents.own_files(folder))  # of an earlier copy into this folder
+        change.write(INDEX, NO_INDEX)

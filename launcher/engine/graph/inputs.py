@@ -9,7 +9,7 @@ from tensorpack import InputSource
 from launcher.compat.tensorflow_internals import staging_area
 from launcher.core.arrays import Array
 from launcher.dataflows.stream import Batch
-from launcher.distributed.layout import BatchLayout
+from launcher.distributed.hosts import BatchLayout
 
 Feed = dict[tf.Tensor, Array]
 

@@ -11,11 +11,16 @@ from launcher.compat.tensorflow_internals import initial_value_input
 from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
-from launcher.core.graph_keys import FIRST_VALUES, OPTIMIZER_STATE
-from launcher.core.variables import AVERAGE, is_model_variable, matches
+from launcher.core.variables import (
+    AVERAGE,
+    FIRST_VALUES,
+    OPTIMIZER_STATE,
+    is_model_variable,
+    matches,
+)
 from launcher.distributed.devices import Devices
 from launcher.distributed.hosts import Hosts
-from launcher.engine.graph.own_optimizer import model_variables
+from launcher.engine.graph.custom_optimizer import model_variables
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.weight_slots import mismatch

@@ -3,27 +3,28 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 from tensorpack.tfutils.tower import get_current_tower_context
 
-from launcher.compat import onednn, single_images
-from launcher.compat.summaries import collected_summaries
+from launcher.compat import onednn
+from launcher.compat.tensorpack_internals import collected_summaries
 from launcher.core.variables import HYPERPARAMETER, matches, plain_name
 from launcher.distributed import determinism
 from launcher.distributed.collectives import ALL_TOWERS, Group
 from launcher.engine.graph import randomness
-from launcher.engine.graph.distillation import with_teacher_loss
-from launcher.engine.graph.idle_options import drop_idle_rate, warn_of_idle_options
+from launcher.engine.graph.checks import (
+    drop_idle_rate,
+    refusing_stray_variables,
+    warn_of_idle_options,
+)
+from launcher.engine.graph.custom_optimizer import model_variables
 from launcher.engine.graph.inputs import TowerInput
-from launcher.engine.graph.objectives import Optimizers, Trained
+from launcher.engine.graph.objectives import Optimizers, Trained, with_teacher_loss
 from launcher.engine.graph.optimizer import MovingAverages, all_finite, only_if, state_variable
-from launcher.engine.graph.own_optimizer import model_variables
-from launcher.engine.graph.replicas import copies_of_written
-from launcher.engine.graph.stray_variables import refusing_stray_variables
 from launcher.engine.plan import ResolvedPhase
 from launcher.models.base.experiment import Experiment, has_own_optimizer
 from launcher.models.base.objective import Objective, named_losses, objectives_of
@@ -36,6 +37,8 @@ VOTE_SIZE = 3
 
 # A server remembers the shape of each collective, so each phase's graph needs new keys.
 _KEYS_A_PHASE = 1_000_000
+
+_WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign")
 
 
 def hyperparameter_variable(name: str) -> str:
@@ -150,7 +153,7 @@ class Step:
             randomness.refuse_hidden_state(self.train_op)
         onednn.avoid_narrow_strided_gradients(tfv1.get_default_graph())
         if self._settings.fast_cpu_kernels:
-            single_images.double_known_ones(tfv1.get_default_graph())
+            onednn.double_single_images(tfv1.get_default_graph())
 
     def _add_inputs(self) -> None:
         # Tensorpack's getter of the global step would keep every graph alive.
@@ -325,3 +328,21 @@ def _apply_updates(updates: Sequence[Update], statistics: Iterator[tf.Tensor]) -
                     [variable.assign(value, read_value=False) for variable, value in pairs]
                 )
     return done
+
+
+def written_by(ops: Iterable[tf.Operation]) -> set[str]:
+    """Give the names of the variables that `ops` assign to."""
+    return {op.inputs[0].op.name for op in ops if op.type.startswith(_WRITES) and op.inputs}
+
+
+def copies_of_written(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """Give ops that copy, to the other towers, each saved variable that one of `ops` changes."""
+    written = written_by(ops)
+    variables = tfv1.global_variables() + tfv1.local_variables()  # the copies are local
+    by_name = {variable.op.name: variable for variable in variables}
+    written &= by_name.keys()
+    return [
+        copy.assign(by_name[plain_name(name)], read_value=False)
+        for name, copy in by_name.items()
+        if plain_name(name) != name and plain_name(name) in written
+    ]

@@ -17,8 +17,7 @@ from launcher.core.arrays import Weights, first_not_finite
 from launcher.core.console import log
 from launcher.core.errors import Failure
 from launcher.distributed.determinism import needed_ops
-from launcher.engine.graph.replicas import written_by
-from launcher.engine.graph.step import Step
+from launcher.engine.graph.step import Step, written_by
 
 _CALLING_FUNCTIONS = ("If", "While", "Case", "StatefulPartitionedCall")
 

@@ -16,12 +16,15 @@ from launcher.assembly.weights import ABOUT, load_weights, upstream_arrays
 from launcher.core.errors import Failure, InputError
 from launcher.core.files import NO_ROOM, to_json
 from launcher.distributed.devices import Devices
-from launcher.inference.export.check import median_seconds, verify
-from launcher.inference.export.comparison import Candidate, compare
-from launcher.inference.export.data import ExportData
+from launcher.inference.export.comparison import (
+    Candidate,
+    ExportData,
+    compare,
+    median_seconds,
+    verify,
+)
 from launcher.inference.export.formats import FORMATS
-from launcher.inference.export.graph import serving_graph
-from launcher.inference.export.served import Calibration, Served
+from launcher.inference.export.graph import Calibration, Served, serving_graph
 from launcher.inference.outputs import Outputs
 from launcher.inference.serving import serving, serving_part
 from launcher.inference.trained import Trained

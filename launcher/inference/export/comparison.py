@@ -1,6 +1,8 @@
-"""The size, the latency and the score of an export, beside those of the float model."""
+"""Comparing an export with its checkpoint: its outputs, its size, its latency and its score."""
 
 import math
+import statistics
+import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,21 +10,140 @@ import numpy as np
 import tensorflow as tf
 from tabulate import tabulate
 
+from launcher.assembly.data_loader import DataLoader
+from launcher.assembly.request import Request
 from launcher.callbacks.inference_runner import evaluate
 from launcher.callbacks.metrics.scalar_stats import exact
+from launcher.compat import onednn
 from launcher.compat.tensorflow_internals import replace_uses
-from launcher.core.arrays import Array, Weights
+from launcher.core.arrays import Array, Weights, generator
+from launcher.core.errors import Failure, InputError
 from launcher.distributed.determinism import needed_ops
 from launcher.distributed.hosts import Hosts
-from launcher.inference.export.check import seconds_for
-from launcher.inference.export.data import ExportData
-from launcher.inference.export.served import Network
+from launcher.inference.evaluator import Evaluator
+from launcher.inference.export.graph import Network
+from launcher.inference.serving import serving
+from launcher.inference.trained import Trained, open_with_splits
 from launcher.models.base.capabilities import ExportScorer
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.tower import current_tower
 
+_CALIBRATED = 200  # examples
+
+TOLERANCE = 1e-4  # times an output's largest value, if that is above 1
+
+_TRIES = 3
+_ANY_SIZE = 71  # This is used where the model takes any size. No stride divides it.
+_BENCHMARK_SECONDS = 2
+
 _COMPARED = 16  # examples whose outputs are compared
 _TINY = 1e-12
+
+
+class ExportData(NamedTuple):
+    """A model's data, for its export.
+
+    Attributes:
+        validation: What `eval` would take.
+        training: The training split, if there is one.
+        dtypes: The export's inputs, by their places among those that the data gives.
+    """
+
+    validation: Evaluator
+    training: DataLoader | None
+    dtypes: dict[int, type]
+
+    def inputs(self, batch: Sequence[Array]) -> list[Array]:
+        """Return what the export takes of a batch. Only TensorFlow would cast it by itself."""
+        return [np.asarray(batch[place], dtype) for place, dtype in self.dtypes.items()]
+
+    def calibration(self) -> tuple[list[list[Array]], str]:
+        """Return the export's inputs for single examples, and words for where they are from."""
+        batches = (self.training or self.validation).sample(_CALIBRATED)
+        source = "training examples" if self.training else "of the examples that it is evaluated on"
+        return list(map(self.inputs, batches)), f"{len(batches)} {source}"
+
+
+def open_with_data(target: str, request: Request) -> tuple[Trained, ExportData]:
+    """Open a trained model, and its own data or the request's."""
+    trained, validation, training = open_with_splits(target, request)
+    given = [spec.name for spec in trained.model.get_input_signature()]
+    taken = serving(trained.model, trained.pretrained.values).inputs
+    if unknown := [spec.name for spec in taken if spec.name not in given]:
+        raise InputError(
+            f"The export takes {unknown[0]}, but the model's data gives {', '.join(given)}. So it "
+            "can be exported only without --int8 and --data."
+        )
+    dtypes = {given.index(spec.name): spec.dtype.as_numpy_dtype for spec in taken}
+    return trained, ExportData(validation, training, dtypes)
+
+
+def verify(
+    network: Network, names: list[str], reference: Network, specs: Sequence[tf.TensorSpec]
+) -> float:
+    """Return the largest difference from `reference` at two batch sizes, or raise Failure.
+
+    An argmax may flip on a near tie, so a mismatch is retried with other inputs.
+    """
+    for seed in range(_TRIES):
+        differences: list[float] = []
+        for count in (2 if onednn.single_images_are_slow() else 1, 3):
+            arrays = [_test_input(spec, count, seed) for spec in specs]
+            wanted, exported = reference(*arrays).values(), network(*arrays)
+            differences += map(_difference, (exported[name] for name in names), wanted)
+        if (worst := float(np.max(differences))) <= TOLERANCE:
+            return worst
+    raise Failure(
+        f"The export differs from the checkpoint by {worst:.1e}, more than {TOLERANCE}, and was "
+        "not written."
+    )
+
+
+def median_seconds(network: Network, specs: Sequence[tf.TensorSpec], count: int) -> float:
+    """Time `network` on a batch of `count` examples."""
+    return seconds_for(network, [_test_input(spec, count, 0) for spec in specs])
+
+
+def seconds_for(network: Network, arrays: Sequence[Array]) -> float:
+    """Return the median time of a call with these inputs."""
+    network(*arrays)  # The first call warms up.
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < _BENCHMARK_SECONDS:
+        started = time.perf_counter()
+        network(*arrays)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def _difference(got: Array, wanted: Array) -> float:
+    got, wanted = np.asarray(got), np.asarray(wanted)
+    if got.shape != wanted.shape:
+        return math.inf
+    if wanted.dtype.kind in "OSU":
+        texts = ([tf.compat.as_bytes(text) for text in array.flat] for array in (got, wanted))
+        return 0.0 if next(texts) == next(texts) else math.inf
+    differs = got != wanted  # so that a mask's -inf equals itself
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1) if wanted.dtype.kind == "f" else 1
+    return np.abs(got[differs].astype(float) - wanted[differs]).max(initial=0) / scale
+
+
+def _test_input(spec: tf.TensorSpec, count: int, seed: int) -> Array:
+    """Return a batch of noisy waves, which excite a network more like photos than noise does.
+
+    Whole numbers other than pixels are 0 or 1, which any table has. One an example, as a length
+    is, is 1.
+    """
+    rng = generator("export", seed)
+    shape = [count, *(side or _ANY_SIZE for side in spec.shape[1:])]
+    phase = sum(indices * rng.uniform(0, 0.4) for indices in np.indices(shape, sparse=True))
+    values = 0.5 + 0.4 * np.sin(phase) + rng.uniform(-0.1, 0.1, shape)
+    if spec.dtype == tf.string:
+        return np.where(values > 0.5, "1", "0").astype(object)
+    if spec.dtype == tf.uint8:
+        values *= 255
+    elif not spec.dtype.is_floating:
+        values = np.rint(values) if len(shape) > 1 else np.ones(shape)
+    return values.astype(spec.dtype.as_numpy_dtype)
 
 
 class Candidate(NamedTuple):

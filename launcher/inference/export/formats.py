@@ -10,8 +10,8 @@ import tensorflow.compat.v1 as tfv1
 
 from launcher.core.errors import InputError
 from launcher.distributed.devices import Devices
+from launcher.inference.export.graph import Calibration, Network, Served, write_saved_model
 from launcher.inference.export.onnx_format import open_onnx, write_onnx, write_onnx_int8
-from launcher.inference.export.served import Calibration, Network, Served, write_saved_model
 from launcher.inference.export.tflite_format import open_tflite, write_tflite, write_tflite_int8
 
 

@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tfv1
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
 from launcher.distributed.devices import Devices
-from launcher.inference.export.served import Calibration, Network, Served
+from launcher.inference.export.graph import Calibration, Network, Served
 
 _OPSET = 17
 _KEEPING_VALUES = ("Transpose", "Reshape", "Pad", "MaxPool")

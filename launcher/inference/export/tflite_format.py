@@ -15,7 +15,7 @@ from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.distributed.devices import Devices
-from launcher.inference.export.served import Calibration, Network, Served, write_saved_model
+from launcher.inference.export.graph import Calibration, Network, Served, write_saved_model
 from launcher.models.layers.boxes import SUPPRESSION
 
 

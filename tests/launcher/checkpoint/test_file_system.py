@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.checkpoint.file_system import mounted_bucket
+from launcher.checkpoint.folder import mounted_bucket
 from tests.support import contents, toy
 
 

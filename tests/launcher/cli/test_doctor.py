@@ -33,7 +33,7 @@ def test_the_doctor_passes_here_and_leaves_nothing():
 
 def test_the_replicated_trial_reduces_a_bucket_of_the_real_size():
     request = Request(set=["trainer.type=replicated", "trainer.cpu_towers=2"])
-    with bare_step("launcher.doctor.patient:Patient", request) as (_, trainer):
+    with bare_step("launcher.doctor.probe_model:ProbeModel", request) as (_, trainer):
         sums = [op for op in trainer.sess.graph.get_operations() if op.type == "CollectiveReduceV2"]
     assert max(op.inputs[0].shape.num_elements() for op in sums) * 4 >= 25 << 20
 
@@ -51,7 +51,7 @@ def test_gpus_that_tensorflow_lacks_and_a_lock_that_fails_come_with_their_cures(
     def no_locks(*_):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
-    monkeypatch.setenv("PATH", driver_with(4)["PATH"])
+    driver_with(4, monkeypatch)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(fcntl, "flock", no_locks)
     monkeypatch.setattr(processes, "call", in_this_process)

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launcher.reporting.curves import MOST_POINTS, Point, step_curves, thinned
+from launcher.callbacks.trackers.base import Point
+from launcher.reporting.report import MOST_POINTS, step_curves, thinned
 from launcher.reporting.summary import summarise
 from tests.harness.compare_runs import differences
 from tests.support import curves, logged_steps, stream_order, toy

@@ -15,7 +15,7 @@ from tensorpack.callbacks import monitor
 from tensorpack.dataflow import imgaug
 from tensorpack.utils import logger
 
-from launcher.compat import onednn, single_images
+from launcher.compat import onednn
 from launcher.compat import tensorflow_internals as of_tensorflow
 from launcher.compat import tensorpack_internals as of_tensorpack
 from launcher.distributed.determinism import needed_ops
@@ -142,7 +142,7 @@ def printed(program):
 
 def test_a_quick_exit_runs_the_exit_handlers_and_flushes():
     done = printed(
-        "import atexit; from launcher.compat.interpreter import exit_quickly\n"
+        "import atexit; from launcher.compat.startup import exit_quickly\n"
         "atexit.register(print, 'handler'); exit_quickly(5)"
     )
     assert (done.returncode, done.stdout) == (5, "handler\n")
@@ -218,7 +218,7 @@ def test_a_graph_reads_an_eager_tensor_as_a_constant(session):
 
 @pytest.mark.parametrize("known", [True, False])
 def test_a_single_image_is_convolved_twice_with_the_same_result(known, session, monkeypatch):
-    monkeypatch.setattr(single_images, "are_slow", lambda: True)
+    monkeypatch.setattr(onednn, "single_images_are_slow", lambda: True)
     image = picture(size=(5, 5))[None].astype(np.float32)
     expected = np.add.reduceat(np.add.reduceat(image[:, :4, :4], [0, 2], 1), [0, 2], 2).sum(3)
 
@@ -228,7 +228,7 @@ def test_a_single_image_is_convolved_twice_with_the_same_result(known, session, 
 
     if known:
         outputs = pooled(tf.constant(image))
-        single_images.double_known_ones(session.graph)
+        onednn.double_single_images(session.graph)
         assert outputs["rows"].op.inputs[0].op.inputs[0].shape[0] == 2
         found = session.run(outputs)
     else:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from launcher import InputError
 from launcher.assembly.loading import configure
 from launcher.assembly.request import Request
-from launcher.config.describe import commented_yaml
+from launcher.cli.config import commented_yaml
 from launcher.config.trainer import TrainerSettings
 from launcher.models import registry
 from tests.support import ROOT, unpack_released

@@ -13,7 +13,7 @@ import pytest
 from launcher import InputError
 from launcher.callbacks.machine import GPUUse
 from launcher.distributed import nvidia
-from launcher.distributed.membership import task_share
+from launcher.distributed.hosts import task_share
 from tests.harness.pretend_gpus import driver_with, opened, pretend
 from tests.support import TOYS, sets, tiny_config, toy, write_config
 
@@ -24,7 +24,7 @@ def on_gpus(spawn):
 
     def call(*arguments, count=4, capability="8.0", env=None, status=0):
         first = functools.partial(pretend, count, capability)
-        process = spawn(*arguments, env=driver_with(count) | (env or {}), first=first)
+        process = spawn(*arguments, env=env, first=first)
         assert process.wait() == status, process.output
         return process.output
 
@@ -209,7 +209,7 @@ def test_gpus_that_only_the_driver_shows_are_named(visible, assignments, said, c
 
     if tf.config.list_physical_devices("GPU"):
         pytest.skip("TensorFlow has GPUs here")
-    monkeypatch.setenv("PATH", driver_with(4)["PATH"])
+    driver_with(4, monkeypatch)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
@@ -218,7 +218,7 @@ def test_gpus_that_only_the_driver_shows_are_named(visible, assignments, said, c
 
 
 def test_gpu_use_is_read_by_uuid(monkeypatch):
-    monkeypatch.setenv("PATH", driver_with(8)["PATH"])
+    driver_with(8, monkeypatch)
     logged, callback = {}, GPUUse(["GPU-slot7", "GPU-slot3"])
     callback.trainer = SimpleNamespace(monitors=SimpleNamespace(put_scalar=logged.__setitem__))
     callback.sample()

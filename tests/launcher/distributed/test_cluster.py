@@ -10,11 +10,11 @@ import filelock
 import pytest
 
 from launcher.distributed.cluster import slurm_addresses
-from launcher.distributed.membership import membership
+from launcher.distributed.hosts import membership
 from tests.harness.buckets import Server
 from tests.harness.compare_runs import differences
 from tests.harness.loopback import listener_in, tf_config
-from tests.harness.pretend_gpus import driver_with, pretend
+from tests.harness.pretend_gpus import pretend
 from tests.support import (
     assert_close,
     class_folders,
@@ -36,12 +36,11 @@ def cluster(spawn, enter):
     """
 
     def start(count, *arguments, ranks=None, extra=(), gpus=0):
-        driver = driver_with(gpus) if gpus else {}
         return [
             spawn(
                 *arguments,
                 *(["--dir", "untouched", *extra] if rank else []),
-                env=tf_config(rank, count) | driver,
+                env=tf_config(rank, count),
                 first=functools.partial(pretend, gpus, after=enter) if gpus else enter,
             )
             for rank in (range(count) if ranks is None else ranks)

@@ -17,7 +17,7 @@ import psutil
 import pytest
 import tensorflow.compat.v1 as tf
 
-from launcher.distributed.gate import Gate
+from launcher.distributed.forwarder import Gate
 from launcher.distributed.secret import cluster_secret, identity
 from tests.harness.compare_runs import differences
 from tests.harness.forked import CONTEXT

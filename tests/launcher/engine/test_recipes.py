@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from launcher.assembly.request import Request
-from launcher.config.recipes import Schedule
+from launcher.config.trainer import Schedule
 from tests.harness.bare import bare_step
 from tests.support import ROOT, assert_close, sets, stats, stream_order, toy, variables
 from tests.toys import X, Y

@@ -16,8 +16,8 @@ import tensorpack
 
 import launcher
 from launcher.assembly.request import Request
-from launcher.config.search_space import trials
 from launcher.inference.trained import open_trained
+from launcher.sweep.search_space import trials
 from tests.support import TOYS, contents, picture, sets, stats, toy
 from tests.toys import Scripted
 
@@ -165,7 +165,7 @@ def test_an_exported_npz_evaluates_as_its_run_does(name, trained, cli):
 
 
 def test_the_benchmark_times_the_export_at_one_image_and_at_32(trained, cli, monkeypatch):
-    from launcher.inference.export import check as export_check
+    from launcher.inference.export import comparison as export_check
     from launcher.inference.export import formats as export_formats
 
     write, open_frozen = export_formats.FORMATS["frozen"][:2]

@@ -13,7 +13,6 @@ from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 
 import launcher
-from launcher.inference.export import check
 from launcher.models.base.tower import Tower
 from launcher.models.layers.quantization import quantize_activation, quantize_kernel
 from tests.support import ROOT, class_folders, picture, save_image, sets, variables
@@ -22,7 +21,7 @@ from tests.toys import Known
 
 @pytest.fixture(autouse=True)
 def short_timings(monkeypatch):
-    monkeypatch.setattr(check, "_BENCHMARK_SECONDS", 0)
+    monkeypatch.setattr("launcher.inference.export.comparison._BENCHMARK_SECONDS", 0)
 
 
 def run_export(path, images):

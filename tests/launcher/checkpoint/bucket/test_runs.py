@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.checkpoint.bucket import index, transfer
+from launcher.checkpoint.bucket import index
 from tests.harness.buckets import SECRET, Fault
 from tests.harness.compare_runs import differences
 from tests.harness.kills import harass
@@ -70,7 +70,7 @@ def test_runs_killed_at_random_on_new_machines_end_bit_identical(tmp_path):
 
 
 def test_large_files_go_in_parts_and_the_best_copy_costs_no_upload(bucket, cli, monkeypatch):
-    monkeypatch.setattr(transfer, "PART_BYTES", 40)
+    monkeypatch.setattr("launcher.checkpoint.bucket.index.PART_BYTES", 40)
     cli(*toy("Linear", dir=bucket.url()))
     files = bucket.files()
     data = files["model-8.data-00000-of-00001"]

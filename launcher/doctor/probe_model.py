@@ -39,7 +39,7 @@ class _Kill(tensorpack.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-class Patient(Experiment):
+class ProbeModel(Experiment):
     """Two convolutions with BatchNorm and max-pooling, dropout, and a linear layer.
 
     Under the replicated trainer, a wide layer fills a whole bucket of gradients.

@@ -1,4 +1,4 @@
-"""The folder, or the prefix in a bucket, that holds a sweep's trials."""
+"""Opening the folder, or the prefix in a bucket, that holds a run or a sweep."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,14 +6,21 @@ from pathlib import Path
 
 from launcher.checkpoint.bucket.client import Bucket
 from launcher.checkpoint.bucket.lease import Lease, read_index
+from launcher.checkpoint.bucket.store import BucketStore
 from launcher.checkpoint.folder import RunFolder
+from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.names import RANKING
+from launcher.checkpoint.store import RunStore
 from launcher.core.arrays import digest
 from launcher.core.environment import cache_folder
 from launcher.core.files import write_outputs
 from launcher.core.paths import Place
 
 _LEASE = ".sweep.json"
+
+
+def store_at(place: Place) -> RunStore:
+    return LocalStore(place) if isinstance(place, Path) else BucketStore(place)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
-"""An optimiser that a model brings: TensorFlow 1's, tensorpack's, tf_keras's or Keras 3's."""
+"""A model's custom optimiser, of TensorFlow 1, tensorpack or Keras, and its learning rate."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,12 +12,12 @@ from tensorpack import ModelDesc
 from launcher.compat.keras_internals import as_keras_variable, is_of_keras, variable_maker
 from launcher.compat.tensor_equality import comparing_elements
 from launcher.compat.tensorpack_internals import computes_own_gradients, forget_optimizer
-from launcher.config.trainer import TrainerSettings
+from launcher.config.trainer import Phase, Schedule, TrainerSettings
+from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.core.graph_keys import OPTIMIZER_STATE
-from launcher.core.variables import OPTIMIZER, is_model_variable
+from launcher.core.variables import OPTIMIZER, OPTIMIZER_STATE, is_model_variable
 from launcher.engine.graph.optimizer import clipped
-from launcher.models.base.experiment import Experiment
+from launcher.models.base.experiment import Experiment, has_own_optimizer
 
 _RATE = "learning_rate"
 # These keys of `trainer` have no effect on an own optimiser.
@@ -30,6 +31,8 @@ _IDLE_KEYS = (
     "base_batch_size",
     "precision",
 )
+
+_VARIABLE = "learning_rate"
 
 
 class OwnOptimizer:
@@ -186,3 +189,68 @@ def _keras_variables_in(
             return next_creator(**arguments)
 
     return tf.variable_creator_scope(create)
+
+
+def base_rate(model: Experiment, phase: Phase, schedule: Schedule, was_set: bool) -> float | None:
+    """Give the rate that `schedule` varies in `phase`.
+
+    None if the model's optimiser is left to keep its own.
+
+    `was_set` says whether an earlier phase has set the rate, which must then be set back.
+    """
+    configured = phase.learning_rate or model.settings.learning_rate
+    if not has_own_optimizer(type(model)):
+        return configured
+    is_constant = schedule == Schedule()
+    if phase.learning_rate is None and "learning_rate" not in model.settings.model_fields_set:
+        return None if is_constant and not was_set else _own_rate(model)
+    if phase.learning_rate is None:
+        own = _first_rate(model)
+        if is_constant and own is None and _reads_the_setting(model):
+            return None
+        if own not in (None, configured) and not was_set:
+            log.info(
+                "model.learning_rate %g replaces the optimiser's own %g. Set it to null to keep "
+                "that.",
+                configured,
+                own,
+            )
+    return configured
+
+
+def _own_rate(model: Experiment) -> float:
+    if (rate := _first_rate(model)) is None:
+        raise InputError(
+            "trainer.schedule and the rates of trainer.phases need "
+            f"{type(model).__name__}.optimizer() to make a variable called {_VARIABLE}. Add it, "
+            "or leave those keys out."
+        )
+    return rate
+
+
+def _first_rate(model: Experiment) -> float | None:
+    """Give the first value of the variable learning_rate, if `optimizer()` makes one."""
+    with tf.Graph().as_default():
+        tfv1.train.get_or_create_global_step()
+        optimizer_of(model)
+        found = [variable for variable in tfv1.global_variables() if variable.op.name == _VARIABLE]
+        if not found:
+            return None
+        with tfv1.Session(config=model.devices.session_config()) as session:
+            session.run(tfv1.global_variables_initializer())
+            return float(str(session.run(found[0])))  # 0.01, and not the float32's 0.009999999776
+
+
+def _reads_the_setting(model: Experiment) -> bool:
+    """Tell whether `optimizer()` takes model.learning_rate by itself."""
+    read: set[str] = set()
+
+    class Watched:
+        def __getattr__(self, name: str) -> object:
+            read.add(name)
+            return getattr(model.settings, name)
+
+    probe = copy.copy(model)
+    probe.config = model.config.replace(model=Watched())
+    _first_rate(probe)
+    return "learning_rate" in read

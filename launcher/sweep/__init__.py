@@ -1,0 +1,1 @@
+"""Running many trials of one experiment."""
