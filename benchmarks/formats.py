@@ -12,6 +12,8 @@ import time
 from pathlib import Path
 
 from benchmarks.measuring import interleaved, ratio
+from launcher.dataflows.datasets.load import load_dataset
+from launcher.dataflows.targets import LABEL, MASK
 from tests.harness import layouts
 
 _SIZES = (10_000, 100_000)
@@ -22,15 +24,14 @@ def measure(path: Path, has_masks: bool) -> dict[str, float]:
     import pyarrow.parquet  # noqa: F401  (imports are not part of the time)
 
     from launcher.config.schema import DatasetSettings, MaskDataset
-    from launcher.dataflows.datasets.load import load_images, load_masks
     from launcher.dataflows.datasets.splits import Purpose
 
     dataset = (MaskDataset if has_masks else DatasetSettings)(path=path)
     started = time.perf_counter()
     data = (
-        load_masks(dataset, Purpose.TRAIN, False)
+        load_dataset(dataset, MASK, Purpose.TRAIN)
         if has_masks
-        else load_images(dataset, Purpose.TRAIN)
+        else load_dataset(dataset, LABEL, Purpose.TRAIN)
     )
     found = {"seconds": time.perf_counter() - started, "count": sum(map(len, data.splits))}
     data.train.image(len(data.train) // 3)  # loads the decoder

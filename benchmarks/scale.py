@@ -15,10 +15,11 @@ from benchmarks.measuring import LAUNCHER, linked_photos, run_chosen, sets, usag
 
 _OPEN = """
 import sys
-from launcher.dataflows.datasets.load import load_images
+from launcher.dataflows.datasets.load import load_dataset
+from launcher.dataflows.targets import LABEL
 from launcher.config.schema import DatasetSettings
 from launcher.dataflows.datasets.splits import Purpose
-data = load_images(DatasetSettings(path=sys.argv[1], train_val_split=0.04), Purpose.TRAIN)
+data = load_dataset(DatasetSettings(path=sys.argv[1], train_val_split=0.04), LABEL, Purpose.TRAIN)
 assert sum(map(len, data.splits)) == int(sys.argv[2]) and data.train.fingerprint()
 """
 _ONE_STEP = sets(

@@ -72,7 +72,7 @@ def audit(data: DatasetSplits, decoding: Decoding) -> dict[str, Any]:
         ]
 
     return {
-        "layout": data.layout,
+        "layout": data.description,
         "format": data.format or None,
         "images": {name: len(split) for name, split in splits.items()},
         "unreadable": unreadable,

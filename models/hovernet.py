@@ -94,7 +94,7 @@ class HoVerNet(MaskExperiment):
         ]
         highest = max(filter(None, highest_types), default=0)
         found = min(highest + 1, _MOST_TYPES) if highest else 0
-        if None not in highest_types and config.dataset.reader_version > 1:
+        if None not in highest_types:
             found = max(found, len(info.splits.class_names))
         config = with_defaults(config, "model", num_labels=len(config.dataset.class_names) or found)
         count = config.model.num_labels

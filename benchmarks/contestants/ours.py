@@ -11,6 +11,8 @@ import launcher
 from benchmarks.contestants import rounds, work
 from launcher.assembly.request import Request
 from launcher.compat.startup import start_tensorflow
+from launcher.dataflows.datasets.opening import open_dataset
+from launcher.dataflows.targets import LABEL
 from launcher.models import registry
 
 
@@ -68,13 +70,12 @@ def load() -> None:
     """Crop and flip. With `imagenet`, vary the colours as that config does; with `cached`, read
     from dataset.cache at a short side of 256.
     """
-    from launcher.dataflows.datasets.opening import open_path
     from launcher.dataflows.datasets.sources.decoded_cache import cached
     from launcher.dataflows.images import CentreCrop, ImageExamples
     from launcher.dataflows.stream import BatchStream
     from launcher.dataflows.transforms.augmentation import Colour, RandomResizedCrop
 
-    split, shape = open_path(work.photos(), True).splits[0], (224, 224, 3)
+    split, shape = open_dataset(work.photos(), LABEL).splits[0], (224, 224, 3)
     if "cached" in sys.argv:
         split = cached(split, 256)
         split.image_source.fill()

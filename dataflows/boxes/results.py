@@ -12,8 +12,9 @@ from launcher.core.console import quietly
 from launcher.core.errors import InputError
 from launcher.dataflows.boxes.examples import box_source
 from launcher.dataflows.boxes.settings import BoxDataset
-from launcher.dataflows.datasets.box_formats.opening import open_boxes
+from launcher.dataflows.datasets.opening import open_dataset
 from launcher.dataflows.datasets.sources.box_sources import CocoIds
+from launcher.dataflows.targets import BOXES
 
 
 class Detections(NamedTuple):
@@ -68,7 +69,7 @@ def _ids_in_the_data(files: Sequence[str], dataset: BoxDataset) -> CocoIds | Non
     wanted = list(map(os.path.realpath, files))
     for with_train in (False, True):  # The training split takes far longer to read.
         with contextlib.suppress(InputError), quietly():
-            data = open_boxes(dataset.path, with_train, dataset.replace(format="coco"))
+            data = open_dataset(dataset.path, BOXES, dataset.replace(format="coco"), with_train)
             images: dict[str, int | str] = {}
             categories = {}
             for source in map(box_source, data.by_name.values()):

@@ -1,6 +1,7 @@
 """The built-in data sets, which `dataset.name` chooses."""
 
 import dataclasses
+import functools
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
@@ -109,6 +110,7 @@ def download(name: str, address: str, checksums: dict[str, str]) -> list[Path]:
     return [folder / file for file in checksums]
 
 
+@functools.cache
 def _photos() -> DatasetSplits:
     """Cut scikit-image's photographs into patches.
 

@@ -1,5 +1,6 @@
 """Indexes folders of image files, and makes splits of such indexes."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -51,17 +52,15 @@ def from_sources(
                 "or out of the folder."
             )
     layout = _describe(sources.get(VAL) or sources.get(TRAIN) or sources[TEST], label_file)
-    if folder := (VAL in sources or TEST in sources) and (
-        location.split_folders.get(VAL) or location.split_folders.get(TEST)
-    ):
-        layout += f", validation in {folder.name}/"
     splits = {
         name: labels.Labelled(source, source.classes, source.labels)
         for name, source in sources.items()
     }
-    if location.dataset.reader_version == 1:
-        return labels.single_labels(layout, splits, (), as_indices=False)
-    return labels.with_labels(layout, splits, location.dataset)
+    data = labels.with_labels(layout, splits, location.dataset)
+    folder = location.split_folders.get(VAL) or location.split_folders.get(TEST)
+    if folder and (VAL in sources or TEST in sources):
+        return dataclasses.replace(data, split_note=f"validation in {folder.name}/")
+    return data
 
 
 def _describe(image_source: FileSource, label_file: str) -> str:

@@ -38,6 +38,7 @@ class Location:
         is_one_split: True if `path` is the `train/` or `val/` folder of a data set with masks.
         dataset: The config's `dataset` section.
         ledger: Where a format notes the files and folders that it reads.
+        doubts: Why each table that has been read so far cannot be used, by its path.
     """
 
     path: Path
@@ -47,6 +48,7 @@ class Location:
     is_one_split: bool = False
     dataset: DatasetSettings = dataclasses.field(default_factory=DatasetSettings)
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
+    doubts: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def folder(self) -> Path:
@@ -66,7 +68,9 @@ class Location:
     @functools.cached_property
     def sheets(self) -> list[Sheet]:
         """The tables and lists of images that the path is, or holds."""
-        return find_sheets(self.path, self.dataset, self.ledger)
+        found = find_sheets(self.path, self.dataset, self.ledger)
+        self.doubts.update({str(each.path): each.roles.doubt for each in found if each.roles.doubt})
+        return found
 
     @functools.cached_property
     def finder(self) -> Finder:
@@ -123,7 +127,7 @@ class Location:
             or (names.split_word(file.parent.name) if file.parent != self.folder else None)
             for file in files
         }
-        splits, found = names.settled(said), dict[str, list[Path]]()
+        splits, found = names.resolve_split_names(said), dict[str, list[Path]]()
         for file in said:
             if file in splits or not said[file]:
                 found.setdefault(splits.get(file, ""), []).append(file)
@@ -172,7 +176,9 @@ class DatasetFormat:
         detect: Takes a location, and returns whether it holds this format. It decodes no image.
         open: Takes a location that `detect` accepted, and returns the splits found there. It raises
             `InputError` if the data is damaged or ambiguous.
-        clues: A pattern of the lower-case names of files and folders that hint at this format.
+        clues: A pattern of the lower-case names of files and folders that suggest this format.
+        hints: Takes a location, and returns whether it shows this format so clearly that the data
+            must have this target. `guess_target` asks it.
     """
 
     name: str
@@ -181,3 +187,4 @@ class DatasetFormat:
     detect: Callable[[Location], bool]
     open: Callable[[Location], DatasetSplits]
     clues: str = ""
+    hints: Callable[[Location], bool] = lambda _: False

@@ -61,12 +61,8 @@ def has_caffes_lists(folder: Path) -> bool:
     return "ilsvrc2012_val" in start("val.txt") and (not train or train.startswith("n01440764/"))
 
 
-def attach_labels(
-    image_source: FileSource, folder: Path, any_val_txt: bool = False
-) -> tuple[FileSource, str]:
+def attach_labels(image_source: FileSource, folder: Path) -> tuple[FileSource, str]:
     """Label unlabelled images from a label file in `folder` or, for validation images, above it.
-
-    With `any_val_txt`, every val.txt is taken for Caffe's.
 
     Returns:
         The images, and a description of the label file, which is empty if none was used.
@@ -80,7 +76,7 @@ def attach_labels(
         searched += parents[: 4 if parents[0].name == _KAGGLE.name else 1]
     elif not any("synset" in entry.name.lower() for entry in walk.entries(folder)):
         return image_source, ""
-    found = find_labels(searched, any_val_txt or is_val_image)
+    found = find_labels(searched, is_val_image)
     if not found:
         return image_source, ""
     description, labels = found

@@ -32,9 +32,8 @@ def index_inputs(paths: Iterable[Path]) -> Subset:
 def as_trained_on(inputs: Subset, config: Config) -> Subset:
     """Return the inputs decoded as the data of a model with this config was."""
     dataset, shape = config.dataset, list(config.model.image_shape or ())
-    if dataset.reader_version > 1:
-        pages = dataset.tiff_pages
-        if pages == "auto" and not dataset.bands and shape[2:]:
-            pages = "slices" if shape[2] == 1 else "bands"
-        inputs = with_slices(inputs, pages)
+    pages = dataset.tiff_pages
+    if pages == "auto" and not dataset.bands and shape[2:]:
+        pages = "slices" if shape[2] == 1 else "bands"
+    inputs = with_slices(inputs, pages)
     return with_decoding(inputs, probed_decoding([inputs], Decoding.of(dataset)))

@@ -82,7 +82,7 @@ def with_labels(
             name: split._replace(texts=[spelling[text] for text in split.texts])
             for name, split in splits.items()
         }
-    return single_labels(layout, splits, classes, as_indices=True)
+    return _single_labels(layout, splits, classes)
 
 
 def by_text(layout: str, splits: Mapping[str, Labelled], classes: Sequence[str]) -> DatasetSplits:
@@ -104,8 +104,8 @@ def by_text(layout: str, splits: Mapping[str, Labelled], classes: Sequence[str])
     return dataclasses.replace(data, class_names=names[:known], test_only_classes=names[known:])
 
 
-def single_labels(
-    layout: str, splits: Mapping[str, Labelled], classes: Sequence[str], as_indices: bool
+def _single_labels(
+    layout: str, splits: Mapping[str, Labelled], classes: Sequence[str]
 ) -> DatasetSplits:
     """Return data with a class for each text. ImageNet's wnids get their true indices."""
     texts = {text for split in splits.values() for text in split.texts}
@@ -124,7 +124,7 @@ def single_labels(
         log.warning(
             "%d classes, such as %s, are in validation but not in training.", len(extra), extra[0]
         )
-    if as_indices and not classes and texts and _are_indices(texts):
+    if not classes and texts and _are_indices(texts):
         classes = numbered(max(map(int, known.union(extra) or texts)) + 1)
     return by_text(layout, splits, classes)
 

@@ -1,8 +1,11 @@
-"""A first look at a path: where in it the data begins, and whether it has masks."""
+"""A first look at a path: where in it the data begins, and which target it seems to have."""
 
+import os
 from pathlib import Path
 
 from launcher.config.schema import DatasetSettings
+from launcher.dataflows.datasets import imagenet_labels, registry
+from launcher.dataflows.datasets.box_formats import finding
 from launcher.dataflows.datasets.files import ledger, walk
 from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.mask_formats import (
@@ -16,7 +19,32 @@ from launcher.dataflows.datasets.mask_formats import (
 )
 from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.datasets.tables.parsing import is_image_name
-from launcher.dataflows.datasets.version_1.location import OldLocation
+from launcher.dataflows.targets import BOXES, LABEL, MASK, TargetType
+
+
+def locate(path: Path, target: TargetType) -> Path:
+    """Return where the data begins in an existing path, past the folders that only wrap it."""
+    if target is BOXES:
+        return Path(os.path.abspath(path))  # noqa: PTH100  (without .. and with its links)
+    if target is LABEL:
+        return _unwrapped(imagenet_labels.skip_kaggle_folders(path))
+    return _unwrapped(pascal_voc.skip_devkit_folders(path) if path.is_dir() else path)
+
+
+@walk.remembering()
+def guess_target(dataset: DatasetSettings) -> TargetType:
+    """Return the target type that data seems to have, for a command that names no experiment."""
+    if not (path := dataset.path):
+        return LABEL
+    formats = registry.formats_named(dataset.format) if dataset.format else registry.FORMATS
+    targets = list(dict.fromkeys(entry.target for entry in formats))
+    if len(targets) > 1 and BOXES in targets:
+        if _has_only_boxes(path):
+            return BOXES
+        targets.remove(BOXES)
+    if len(targets) == 1:
+        return targets[0]
+    return MASK if not dataset.task and has_masks(path) else LABEL
 
 
 def has_masks(root: Path, beside_images: bool = True, depth: int = 2) -> bool:
@@ -31,9 +59,7 @@ def has_masks(root: Path, beside_images: bool = True, depth: int = 2) -> bool:
     if not root.is_dir():
         return False
     folders = location.subfolders
-    if walk.named(folders, (*pascal_voc.DEVKIT_FOLDERS, "segmentationclass", "segmentationobject")):
-        return True
-    if cityscapes.detect(location) or oxford_pets.detect(location):
+    if any(entry.hints(location) for entry in registry.candidates(MASK, None)):
         return True
     if images_and_masks.has_mask_folder(root) and (beside_images or not location.split_folders):
         return True
@@ -50,13 +76,24 @@ def has_masks(root: Path, beside_images: bool = True, depth: int = 2) -> bool:
     return bool(arrays) and not has_labels and not next(walk.images_below(root), None)
 
 
-def locate(
-    path: Path, dataset: DatasetSettings, with_train: bool = True, instances: bool = False
-) -> Location:
-    """Return the location of the data at a path, under the rules of dataset.reader_version."""
-    if dataset.reader_version == 1:
-        return OldLocation(path, not dataset.format, with_train, instances, dataset=dataset)
-    return Location(_unwrapped(path), not dataset.format, with_train, instances, dataset=dataset)
+def _has_only_boxes(path: Path) -> bool:
+    """Return whether data has boxes, and neither masks nor a folder for each class."""
+    location, formats = Location(path.absolute()), registry.candidates(BOXES, None)
+    if not (path.exists() and any(entry.hints(location) for entry in formats)):
+        return False
+    return not (path.is_dir() and (location.has_class_folders or _has_mask_images(path)))
+
+
+def _has_mask_images(root: Path) -> bool:
+    """Return whether a folder near the top is named for masks or annotations, and has images."""
+    for folder in finding.folders_near(root):
+        for inner in walk.subfolders(folder):
+            is_named = names.names_masks(inner.name) or inner.name.lower().startswith(
+                "segmentation"
+            )
+            if is_named and next(walk.images_below(inner), None):
+                return True
+    return any((folder / "CLS-LOC").is_dir() for folder in finding.folders_near(root))  # ILSVRC12
 
 
 def _unwrapped(path: Path) -> Path:

@@ -6,107 +6,117 @@ from pathlib import Path
 
 from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets import imagenet_labels, registry
+from launcher.dataflows.datasets import imagenet_labels, registry, wnids
 from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.files.survey import survey
-from launcher.dataflows.datasets.finishing import finished
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.locating import has_masks, locate
 from launcher.dataflows.datasets.mask_formats import (
     images_and_masks,
-    parquet,
-    pascal_voc,
 )
 from launcher.dataflows.datasets.sources.file_index import FileSource
-from launcher.dataflows.datasets.sources.mask_sources import PairedFiles
+from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource, PairedFiles
 from launcher.dataflows.datasets.sources.mask_values import infer_mask_values
+from launcher.dataflows.datasets.sources.stacks import with_slices
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.datasets.splitting.published import with_columns, with_published_splits
 from launcher.dataflows.formats.masks import Colours, MaskValues
-from launcher.dataflows.targets import LABEL, MASK
+from launcher.dataflows.targets import BOXES, LABEL, MASK, TargetType
 
 
 @walk.remembering()
-def open_path(
-    path: Path, with_train: bool, dataset: DatasetSettings | None = None
+def open_dataset(
+    path: Path,
+    target: TargetType,
+    dataset: DatasetSettings | None = None,
+    with_train: bool = True,
+    instances: bool = False,
 ) -> DatasetSplits:
-    """Open images that have labels, numbers or neither.
+    """Open the data at a path: locate it, detect its format, read it, split it and report the rest.
+
+    Every command that reads a data set comes through here.
 
     Args:
         path: The data's file or folder.
+        target: What each image must come with. With `LABEL`, unlabelled images open too.
+        dataset: The config's `dataset` section. Its path is ignored.
         with_train: False if a training split beside a validation split need not be listed.
-        dataset: The config's `dataset` section, of which the path is not looked at.
+        instances: True for masks of instances, where a format also has masks of classes.
 
     Returns:
-        The splits as they are published, with nothing held out.
+        The splits as they are published, with nothing held out. For masks, each image source is an
+        `AnnotatedSource`; for boxes, a `BoxSource`.
     """
     dataset = dataset or DatasetSettings()
-    formats = registry.candidates(LABEL, dataset.format, dataset.reader_version)
+    formats = registry.candidates(target, dataset.format)
     if not path.exists():
         raise InputError(
             f"dataset.path: {path} does not exist. Give the data's folder or file with --data."
         )
-    location = locate(imagenet_labels.skip_kaggle_folders(path), dataset, with_train=with_train)
+    if target is MASK and path.is_file():
+        if path.suffix.lower() != ".parquet":
+            raise InputError(
+                f"dataset.path: {path} is not a folder. Give the data's folder with --data."
+            )
+        formats = registry.candidates(MASK, "parquet")
+    location = Location(
+        locate(path, target),
+        not dataset.format,
+        with_train or target is MASK,
+        instances,
+        dataset=dataset,
+    )
     try:
-        found = next((entry for entry in formats if entry.detect(location)), None)
-        if not found:
+        read = _open_masks if target is MASK else _open_boxes if target is BOXES else _open_labels
+        data = _with_published_splits(read(location, formats), location, target)
+    except NothingFound as error:
+        raise InputError(f"{error}{explain(path, target)}") from None
+    data = dataclasses.replace(data, unused=_unused(data, location, target))
+    return _with_mask_settings(data, dataset, instances) if target is MASK else data
+
+
+def explain(path: Path, target: TargetType = LABEL) -> str:
+    """Return lines that say what is at a path, and which format with this target is nearest."""
+    return survey(path, registry.candidates(target, None))
+
+
+def _open_labels(location: Location, formats: Sequence[DatasetFormat]) -> DatasetSplits:
+    try:
+        if not (found := _detected(location, formats)):
             raise _nothing_fits(location, formats, "is in no format that is read")
-        is_guess = found.name == "folders" and location.guessing and dataset.reader_version > 1
+        is_guess = found.name == "folders" and location.guessing
         if is_guess and has_masks(location.path, beside_images=False):
             raise InputError(
-                f"{path}: holds images with masks. Give their images/ folder, or use segmentation."
+                f"{location.path}: holds images with masks. Give their images/ folder, or use "
+                "segmentation."
             )
-        data = dataclasses.replace(found.open(location), format=found.name)
-    except NothingFound as error:
-        raise InputError(f"{error}{explain(path)}") from None
-    except InputError as error:  # a table that could not be used may be the cause
-        doubts = [sheet for sheet in vars(location).get("sheets", ()) if sheet.roles.doubt]
-        lines = [f"{sheet.path}: {sheet.roles.doubt}" for sheet in doubts if path.is_dir()]
-        raise InputError(f"{error}{listing(lines, 3)}") from None
-    return finished(data, location)
+        return _opened(found, location)
+    except NothingFound:
+        raise
+    except InputError as error:  # A table that could not be used may be the cause.
+        lines = [f"{path}: {doubt}" for path, doubt in location.doubts.items()]
+        raise InputError(f"{error}{listing(lines if location.path.is_dir() else [], 3)}") from None
 
 
-@walk.remembering()
-def open_annotated(
-    root: Path, instances: bool, dataset: MaskDataset | None = None
-) -> DatasetSplits:
-    """Open images that have a mask each.
-
-    Args:
-        root: The data's folder, or a Parquet file.
-        instances: True for masks of instances, where a format also has masks of classes.
-        dataset: The config's `dataset` section, of which the path is not looked at.
-
-    Returns:
-        The splits as they are published. The image source of each is an `AnnotatedSource`.
-    """
-    dataset = dataset or MaskDataset()
-    formats = registry.candidates(MASK, dataset.format, dataset.reader_version)
-    if root.is_file() and root.suffix.lower() == ".parquet":
-        formats = [parquet.FORMAT]
-    elif not root.is_dir():
-        raise InputError(
-            f"dataset.path: {root} is not a folder. Give the data's folder with --data."
-        )
-    inner = pascal_voc.skip_devkit_folders(root) if root.is_dir() else root
-    location = locate(inner, dataset, instances=instances)
-    try:
-        data = finished(_open_masks(location, formats), location)
-    except NothingFound as error:
-        raise InputError(f"{error}{survey(root, registry.candidates(MASK, None))}") from None
-    return _with_mask_settings(data, dataset, instances)
+def _open_boxes(location: Location, formats: Sequence[DatasetFormat]) -> DatasetSplits:
+    if not (found := _detected(location, formats)):
+        raise NothingFound(f"{location.path}: holds no images with boxes.")
+    return _opened(found, location)
 
 
-def explain(path: Path) -> str:
-    """Return lines that say what is at a path, and which format with labels is nearest."""
-    return survey(path, registry.candidates(LABEL, None))
+def _detected(location: Location, formats: Sequence[DatasetFormat]) -> DatasetFormat | None:
+    return next((entry for entry in formats if entry.detect(location)), None)
+
+
+def _opened(entry: DatasetFormat, location: Location) -> DatasetSplits:
+    return dataclasses.replace(entry.open(location), format=entry.name)
 
 
 def _open_masks(location: Location, formats: Sequence[DatasetFormat]) -> DatasetSplits:
     """Open the location as a whole or else split by split, so its splits may differ in format."""
-    for entry in formats:
-        if entry.detect(location):
-            return dataclasses.replace(entry.open(location), format=entry.name)
+    if found := _detected(location, formats):
+        return _opened(found, location)
     opened: dict[str, DatasetSplits] = {}
     for split in filter(location.mask_split_folders.__contains__, names.SPLITS):
         folder = location.mask_split_folders[split]
@@ -144,7 +154,7 @@ def _drop_other_kinds_of_mask(location: Location, opened: dict[str, DatasetSplit
     folders = {}
     for split, data in opened.items():
         masks = getattr(next(iter(data.by_name.values())).image_source, "masks", None)
-        if isinstance(masks, FileSource) and location.dataset.reader_version > 1:
+        if isinstance(masks, FileSource):
             folders[split] = masks.root
     for split, folder in folders.items() if names.TRAIN in folders else ():
         taken = folders[names.TRAIN]
@@ -164,15 +174,14 @@ def _nothing_fits(location: Location, formats: Sequence[DatasetFormat], what: st
 
 
 def _with_mask_settings(
-    data: DatasetSplits, dataset: MaskDataset, instances: bool
+    data: DatasetSplits, given: DatasetSettings, instances: bool
 ) -> DatasetSplits:
+    dataset = given if isinstance(given, MaskDataset) else MaskDataset()
     sources = (split.image_source for split in data.by_name.values())
     masks = [source.masks for source in sources if isinstance(source, PairedFiles)]
-    kind: MaskValues | None = "index" if dataset.mask_values == "auto" else dataset.mask_values
+    kind: MaskValues = "index" if dataset.mask_values == "auto" else dataset.mask_values
     colours: Colours = dataset.colours
-    if dataset.reader_version == 1:
-        kind = None
-    elif dataset.mask_values == "auto" and not colours:
+    if dataset.mask_values == "auto" and not colours:
         kind, colours = infer_mask_values(masks, instances)
 
     def configured(split: Subset) -> Subset:
@@ -187,3 +196,49 @@ def _with_mask_settings(
         return dataclasses.replace(split, image_source=files)
 
     return data.map(configured)
+
+
+def _with_published_splits(
+    data: DatasetSplits, location: Location, target: TargetType
+) -> DatasetSplits:
+    """Apply the tables and lists that give splits, folds and groups. Cut TIFFs into slices."""
+    dataset = location.dataset
+    if target is BOXES:  # These formats read their lists themselves.
+        data = with_columns(data, location, location.sheets) if dataset.group_column else data
+    else:
+        if location.with_train:
+            _check_column_keys(data, location)
+        data = with_published_splits(data, location)
+        data = data.map(lambda split: with_slices(split, dataset.tiff_pages))
+    return data.with_validation()
+
+
+def _check_column_keys(data: DatasetSplits, location: Location) -> None:
+    dataset, sheets = location.dataset, location.sheets
+    has_columns = bool(sheets) or data.format in ("parquet", "webdataset")
+    has_splits = any(sheet.roles.split is not None or sheet.roles.flags for sheet in sheets)
+    found = {"file_column": has_columns, "label_column": has_columns, "split_column": has_splits}
+    for key, is_found in found.items():
+        if (column := getattr(dataset, key)) and not is_found:
+            raise InputError(f"dataset.{key}: no table of {location.path} has the column {column}.")
+
+
+def _unused(data: DatasetSplits, location: Location, target: TargetType) -> dict[str, str]:
+    """Return the files and folders beside the data that were not read, each with the reason."""
+    path = location.path
+    if target is BOXES:
+        return location.ledger.unused(path, with_folders=True) if location.with_train else {}
+    unused = location.ledger.unused(path, with_folders=data.format != "hovernet-patches")
+    first = next(iter(data.by_name.values()))
+    if first.labels is None and not isinstance(first.image_source, AnnotatedSource):
+        unused |= (
+            location.doubts if location.sheets else {}
+        )  # even of a table that gives the splits
+    if path.is_file() and names.split_word(path.stem) and location.with_train:
+        for file in walk.other_files(path.parent):
+            if file != path and file.suffix == path.suffix and names.split_word(file.stem):
+                unused[str(file)] = "give its folder with --data to use all splits"
+    if data.class_names != wnids.all_wnids():
+        return unused
+    is_label_file = imagenet_labels.LABEL_FILE.fullmatch
+    return {file: why for file, why in unused.items() if not is_label_file(Path(file).name)}

@@ -1,11 +1,9 @@
 """Estimates the size, channels and scale of a data set from a sample of its images."""
 
 import dataclasses
-import io
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.splits import ArraySource, ImageSource, Subset, evenly_spaced
@@ -13,14 +11,13 @@ from launcher.dataflows.formats import samples
 from launcher.dataflows.formats.images import (
     Header,
     opacity_of,
-    read_header,
     read_samples,
     skip_unreadable,
 )
 from launcher.dataflows.formats.samples import Decoding, Range, Samples
 
 _HEADERS = 512
-_DECODED = {1: 32, 2: 256}  # images that decide the scale, by dataset.reader_version
+_DECODED = 256  # images that decide the scale
 _WITH_ALPHA = 8
 
 
@@ -44,14 +41,10 @@ def probe_images(splits: Sequence[Subset], decoding: Decoding) -> ImageInfo:
 
     The parts of the scale that `decoding` already gives are kept.
     """
-    first = _sample(splits[0], decoding)
+    first = _sample(splits[0])
     sizes = {(image.header.height, image.header.width) for image in first}
     size = sizes.pop() if len(sizes) == 1 else None
-    if decoding.version == 1:
-        channels = max((image.header.channels for image in first), default=3)
-        depths = map(_depth_or_none, (found.colour for _, found in _deep(first, decoding)))
-        return ImageInfo(size, channels, max(filter(None, depths), default=None))
-    sample = first + [image for split in splits[1:] for image in _sample(split, decoding)]
+    sample = first + [image for split in splits[1:] for image in _sample(split)]
     if decoding.bands:
         next(skip_unreadable(with_decoding(splits[0], decoding).image, range(len(splits[0]))), None)
     else:
@@ -77,12 +70,10 @@ def probed_decoding(splits: Sequence[Subset], decoding: Decoding) -> Decoding:
     )
 
 
-def _sample(split: Subset, decoding: Decoding) -> list[_Image]:
+def _sample(split: Subset) -> list[_Image]:
     source = split.image_source
 
     def image(row: int) -> _Image:
-        if decoding.version == 1 and (content := source.encoded(row)):
-            return _Image(source, row, read_header(io.BytesIO(content), source.where(row), 1))
         return _Image(source, row, source.header(row))
 
     return list(skip_unreadable(image, split.rows[evenly_spaced(len(split), _HEADERS)].tolist()))
@@ -97,21 +88,14 @@ def _read(images: list[_Image], most: int, decoding: Decoding) -> Iterable[tuple
     return skip_unreadable(read, evenly_spaced(len(images), most))
 
 
-def _deep(images: list[_Image], decoding: Decoding) -> Iterable[tuple[str, Samples]]:
-    deep = [image for image in images if image.header.deep]
-    return _read(deep, _DECODED[decoding.version], decoding)
-
-
-def _depth_or_none(values: Array) -> int | None:
-    return samples.least_depth(values) if values.min() >= 0 and values.max() <= 65535 else None
-
-
 def _scale(images: list[_Image], decoding: Decoding) -> tuple[int | None, Range | None]:
     if decoding.range_of_whole_numbers or (decoding.pixel_range and decoding.bit_depth):
         return decoding.bit_depth, decoding.pixel_range
     depths, extents, where = [], {}, ""
     try:
-        for where, found in _deep(images, decoding):
+        for where, found in _read(
+            [image for image in images if image.header.deep], _DECODED, decoding
+        ):
             if found.colour.dtype.kind != "f":
                 depths.append(samples.least_depth(found.colour))
             elif not decoding.pixel_range:

@@ -1,4 +1,7 @@
-"""The registered dataset formats, and the choice of one for a path."""
+"""The registered dataset formats.
+
+To add one, write a file with a `DatasetFormat`, such as label_formats/npz.py, and list it here.
+"""
 
 from launcher.core.errors import InputError, suggestion
 from launcher.dataflows.datasets.box_formats import coco, yolo
@@ -32,11 +35,10 @@ from launcher.dataflows.datasets.mask_formats import (
 from launcher.dataflows.datasets.mask_formats import oxford_pets as pet_masks
 from launcher.dataflows.datasets.mask_formats import parquet as parquet_masks
 from launcher.dataflows.datasets.mask_formats import roboflow as roboflow_masks
-from launcher.dataflows.datasets.version_1 import formats as version_1
 from launcher.dataflows.targets import TargetType
 
-# The guess is the first format with the wanted target that detects the path. Existing runs depend
-# on this order, so a change in how a path opens needs a new dataset.reader_version.
+# The guess is the first format with the wanted target that detects the path. A change of this
+# order changes the data of existing runs.
 FORMATS = (
     cifar10.FORMAT,
     parquet.FORMAT,
@@ -76,18 +78,14 @@ def formats_named(name: str) -> list[DatasetFormat]:
     raise InputError(f"dataset.format: there is no format {name}. {suggestion(name, known)}")
 
 
-def candidates(target: TargetType, name: str | None, version: int = 2) -> list[DatasetFormat]:
-    """Return the formats to try in turn, for dataset.format and dataset.reader_version."""
-    offering = [
-        entry for entry in (FORMATS if version > 1 else version_1.FORMATS) if entry.target is target
-    ]
+def candidates(target: TargetType, name: str | None) -> list[DatasetFormat]:
+    """Return the formats to try in turn, given dataset.format."""
+    offering = [entry for entry in FORMATS if entry.target is target]
     if not name:
         return offering
     named = formats_named(name)[0]
     if found := [entry for entry in offering if entry.name == named.name]:
         return found
-    if version == 1 and any(entry.target is target for entry in formats_named(name)):
-        raise InputError(f"dataset.format: {named.name} needs dataset.reader_version=2.")
     raise InputError(
         f"dataset.format: {named.name} gives {named.target.plural}, but this experiment reads "
         f"the formats with {target.plural}: {', '.join(entry.name for entry in offering)}."

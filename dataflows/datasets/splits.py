@@ -48,7 +48,7 @@ class ImageSource(abc.ABC):
     def version(self) -> str | None:
         """Return a digest that changes with every edit that `fingerprint` may miss.
 
-        It is None if the next edit could go unnoticed.
+        Returns None if a file was written so recently that another edit could keep its timestamp.
         """
         return ""
 
@@ -166,6 +166,7 @@ class DatasetSplits:
 
     Attributes:
         layout: What was found, for the log.
+        split_note: Where the validation split comes from, for the log.
         train: The training split.
         val: The validation split. It is `test` itself if the data has no other.
         class_names: What a label indexes or, with several targets, what each column is.
@@ -185,6 +186,7 @@ class DatasetSplits:
     test_only_classes: tuple[str, ...] = ()
     task: Task = "single-label"
     format: str = ""
+    split_note: str = ""
     unused: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -192,6 +194,10 @@ class DatasetSplits:
         """Return the data with the splits that are called train, val and test, unless empty."""
         train, val, test = (splits.get(name) or None for name in ("train", "val", "test"))
         return cls(layout, train, val, tuple(class_names), test)
+
+    @property
+    def description(self) -> str:
+        return ", ".join(filter(None, (self.layout, self.split_note)))
 
     @property
     def splits(self) -> list[Subset]:

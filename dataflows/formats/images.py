@@ -98,11 +98,11 @@ def opened(file: BinaryIO, name: str) -> Iterator[Image.Image]:
         yield image
 
 
-def read_header(file: BinaryIO, name: str, version: int = 2) -> Header:
+def read_header(file: BinaryIO, name: str) -> Header:
     """Return an image's size, channels and orientation without decoding it."""
     start, slices = file.read(32), 1
     file.seek(0)
-    if start.startswith(tiff.MAGIC) and version > 1:
+    if start.startswith(tiff.MAGIC):
         with reported(name), tiff.opened(file) as stored:
             size, slices, asked = (stored.height, stored.width), stored.slices, stored.orientation
             if not stored.needs_conversion:
@@ -134,7 +134,7 @@ def decode(content: bytes, name: str, decoding: Decoding | None = None) -> Array
 
 def read_samples(content: bytes, name: str, decoding: Decoding) -> Samples:
     """Return the unscaled samples of the bands that `decoding` chooses."""
-    if content.startswith(tiff.MAGIC) and (decoding.version > 1 or _is_deep_planar(content, name)):
+    if content.startswith(tiff.MAGIC):
         with reported(name), tiff.opened(io.BytesIO(content)) as stored:
             if stored.slices > 1 or not stored.needs_conversion:
                 return decoding.chosen(stored.samples(), name)
@@ -150,14 +150,6 @@ def read_samples(content: bytes, name: str, decoding: Decoding) -> Samples:
             mode = "L" if grey else "RGB"
             colour = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
         return decoding.chosen(Samples(colour[..., :1] if grey else colour, alpha, turn), name)
-
-
-def _is_deep_planar(content: bytes, name: str) -> bool:
-    """Return whether a TIFF is one that version 1 too must leave to tifffile, as OpenCV fails."""
-    with opened(io.BytesIO(content), name) as image:
-        is_planar = image.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2  # type: ignore[attr-defined]
-        is_one_page = not getattr(image, "is_animated", False)
-        return is_planar and is_one_page and image.mode == "RGB" and is_deep(image, content)
 
 
 def opacity_of(alpha: Array) -> Array:

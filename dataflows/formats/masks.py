@@ -53,7 +53,7 @@ def looks_of(content: bytes, name: str) -> Looks | None:
 
 
 def decode_mask(
-    content: bytes, name: str, colours: Colours = (), kind: MaskValues | None = "index"
+    content: bytes, name: str, colours: Colours = (), kind: MaskValues = "index"
 ) -> Annotation:
     """Decode an index, palette, 1- to 64-bit, colour or .mat mask.
 
@@ -61,12 +61,11 @@ def decode_mask(
         content: The file.
         name: Where it is, for messages.
         colours: The colour of each label. Any other colour raises `InputError`.
-        kind: What holds the labels if the file has a palette or alpha. None is index, with a
-            TIFF's first page alone.
+        kind: What holds the labels if the file has a palette or alpha.
     """
     if name.lower().endswith(".mat"):
         return _decode_mat(content, name)
-    if kind and (found := _tiff_values(content, name, read=True)) is not None:
+    if (found := _tiff_values(content, name, read=True)) is not None:
         return found
     with images.opened(io.BytesIO(content), name) as image:
         if image.format in ("JPEG", "MPO"):

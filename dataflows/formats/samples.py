@@ -37,13 +37,12 @@ class Decoding:
     bit_depth: int | None = None
     pixel_range: Range | None = None
     bands: tuple[int, ...] = ()
-    version: int = 2
     _clipped: list[str] = dataclasses.field(default_factory=list, compare=False, repr=False)
 
     @classmethod
     def of(cls, dataset: DatasetSettings) -> Self:
         """Return the decoding that a config's `dataset` section asks for."""
-        return cls(dataset.bit_depth, dataset.pixel_range, dataset.bands, dataset.reader_version)
+        return cls(dataset.bit_depth, dataset.pixel_range, dataset.bands)
 
     @property
     def range_of_whole_numbers(self) -> Range | None:
@@ -73,10 +72,6 @@ class Decoding:
 
     def to_bytes(self, values: Array, name: str) -> Array:
         """Scale samples of more than 8 bits to uint8. Raises ValueError if no scale is known."""
-        if self.version == 1:
-            white = 2 ** max(least_depth(values, lowest=0), self.bit_depth or 8) - 1
-            is_fraction = values.dtype.kind == "f" and values.max() <= 1
-            return np.rint(values * (255 / (1 if is_fraction else white))).astype(np.uint8)
         is_float = values.dtype.kind == "f"
         if given := self.pixel_range if is_float else self.range_of_whole_numbers:
             low, high = given
@@ -100,10 +95,10 @@ class Decoding:
         return np.rint(scaled.clip(0, 255)).astype(np.uint8)
 
 
-def least_depth(values: Array, lowest: int = -_UNDERSHOOT) -> int:
+def least_depth(values: Array) -> int:
     """Return the least of `BIT_DEPTHS` that holds the highest value, or raise ValueError."""
     low, high = values.min(), values.max()
-    if not (low >= (lowest if high > -4 * lowest else 0) and high <= 65535):
+    if not (low >= (-_UNDERSHOOT if high > 4 * _UNDERSHOOT else 0) and high <= 65535):
         raise _out_of_range(low, high)
     return next(depth for depth in BIT_DEPTHS if high <= 2**depth - 1)
 

@@ -223,6 +223,7 @@ def trained_context(
         freeze(needed, devices),
         pretrained.class_names,
         trained_settings=pretrained.config.get("model", {}),
+        class_order=pretrained.class_names,
         call_base_init=pretrained.call_base_init,
     )
 

@@ -139,11 +139,13 @@ def _kept_keys(config: Tree) -> Tree:
     """Return the keys that make today's code read a run's data as its first reader did."""
     if not _has_first_reader(config):
         return {}
-    dataset, kept = config["dataset"], {}
+    dataset, model = config["dataset"], config.get("model", {})
+    kept = {key: dataset[key] for key in ("bit_depth",) if dataset.get(key)}
     if "white_is_foreground" in dataset:  # which only `segmentation` has
         kept["first_label"] = dataset.get("first_label") or 0
         kept["use_ignore_label"] = dataset.get("use_ignore_label", False)
-    return {"dataset": kept}
+    shapes = {key: model[key] for key in ("image_shape", "num_labels") if model.get(key)}
+    return {"dataset": kept, "model": shapes}
 
 
 def _provenance_in_format_1(

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 from launcher.cli import flags
 from launcher.core.errors import InputError, listing
 from launcher.core.files import to_json
+from launcher.models import registry
 from launcher.reporting.status_table import text_table
 
 if TYPE_CHECKING:
-    from launcher.config.schema import MaskDataset
-    from launcher.dataflows.boxes.settings import BoxDataset
+    from launcher.config.schema import DatasetSettings
+    from launcher.dataflows.targets import TargetType
 
 _FINDINGS = {
     "unreadable": "unreadable or truncated",
@@ -47,14 +48,16 @@ def check_data(arguments: argparse.Namespace) -> int:
     The exit status is 1 if any image is damaged or duplicated.
     """
     from launcher.dataflows.audit import audit
-    from launcher.dataflows.datasets.load import load_whole
+    from launcher.dataflows.datasets.load import whole_dataset
     from launcher.dataflows.formats.samples import Decoding
 
     if arguments.sheet and arguments.sheet.suffix.lower() != ".png":
         raise InputError(f"--sheet {arguments.sheet}: should end in .png.")
     arguments.data = arguments.path or arguments.data
-    dataset = _settings(arguments)
-    data = load_whole(dataset)
+    dataset, target, instances = _what_to_open(arguments)
+    if not (dataset.name or dataset.path):
+        raise InputError("Give the data to check: check-data PATH.")
+    data = whole_dataset(dataset, target, instances=instances)
     found = audit(data, Decoding.of(dataset))
     if arguments.sheet:
         from launcher.compat.startup import start_tensorflow
@@ -90,19 +93,23 @@ def _print_findings(found: dict[str, Any]) -> None:
             print("\n" + text_table([[title, *columns], *rows]))
 
 
-def _settings(arguments: argparse.Namespace) -> "MaskDataset | BoxDataset":
-    """Return the keys of a config that locate the data and say how to read it."""
+def _what_to_open(arguments: argparse.Namespace) -> tuple["DatasetSettings", "TargetType", bool]:
+    """Return the `dataset` section, the target type, and whether masks of instances are wanted."""
     from launcher.config.schema import DatasetSettings, MaskDataset
-    from launcher.dataflows.boxes.settings import BoxDataset
-    from launcher.dataflows.datasets.box_formats.opening import is_for_boxes
-    from launcher.models import registry
+    from launcher.dataflows.datasets.locating import guess_target
+    from launcher.dataflows.targets import MASK
 
     if arguments.experiment:
-        has_boxes = issubclass(registry.find(arguments.experiment).DatasetSettings, BoxDataset)
-    else:
-        dataset = _section(DatasetSettings, arguments)
-        has_boxes = dataset.path and is_for_boxes(dataset.path, dataset.format)
-    return _section(BoxDataset if has_boxes else MaskDataset, arguments)
+        experiment = registry.find(arguments.experiment)
+        from launcher.assembly.loading import configure
+        from launcher.models.base.dataset_experiment import DatasetExperiment
+
+        if issubclass(experiment, DatasetExperiment):
+            config = configure(experiment, flags.request_of(arguments).layers)
+            return config.dataset, experiment.target_type, experiment.needs_instances(config.model)
+    dataset = _section(DatasetSettings, arguments)
+    target = guess_target(dataset)
+    return _section(MaskDataset, arguments) if target is MASK else dataset, target, False
 
 
 def _section(settings: Any, arguments: argparse.Namespace) -> Any:

@@ -98,8 +98,6 @@ class DatasetSettings(Settings):
     """What the pages of a TIFF are if it does not say: bands of one image, or slices that are an
     example each. auto: slices if the mask has as many or, without masks, if there are more than 16.
     """
-    reader_version: Annotated[int, Field(ge=1, le=2)] = 2
-    """1 reads files as release 0.1.0 did. Runs that it began keep that, and so their examples."""
     cache: Annotated[bool | int, WrapValidator(_switch_or_side), TRAINING_ONLY] = False
     """Keep the decoded training images in a file that runs share. true: at full size. A number:
     reduced to a short side of at most that many pixels.

@@ -162,7 +162,9 @@ def _build_model(
     kept = {role: pretrained for role, pretrained in saved.upstream.items() if role not in swapped}
     upstream = loading.freeze(loading.load_dependencies(experiment, config, kept), devices)
     call_base_init = not previous.manifest or previous.manifest.call_base_init
-    context = Context(devices, upstream, call_base_init=call_base_init)
+    context = Context(
+        devices, upstream, class_order=saved.class_names, call_base_init=call_base_init
+    )
     fake_data = fake and config.dataset.path is not None and not config.dataset.path.exists()
     model = loading.build_model(experiment, config, context, Purpose.TRAIN, fake_data)
     return model, list(swapped.values())

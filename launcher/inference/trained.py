@@ -255,6 +255,10 @@ def _open_with_data(loaded: _Loaded) -> tuple[Trained, Evaluator]:
         own = _own_data_in_place(loaded) if _is_same_place(loaded) else _own_data_moved(loaded)
         if own:
             return own
+        if pretrained.data_notice:
+            log.info(
+                "%s If these are its files, it may have trained on them.", pretrained.data_notice
+            )
         config = _for_other_data(loaded)
     else:
         names_data = pretrained.config.get("dataset") or config.dataset.name or config.dataset.path
@@ -268,6 +272,8 @@ def _open_split(loaded: _Loaded, purpose: Purpose) -> tuple[Trained, Evaluator]:
     is_own = _is_same_place(loaded)
     if purpose is Purpose.VALIDATE and is_own:
         return _own_data_in_place(loaded)
+    if is_own and loaded.pretrained.data_notice:
+        _own_data_in_place(loaded)  # If the splits are no longer the run's, this refuses.
     if purpose is not Purpose.VALIDATE and not issubclass(loaded.experiment, DatasetExperiment):
         raise InputError(
             f"--split: {loaded.experiment.__name__} makes its own dataflow, of which only val can "
@@ -293,13 +299,18 @@ def _is_same_place(loaded: _Loaded) -> bool:
 
 def _own_data_in_place(loaded: _Loaded) -> tuple[Trained, Evaluator]:
     trained, loader = loaded.build_with_loader(loaded.config, Purpose.VALIDATE)
-    if loader.fingerprint() != loaded.pretrained.val_fingerprint:
-        if notice := loaded.pretrained.data_notice:
+    is_same = loader.fingerprint() == loaded.pretrained.val_fingerprint
+    if (notice := loaded.pretrained.data_notice) and not loaded.request.data:
+        is_read_alike = dict(trained.model.config.dataset) == dict(loaded.config.dataset)
+        if not (is_read_alike and (is_same or _own_data_moved(loaded))):
             raise InputError(
                 f"These are not the examples that the run was validated on. {notice} It may have "
-                "trained on some of them. Give held-out images with --data."
+                "trained on some of them. Give images that it has not seen with --data."
             )
-        log.warning("These are not the examples that the run was validated on.")
+    if not is_same:
+        log.warning(
+            "%s", f"These are not the examples that the run was validated on. {notice}".strip()
+        )
     return trained, loader
 
 

@@ -21,14 +21,14 @@ from launcher.dataflows.boxes.examples import AugmentedBoxExamples, BoxExamples,
 from launcher.dataflows.boxes.results import Detections
 from launcher.dataflows.boxes.settings import BoxDataset
 from launcher.dataflows.boxes.transforms import Letterbox, RandomView
-from launcher.dataflows.datasets.load import load_boxes
+from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probe_images
 from launcher.dataflows.datasets.sources.box_sources import with_classes
 from launcher.dataflows.datasets.splits import Purpose, Subset, evenly_spaced
 from launcher.dataflows.formats.images import encode_png, skip_unreadable
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.images import check_channels, with_channels
-from launcher.dataflows.targets import CROWD, DIFFICULT, PLAIN
+from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT, PLAIN
 from launcher.dataflows.transforms.augmentation import Colour
 from launcher.models.backbones.registry import backbone_of
 from launcher.models.base.capabilities import Files
@@ -59,6 +59,7 @@ class BoxExperiment(DatasetExperiment):
     """
 
     DatasetSettings = BoxDataset
+    target_type = BOXES
     best_metric, best_mode = "map", "max"
     derived_keys = ("model.max_detections",)
 
@@ -66,7 +67,7 @@ class BoxExperiment(DatasetExperiment):
 
     @classmethod
     def open_data(cls, config: Config, context: Context, purpose: Purpose) -> DatasetInfo:
-        splits = load_boxes(config.dataset, purpose)
+        splits = load_dataset(config.dataset, BOXES, purpose)
         if context.class_names and purpose is not Purpose.TRAIN:
             splits = with_classes(splits, context.class_names)
         for name, split in (("training", splits.train), ("validation", splits.val)):

@@ -84,6 +84,7 @@ class Context:
         class_names: The name of each label, if there are classes.
         dataset_info: The data that the launcher opened. None if it opened none, as for `predict`.
         trained_settings: The `model` section that trained weights came with.
+        class_order: The classes as the run has stored them, also while it trains.
         call_base_init: Whether to call the `__init__` of an existing ModelDesc.
     """
 
@@ -92,6 +93,7 @@ class Context:
     class_names: tuple[str, ...] = ()
     dataset_info: DatasetInfo | None = None
     trained_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    class_order: Sequence[str] = ()
     call_base_init: bool = True
 
     @property
@@ -104,7 +106,7 @@ class Context:
         """How the data is laid out, in words for the log."""
         if not self.data:
             return None
-        return self.data.layout + (f" (format {self.data.format})" if self.data.format else "")
+        return self.data.description + (f" (format {self.data.format})" if self.data.format else "")
 
 
 class FromContext(Generic[Value]):

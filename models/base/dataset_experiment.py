@@ -8,6 +8,7 @@ from launcher.dataflows.datasets.probe import ImageInfo, with_decoding
 from launcher.dataflows.datasets.sources.decoded_cache import cached
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose
 from launcher.dataflows.formats.samples import Decoding
+from launcher.dataflows.targets import LABEL, TargetType
 from launcher.models.base.context import Context, DatasetInfo, FromContext
 from launcher.models.base.experiment import Experiment
 
@@ -26,9 +27,11 @@ class DatasetExperiment(Experiment):
     Attributes:
         data: The training and validation examples. A model that only predicts has none.
         dataset_info: What `open_data` found.
+        target_type: What each image comes with: a label, a mask or boxes.
         trains_on_pixels: False if training reads no images, so that dataset.cache is of no use.
     """
 
+    target_type: ClassVar[TargetType] = LABEL
     trains_on_pixels: ClassVar[bool] = True
     data = FromContext[DatasetSplits]("data")
     dataset_info = FromContext[DatasetInfo]("dataset_info")
@@ -47,6 +50,11 @@ class DatasetExperiment(Experiment):
             dataset_info=dataclasses.replace(info, splits=splits),
         )
         return cls.with_context(config, context)
+
+    @classmethod
+    def needs_instances(cls, settings: Any) -> bool:
+        """Return whether the model learns from masks of instances, and not of classes."""
+        return False
 
     @classmethod
     def open_data(cls, config: Config, context: Context, purpose: Purpose) -> DatasetInfo:

@@ -15,7 +15,7 @@ from launcher.core.arrays import Array, Weights
 from launcher.core.console import Progress, log
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets.load import load_images
+from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.opening import explain
 from launcher.dataflows.datasets.probe import ImageInfo, probe_images
 from launcher.dataflows.datasets.splits import (
@@ -31,6 +31,7 @@ from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.images import CentreCrop, ImageExamples, check_channels
 from launcher.dataflows.stream import in_order
+from launcher.dataflows.targets import LABEL
 from launcher.models.base.capabilities import Files
 from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.dataset_experiment import (
@@ -77,7 +78,8 @@ class ImageExperiment(DatasetExperiment):
 
     @classmethod
     def open_data(cls, config: Config, context: Context, purpose: Purpose) -> DatasetInfo:
-        splits, classes = load_images(config.dataset, purpose), context.class_names
+        order, classes = context.class_order, context.class_names
+        splits = load_dataset(config.dataset, LABEL, purpose, class_order=order)
         splits = cls._for_task(config, splits, purpose)
         images = probe_images(splits.splits, Decoding.of(config.dataset))
         if classes and purpose is not Purpose.TRAIN and _uses_labels(config) and _labelled(splits):

@@ -18,7 +18,7 @@ from launcher.core.arrays import Array, Numbered, Weights, generator
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import to_csv
-from launcher.dataflows.datasets.load import load_masks
+from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probe_images
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource, PairedFiles
 from launcher.dataflows.datasets.splits import (
@@ -36,7 +36,7 @@ from launcher.dataflows.images import check_channels, with_channels
 from launcher.dataflows.masks.examples import MaskExamples, Masks, RandomWarp
 from launcher.dataflows.masks.instances import connected, renumbered
 from launcher.dataflows.masks.scan import scan_masks, warn_of_single_values
-from launcher.dataflows.targets import IGNORED
+from launcher.dataflows.targets import IGNORED, MASK
 from launcher.dataflows.transforms.augmentation import Colour
 from launcher.models.backbones.rates import rate_factor
 from launcher.models.backbones.registry import backbone_of
@@ -65,15 +65,11 @@ class MaskExperiment(DatasetExperiment):
     """
 
     DatasetSettings = MaskDataset
+    target_type = MASK
     best_mode = "max"
     fine_tuning: ClassVar[dict[str, Any]] = {}
 
     # What a subclass defines
-
-    @classmethod
-    def needs_instances(cls, settings: Any) -> bool:
-        """Return whether the model learns from masks of instances, and not of classes."""
-        raise NotImplementedError
 
     @classmethod
     def infer_classes(cls, config: Config, info: DatasetInfo) -> Config:
@@ -110,12 +106,12 @@ class MaskExperiment(DatasetExperiment):
 
     @classmethod
     def open_data(cls, config: Config, context: Context, purpose: Purpose) -> DatasetInfo:
-        splits = load_masks(config.dataset, purpose, cls.needs_instances(config.model))
+        splits = load_dataset(config.dataset, MASK, purpose, cls.needs_instances(config.model))
         return _describe(splits, config.dataset, context, purpose)
 
     @classmethod
     def open_fake_data(cls, config: Config, context: Context) -> DatasetInfo:
-        splits = load_masks(MaskDataset(), Purpose.TRAIN, cls.needs_instances(config.model))
+        splits = load_dataset(MaskDataset(), MASK, Purpose.TRAIN, cls.needs_instances(config.model))
         return _describe(splits, config.dataset, context, Purpose.TRAIN)
 
     @classmethod

@@ -133,14 +133,14 @@ def _fill_white_is_foreground(config: Any, info: DatasetInfo) -> Config:
 
 
 def _fill_num_labels(config: Any, info: DatasetInfo) -> Config:
-    masks, is_new = info.masks, config.dataset.reader_version > 1
+    masks = info.masks
     labels = [(mask.where, mask.values if mask.types is None else mask.types) for mask in masks]
     used = {value for _, values in labels for value in values}
     highest = max(used - {config.model.ignore_label}, default=0)
-    named = len(config.dataset.class_names or (info.splits.class_names if is_new else ()))
+    named = len(config.dataset.class_names or info.splits.class_names)
     counts_from_1 = {1, 2} <= used and 0 not in used and not config.dataset.colours
     has_no_room_for_0 = (named or config.model.num_labels) in (0, None, highest)
-    is_open = is_new and info.purpose is Purpose.TRAIN and config.dataset.first_label is None
+    is_open = info.purpose is Purpose.TRAIN and config.dataset.first_label is None
     if is_open and counts_from_1 and has_no_room_for_0:
         log.info("No mask holds 0, so the classes count from 1 (dataset.first_label).")
         config = with_defaults(config, "dataset", first_label=1)

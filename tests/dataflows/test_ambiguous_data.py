@@ -9,11 +9,12 @@ from PIL import Image
 
 from launcher import InputError
 from launcher.config.schema import DatasetSettings, MaskDataset
-from launcher.dataflows.datasets.load import load_images
+from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.locating import has_masks
-from launcher.dataflows.datasets.opening import open_annotated
+from launcher.dataflows.datasets.opening import open_dataset
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.formats.masks import decode_mask
+from launcher.dataflows.targets import LABEL, MASK
 from tests.support import (
     class_folders,
     picture,
@@ -29,7 +30,7 @@ TWO_SQUARES[1:6, 1:6] = TWO_SQUARES[9:15, 9:15] = 255
 
 
 def opened(path, purpose=Purpose.TRAIN):
-    return load_images(DatasetSettings(path=path, train_val_split=0.25), purpose)
+    return load_dataset(DatasetSettings(path=path, train_val_split=0.25), LABEL, purpose)
 
 
 def with_masks(mask, folders=("data/images", "data/masks")):
@@ -101,7 +102,7 @@ def test_a_stray_npy_does_not_make_images_masks():
 def test_splits_inside_the_images_and_masks_folders_are_kept():
     with_masks(TWO_SQUARES, ("images/training", "annotations/training"))
     with_masks(TWO_SQUARES[:8], ("images/validation", "annotations/validation"))
-    assert [split.image(3).shape[0] for split in open_annotated(Path(), False).splits] == [16, 8]
+    assert [split.image(3).shape[0] for split in open_dataset(Path(), MASK).splits] == [16, 8]
 
 
 def test_a_turned_tiff_with_a_plain_mask_is_refused():
@@ -110,8 +111,8 @@ def test_a_turned_tiff_with_a_plain_mask_is_refused():
     save_image("images/a.tif", picture(0, (16, 16)), exif=exif)
     save_image("masks/a.png", TWO_SQUARES)
     with pytest.raises(InputError, match="dataset.mask_orientation"):
-        open_annotated(Path(), False).train.image_source.annotation(0)
-    train = open_annotated(Path(), False, MaskDataset(mask_orientation="stored")).train
+        open_dataset(Path(), MASK).train.image_source.annotation(0)
+    train = open_dataset(Path(), MASK, MaskDataset(mask_orientation="stored")).train
     assert np.array_equal(train.image(0), picture(0, (16, 16))[::-1, ::-1])
     assert np.array_equal(train.image_source.annotation(0).values, TWO_SQUARES[::-1, ::-1])
 

@@ -10,9 +10,9 @@ from PIL import Image, ImageOps
 
 from launcher.core.errors import InputError
 from launcher.dataflows.boxes.settings import BoxDataset
-from launcher.dataflows.datasets.load import load_boxes
+from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
-from launcher.dataflows.targets import CROWD, DIFFICULT
+from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT
 from tests.harness import box_layouts as layouts
 from tests.harness.box_layouts import CLASSES, Photo
 from tests.harness.layouts import put
@@ -22,7 +22,7 @@ DATA, PHOTOS = Path("data"), layouts.photos()
 
 
 def opened(path=DATA, purpose=Purpose.TRAIN, **keys):
-    return load_boxes(BoxDataset(path=Path(path).absolute(), **keys), purpose)
+    return load_dataset(BoxDataset(path=Path(path).absolute(), **keys), BOXES, purpose)
 
 
 def boxes_of(data, split):

@@ -10,8 +10,9 @@ import pytest
 from PIL import Image
 
 from launcher import InputError
-from launcher.dataflows.datasets.opening import open_path
+from launcher.dataflows.datasets.opening import open_dataset
 from launcher.dataflows.datasets.sources import decoded_cache, file_index
+from launcher.dataflows.targets import LABEL
 from tests.harness.compare_runs import differences
 from tests.support import class_folders, picture, save_image, sets, tiny_config, toy, write_config
 
@@ -35,7 +36,7 @@ def files():
 
 
 def filled(setting):
-    split = decoded_cache.cached(open_path(Path("data"), True).train, setting)
+    split = decoded_cache.cached(open_dataset(Path("data"), LABEL).train, setting)
     split.image_source.fill()
     return split
 
@@ -50,7 +51,7 @@ def assert_holds(split, files, halved=False):
 @pytest.mark.parametrize("setting", [True, 16])
 def test_the_cache_gives_the_pixels_without_the_files_and_is_built_once(setting, files, capfd):
     assert_holds(
-        decoded_cache.cached(open_path(Path("data"), True).train, setting), files, setting == 16
+        decoded_cache.cached(open_dataset(Path("data"), LABEL).train, setting), files, setting == 16
     )
     filled(setting)
     assert "Caching 9 decoded images" in capfd.readouterr().err

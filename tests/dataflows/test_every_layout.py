@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.dataflows.datasets import registry
-from launcher.dataflows.datasets.load import load_images, load_masks, load_whole
+from launcher.dataflows.datasets.load import load_dataset, whole_dataset
+from launcher.dataflows.datasets.locating import guess_target
 from launcher.dataflows.datasets.splits import Purpose
+from launcher.dataflows.targets import LABEL, MASK
 from tests.harness import layouts
 from tests.harness.layouts import Example, Style
 from tests.support import ROOT
@@ -49,7 +51,7 @@ def test_labelled_examples_classes_and_splits_come_back(write, data):
     examples, style = data.draw(data_sets(write not in layouts.WITHOUT_TEST_SPLIT))
     root = Path(tempfile.mkdtemp(dir="."), "data").absolute()
     write(root, examples, style)
-    found = load_images(DatasetSettings(path=root), Purpose.TRAIN)
+    found = load_dataset(DatasetSettings(path=root), LABEL, Purpose.TRAIN)
     assert (found.format, found.unused) == (layouts.WITH_LABELS[write], {})
     assert list(found.class_names) == sorted({each.label for each in examples})
     assert set(found.by_name) == {each.split for each in examples}
@@ -58,7 +60,7 @@ def test_labelled_examples_classes_and_splits_come_back(write, data):
         wanted = [(each.number, each.label) for each in in_split(examples, name)]
         assert sorted(zip(numbers(split), labels)) == wanted
     named = DatasetSettings(path=root, format=found.format)
-    for_eval = load_images(named, Purpose.VALIDATE).relabelled(found.class_names)
+    for_eval = load_dataset(named, LABEL, Purpose.VALIDATE).relabelled(found.class_names)
     assert for_eval.val.fingerprint() == found.val.fingerprint()
 
 
@@ -69,14 +71,19 @@ def test_images_masks_and_splits_come_back(write, data):
     examples, style = data.draw(data_sets(write not in layouts.WITHOUT_TEST_SPLIT))
     root = Path(tempfile.mkdtemp(dir="."), "data").absolute()
     write(root, examples, style)
-    found = load_masks(MaskDataset(path=root), Purpose.TRAIN, instances=False)
+    found = load_dataset(MaskDataset(path=root), MASK, Purpose.TRAIN)
     assert (found.format, found.unused) == (layouts.WITH_MASKS[write], {})
     assert set(found.by_name) == {each.split for each in examples}
     for name, split in found.by_name.items():
         masks = [split.image_source.annotation(row).values.tolist() for row in split.rows]
         wanted = [(each.number, each.mask.tolist()) for each in in_split(examples, name)]
         assert sorted(zip(numbers(split), masks)) == wanted
-    assert load_whole(MaskDataset(path=root)).val.fingerprint() == found.val.fingerprint()
+    assert (
+        whole_dataset(
+            MaskDataset(path=root), guess_target(MaskDataset(path=root))
+        ).val.fingerprint()
+        == found.val.fingerprint()
+    )
 
 
 def test_the_manual_lists_every_format_once():

@@ -9,8 +9,9 @@ import pytest
 
 from launcher import InputError
 from launcher.config.schema import DatasetSettings
-from launcher.dataflows.datasets.load import load_images
+from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
+from launcher.dataflows.targets import LABEL
 from tests.harness.layouts import put_table
 from tests.support import class_folders, sets, stats
 
@@ -19,7 +20,7 @@ TINY += sets("trainer.steps_per_epoch=1")
 
 
 def opened(purpose=Purpose.TRAIN, **keys):
-    return load_images(DatasetSettings(path="data", **keys), purpose)
+    return load_dataset(DatasetSettings(path="data", **keys), LABEL, purpose)
 
 
 def names(split):

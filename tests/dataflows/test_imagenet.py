@@ -9,9 +9,10 @@ import tensorflow as tf
 from launcher import InputError
 from launcher.config.schema import DatasetSettings
 from launcher.dataflows.datasets import imagenet_labels
-from launcher.dataflows.datasets.load import load_images
+from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.datasets.wnids import all_wnids
+from launcher.dataflows.targets import LABEL
 from tests.support import picture, save_image
 
 WNIDS, INDICES = ["n01443537", "n15075141", "n01440764"], [1, 999, 0]
@@ -87,7 +88,7 @@ def tfrecords(offset=1):
 
 
 def validation(path="data"):
-    return load_images(DatasetSettings(path=path), Purpose.EVAL_EXTERNAL)
+    return load_dataset(DatasetSettings(path=path), LABEL, Purpose.EVAL_EXTERNAL)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_the_training_tar_of_tars_is_read_in_place():
         for wnid, name in zip(WNIDS, NAMES)
     }
     tar("data/ILSVRC2012_img_train.tar", inner)
-    train = load_images(DatasetSettings(path="data"), Purpose.TRAIN).train
+    train = load_dataset(DatasetSettings(path="data"), LABEL, Purpose.TRAIN).train
     assert train.labels.tolist() == [0, 1, 999]
     assert np.array_equal(train.image(2), picture(1))
 

@@ -19,17 +19,18 @@ from launcher import InputError
 from launcher.config.schema import DatasetSettings
 from launcher.dataflows.datasets import builtin
 from launcher.dataflows.datasets.files import walk
-from launcher.dataflows.datasets.load import load_images
+from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.sources import file_index
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.formats.arrays import read_idx
+from launcher.dataflows.targets import LABEL
 from tests.support import class_folders, contents, picture, save_image
 
 IMAGES, LABELS = picture(0, (6, 20), 1).reshape(6, 4, 5), np.uint8([0, 1, 2, 0, 1, 2])
 
 
 def opened(path, share=0.1):
-    return load_images(DatasetSettings(path=path, train_val_split=share), Purpose.TRAIN)
+    return load_dataset(DatasetSettings(path=path, train_val_split=share), LABEL, Purpose.TRAIN)
 
 
 def labelled(data, split="train"):

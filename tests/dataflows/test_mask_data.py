@@ -10,7 +10,7 @@ from launcher.callbacks.metrics.instances import instance_scores
 from launcher.config.schema import MaskDataset
 from launcher.core.arrays import generator
 from launcher.dataflows.datasets.locating import has_masks
-from launcher.dataflows.datasets.opening import open_annotated
+from launcher.dataflows.datasets.opening import open_dataset
 from launcher.dataflows.formats.masks import decode_mask
 from launcher.dataflows.masks.examples import RandomWarp
 from launcher.dataflows.masks.instances import (
@@ -87,7 +87,7 @@ def npy_patches():
 def test_every_layout_gives_the_same_image_and_instances(make, types):
     make()
     assert has_masks(Path())
-    train = open_annotated(Path(), True).train
+    train = open_dataset(Path(), MASK, instances=True).train
     annotation = train.image_source.annotation(0)
     assert (len(train), train.image(0).tolist(), annotation.values.tolist()) == (
         1,
@@ -100,7 +100,7 @@ def test_every_layout_gives_the_same_image_and_instances(make, types):
 def test_an_image_with_an_orientation_and_its_mask_are_aligned_or_refused():
     def mask(orientation):
         return (
-            open_annotated(Path(), False, MaskDataset(mask_orientation=orientation))
+            open_dataset(Path(), MASK, MaskDataset(mask_orientation=orientation))
             .train.image_source.annotation(0)
             .values
         )

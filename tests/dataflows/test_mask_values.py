@@ -108,7 +108,7 @@ def test_labels_that_start_at_1_make_no_empty_class():
     write(np.uint8([[1, 2, 255]]), np.uint8([[3, 3, 1]]))
     assert labels() == [[0, 1, -1], [2, 2, 0]]
     assert model_of().class_names == ("1", "2", "3")
-    assert labels(first_label=0) == labels(reader_version=1) == [[1, 2, -1], [3, 3, 1]]
+    assert labels(first_label=0) == [[1, 2, -1], [3, 3, 1]]
     assert model_of(class_names=list("abcd")).config.dataset.first_label is None
 
 

@@ -8,17 +8,18 @@ import pytest
 
 from launcher import InputError
 from launcher.config.schema import DatasetSettings, MaskDataset
-from launcher.dataflows.datasets.load import load_images, load_masks
+from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
+from launcher.dataflows.targets import LABEL, MASK
 from tests.support import class_folders, picture, save_image, sets
 
 
 def images(name, path="data"):
-    return load_images(DatasetSettings(path=path, format=name), Purpose.TRAIN)
+    return load_dataset(DatasetSettings(path=path, format=name), LABEL, Purpose.TRAIN)
 
 
 def masks(name):
-    return load_masks(MaskDataset(path="data", format=name), Purpose.TRAIN, True)
+    return load_dataset(MaskDataset(path="data", format=name), MASK, Purpose.TRAIN, instances=True)
 
 
 def test_the_named_format_chooses_among_data_in_one_folder():

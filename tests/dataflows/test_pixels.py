@@ -11,11 +11,12 @@ import tifffile
 import launcher
 from launcher import InputError
 from launcher.config.schema import DatasetSettings, MaskDataset
-from launcher.dataflows.datasets.load import load_images, load_masks
+from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probed_decoding, with_decoding
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.formats.images import decode, read_header
 from launcher.dataflows.formats.samples import Decoding
+from launcher.dataflows.targets import LABEL, MASK
 from tests.harness.layouts import put
 from tests.support import picture, save_image, sets, tiny_config
 
@@ -36,7 +37,7 @@ def first(array):
 
 def pixels(path="data", **keys):
     dataset = DatasetSettings(path=path, train_val_split=0, **keys)
-    splits = load_images(dataset, Purpose.TRAIN).splits
+    splits = load_dataset(dataset, LABEL, Purpose.TRAIN).splits
     decoding = probed_decoding(splits, Decoding.of(dataset))
     decoded = [with_decoding(split, decoding) for split in splits]
     return [split.image(index) for split in decoded for index in range(len(split))]
@@ -115,7 +116,7 @@ def test_one_scale_holds_for_all_files_and_for_all_arrays(values, keys, expected
 def test_the_scale_of_arrays_is_kept_for_other_data():
     np.savez("bright.npz", images=np.full((2, 4, 4), 4000, np.uint16))
     np.savez("dim.npz", images=np.full((2, 4, 4), 800, np.uint16))
-    splits = load_images(DatasetSettings(path="bright.npz"), Purpose.TRAIN).splits
+    splits = load_dataset(DatasetSettings(path="bright.npz"), LABEL, Purpose.TRAIN).splits
     depth = probed_decoding(splits, Decoding()).bit_depth
     assert (depth, pixels("dim.npz", bit_depth=depth)[0].max()) == (12, 50)
     assert pixels("dim.npz", pixel_range=[0, 1])[0].max() == 199  # which is a range for floats
@@ -141,7 +142,7 @@ def test_each_slice_is_an_example_with_its_own_mask_and_a_volume_stays_on_one_si
         axes = {"imagej": True, "metadata": {"axes": "ZCYX"}}
         put(f"data/images/{volume}.tif", tiff(stack.astype(np.uint8), **axes))
         put(f"data/masks/{volume}.tif", tiff(stack[:, 0], compression="zlib", **GREY))
-    data = load_masks(MaskDataset(path="data", train_val_split=0.25), Purpose.TRAIN, False)
+    data = load_dataset(MaskDataset(path="data", train_val_split=0.25), MASK, Purpose.TRAIN)
     assert (len(data.train), len(data.val)) == (15, 5)
     seen = []
     for split in data.splits:
@@ -157,7 +158,7 @@ def test_a_stack_with_one_mask_is_refused():
     put("data/images/a.tif", tiff(first(BANDS), imagej=True, metadata={"axes": "ZYX"}))
     save_image("data/masks/a.png", BANDS[..., 0])
     with pytest.raises(InputError, match="a.tif has 13 slices, but its mask .* has 1"):
-        load_masks(MaskDataset(path="data"), Purpose.TRAIN, False)
+        load_dataset(MaskDataset(path="data"), MASK, Purpose.TRAIN)
 
 
 def test_unnamed_pages_follow_the_key():

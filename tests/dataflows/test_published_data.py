@@ -11,8 +11,9 @@ from PIL import Image
 
 from launcher import InputError
 from launcher.config.schema import DatasetSettings
-from launcher.dataflows.datasets.load import load_images
+from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
+from launcher.dataflows.targets import LABEL
 from tests.harness.layouts import Example, put, put_parquet, put_tar
 from tests.support import picture, save_image, sets
 
@@ -24,7 +25,9 @@ def files(*names):
 
 
 def opened(purpose=Purpose.TRAIN, **keys):
-    return load_images(DatasetSettings(**{"path": "data", "train_val_split": 0} | keys), purpose)
+    return load_dataset(
+        DatasetSettings(**{"path": "data", "train_val_split": 0} | keys), LABEL, purpose
+    )
 
 
 def found(**keys):
@@ -277,32 +280,13 @@ def test_check_data_measures_the_training_pixels_and_draws_a_sheet(cli):
     assert "left alone" in cli("check-data", "data", "--sheet", "data/val/c/0.png", status=2).err
 
 
-def test_reader_version_1_keeps_what_0_1_0_read():
-    files(*(f"{name}/a.png" for name in ("seg_train/2", "seg_train/10", "seg_test/2")))
-    assert found(reader_version=1) == {"train": {0: "seg_train", 1: "seg_train", 2: "seg_test"}}
-    assert opened(reader_version=1, path="data/seg_train").class_names == ("10", "2")
-    put("data/a.csv", "file,label,is_valid\nseg_train/2/a.png,x,0\nseg_test/2/a.png,y,1")
-    assert found(reader_version=1, path="data/a.csv") == {"train": {0: "x", 2: "y"}}
-
-
-def test_a_run_from_before_the_key_resumes_on_its_old_classes(cli, stop_after):
+def test_numbered_classes_keep_the_order_that_a_run_has_stored():
     files(*(f"{label}/{number}.png" for label in (2, 10) for number in range(4)))
-    run = ["run", "resnet", "--data=data", "--dir=run"]
-    run += sets("model.depth=8", "trainer.batch_size=2", "trainer.max_epochs=1")
-    stop_after(1)
-    cli(*run, *sets("dataset.reader_version=1"), status=143)
-    config = json.loads(Path("run/config.json").read_text())
-    del config["dataset"]["reader_version"]
-    put("run/config.json", json.dumps(config))
-    assert "classes (2): 10, 2" in cli(*run).err
-
-
-def test_an_old_run_reads_other_data_by_its_own_rules_unless_they_find_no_classes():
-    files("seg_val/x/a.png", "seg_train/x/b.png")
-    assert opened(Purpose.EVAL_EXTERNAL, reader_version=1).class_names == ("x",)
-    put("data/a.csv", "file,label\na,0.5\nb,1.5")
-    as_classes = opened(Purpose.EVAL_EXTERNAL, reader_version=1, path="data/a.csv")
-    assert as_classes.class_names == ("0.5", "1.5")
+    data = load_dataset(DatasetSettings(path="data"), LABEL, Purpose.TRAIN, class_order=["10", "2"])
+    assert data.class_names == ("10", "2")
+    for split in data.splits:
+        folders = [split.name(index).partition("/")[0] for index in range(len(split))]
+        assert split.labels.tolist() == [int(folder == "2") for folder in folders]
 
 
 def test_num_labels_may_count_only_the_numbered_folders_that_there_are(cli):

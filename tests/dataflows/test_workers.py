@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 from launcher import Examples, InputError
-from launcher.dataflows.datasets.opening import open_path
+from launcher.dataflows.datasets.opening import open_dataset
 from launcher.dataflows.images import CentreCrop, ImageExamples
 from launcher.dataflows.stream import BatchStream
+from launcher.dataflows.targets import LABEL
 from launcher.dataflows.transforms.augmentation import Colour, RandomResizedCrop
 from tests.harness.compare_runs import differences
 from tests.support import (
@@ -38,7 +39,7 @@ def photos():
         save_image(f"data/{number % 2}x/{number}.{kind}", picture(number, (side, side + 9)))
     shape = (12, 12, 3)
     augmentation = RandomResizedCrop(shape, 0.08, True, Colour(0.4, 0.1))
-    return ImageExamples(open_path(Path("data"), True).train, CentreCrop(shape), augmentation)
+    return ImageExamples(open_dataset(Path("data"), LABEL).train, CentreCrop(shape), augmentation)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from pycocotools.cocoeval import COCOeval
 import launcher
 from launcher.callbacks.metrics.boxes import AveragePrecision
 from launcher.dataflows.boxes.settings import BoxDataset
-from launcher.dataflows.datasets.load import load_boxes
+from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT, PLAIN
 from launcher.distributed.devices import Devices
@@ -81,7 +81,9 @@ def test_cocos_sample_detections_score_what_cocos_own_evaluation_gives(public_da
     Path("instances.json").write_bytes(file.read_bytes())
     for image in json.loads(file.read_text())["images"]:
         Image.new("1", (image["width"], image["height"])).save(image["file_name"], "PNG")
-    data = load_boxes(BoxDataset(path=Path("instances.json").absolute()), Purpose.EVAL_EXTERNAL)
+    data = load_dataset(
+        BoxDataset(path=Path("instances.json").absolute()), BOXES, Purpose.EVAL_EXTERNAL
+    )
     source = data.val.image_source
     labels = {source.ids.categories[name]: label for label, name in enumerate(data.class_names)}
     detections = {key: [] for key in source.ids.images}

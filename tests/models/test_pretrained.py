@@ -223,7 +223,7 @@ def test_load_alone_brings_a_recipe_that_a_resumed_run_keeps(resumes_exactly):
     )
     config = json.loads(Path("run/config.json").read_text())
     assert (config["model"]["backbone"], config["model"]["backbone_rate"]) == ("vit", 0.02)
-    assert (config["dataset"]["min_crop_area"], config["dataset"]["reader_version"]) == (0.35, 2)
+    assert config["dataset"]["min_crop_area"] == 0.35
 
 
 def test_a_linear_probe_trains_the_head_alone_and_keeps_the_features(trained, cli):

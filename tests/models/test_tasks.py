@@ -12,8 +12,9 @@ import launcher
 from launcher import InputError
 from launcher.callbacks.metrics.targets import average_precision
 from launcher.config.schema import DatasetSettings
-from launcher.dataflows.datasets.load import load_images
+from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
+from launcher.dataflows.targets import LABEL
 from tests.harness.layouts import put, put_table
 from tests.support import picture, save_image, sets
 
@@ -28,7 +29,9 @@ def targets(table, name="labels.csv", **keys):
     for stem in "abc":
         save_image(f"data/{stem}.png")
     put(f"data/{name}", table)
-    data = load_images(DatasetSettings(path="data", train_val_split=0, **keys), Purpose.TRAIN)
+    data = load_dataset(
+        DatasetSettings(path="data", train_val_split=0, **keys), LABEL, Purpose.TRAIN
+    )
     return data.task, data.class_names, data.train.labels.tolist()
 
 

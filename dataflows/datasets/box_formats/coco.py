@@ -39,7 +39,7 @@ def shows_boxes(location: Location) -> bool:
     return any(b'"bbox"' in finding.ends_of(file, _SNIFFED_BYTES) for file in _files(location))
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Read the file of each split, and find its images at any depth."""
     near = _folders_above(location.path) if location.path.is_file() else [location.path]
     root = next((folder for folder in near if next(walk.images_below(folder), None)), near[0])
@@ -198,7 +198,7 @@ def _by_split(location: Location) -> dict[str, Path]:
         or finding.split_of(file.relative_to(location.folder).as_posix())
         for file in _files(location)
     }
-    splits = names.settled(said) if location.path.is_dir() else {}
+    splits = names.resolve_split_names(said) if location.path.is_dir() else {}
     if not splits:
         splits = dict.fromkeys(said, names.TRAIN)
     for split in set(splits.values()):
@@ -217,6 +217,7 @@ FORMAT = DatasetFormat(
     target=BOXES,
     expects="COCO's JSON for each split, beside the images or in annotations/",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
+    hints=shows_boxes,
     clues=r"coco|^instances_|\.json$",
 )

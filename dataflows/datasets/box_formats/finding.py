@@ -70,7 +70,7 @@ def by_folder_split(location: Location, files: Iterable[str]) -> dict[str, list[
     said = {file: split_of(file) for file in files}
     if not any(said.values()):
         return {names.TRAIN: list(said)}
-    splits, found = names.settled(said), collections.defaultdict(list)
+    splits, found = names.resolve_split_names(said), collections.defaultdict(list)
     for file in said:
         if split := splits.get(file, None if names.TRAIN in said.values() else names.TRAIN):
             found[split].append(file)

@@ -38,7 +38,7 @@ def shows_boxes(location: Location) -> bool:
     return any(map(_is_voc, itertools.islice(files, _SNIFFED)))
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Pair each XML file with its image. The splits are those of ImageSets/Main, or of folders."""
     root = location.path
     files = [name for name, _ in walk.images_below(root, also=".xml")]
@@ -189,7 +189,7 @@ def _read_lists(location: Location, folder: Path) -> dict[str, list[str]]:
     said = {file: names.split_word(file.stem) for file in texts if not names.other_words(file.stem)}
     location.ledger.use(*filter(said.get, said))
     lists: dict[str, list[str]] = {}
-    for file, split in names.settled(said).items():
+    for file, split in names.resolve_split_names(said).items():
         lines = walk.normalize_nfc(read_text(file, limits.TABLE_BYTES)).split("\n")
         lists.setdefault(split, []).extend(_stem_in(line.strip()) for line in lines if line.strip())
     return lists
@@ -217,6 +217,7 @@ FORMAT = DatasetFormat(
     target=BOXES,
     expects="an XML file for each image, beside it or in Annotations/",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
+    hints=shows_boxes,
     clues=r"jpegimages|imagesets|^voc|\.xml$",
 )

@@ -52,7 +52,7 @@ def shows_boxes(location: Location) -> bool:
     )
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Read the splits of data.yaml, or else of lists such as train.txt, or else of the folders."""
     own = _yaml_file(location)
     file = own or (None if _name_list(location) else _yaml_above(location))
@@ -159,7 +159,7 @@ def _listed_images(
     """Return the images of each split that `entries` has a key for, from folders or lists."""
     base = entries.get("path")
     bases = [location.folder, *([location.folder / base] if isinstance(base, str) else [])]
-    keys = names.settled(
+    keys = names.resolve_split_names(
         {key: names.split_word(key) for key in entries if not names.other_words(key)}
     )
     found: dict[str, list[str]] = {}
@@ -265,6 +265,7 @@ FORMAT = DatasetFormat(
     target=BOXES,
     expects="data.yaml or classes.txt, and a text file for each image, beside it or in labels/",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
+    hints=shows_boxes,
     clues=r"yolo|^data\.ya?ml$|^labels$|^classes\.txt$",
 )

@@ -26,12 +26,8 @@ def from_arrays(
     """Return the splits of some images and labels. Errors start with `name`."""
     dataset = dataset or DatasetSettings()
     images = {split: _as_images(pair[0], name) for split, pair in pairs.items()}
-    scale = Decoding()
-    if dataset.reader_version == 1:
-        images = {split: _scaled_alone(array, name) for split, array in images.items()}
-    else:
-        scale = _scale_of(list(images.values()), name, Decoding.of(dataset))
-        images = _scaled(images, name, scale)
+    scale = _scale_of(list(images.values()), name, Decoding.of(dataset))
+    images = _scaled(images, name, scale)
     sources = {split: ArraySource(array, scale=scale) for split, array in images.items()}
     given = {split: pair[1] for split, pair in pairs.items() if pair[1] is not None}
     task = dataset.task or _task_of(list(given.values()))
@@ -153,16 +149,6 @@ def _scaled(images: Mapping[str, Array], name: str, scale: Decoding) -> dict[str
 
 def _is_deep(array: Array) -> bool:
     return array.dtype not in (np.uint8, np.bool_)
-
-
-def _scaled_alone(images: Array, name: str) -> Array:
-    """Return one split's images as uint8, as dataset.reader_version 1 does."""
-    high = images.max()
-    if images.dtype != np.uint8 or high == 1:
-        if not (images.min() >= 0 and high <= 255):
-            raise InputError(f"{name}: pixels run from {images.min()} to {high}, and not to 255.")
-        images = np.rint(images * 255.0 if high <= 1 else images).astype(np.uint8)
-    return np.ascontiguousarray(images)
 
 
 def _as_labels(array: Array, count: int, name: str) -> Array:

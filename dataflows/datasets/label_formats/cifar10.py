@@ -35,7 +35,7 @@ def detect(location: Location) -> bool:
     return _find(location) is not None
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Read the location's CIFAR-10 files into memory."""
     path = _find(location) or location.path
     location.ledger.use(path)
@@ -89,6 +89,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="cifar-10-binary.tar.gz, or the folder with its .bin files",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues="cifar|^(data|test)_batch",
 )

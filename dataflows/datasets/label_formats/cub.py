@@ -20,7 +20,7 @@ def detect(location: Location) -> bool:
     return all(walk.named(location.files, (name,)) for name in _LISTS[:2])
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Index the listed images. Without lists of classes, an image's folder is its class."""
     paths = [walk.named(location.files, (name,)) for name in _LISTS]
     files, splits, labels, names = (_by_id(path) if path else {} for path in paths)
@@ -46,6 +46,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="images/, images.txt and train_test_split.txt",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"^(train_test_split|images|image_class_labels)\.txt$",
 )

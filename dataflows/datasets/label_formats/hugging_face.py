@@ -14,7 +14,7 @@ def detect(location: Location) -> bool:
     return bool(table.chosen(location, _is_metadata))
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Index the files that the metadata names."""
     sheets = table.chosen(location, _is_metadata)
     return listing.open_sheets(location, sheets, f"image folders with {sheets[0].path.name}")
@@ -30,6 +30,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="metadata.csv or metadata.jsonl with file_name, beside the images",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"^metadata\.",
 )

@@ -22,7 +22,7 @@ def detect(location: Location) -> bool:
     return bool(_image_files(location)) and not location.prefers_image_folders
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Read the location's IDX files into memory."""
     return open_idx(_image_files(location), location.dataset)
 
@@ -30,18 +30,15 @@ def open_dataset(location: Location) -> DatasetSplits:
 def open_idx(image_files: list[Path], dataset: DatasetSettings | None = None) -> DatasetSplits:
     """Read IDX image files, each with the label file of the same name if there is one."""
     by_stem = {path.name.lower().removesuffix(".gz"): path for path in reversed(image_files)}
-    is_old = dataset is not None and dataset.reader_version == 1
     pairs, folder = {}, image_files[0].parent
     for name, path in by_stem.items():
-        split = names.settled({name: names.split_word(name)}).get(name, "train")
-        if is_old:
-            split = "val" if re.search("t10k|test|val", name) else "train"
+        split = names.resolve_split_names({name: names.split_word(name)}).get(name, "train")
         if split in pairs:
             raise InputError(
                 f"{folder}: holds the IDX files of several data sets. Give each a folder."
             )
         pairs[split] = _read_pair(path)
-    if is_old or not all(name.startswith("emnist") for name in by_stem):
+    if not all(name.startswith("emnist") for name in by_stem):
         return from_arrays("IDX files", str(folder), pairs, dataset)
     # EMNIST's images are stored column by column, and its letters count from 1.
     first = int(all("letters" in name for name in by_stem))
@@ -68,6 +65,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="files named like train-images-idx3-ubyte",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues="ubyte",
 )

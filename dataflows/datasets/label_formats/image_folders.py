@@ -26,7 +26,7 @@ def detect(location: Location) -> bool:
     return location.path.is_dir()
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Index the images below the location."""
     if location.guessing:
         _check_passed_over_archives(location)
@@ -147,5 +147,5 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="a folder of images, or of one folder for each class",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
 )

@@ -20,7 +20,7 @@ def detect(location: Location) -> bool:
     return bool(_lists(location))
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Index the listed files. Numbered classes get the names of classes.txt or of their folders."""
     sheets = _lists(location)
     entries = [entry for sheet in sheets for entry in listing.entries_of(sheet, location.finder)]
@@ -82,6 +82,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="train.txt and val.txt, with a file and its label on each line",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"(train|val|test|list).*\.(txt|lst)$",
 )

@@ -32,7 +32,7 @@ def detect(location: Location) -> bool:
     return bool(files)
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Read arrays named like x_train and y_test, train_images and val_labels, or images."""
     files = npz_files(location)
     location.ledger.use(*files)
@@ -48,7 +48,7 @@ def open_dataset(location: Location) -> DatasetSplits:
 def _pairs(path: Path, location: Location) -> dict[str, Pair]:
     """Return the images and labels in a file, by split."""
     arrays = read_npz(path)
-    splits = names.settled({key: names.split_word(key) for key in arrays})
+    splits = names.resolve_split_names({key: names.split_word(key) for key in arrays})
 
     def find(words: tuple[str, ...], split: str) -> str | None:
         keys = [key for key in arrays if splits.get(key, "") == split]
@@ -91,6 +91,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="one .npz file, or one for each split",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"\.(npz|npy|h5|hdf5|pkl)$",
 )

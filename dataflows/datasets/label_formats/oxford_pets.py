@@ -10,7 +10,7 @@ from launcher.dataflows.datasets.tables import listing
 from launcher.dataflows.targets import LABEL
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Index the images. annotations/trainval.txt and test.txt split them, as they do any data."""
     images, trimaps = oxford_pets.folders(location)
     assert images and trimaps
@@ -27,6 +27,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="images/ and annotations/trimaps/",
     detect=oxford_pets.detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"^trimaps$",
 )

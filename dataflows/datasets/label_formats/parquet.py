@@ -22,7 +22,7 @@ def detect(location: Location) -> bool:
     return bool(image_columns(location))
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Read the shards' labels. A shard's name, its folder or a column says which split it is in."""
     found, given = image_columns(location), location.dataset.file_column
     images = [
@@ -142,6 +142,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="Parquet shards with a column of images",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"\.(parquet|arrow)$",
 )

@@ -12,7 +12,7 @@ def detect(location: Location) -> bool:
     return bool(_tables(location))
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Index the files that those tables name."""
     return listing.open_sheets(location, _tables(location), "a Roboflow export")
 
@@ -31,6 +31,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="_classes.csv beside the images of each split",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"^_classes\.csv$|roboflow",
 )

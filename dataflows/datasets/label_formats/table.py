@@ -20,7 +20,7 @@ def detect(location: Location) -> bool:
     return is_named_as_table(location.path)
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Index the files that the location's tables name."""
     sheets = chosen(location, _has_header) if location.path.is_dir() else [_given_table(location)]
     tables = ", ".join(dict.fromkeys(sheet.path.name for sheet in sheets))
@@ -101,6 +101,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="a CSV or TSV with a column of files and one of labels",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"\.(csv|tsv|xlsx?|json)$",
 )

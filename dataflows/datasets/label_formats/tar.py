@@ -31,7 +31,7 @@ def detect(location: Location) -> bool:
     return bool(location.archives(is_tar))
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Index the tar files. Their names, their folders or their tables give splits and classes."""
     members = index_splits(location)
     for source in members.values():
@@ -180,6 +180,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="uncompressed .tar files; unpack any other archive",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"\.(tar|tgz|gz|zip|7z|rar)$",
 )

@@ -37,7 +37,7 @@ def detect(location: Location) -> bool:
     return bool(split_folders) and all(map(shards_in, split_folders))
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Index the location's shards. A shard's name, or its folder, says which split it is in."""
     shards = location.by_split(_shards(location)) or {
         split: shards_in(folder) for split, folder in location.split_folders.items()
@@ -152,6 +152,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="shards named like train-00000-of-01024 or *.tfrecord",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues="tfrec",
 )

@@ -17,7 +17,7 @@ def detect(location: Location) -> bool:
     return _annotations(location) is not None and not location.has_class_folders
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Index both splits. The classes are the set's own wnids, and not ILSVRC12's 1,000."""
     path = _annotations(location)
     assert path is not None
@@ -45,6 +45,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="train/WNID/, and val/ with val_annotations.txt",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"^(val_annotations|wnids)\.txt$",
 )

@@ -43,7 +43,7 @@ def detect(location: Location) -> bool:
     return False
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Index the shards. A shard's name, or its folder, says which split it is in."""
     members = tar.index_splits(location)
     if "" in members and TRAIN in members:
@@ -99,7 +99,7 @@ def _examples(
             f"{members.root / members.archives[0]}: holds no {wanted or 'image'} files."
         )
     found = {}
-    for word, name in names.settled({word: word for word in by_split}).items():
+    for word, name in names.resolve_split_names({word: word for word in by_split}).items():
         rows, texts = zip(*by_split[word])
         found[name] = labels.Labelled.all_or_none(members.select(rows), texts)
     return found
@@ -145,6 +145,6 @@ FORMAT = DatasetFormat(
     target=LABEL,
     expects="uncompressed .tar shards of N.jpg with N.cls or N.json",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"[0-9]{3}\.tar(\.gz)?$",
 )

@@ -45,7 +45,7 @@ def detect(location: Location) -> bool:
     return all(_folders(location))
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Pair each image with its train ids, its label ids turned into those, or its instances."""
     image_root, mask_root = _folders(location)
     assert image_root and mask_root
@@ -121,6 +121,7 @@ FORMAT = DatasetFormat(
     target=MASK,
     expects="leftImg8bit/ and gtFine/",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
+    hints=detect,
     clues=r"leftimg8bit|gtfine|gtcoarse",
 )

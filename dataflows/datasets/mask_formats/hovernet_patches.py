@@ -15,7 +15,7 @@ def detect(location: Location) -> bool:
     return not location.mask_split_folders and any(_patch_names(location))
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Index the location's .npy files."""
     patches = Patches(index_files(location.path, _patch_names(location)))
     return DatasetSplits(".npy patches", Subset.whole(patches, None), None)
@@ -31,6 +31,6 @@ FORMAT = DatasetFormat(
     target=MASK,
     expects="HoVer-Net's .npy patches",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"\.npy$",
 )

@@ -62,7 +62,7 @@ def detect(location: Location) -> bool:
     )
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Pair each image with its mask. A file without a partner raises `InputError`."""
     root = location.path
     folders = _folders(name for name, _ in walk.images_below(root, also=".mat"))
@@ -241,6 +241,6 @@ FORMAT = DatasetFormat(
     target=MASK,
     expects="images/ and masks/, train/ and trainannot/, or N.jpg and N_mask.png",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"mask|annot|^labels?$|^gt|truth",
 )

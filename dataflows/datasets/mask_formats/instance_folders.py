@@ -27,7 +27,7 @@ def detect(location: Location) -> bool:
     )
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Pair the image of each folder with its mask files, of which each is one instance."""
     images: list[str] = []
     masks: list[str] = []
@@ -62,6 +62,6 @@ FORMAT = DatasetFormat(
     target=MASK,
     expects="a folder for each image, with its own images/ and masks/ (Data Science Bowl)",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues="^stage1",
 )

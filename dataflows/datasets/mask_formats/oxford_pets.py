@@ -27,7 +27,7 @@ def detect(location: Location) -> bool:
     return all(folders(location))
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Pair the files. annotations/trainval.txt and test.txt split them, as they do any data."""
     images, masks = (pairing.FilesByStem(folder) for folder in folders(location) if folder)
     if unpaired := images.not_in(masks):
@@ -45,6 +45,7 @@ FORMAT = DatasetFormat(
     target=MASK,
     expects="images/ and annotations/trimaps/",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
+    hints=detect,
     clues=r"^trimaps$",
 )

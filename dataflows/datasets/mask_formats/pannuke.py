@@ -114,14 +114,14 @@ def detect(location: Location) -> bool:
     return next(_arrays(location.path, "images", _DEPTH), None) is not None
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Map the arrays. Several folds are the data's own, for dataset.fold to choose from."""
     root, masks = location.path, {}
     for file in _arrays(root, "masks", _DEPTH):
         masks[_key(file.relative_to(root))] = file
     by_split: dict[str, list[tuple[Path, Path]]] = {}
     files = {file: _key(file.relative_to(root)) for file in _arrays(root, "images", _DEPTH)}
-    splits = names.settled({file: names.split_word(key) for file, key in files.items()})
+    splits = names.resolve_split_names({file: names.split_word(key) for file, key in files.items()})
     for file, key in files.items():
         if key not in masks:
             raise InputError(f"{file}: has no masks.npy. Put it beside it, or under masks/.")
@@ -160,6 +160,6 @@ FORMAT = DatasetFormat(
     target=MASK,
     expects="images.npy and masks.npy, as in Fold 1/images/fold1/",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"^(images|masks|types)\.npy$|^fold",
 )

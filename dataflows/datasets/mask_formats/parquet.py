@@ -16,7 +16,7 @@ def detect(location: Location) -> bool:
     return len(parquet.image_columns(location)) > 1
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Pair the two columns. dataset.file_column and dataset.label_column may name them."""
     found, dataset = parquet.image_columns(location), location.dataset
     masks = [each for each in found if each == dataset.label_column] or list(
@@ -44,6 +44,6 @@ FORMAT = DatasetFormat(
     target=MASK,
     expects="Parquet shards with a column of images and one of masks",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"\.parquet$",
 )

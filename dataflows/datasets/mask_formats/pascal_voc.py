@@ -14,6 +14,7 @@ from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.targets import MASK
 
 DEVKIT_FOLDERS = ("vocdevkit", "voc2012", "voc2007")
+_HINTS = (*DEVKIT_FOLDERS, "segmentationclass", "segmentationobject")
 IMAGE_FOLDER = "jpegimages"
 _VOID = 255
 
@@ -35,7 +36,7 @@ def detect(location: Location) -> bool:
     return has_own_masks or not (others and next(walk.images_below(others), None))
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Pair the listed images with their masks. Without lists, every mask is for training."""
     root = location.path
     kind = "SegmentationObject" if location.instances else "SegmentationClass"
@@ -66,12 +67,11 @@ def open_dataset(location: Location) -> DatasetSplits:
     lists = _read_lists(location)
     if not (lists.get("train") or lists.get("val") or "test" in lists):
         lists["train"] = list(masks.names)
-    if location.dataset.reader_version > 1:
-        held = {*lists.get("val", ()), *lists.get("test", ())} - {""}
-        lists["train"] = [stem for stem in lists.get("train", masks.names) if stem not in held]
-        if not set(lists.get("test", ())) - {""} <= masks.names.keys():  # VOC 2012 keeps those
-            log.warning("%s: the masks of its test split are missing, so that is unused.", root)
-            del lists["test"]
+    held = {*lists.get("val", ()), *lists.get("test", ())} - {""}
+    lists["train"] = [stem for stem in lists.get("train", masks.names) if stem not in held]
+    if not set(lists.get("test", ())) - {""} <= masks.names.keys():  # VOC 2012 keeps those
+        log.warning("%s: the masks of its test split are missing, so that is unused.", root)
+        del lists["test"]
     location.ledger.use(image_folder, mask_folder)
     location.ledger.use(*(each for each in location.subfolders if each.name.startswith("Segm")))
     found = {split: open_split(stems) for split, stems in lists.items()}
@@ -80,21 +80,16 @@ def open_dataset(location: Location) -> DatasetSplits:
 
 def _read_lists(location: Location) -> dict[str, list[str]]:
     """Return the stems that each split's list has."""
-    folder = location.path / "ImageSets" / "Segmentation"
-    paths = {split: folder / f"{split}.txt" for split in ("train", "val")}
-    if location.dataset.reader_version > 1:
-        sets = walk.named(location.subfolders, ("imagesets",))
-        inner = sets and (walk.named(walk.subfolders(sets), ("segmentation",)) or sets)
-        files = (
-            [file for file in walk.other_files(inner) if file.suffix.lower() == ".txt"]
-            if inner
-            else []
-        )
-        by_split = location.by_split(file for file in files if not names.other_words(file.stem))
-        paths = {split: each[0] for split, each in by_split.items() if split}
-        for file in files:
-            location.ledger.leave(file, "it is not train.txt, val.txt or test.txt")
-        location.ledger.use(*(file for file in files if names.split_word(file.stem) == "trainval"))
+    sets = walk.named(location.subfolders, ("imagesets",))
+    inner = sets and (walk.named(walk.subfolders(sets), ("segmentation",)) or sets)
+    files = (
+        [file for file in walk.other_files(inner) if file.suffix.lower() == ".txt"] if inner else []
+    )
+    by_split = location.by_split(file for file in files if not names.other_words(file.stem))
+    paths = {split: each[0] for split, each in by_split.items() if split}
+    for file in files:
+        location.ledger.leave(file, "it is not train.txt, val.txt or test.txt")
+    location.ledger.use(*(file for file in files if names.split_word(file.stem) == "trainval"))
     location.ledger.use(*paths.values())
     return {
         split: [
@@ -111,6 +106,7 @@ FORMAT = DatasetFormat(
     target=MASK,
     expects="Pascal VOC's JPEGImages/, SegmentationClass/ and ImageSets/",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
+    hints=lambda location: bool(walk.named(location.subfolders, _HINTS)),
     clues="jpegimages|segmentation(class|object)|imagesets|^voc",
 )

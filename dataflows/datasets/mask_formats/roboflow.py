@@ -23,7 +23,7 @@ def detect(location: Location) -> bool:
     return bool(table and find_header(read_text(table, limits.TABLE_BYTES), _COLUMNS.values()))
 
 
-def open_dataset(location: Location) -> DatasetSplits:
+def open_splits(location: Location) -> DatasetSplits:
     """Pair the files, and name the classes."""
     table, by_value = _table(location), dict[int, str]()
     assert table is not None
@@ -41,7 +41,7 @@ def open_dataset(location: Location) -> DatasetSplits:
     # Roboflow keeps 0 for the background even if a project has a class of that name.
     names = [f"{name} {at}" if name in names[:at] else name for at, name in enumerate(names)]
     location.ledger.use(table)
-    data = images_and_masks.open_dataset(location)
+    data = images_and_masks.open_splits(location)
     return dataclasses.replace(data, layout="a Roboflow export", class_names=tuple(names))
 
 
@@ -54,6 +54,6 @@ FORMAT = DatasetFormat(
     target=MASK,
     expects="N.jpg, N_mask.png and _classes.csv in each split",
     detect=detect,
-    open=open_dataset,
+    open=open_splits,
     clues=r"^_classes\.csv$|roboflow",
 )

@@ -203,8 +203,8 @@ def indexed(root: Path, kind: str, fill: Callable[[IndexBuilder], None]) -> File
     builder = IndexBuilder(root)
     fill(builder)
     image_source = builder.finish()
-    settled = _is_settled(np.array([stamp[0] for stamp in builder.stamps.values()]))
-    if settled and (len(image_source) >= CACHE_FROM_FILES or image_source.archives):
+    is_settled = _is_settled(np.array([stamp[0] for stamp in builder.stamps.values()]))
+    if is_settled and (len(image_source) >= CACHE_FROM_FILES or image_source.archives):
         about = np.frombuffer(
             json.dumps([builder.stamps, image_source.classes, image_source.archives]).encode(),
             np.uint8,

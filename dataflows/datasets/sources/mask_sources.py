@@ -12,7 +12,7 @@ from launcher.core.errors import InputError
 from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.splits import EncodedSource, ImageSource
 from launcher.dataflows.formats.arrays import read_npy
-from launcher.dataflows.formats.images import Header, read_header, reported, upright
+from launcher.dataflows.formats.images import Header, upright
 from launcher.dataflows.formats.masks import (
     Annotation,
     Colours,
@@ -55,7 +55,7 @@ class PairedFiles(AnnotatedSource):
     void: int | None = None
     colours: Colours = ()
     mask_orientation: MaskOrientation = "auto"
-    mask_values: MaskValues | None = "index"  # None: as dataset.reader_version 1 reads them
+    mask_values: MaskValues = "index"
     relabel: Array | None = None  # the label of each value; the last is also that of higher ones
 
     def __post_init__(self) -> None:
@@ -72,9 +72,6 @@ class PairedFiles(AnnotatedSource):
         return self.images.image(row, decoding)
 
     def header(self, row: int) -> Header:
-        if self.mask_values is None:
-            with reported(self.where(row)), self.images.open(row) as file:
-                return read_header(file, self.where(row), version=1)
         return self.images.header(row)
 
     def name(self, row: int) -> str:

@@ -48,7 +48,7 @@ def words(name: str) -> tuple[str, ...]:
 
 
 def split_word(name: str) -> str | None:
-    """Return the one split that a name mentions. It may be trainval or eval; see `settled`."""
+    """Return the one split that a name mentions, which may also be trainval or eval."""
     found = {_SPLIT_WORDS[word] for word in words(name) if word in _SPLIT_WORDS}
     if found == {TEST} and "public" in words(name):
         return "eval"  # Kaggle's public test split, beside a private one
@@ -60,7 +60,7 @@ def other_words(name: str) -> tuple[str, ...]:
     return tuple(word for word in words(name) if word not in _SPLIT_WORDS and word not in _FILLERS)
 
 
-def settled(split_words: Mapping[Key, str | None]) -> dict[Key, str]:
+def resolve_split_names(split_words: Mapping[Key, str | None]) -> dict[Key, str]:
     """Return the split of each key that has one, given the others.
 
     eval is validation unless there is a val. trainval is training, and is left out beside a train.
@@ -106,7 +106,7 @@ def splits_among(folders: Iterable[str], with_subfolders: Iterable[str]) -> dict
     ):
         return {name: TRAIN if "tr" in short[name] else TEST for name in names}
     names = [name for name in names if not (split_word(name) and names_masks(name))]
-    worded = settled({name: split_word(name) for name in names})
+    worded = resolve_split_names({name: split_word(name) for name in names})
     stem = {name: subject_of(name) for name in worded}
     kinds = {
         subject: {worded[n] for n in worded if stem[n] == subject} for subject in stem.values()

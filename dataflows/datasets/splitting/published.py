@@ -48,7 +48,7 @@ def with_published_splits(data: DatasetSplits, location: Location) -> DatasetSpl
     parts = {split: data.train.take(np.flatnonzero(where == split)) or None for split in SPLITS}
     return dataclasses.replace(
         data,
-        layout=f"{data.layout}, split by {source}",
+        split_note=f"split by {source}",
         train=parts[TRAIN],
         val=data.val or parts[VAL],
         test=data.test or parts[TEST],
@@ -116,7 +116,10 @@ def _listed_splits(
     for sheet in by_column + by_name:
         if sheet not in by_column and sheet.split not in lacking | {TRAIN}:
             continue
-        indices, splits = matcher.examples(sheet), names.settled(dict(enumerate(sheet.splits())))
+        indices, splits = (
+            matcher.examples(sheet),
+            names.resolve_split_names(dict(enumerate(sheet.splits()))),
+        )
         wanted = [row for row, split in splits.items() if split in lacking | {TRAIN}]
         if not any(indices[row] for row in wanted) and not matcher.is_ambiguous(sheet.files()[0]):
             continue
@@ -152,7 +155,7 @@ def _named_splits(train: Subset) -> dict[int, str]:
         if not (word := names.split_word(train.name(index).rpartition("/")[2].partition("#")[0])):
             return {}
         said[index] = word
-    splits = names.settled(said)
+    splits = names.resolve_split_names(said)
     return splits if TRAIN in splits.values() and len(set(splits.values())) > 1 else {}
 
 

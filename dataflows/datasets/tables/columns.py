@@ -109,7 +109,7 @@ class Roles:
             if is_flag and (word := names.split_word(title)) and self.are_binary([column]):
                 flags[column] = word
         self._free = [column for column in self._free if column not in flags]
-        return names.settled(flags)
+        return names.resolve_split_names(flags)
 
     def _guess_labels(self, dataset: DatasetSettings) -> list[int]:
         titles = self._header.titles

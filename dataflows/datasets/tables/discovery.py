@@ -55,12 +55,12 @@ def is_named_as_table(file: Path) -> bool:
 def one_for_each_split(sheets: Iterable[Sheet], book: ledger.Ledger) -> list[Sheet]:
     """Return the sheets that make up the splits: of train.txt and train_small.txt, the first.
 
-    Each gets its settled split. Numbered parts of a split are all kept.
+    Each gets its resolved split. Numbered parts of a split are all kept.
     """
     by_length = sorted(
         sheets, key=lambda sheet: (len(sheet.path.stem), len(sheet.path.suffix), sheet.path.name)
     )
-    splits = names.settled(dict(enumerate(sheet.split for sheet in by_length)))
+    splits = names.resolve_split_names(dict(enumerate(sheet.split for sheet in by_length)))
     chosen: dict[tuple, Sheet] = {}
     for number, sheet in enumerate(by_length):
         if number not in splits:

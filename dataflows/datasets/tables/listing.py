@@ -184,7 +184,7 @@ def _with_splits(location: Location, entries: Sequence[Entry]) -> list[Entry]:
     places = tree.places(tree.folder_of(entry.file) for entry in entries if not entry.split)
     if not location.path.is_dir() and len({place.split for place in places.values()}) == 1:
         places = {}  # a table that is given by itself is all the data
-    meaning = names.settled({entry.split: entry.split for entry in entries})
+    meaning = names.resolve_split_names({entry.split: entry.split for entry in entries})
 
     def split_of(entry: Entry) -> str:
         if entry.split:
