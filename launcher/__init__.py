@@ -1,7 +1,7 @@
 """A TensorFlow/Tensorpack experiment launcher. The names in `__all__` are the whole public API."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.core import environment
 
@@ -10,6 +10,25 @@ __version__ = "0.2.0"
 environment.prepare()
 
 # Imported on first use, because most of them import TensorFlow.
+if TYPE_CHECKING:  # At run time, `__getattr__` imports each name on first use.
+    from launcher.api import evaluate as evaluate
+    from launcher.api import load as load
+    from launcher.api import run as run
+    from launcher.callbacks.metrics.base import Mean as Mean
+    from launcher.callbacks.metrics.base import Metric as Metric
+    from launcher.config.schema import ModelSettings as ModelSettings
+    from launcher.core.errors import Failure as Failure
+    from launcher.core.errors import InputError as InputError
+    from launcher.core.errors import Stopped as Stopped
+    from launcher.dataflows.examples import Examples as Examples
+    from launcher.models.base.experiment import Experiment as Experiment
+    from launcher.models.base.image_experiment import ImageExperiment as ImageExperiment
+    from launcher.models.base.objective import Objective as Objective
+    from launcher.models.base.tower import current_tower as current_tower
+    from launcher.models.layers.keras_model import KerasModel as KerasModel
+    from launcher.models.quantizers.base import Quantizer as Quantizer
+    from launcher.models.vqvae import VQVAE as VQVAE
+
 _PUBLIC = {
     "run": "launcher.api",
     "evaluate": "launcher.api",

@@ -17,13 +17,12 @@ from launcher.callbacks.metrics.base import Metric
 from launcher.callbacks.metrics.classes import ClassScores
 from launcher.config.schema import Config
 from launcher.config.settings import Positive
-from launcher.core.arrays import Array, Weights
+from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.core.files import to_csv
 from launcher.core.variables import MIXED_INPUTS
 from launcher.dataflows.datasets.probe import ImageInfo
-from launcher.dataflows.datasets.splits import Purpose, Subset, numbered
+from launcher.dataflows.datasets.splits import Purpose, numbered
 from launcher.dataflows.datasets.wnids import english_names
 from launcher.dataflows.examples import Examples
 from launcher.dataflows.images import Augmentation, CentreCrop, ImageExamples
@@ -32,14 +31,14 @@ from launcher.dataflows.transforms.policies import Policy
 from launcher.models.backbones.rates import backbone_rates, rate_factor
 from launcher.models.backbones.registry import BackboneName, backbone_of, convert_backbone_weights
 from launcher.models.backbones.settings import AnyBackboneSettings, normalise
-from launcher.models.base.capabilities import Files
+from launcher.models.base.capabilities import ExportScorer, FeatureExtractor, WeightConverter
 from launcher.models.base.classification_settings import (
     ClassificationDataset,
     ClassificationSettings,
 )
 from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.dataset_experiment import with_defaults
-from launcher.models.base.image_experiment import ImageExperiment, npz_with_files
+from launcher.models.base.image_experiment import ImageExperiment
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.class_weights import check_class_weights, class_weights
@@ -70,7 +69,9 @@ class ClassifierSettings(ClassificationSettings, AnyBackboneSettings):
         return self
 
 
-class Classifier(ImageExperiment):
+class Classifier(
+    ImageExperiment[ClassifierSettings], ExportScorer, FeatureExtractor, WeightConverter
+):
     """Classifies images with a linear layer on a backbone's pooled features."""
 
     Settings = ClassifierSettings
@@ -89,45 +90,19 @@ class Classifier(ImageExperiment):
     hyperparameters = ("label_smoothing",)
     head = ("^linear/",)
     optional_weights = (f"/{RANGE}$",)
-    predicted_file = "predictions.csv"
-
-    @functools.cached_property
-    def _task_head(self) -> Head:
-        dataset, count = self.config.dataset, self.settings.num_labels or 0
-        names = english_names(
-            self.class_names if len(self.class_names) == count else numbered(count)
-        )
-        if dataset.task == "regression":
-            return Regression(names, dataset.target_mean or (0,), dataset.target_std or (1,))
-        return MultiLabel(names) if dataset.task == "multi-label" else SingleLabel(names)
-
-    @functools.cached_property
-    def _metrics(self) -> list[Metric]:
-        wanted = self.settings.class_figures
-        is_few = self.settings.num_labels <= _MOST_SCORED_CLASSES
-        return self._task_head.metrics(is_few if wanted is None else wanted)
-
-    @functools.cached_property
-    def _class_weights(self) -> Sequence[float]:
-        def count() -> Array:
-            labels = self.data.splits[0].labels
-            assert labels is not None
-            counts = np.bincount(labels, minlength=self.settings.num_labels)
-            return counts > 0 if self.config.dataset.balanced_sampling else counts
-
-        return class_weights(self.settings.class_weights, count)
+    predicts = "labels"
 
     def build_graph(self, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        tower, settings, targets = current_tower(), self.settings, self._task_head.targets(labels)
+        tower, settings, targets = current_tower(), self.settings, self.task_head.targets(labels)
         if tower.training and (settings.mixup or settings.cutmix):
             images, targets = mix(to_float(images), targets, settings.mixup, settings.cutmix)
             tf.compat.v1.add_to_collection(MIXED_INPUTS, [images, labels])
         logits = self.logits(images)
         if tower.training:
-            targets = self._task_head.smoothed(targets, self.hyperparameter("label_smoothing"))
+            targets = self.task_head.smoothed(targets, self.hyperparameter("label_smoothing"))
             if self._class_weights:
                 targets *= np.array(self._class_weights, np.float32)
-        return tf.reduce_mean(self._task_head.loss(logits, targets, labels))
+        return tf.reduce_mean(self.task_head.loss(logits, targets, labels))
 
     def features(self, images: tf.Tensor) -> tf.Tensor:
         """Return the backbone's float32 vector for each image, for pixels of 0 to 255."""
@@ -153,12 +128,12 @@ class Classifier(ImageExperiment):
         features = self.features(images)
         if not self.settings.num_labels:  # weights without a head
             return {"features": features}
-        return self._task_head.serve(self._last_layer(features)) | {"features": features}
+        return self.task_head.serve(self._last_layer(features)) | {"features": features}
 
     def report_served(self, served: dict[str, tf.Tensor], *inputs: tf.Tensor) -> None:
         if not self.settings.num_labels:
             return
-        head, labels = self._task_head, inputs[1]
+        head, labels = self.task_head, inputs[1]
         logits = served["logits"] if "logits" in served else head.targets(served["values"])
         head.loss(logits, head.targets(labels), labels)
 
@@ -173,7 +148,7 @@ class Classifier(ImageExperiment):
         return [ImageSummary("confusion", lambda _: confusion_picture(scores.matrix, scores.names))]
 
     def predictions(self) -> Metric:
-        return self._task_head.predictions()
+        return self.task_head.predictions()
 
     @classmethod
     def with_context(cls, config: Config, context: Context) -> Self:
@@ -184,9 +159,9 @@ class Classifier(ImageExperiment):
                 f"model.image_shape is {list(shape)}, but the backbone takes whole patches. Make "
                 f"height and width multiples of {multiple}."
             )
-        if model.best_metric == SingleLabel.best_metric != model._task_head.best_metric:
+        if model.best_metric == SingleLabel.best_metric != model.task_head.best_metric:
             for name in ("best_metric", "best_mode"):  # unless a subclass has chosen its own
-                setattr(model, name, getattr(model._task_head, name))
+                setattr(model, name, getattr(model.task_head, name))
         return model
 
     @classmethod
@@ -253,29 +228,31 @@ class Classifier(ImageExperiment):
         recipe = {"model": rates, "dataset": {"min_crop_area": 0.35}}
         return dataclasses.replace(converted, recipe=recipe)
 
-    def predicted_files(self, inputs: Subset) -> list[str]:
-        return [self.predicted_file if self.settings.num_labels else self.features_file()]
+    @functools.cached_property
+    def task_head(self) -> Head:
+        dataset, count = self.config.dataset, self.settings.num_labels or 0
+        names = english_names(
+            self.class_names if len(self.class_names) == count else numbered(count)
+        )
+        if dataset.task == "regression":
+            return Regression(names, dataset.target_mean or (0,), dataset.target_std or (1,))
+        return MultiLabel(names) if dataset.task == "multi-label" else SingleLabel(names)
 
-    def features_file(self) -> str:
-        return "features.npz"
+    @functools.cached_property
+    def _metrics(self) -> list[Metric]:
+        wanted = self.settings.class_figures
+        is_few = self.settings.num_labels <= _MOST_SCORED_CLASSES
+        return self.task_head.metrics(is_few if wanted is None else wanted)
 
-    def predict_features(self, weights: Weights, inputs: Subset) -> Files:
-        batches = self.each_batch(lambda x: {"features": self.features(x)}, weights, inputs)
-        features = np.concatenate([outputs["features"] for _, outputs in batches])
-        yield self.features_file(), npz_with_files(inputs, {"features": features})
+    @functools.cached_property
+    def _class_weights(self) -> Sequence[float]:
+        def count() -> Array:
+            labels = self.data.splits[0].labels
+            assert labels is not None
+            counts = np.bincount(labels, minlength=self.settings.num_labels)
+            return counts > 0 if self.config.dataset.balanced_sampling else counts
 
-    def predict(self, weights: Weights, inputs: Subset) -> Files:
-        if not self.settings.num_labels:
-            yield from self.predict_features(weights, inputs)
-            return
-        table: list[list] = []
-        for indices, outputs in self.each_batch(self.serve, weights, inputs):
-            titles, rows, lines = self._task_head.table(outputs)
-            table = table or [["file", *titles]]
-            for index, row, line in zip(indices, rows, lines):
-                table.append([inputs.name(index), *row])
-                yield f"{inputs.name(index)}: {line}"
-        yield self.predicted_file, to_csv(table)
+        return class_weights(self.settings.class_weights, count)
 
 
 def _with_target_scale(config: Any, info: DatasetInfo) -> Config:

@@ -7,19 +7,19 @@ from pydantic import Field
 
 from launcher.config.schema import Config, ImageShape
 from launcher.config.settings import (
-    MUTABLE_ON_RESUME,
-    NOT_LOADED,
     TRAINING_ONLY,
     Alias,
     Count,
     Fraction,
+    FromData,
     Natural,
     NonNegative,
     Positive,
 )
 from launcher.models.backbones.rates import rate_factor
 from launcher.models.backbones.registry import BackboneName, backbone_of
-from launcher.models.base.box_experiment import MOST_DETECTIONS, BoxExperiment
+from launcher.models.base.box_experiment import BoxExperiment, BoxSettings
+from launcher.models.base.capabilities import WeightConverter
 from launcher.models.base.context import DatasetInfo
 from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.base.encoder_weights import as_encoder
@@ -29,7 +29,6 @@ from launcher.models.layers.boxes import SUPPRESSION, suppress
 from launcher.models.layers.detection_head import Cells, detection_head
 from launcher.models.layers.detection_losses import detection_losses
 from launcher.models.layers.encoder_decoder import (
-    EncoderSettings,
     decoder_strides,
     encode,
     unused_stages,
@@ -42,10 +41,10 @@ _SUPPRESSION_BLOCK = 128
 _LEAST_CELLS = 4
 
 
-class DetectionSettings(EncoderSettings):
+class DetectionSettings(BoxSettings):
     learning_rate: Positive = 2e-3
     """The base learning rate, which trainer.schedule varies."""
-    image_shape: ImageShape | None = None
+    image_shape: ImageShape | FromData = None
     """[height, width, channels] of the input, into which each image is fitted whole.
 
     null: the data's size, with a long side of at most 512.
@@ -60,8 +59,6 @@ class DetectionSettings(EncoderSettings):
     """Channels of a U-Net's finest level, or of the finest map that is made from a ViT's."""
     stem_stride: Literal[1, 2] = 1
     """2 runs a U-Net at half the resolution."""
-    num_labels: Count | None = None
-    """The number of classes. null: the data's."""
     min_stride: Count = 8
     """The pyramid starts at the first feature map of at least this stride. 4 suits tiny objects."""
     pyramid_channels: Count = 64
@@ -70,21 +67,13 @@ class DetectionSettings(EncoderSettings):
     """The 3x3 convolutions in each level's branch for classes, and in that for boxes."""
     box_weight: Annotated[NonNegative, TRAINING_ONLY] = 2.0
     """The weight of the boxes' GIoU loss, beside that of the classes."""
-    max_detections: Annotated[
-        Annotated[int, Field(ge=1, le=MOST_DETECTIONS)] | None, NOT_LOADED
-    ] = None
-    """The most detections in an image. null: 100, as in COCO, unless an image of the data has more
-    objects; then twice as many as it has.
-    """
     nms_iou: Annotated[float, Field(gt=0, le=1)] = 0.6
     """Non-maximum suppression drops a box that a better one of its class overlaps by more."""
     min_score: Fraction = 0.02
     """Detections of a lower score are dropped everywhere: in metrics, results and exports."""
-    score_threshold: Annotated[Fraction, MUTABLE_ON_RESUME] = 0.4
-    """Pictures and tables show only the detections of at least this score."""
 
 
-class Detection(BoxExperiment):
+class Detection(BoxExperiment[DetectionSettings], WeightConverter):
     """Predicts a box and a score for each class at each cell of a feature pyramid."""
 
     Settings = DetectionSettings
@@ -97,25 +86,6 @@ class Detection(BoxExperiment):
         }
     }
     head = ("^decoder/stride[0-9]+/classes/output/",)
-
-    @classmethod
-    def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
-        config = super().fill_config(config, info)
-        strides, side = backbone_of(config.model).strides, max(config.model.image_shape[:2])
-        fitting = (stride for stride in strides if _LEAST_CELLS * stride <= side)
-        return with_defaults(config, "model", max_stride=max(fitting, default=strides[0]))
-
-    @classmethod
-    def convert_weights(cls, pretrained: Pretrained) -> Pretrained:
-        """Turn whatever the experiment `classifier` loads into the backbone."""
-        return as_encoder(pretrained, cls.Settings, {})
-
-    @property
-    def optional_weights(self) -> tuple[str, ...]:  # type: ignore[override]
-        return unused_stages(self.settings)
-
-    def rate_factor(self, variable: str) -> float:
-        return rate_factor(variable, self.settings)
 
     def build_graph(self, *inputs: tf.Tensor) -> tf.Tensor | None:
         images, boxes, labels, kinds, _ = inputs
@@ -158,3 +128,22 @@ class Detection(BoxExperiment):
                 settings.nms_iou,
                 settings.min_score,
             )
+
+    @classmethod
+    def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
+        config = super().fill_config(config, info)
+        strides, side = backbone_of(config.model).strides, max(config.model.image_shape[:2])
+        fitting = (stride for stride in strides if _LEAST_CELLS * stride <= side)
+        return with_defaults(config, "model", max_stride=max(fitting, default=strides[0]))
+
+    @classmethod
+    def convert_weights(cls, pretrained: Pretrained) -> Pretrained:
+        """Turn whatever the experiment `classifier` loads into the backbone."""
+        return as_encoder(pretrained, cls.Settings, {})
+
+    @property
+    def optional_weights(self) -> tuple[str, ...]:  # type: ignore[override]
+        return unused_stages(self.settings)
+
+    def rate_factor(self, variable: str) -> float:
+        return rate_factor(variable, self.settings)

@@ -15,7 +15,7 @@ from tensorpack import Inferencer
 from launcher.callbacks.metrics.base import Columns, Mean, Metric
 from launcher.callbacks.metrics.retrieval import Retrieval
 from launcher.config.schema import Config
-from launcher.config.settings import Count, NonNegative, Positive
+from launcher.config.settings import Count, FromData, NonNegative, Positive
 from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
@@ -37,7 +37,7 @@ class EmbeddingSettings(CodeSettings):
     """softmax; triplet-all (the mean over the triplets that break the margin); or triplet-hard
     (each anchor's farthest positive and nearest negative).
     """
-    num_labels: Count | None = None
+    num_labels: Count | FromData = None
     """The number of classes. null: what the data has."""
     embedding_dim: Count = 64
     """The length of an embedding."""
@@ -51,7 +51,7 @@ class EmbeddingSettings(CodeSettings):
     """What the unit-length embedding is multiplied by before the classifier."""
 
 
-class Embedding(CodeExperiment):
+class Embedding(CodeExperiment[EmbeddingSettings]):
     """Embeds an image's codes so that images of one class are near each other."""
 
     Settings = EmbeddingSettings
@@ -60,36 +60,6 @@ class Embedding(CodeExperiment):
     hyperparameters = ("margin",)
     head = ("^classifier/",)
     predicted_file = "embeddings.npz"
-
-    @classmethod
-    def takes_new_classes(cls, settings: Any) -> bool:
-        return _on_triplets(settings)
-
-    @classmethod
-    def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
-        config = super().fill_config(config, info)
-        if not _on_triplets(config.model) or info.splits.train is None or info.is_fake:
-            return config
-        config = with_defaults(config, "trainer", images_per_item=_IMAGES_PER_ITEM)
-        trainer, per_class = config.trainer, _per_class(config)
-        if trainer.items_per_batch:
-            size = trainer.items_per_batch * per_class
-            if "batch_size" in trainer.model_fields_set and trainer.batch_size != size:
-                raise InputError(
-                    f"trainer.batch_size is {trainer.batch_size}, but trainer.items_per_batch "
-                    f"times trainer.images_per_item is {size}. Leave one out."
-                )
-            config = with_values(config, "trainer", batch_size=size)
-        counts = np.bincount(_training_labels(info.splits))
-        too_small = ((counts > 0) & (counts < per_class)).sum()
-        if too_small:
-            log.warning(
-                "%d classes have fewer than trainer.images_per_item images. %d with only one are "
-                "left out; the others repeat theirs.",
-                too_small,
-                (counts == 1).sum(),
-            )
-        return config
 
     @property
     def on_triplets(self) -> bool:
@@ -204,6 +174,36 @@ class Embedding(CodeExperiment):
 
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"embedding": self.embed(self.tokenizer.apply(self.tokenizer.model.encode, images))}
+
+    @classmethod
+    def takes_new_classes(cls, settings: Any) -> bool:
+        return _on_triplets(settings)
+
+    @classmethod
+    def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
+        config = super().fill_config(config, info)
+        if not _on_triplets(config.model) or info.splits.train is None or info.is_fake:
+            return config
+        config = with_defaults(config, "trainer", images_per_item=_IMAGES_PER_ITEM)
+        trainer, per_class = config.trainer, _per_class(config)
+        if trainer.items_per_batch:
+            size = trainer.items_per_batch * per_class
+            if "batch_size" in trainer.model_fields_set and trainer.batch_size != size:
+                raise InputError(
+                    f"trainer.batch_size is {trainer.batch_size}, but trainer.items_per_batch "
+                    f"times trainer.images_per_item is {size}. Leave one out."
+                )
+            config = with_values(config, "trainer", batch_size=size)
+        counts = np.bincount(_training_labels(info.splits))
+        too_small = ((counts > 0) & (counts < per_class)).sum()
+        if too_small:
+            log.warning(
+                "%d classes have fewer than trainer.images_per_item images. %d with only one are "
+                "left out; the others repeat theirs.",
+                too_small,
+                (counts == 1).sum(),
+            )
+        return config
 
 
 def triplet_loss(

@@ -14,7 +14,7 @@ from tensorpack import Inferencer
 from launcher.callbacks.metrics.base import Metric
 from launcher.callbacks.metrics.instances import ByImage, instance_scores
 from launcher.config.schema import Config
-from launcher.config.settings import TRAINING_ONLY, Natural, NonNegative, Positive
+from launcher.config.settings import TRAINING_ONLY, FromData, Natural, NonNegative, Positive
 from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
@@ -45,7 +45,7 @@ _USUAL_IGNORE_LABEL = 255
 class HoVerNetSettings(EncoderDecoderSettings):
     learning_rate: Positive = 3e-3
     """The base learning rate, which trainer.schedule varies."""
-    num_labels: Annotated[int, Field(ge=0, le=_MOST_TYPES)] | None = None
+    num_labels: Annotated[int, Field(ge=0, le=_MOST_TYPES)] | FromData = None
     """Types of nucleus, with the background as type 0. 0: no type branch.
 
     null: what the data has.
@@ -68,52 +68,13 @@ class HoVerNetSettings(EncoderDecoderSettings):
     """A predicted nucleus of fewer pixels is dropped."""
 
 
-class HoVerNet(MaskExperiment):
+class HoVerNet(MaskExperiment[HoVerNetSettings]):
     """Predicts for each pixel nucleus or background, the offset from the centre, and a type."""
 
     Settings = HoVerNetSettings
     defaults = {"dataset": {"flip": "both"}, "trainer": {"batch_size": 8, "max_epochs": 3}}
     best_metric = "pq"
     head = ("^decoder/types/head/",)
-
-    @classmethod
-    def needs_instances(cls, settings: Any) -> bool:
-        return True
-
-    @classmethod
-    def infer_classes(cls, config: Config, info: DatasetInfo) -> Config:
-        ignored = config.model.ignore_label
-        if ignored is None and marks_ignored_pixels(_USUAL_IGNORE_LABEL, list(info.masks)):
-            log.warning(
-                "255 in these masks seems to mark pixels to ignore. If it does, set "
-                "model.ignore_label to 255."
-            )
-        highest_types = [
-            None if mask.types is None else max(set(mask.types) - {ignored}, default=0)
-            for mask in info.masks
-        ]
-        highest = max(filter(None, highest_types), default=0)
-        found = min(highest + 1, _MOST_TYPES) if highest else 0
-        if None not in highest_types:
-            found = max(found, len(info.splits.class_names))
-        config = with_defaults(config, "model", num_labels=len(config.dataset.class_names) or found)
-        count = config.model.num_labels
-        if count == 1:
-            raise InputError(
-                "model.num_labels counts the background too. Make it 2 or more, or 0 for no types."
-            )
-        for mask, its_highest in zip(info.masks, highest_types):
-            if count and (its_highest is None or its_highest >= count):
-                problem = "no types" if its_highest is None else f"the type {its_highest}"
-                raise InputError(
-                    f"{mask.where}: has {problem}, but model.num_labels is {count}. Change it; 0 "
-                    "is for no types."
-                )
-        return config
-
-    @property
-    def ignored(self) -> int | None:
-        return self.settings.ignore_label
 
     def inputs(self) -> list[tf.TensorSpec]:
         masks = (
@@ -223,6 +184,45 @@ class HoVerNet(MaskExperiment):
         known = np.maximum(masks[0], 0)
         instances = connected(known) if training else known
         return np.where(masks[0] < 0, IGNORED, instances), masks[1], offset_maps(instances)
+
+    @classmethod
+    def needs_instances(cls, settings: Any) -> bool:
+        return True
+
+    @classmethod
+    def infer_classes(cls, config: Config, info: DatasetInfo) -> Config:
+        ignored = config.model.ignore_label
+        if ignored is None and marks_ignored_pixels(_USUAL_IGNORE_LABEL, list(info.masks)):
+            log.warning(
+                "255 in these masks seems to mark pixels to ignore. If it does, set "
+                "model.ignore_label to 255."
+            )
+        highest_types = [
+            None if mask.types is None else max(set(mask.types) - {ignored}, default=0)
+            for mask in info.masks
+        ]
+        highest = max(filter(None, highest_types), default=0)
+        found = min(highest + 1, _MOST_TYPES) if highest else 0
+        if None not in highest_types:
+            found = max(found, len(info.splits.class_names))
+        config = with_defaults(config, "model", num_labels=len(config.dataset.class_names) or found)
+        count = config.model.num_labels
+        if count == 1:
+            raise InputError(
+                "model.num_labels counts the background too. Make it 2 or more, or 0 for no types."
+            )
+        for mask, its_highest in zip(info.masks, highest_types):
+            if count and (its_highest is None or its_highest >= count):
+                problem = "no types" if its_highest is None else f"the type {its_highest}"
+                raise InputError(
+                    f"{mask.where}: has {problem}, but model.num_labels is {count}. Change it; 0 "
+                    "is for no types."
+                )
+        return config
+
+    @property
+    def ignored(self) -> int | None:
+        return self.settings.ignore_label
 
 
 def postprocess(branches: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:

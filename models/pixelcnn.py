@@ -26,7 +26,7 @@ class PixelCNNSettings(PriorSettings):
     """How many codes up and to each side a layer sees. 1 is the paper's masked 3x3."""
 
 
-class PixelCNN(Prior):
+class PixelCNN(Prior[PixelCNNSettings]):
     """A prior of gated convolutions, in a vertical and a horizontal stack."""
 
     Settings = PixelCNNSettings

@@ -39,7 +39,7 @@ class ResNet(Classifier):
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         if not self.settings.num_labels:
             return super().serve(images)
-        return self._task_head.serve(self.logits(images))
+        return self.task_head.serve(self.logits(images))
 
     @classmethod
     def convert_weights(cls, pretrained: Pretrained) -> Pretrained:

@@ -16,7 +16,7 @@ from launcher.callbacks.metrics.base import Metric
 from launcher.callbacks.metrics.instances import ByImage, instance_scores
 from launcher.callbacks.metrics.masks import AUC, Confusion
 from launcher.config.schema import Config, MaskDataset
-from launcher.config.settings import TRAINING_ONLY, Count, Natural, NonNegative, Positive
+from launcher.config.settings import TRAINING_ONLY, Count, FromData, Natural, NonNegative, Positive
 from launcher.core.arrays import Array
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import evenly_spaced, numbered
@@ -68,7 +68,7 @@ class SegmentationSettings(EncoderDecoderSettings):
 
     From instance masks: foreground, or contours (background, interior, contour).
     """
-    num_labels: Annotated[int, Field(ge=2, le=mask_labels.MOST_CLASSES)] | None = None
+    num_labels: Annotated[int, Field(ge=2, le=mask_labels.MOST_CLASSES)] | FromData = None
     """The number of classes. null: one more than the masks' highest label."""
     ignore_label: Natural | None = 255
     """The mask value that counts in no loss and no metric."""
@@ -98,7 +98,7 @@ class SegmentationSettings(EncoderDecoderSettings):
         return self
 
 
-class Segmentation(MaskExperiment):
+class Segmentation(MaskExperiment[SegmentationSettings]):
     """Predicts a class for each pixel, and learns by cross-entropy and Dice loss."""
 
     Settings = SegmentationSettings
@@ -107,41 +107,6 @@ class Segmentation(MaskExperiment):
     hyperparameters = ("dice_weight",)
     head = ("^decoder/(logits|auxiliary)/",)
     fine_tuning = {"decoder": "fpn", "num_hiddens": 32, "class_weights": "auto"}
-
-    @classmethod
-    def needs_instances(cls, settings: Any) -> bool:
-        return settings.target == "contours"
-
-    @classmethod
-    def infer_classes(cls, config: Config, info: DatasetInfo) -> Config:
-        config = mask_labels.fill_use_ignore_label(config, info)
-        config = mask_labels.fill_classes(config, info)
-        check_class_weights(config.model)
-        return config
-
-    @classmethod
-    def default_class_names(cls, config: Config, info: DatasetInfo) -> tuple[str, ...]:
-        names = mask_labels.fixed_classes(config, info) or super().default_class_names(config, info)
-        return (
-            names
-            or numbered(config.model.num_labels + 1)[config.dataset.first_label or 0 :][
-                : config.model.num_labels
-            ]
-        )
-
-    @property
-    def ignored(self) -> int | None:
-        """The ignored value for foreground and contours. Class masks follow model.ignore_label."""
-        is_used = self.settings.target != "classes" and self.config.dataset.use_ignore_label
-        return self.settings.ignore_label if is_used else None
-
-    @property
-    def first_label(self) -> int:
-        return self.config.dataset.first_label or 0
-
-    @property
-    def best_metric(self) -> str:  # type: ignore[override]
-        return "object_dice" if self.on_instances else "miou"
 
     def inputs(self) -> list[tf.TensorSpec]:
         names = ["mask", "instances"] if self.on_instances else ["mask"]
@@ -166,23 +131,6 @@ class Segmentation(MaskExperiment):
         return loss + sum(
             settings.auxiliary_weight * cross_entropy(head, masks, weights) for head in auxiliary
         )
-
-    @functools.cached_property
-    def _class_weights(self) -> Sequence[float]:
-        return class_weights(self.settings.class_weights, self._count_pixels)
-
-    def _count_pixels(self) -> Array:
-        """Return how many pixels each class has in a sample of the training masks."""
-        split, classes = self.data.splits[0], self.settings.num_labels
-        source = split.image_source
-        assert isinstance(source, AnnotatedSource)
-
-        def count(row: int) -> Array:
-            mask = self.targets(self.read_masks(source, row), training=True)[0]
-            return np.bincount(mask[mask >= 0], minlength=classes)
-
-        rows = split.rows[evenly_spaced(len(split), _COUNTED_MASKS)].tolist()
-        return sum(skip_unreadable(count, rows), np.zeros(classes))
 
     def logits(self, images: tf.Tensor) -> list[tf.Tensor]:
         """Return the logits of the main head, and those of the auxiliary head if there is one."""
@@ -243,3 +191,55 @@ class Segmentation(MaskExperiment):
         if self.on_instances:
             return contour_classes(masks[0], self.settings.contour_width), masks[0]
         return (masks[0],)
+
+    @functools.cached_property
+    def _class_weights(self) -> Sequence[float]:
+        return class_weights(self.settings.class_weights, self._count_pixels)
+
+    def _count_pixels(self) -> Array:
+        """Return how many pixels each class has in a sample of the training masks."""
+        split, classes = self.data.splits[0], self.settings.num_labels
+        source = split.image_source
+        assert isinstance(source, AnnotatedSource)
+
+        def count(row: int) -> Array:
+            mask = self.targets(self.read_masks(source, row), training=True)[0]
+            return np.bincount(mask[mask >= 0], minlength=classes)
+
+        rows = split.rows[evenly_spaced(len(split), _COUNTED_MASKS)].tolist()
+        return sum(skip_unreadable(count, rows), np.zeros(classes))
+
+    @classmethod
+    def needs_instances(cls, settings: Any) -> bool:
+        return settings.target == "contours"
+
+    @classmethod
+    def infer_classes(cls, config: Config, info: DatasetInfo) -> Config:
+        config = mask_labels.fill_use_ignore_label(config, info)
+        config = mask_labels.fill_classes(config, info)
+        check_class_weights(config.model)
+        return config
+
+    @classmethod
+    def default_class_names(cls, config: Config, info: DatasetInfo) -> tuple[str, ...]:
+        names = mask_labels.fixed_classes(config, info) or super().default_class_names(config, info)
+        return (
+            names
+            or numbered(config.model.num_labels + 1)[config.dataset.first_label or 0 :][
+                : config.model.num_labels
+            ]
+        )
+
+    @property
+    def ignored(self) -> int | None:
+        """The ignored value for foreground and contours. Class masks follow model.ignore_label."""
+        is_used = self.settings.target != "classes" and self.config.dataset.use_ignore_label
+        return self.settings.ignore_label if is_used else None
+
+    @property
+    def first_label(self) -> int:
+        return self.config.dataset.first_label or 0
+
+    @property
+    def best_metric(self) -> str:  # type: ignore[override]
+        return "object_dice" if self.on_instances else "miou"

@@ -48,7 +48,7 @@ class TransformerSettings(PriorSettings):
         return self
 
 
-class Transformer(Prior):
+class Transformer(Prior[TransformerSettings]):
     """A prior in which each position attends to all before it.
 
     A position's token is the sum of four embeddings: of the code before it, the code above it,

@@ -14,6 +14,7 @@ from launcher.config.settings import MUTABLE_ON_RESUME, Count, Natural, NonNegat
 from launcher.config.trainer import Schedule
 from launcher.core.arrays import Array, Weights, generator
 from launcher.models.base import fid
+from launcher.models.base.capabilities import Sampler
 from launcher.models.base.context import Dependency
 from launcher.models.base.image_experiment import ImageExperiment
 from launcher.models.base.predictor import TowerFunction
@@ -54,18 +55,14 @@ class VAESettings(fid.FidSettings):
     """
 
 
-class VAE(ImageExperiment):
-    """A variational autoencoder with a Gaussian latent. It is a `Sampler`."""
+class VAE(ImageExperiment[VAESettings], Sampler):
+    """A variational autoencoder with a Gaussian latent."""
 
     Settings = VAESettings
     DatasetSettings = VAEDataset
     defaults = {"trainer": {"batch_size": 64, "max_epochs": 5}}
     best_metric = "neg_elbo"
     hyperparameters = ("kl_weight",)
-
-    @classmethod
-    def dependencies_of(cls, config: Config) -> dict[str, Dependency]:
-        return fid.fid_dependencies(config.model)
 
     def build_graph(self, images: tf.Tensor, _labels: tf.Tensor) -> tf.Tensor:
         tower, x = current_tower(), self.observed(images, draw=True)
@@ -226,3 +223,7 @@ class VAE(ImageExperiment):
             return Samples(decode((options.temperature * z).astype(np.float32))["images"])
 
         return draw
+
+    @classmethod
+    def dependencies_of(cls, config: Config) -> dict[str, Dependency]:
+        return fid.fid_dependencies(config.model)

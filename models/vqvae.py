@@ -3,7 +3,6 @@
 import math
 from typing import Annotated, ClassVar, Literal, Self
 
-import numpy as np
 import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 from pydantic import Field, model_validator
@@ -25,12 +24,9 @@ from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
 from launcher.core.errors import InputError, suggestion
 from launcher.core.paths import WeightsSource
-from launcher.dataflows.datasets.splits import Subset
-from launcher.dataflows.formats.images import encode_png
 from launcher.models.base import fid
-from launcher.models.base.capabilities import Files
 from launcher.models.base.context import DatasetInfo, Dependency
-from launcher.models.base.image_experiment import ImageExperiment, npz_with_files, output_stems
+from launcher.models.base.image_experiment import ImageExperiment
 from launcher.models.base.objective import Objective
 from launcher.models.base.predictor import TowerFunction
 from launcher.models.base.tower import current_tower
@@ -116,7 +112,7 @@ class VQVAESettings(fid.FidSettings):
         return self
 
 
-class VQVAE(ImageExperiment):
+class VQVAE(ImageExperiment[VQVAESettings]):
     """An autoencoder with a quantiser between its halves. A trained one is a `Tokenizer`.
 
     Attributes:
@@ -127,45 +123,8 @@ class VQVAE(ImageExperiment):
     defaults = {"trainer": {"batch_size": 32, "max_epochs": 2}}
     hyperparameters = ("commitment_cost",)
     optional_weights = (DISCRIMINATOR,)
+    predicts = "codes"
     quantizers: ClassVar[dict[str, type[Quantizer]]] = {}
-
-    @classmethod
-    def dependencies_of(cls, config: Config) -> dict[str, Dependency]:
-        found, settings = fid.fid_dependencies(config.model), config.model
-        if settings.perceptual_weight:
-            source, key = settings.perceptual_backbone, "model.perceptual_backbone"
-            found[_PERCEPTUAL] = Dependency(source, key, loaded_by="classifier")
-        return found
-
-    @classmethod
-    def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
-        settings, used = config.model, cls._quantizer_class(config.model).settings_used
-        idle = (
-            {}
-            if used is None
-            else {
-                key: f"model.quantizer {settings.quantizer}"
-                for key in _QUANTIZER_KEYS
-                if key not in used
-            }
-        )
-        if settings.levels and "levels" not in idle:
-            idle["num_embeddings"] = "model.levels"
-        if not settings.perceptual_weight:
-            idle["perceptual_backbone"] = "model.perceptual_weight 0"
-        if not settings.adversarial_weight:
-            idle["adversarial_start"] = "model.adversarial_weight 0"
-        for key, cause in idle.items():
-            if getattr(settings, key) != type(settings).model_fields[key].default:
-                log.warning("model.%s has no effect with %s.", key, cause)
-        return super().fill_config(config, info)
-
-    @classmethod
-    def _quantizer_class(cls, settings: VQVAESettings) -> type[Quantizer]:
-        known, name = _QUANTIZERS | cls.quantizers, settings.quantizer
-        if not (found := known.get(name) or known.get(name.lower())):
-            raise InputError(f"model.quantizer: there is no {name}. {suggestion(name, known)}")
-        return found
 
     def quantizer(self) -> Quantizer:
         """Return a new quantiser, for use in one graph."""
@@ -206,13 +165,6 @@ class VQVAE(ImageExperiment):
             Objective("autoencoder", own + tf.reduce_mean(quantizer_loss), f"(?!{DISCRIMINATOR})^"),
             Objective("discriminator", theirs, DISCRIMINATOR),
         ]
-
-    def check_batch(self, batch_size: int, microbatch_size: int) -> None:
-        if self.settings.adversarial_weight and self.config.trainer.accumulation_steps != 1:
-            log.warning(
-                "Under trainer.accumulation_steps, each part of the batch has an adaptive weight "
-                "of its own, so the result depends on their number."
-            )
 
     def encoder(self, images: tf.Tensor) -> tf.Tensor:
         """Return z_e, the grid of vectors before quantisation, for uint8 images."""
@@ -310,15 +262,47 @@ class VQVAE(ImageExperiment):
 
         return [ImageSummary("reconstructions", draw)]
 
-    def predicted_files(self, inputs: Subset) -> list[str]:
-        return [*(f"{stem}-reconstruction.png" for stem in output_stems(inputs)), "codes.npz"]
+    @classmethod
+    def dependencies_of(cls, config: Config) -> dict[str, Dependency]:
+        found, settings = fid.fid_dependencies(config.model), config.model
+        if settings.perceptual_weight:
+            source, key = settings.perceptual_backbone, "model.perceptual_backbone"
+            found[_PERCEPTUAL] = Dependency(source, key, loaded_by="classifier")
+        return found
 
-    def predict(self, weights: Weights, inputs: Subset) -> Files:
-        names, codes = self.predicted_files(inputs), []
-        for indices, outputs in self.each_batch(self.serve, weights, inputs):
-            codes.append(outputs["codes"])
-            for index, image in zip(
-                indices, np.rint(outputs["reconstruction"] * 255).astype(np.uint8)
-            ):
-                yield names[index], encode_png(image)
-        yield names[-1], npz_with_files(inputs, {"codes": np.concatenate(codes)})
+    @classmethod
+    def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
+        settings, used = config.model, cls._quantizer_class(config.model).settings_used
+        idle = (
+            {}
+            if used is None
+            else {
+                key: f"model.quantizer {settings.quantizer}"
+                for key in _QUANTIZER_KEYS
+                if key not in used
+            }
+        )
+        if settings.levels and "levels" not in idle:
+            idle["num_embeddings"] = "model.levels"
+        if not settings.perceptual_weight:
+            idle["perceptual_backbone"] = "model.perceptual_weight 0"
+        if not settings.adversarial_weight:
+            idle["adversarial_start"] = "model.adversarial_weight 0"
+        for key, cause in idle.items():
+            if getattr(settings, key) != type(settings).model_fields[key].default:
+                log.warning("model.%s has no effect with %s.", key, cause)
+        return super().fill_config(config, info)
+
+    @classmethod
+    def _quantizer_class(cls, settings: VQVAESettings) -> type[Quantizer]:
+        known, name = _QUANTIZERS | cls.quantizers, settings.quantizer
+        if not (found := known.get(name) or known.get(name.lower())):
+            raise InputError(f"model.quantizer: there is no {name}. {suggestion(name, known)}")
+        return found
+
+    def check_batch(self, batch_size: int, microbatch_size: int) -> None:
+        if self.settings.adversarial_weight and self.config.trainer.accumulation_steps != 1:
+            log.warning(
+                "Under trainer.accumulation_steps, each part of the batch has an adaptive weight "
+                "of its own, so the result depends on their number."
+            )

@@ -30,6 +30,9 @@ class ImageSource(abc.ABC):
     """Gives images by row number."""
 
     is_decoded = False  # whether the pixels are at hand as arrays
+    # What a format says about its masks
+    holds_instances = False  # plain mask files may hold classes or instances
+    void: int | None = None  # a value that is no instance
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

@@ -67,7 +67,9 @@ class DataLoader:
         """
         wanted = self._settings.worker_processes
         if wanted is None:
-            wanted = getattr(self._source, "can_fork", False) and self._workers > 1
+            wanted = (
+                isinstance(self._source, Examples) and self._source.can_fork and self._workers > 1
+            )
         if wanted and isinstance(self._source, FittedExamples) and self._source.joins_itself:
             raise InputError(
                 "trainer.worker_processes cannot load Examples that have their own collate(). "

@@ -75,7 +75,7 @@ def configure_over(
         of_weights = of_weights | {"model": model}
     config = configure(experiment, [of_weights, *layers])
     trained_on = of_weights.get("model", {}).get("image_shape")
-    shape = getattr(config.model, "image_shape", None)
+    shape = config.model.image_shape
     if trained_on and shape and len(shape) == 2:
         return config.replace(model=config.model.replace(image_shape=(*shape, *trained_on[2:])))
     return config

@@ -16,6 +16,7 @@ from launcher.config.settings import (
     Alias,
     Count,
     Fraction,
+    FromData,
     Natural,
     Positive,
     Settings,
@@ -172,7 +173,7 @@ class ModelSettings(Settings):
 
     learning_rate: Positive = 1e-3
     """The base learning rate, which trainer.schedule varies."""
-    image_shape: ImageShape | None = None
+    image_shape: ImageShape | FromData = None
     """[height, width, channels] of the model's input. null: inferred from the data."""
 
 

@@ -17,6 +17,13 @@ from launcher.config.trees import Tree
 from launcher.core.errors import InputError
 from launcher.core.paths import BucketUrl, HubName, Place, is_url, place_of
 
+# In a field's type, this is None. It marks a key that is filled from the data before the model is
+# constructed, so that mypy lets the model read it without a check.
+if typing.TYPE_CHECKING:
+    FromData = Any
+else:
+    FromData = None
+
 Count = Annotated[int, Field(ge=1, le=2**53)]
 Natural = Annotated[int, Field(ge=0, le=2**53)]
 Positive = Annotated[float, Field(gt=0)]

@@ -19,7 +19,6 @@ from launcher.engine.plan import ResolvedPhase
 from launcher.engine.run import Run
 from launcher.engine.tracking import Tracking
 from launcher.models import registry
-from launcher.models.base.capabilities import ScoreNotes
 from launcher.models.base.dataset_experiment import DatasetExperiment
 
 _WEBHOOK_SECONDS = 2  # that the last message may delay the exit
@@ -139,8 +138,7 @@ def header(run: Run) -> list[str]:
         *_classes(run),
         f"trainer: {run.trainer.name} ({run.trainer.reason}); {steps}",
     ]
-    if isinstance(run.model, ScoreNotes):
-        lines += [f"{name}: {text}" for name, text in run.model.score_notes().items()]
+    lines += [f"{name}: {text}" for name, text in run.model.score_notes().items()]
     if run.is_new_fork and (origin := run.launch.manifest.fork):
         parent = origin.lineage[-1].run
         lines.append(f"forking {parent} at step {state.global_step:,}, in epoch {state.epochs + 1}")

@@ -15,7 +15,6 @@ from launcher.dataflows.datasets.splitting.names import split_word
 from launcher.distributed import determinism
 from launcher.distributed.hosts import Hosts
 from launcher.inference.trained import open_for_evaluation
-from launcher.models.base.capabilities import ScoreNotes
 from launcher.models.base.experiment import Experiment
 
 
@@ -37,7 +36,7 @@ def evaluate_trained(
     trained, loader = open_for_evaluation(target, request, split)
     model, weights = trained.model, trained.pretrained.values
     log.info("weights: %s\ndata: %s", trained.pretrained.name, model.data_layout)
-    notes = model.score_notes() if isinstance(model, ScoreNotes) else {}
+    notes = model.score_notes()
     table = model.predictions() if predictions else None
     guard = trained.outputs("--predictions")
     if predictions:

@@ -27,6 +27,7 @@ from launcher.inference.outputs import Outputs
 from launcher.models import registry
 from launcher.models.base.context import Context
 from launcher.models.base.experiment import Experiment
+from launcher.models.base.mask_experiment import MaskExperiment
 
 _COLUMNS, _ROWS_A_SPLIT = 8, 2
 _INCHES = 1.6  # of a cell
@@ -91,7 +92,7 @@ def _figure(model: Experiment) -> Figure:
             shown = viewable(pixels[::step, ::step])
             axis.imshow(np.broadcast_to(shown, (*shown.shape[:2], 3)), interpolation="nearest")
             axis.set_title(title, fontsize=8, parse_math=False)
-    if target in (MASK, BOXES) and not getattr(model, "on_instances", False):
+    if target in (MASK, BOXES) and not (isinstance(model, MaskExperiment) and model.on_instances):
         _add_legend(figure, model.class_names[:_MOST_IN_LEGEND], first=int(target is BOXES))
     return figure
 

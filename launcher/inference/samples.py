@@ -1,26 +1,20 @@
-"""Writes samples as a picture, an .npz or a folder, and decodes the codes of an .npz."""
+"""Writes samples as a picture, an .npz or a folder."""
 
 import contextlib
 import io
 import zipfile
 from collections.abc import Iterator
-from pathlib import Path, PurePath
+from pathlib import Path
 
 import numpy as np
 
 from launcher.callbacks.image_summary import square_grid
-from launcher.core.arrays import Array
 from launcher.core.console import Progress
 from launcher.core.errors import InputError
-from launcher.dataflows.formats.arrays import read_npz
 from launcher.dataflows.formats.images import encode_png
 from launcher.inference.outputs import Outputs
 from launcher.inference.trained import Trained
-from launcher.models.base.capabilities import Files, Tokenizer
-from launcher.models.base.code_experiment import CodeExperiment
-from launcher.models.base.context import Frozen
-from launcher.models.base.image_experiment import distinct_stems
-from launcher.models.base.sampling import BLOCK, Draw, SampleOptions, Samples, first_samples
+from launcher.models.base.sampling import Draw, SampleOptions, Samples, first_samples
 
 _MARK = b"samples from launcher"  # tells an earlier output from a data set with the same keys
 
@@ -48,46 +42,9 @@ def write_samples(trained: Trained, options: SampleOptions, count: int, out: Pat
     outputs.write(out, file.getvalue())
 
 
-def decoded_files(trained: Trained, path: Path) -> tuple[list[str], Files]:
-    """Return the names of a PNG for each grid in an .npz's `codes`, and what makes those files."""
-    model = trained.model
-    tokenizer = (
-        model.tokenizer if isinstance(model, CodeExperiment) else Frozen(model, trained.pretrained)
-    )
-    if not isinstance(tokenizer.model, Tokenizer):
-        raise InputError(f"{path}: {type(model).__name__} has no codes to decode. Give it images.")
-    arrays = read_npz(path)
-    codes = _checked_codes(arrays.get("codes"), tokenizer.model, path)
-    files = arrays.get("files", np.zeros(0))
-    is_named = files.dtype.kind == "U" and files.shape == codes.shape[:1]
-    given = (PurePath(file).stem for file in files) if is_named else map(_stem, range(len(codes)))
-    names = [f"{stem}-decoded.png" for stem in distinct_stems(given)]
-
-    def decode() -> Files:
-        network = tokenizer.predictor(lambda grids: {"images": tokenizer.model.decode(grids)})
-        for start in range(0, len(codes), BLOCK):
-            images = network(codes[start : start + BLOCK])["images"]
-            yield from zip(names[start : start + BLOCK], map(encode_png, images))
-
-    return names, decode()
-
-
-def _checked_codes(codes: Array | None, tokenizer: Tokenizer, path: Path) -> Array:
-    shape, count = tuple(tokenizer.grid_shape()), tokenizer.num_codes()
-    if codes is None or codes.dtype.kind not in "iu" or codes.shape[-2:] != shape or codes.ndim > 3:
-        found = "none" if codes is None else f"{codes.dtype} of shape {list(codes.shape)}"
-        raise InputError(
-            f"{path}: should have `codes`, whole numbers of shape {['images', *shape]}, but has "
-            f"{found}. Give the codes of this tokenizer."
-        )
-    if not codes.size or codes.min() < 0 or codes.max() >= count:
-        raise InputError(f"{path}: should have codes of 0 to {count - 1}. Give this tokenizer's.")
-    return codes.reshape(-1, *shape).astype(np.int32)
-
-
 def _write_folder(draw: Draw, count: int, folder: Path, outputs: Outputs) -> None:
     def path_of(number: int) -> Path:
-        return folder / f"{_stem(number)}.png"
+        return folder / f"{sample_stem(number)}.png"
 
     if path_of(count).exists():
         raise InputError(
@@ -114,5 +71,5 @@ def _holds_samples(path: Path) -> bool:
     return False
 
 
-def _stem(number: int) -> str:
+def sample_stem(number: int) -> str:
     return f"{number:06d}"

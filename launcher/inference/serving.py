@@ -10,7 +10,6 @@ from tensorpack.tfutils.tower import PredictTowerContext
 from launcher.core.arrays import Array, Weights
 from launcher.core.errors import InputError, suggestion
 from launcher.inference.trained import Trained
-from launcher.models.base.capabilities import PartExporter
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.predictor import TowerFunction
 from launcher.models.base.tower import Tower
@@ -58,9 +57,9 @@ def serving(model: Experiment, weights: Weights) -> Serving:
 
 def serving_part(model: Experiment, name: str) -> Serving:
     """Give the part of a model that `export --part` names."""
-    if not isinstance(model, PartExporter):
+    if not (parts := model.served_parts()):
         raise InputError(f"--part: {type(model).__name__} has no parts. Leave it out.")
-    if name not in (parts := model.served_parts()):
+    if name not in parts:
         raise InputError(f"--part: there is no part {name}. {suggestion(name, parts)}")
     return Serving(*parts[name])
 

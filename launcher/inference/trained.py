@@ -31,12 +31,7 @@ from launcher.distributed.devices import choose_devices
 from launcher.inference.evaluator import Evaluator, stock_evaluator, validation_evaluator
 from launcher.inference.outputs import Outputs
 from launcher.models import registry
-from launcher.models.base.capabilities import (
-    FeatureExtractor,
-    ImagePredictor,
-    Sampler,
-    WeightConverter,
-)
+from launcher.models.base.capabilities import FeatureExtractor, Sampler, WeightConverter
 from launcher.models.base.context import Context
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_values
 from launcher.models.base.experiment import Experiment
@@ -94,19 +89,6 @@ class Trained:
         """Return the model, or raise `InputError` if it cannot be sampled."""
         if not isinstance(self.model, Sampler):
             raise InputError(f"{type(self.model).__name__} is not a model that can be sampled.")
-        return self.model
-
-    def image_predictor(self) -> ImagePredictor:
-        """Return the model, or raise `InputError` if it cannot predict from image files."""
-        if not isinstance(self.model, ImagePredictor):
-            raise InputError(f"{type(self.model).__name__} does not predict from images.")
-        return self.model
-
-    def feature_extractor(self) -> FeatureExtractor:
-        """Return the model, or raise `InputError` if it has no features to write."""
-        if not isinstance(self.model, FeatureExtractor):
-            name = type(self.model).__name__
-            raise InputError(f"--features: {name} has no vector for an image. Use classifier.")
         return self.model
 
     def outputs(self, flag: str, more_inputs: Iterable[Path] = ()) -> Outputs:

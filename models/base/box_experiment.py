@@ -1,22 +1,22 @@
 """The base class of experiments that find objects' boxes."""
 
 import functools
-from collections.abc import Iterator
-from typing import Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import tensorflow as tf
+from pydantic import Field
 from tensorpack import Callback, Inferencer
+from typing_extensions import TypeVar
 
 from launcher.callbacks.box_pictures import with_boxes
 from launcher.callbacks.image_summary import ImageSummary, grid
 from launcher.callbacks.metrics.base import Metric
 from launcher.callbacks.metrics.boxes import AveragePrecision, BoxCounts
 from launcher.config.schema import Config
+from launcher.config.settings import MUTABLE_ON_RESUME, NOT_LOADED, Count, Fraction, FromData
 from launcher.core.arrays import Array, Weights, generator
 from launcher.core.errors import InputError
-from launcher.core.files import to_csv, to_json
-from launcher.dataflows.boxes import results
 from launcher.dataflows.boxes.examples import AugmentedBoxExamples, BoxExamples, box_source
 from launcher.dataflows.boxes.results import Detections
 from launcher.dataflows.boxes.settings import BoxDataset
@@ -25,13 +25,13 @@ from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probe_images
 from launcher.dataflows.datasets.sources.box_sources import with_classes
 from launcher.dataflows.datasets.splits import Purpose, Subset, evenly_spaced
-from launcher.dataflows.formats.images import encode_png, skip_unreadable
+from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.formats.samples import Decoding
-from launcher.dataflows.images import check_channels, with_channels
+from launcher.dataflows.images import check_channels
 from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT, PLAIN
 from launcher.dataflows.transforms.augmentation import Colour
 from launcher.models.backbones.registry import backbone_of
-from launcher.models.base.capabilities import Files
+from launcher.models.base.capabilities import ExportScorer
 from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.dataset_experiment import (
     DatasetExperiment,
@@ -39,27 +39,42 @@ from launcher.models.base.dataset_experiment import (
     with_scale,
     with_values,
 )
-from launcher.models.base.image_experiment import output_stems
 from launcher.models.base.tower import current_tower
+from launcher.models.layers.encoder_decoder import EncoderSettings
 
 MOST_DETECTIONS = 100_000
 
 _COCO_LIMIT = 100  # detections that COCO's metric takes of an image
 _LONGEST_SIDE, _SHORTEST_SIDE = 512, 8
 _MOST_SHOWN = 4
-_TABLE, _RESULTS = "detections.csv", "coco-results.json"
 
 
-class BoxExperiment(DatasetExperiment):
+class BoxSettings(EncoderSettings):
+    num_labels: Count | FromData = None
+    """The number of classes. null: the data's."""
+    max_detections: Annotated[
+        Annotated[int, Field(ge=1, le=MOST_DETECTIONS)] | FromData, NOT_LOADED
+    ] = None
+    """The most detections in an image. null: 100, as in COCO, unless an image of the data has more
+    objects; then twice as many as it has.
+    """
+    score_threshold: Annotated[Fraction, MUTABLE_ON_RESUME] = 0.4
+    """Pictures and tables show only the detections of at least this score."""
+
+
+S = TypeVar("S", bound=BoxSettings, default=Any)
+
+
+class BoxExperiment(DatasetExperiment[S], ExportScorer):
     """An experiment that learns from images with boxes, which it fits into model.image_shape.
 
     A subclass defines `serve`, which gives `boxes`, `scores` and `classes` as `suppress` does, and
-    `build_graph`, which outside training passes those to `report_served`. Its settings have a
-    backbone, `num_labels`, `max_detections` and `score_threshold`.
+    `build_graph`, which outside training passes those to `report_served`.
     """
 
     DatasetSettings = BoxDataset
     target_type = BOXES
+    predicts = "boxes"
     best_metric, best_mode = "map", "max"
     derived_keys = ("model.max_detections",)
 
@@ -137,7 +152,8 @@ class BoxExperiment(DatasetExperiment):
 
     def crop(self) -> Letterbox:
         """Return the transform that brings an image to the input's size outside training."""
-        return Letterbox(self.settings.image_shape[:2])
+        height, width, _ = self.settings.image_shape
+        return Letterbox((height, width))
 
     def dataflow(self, training: bool) -> BoxExamples | None:
         dataset, split = self.config.dataset, self.data.train if training else self.data.val
@@ -183,7 +199,7 @@ class BoxExperiment(DatasetExperiment):
     def predictions(self) -> Metric:
         return BoxCounts(self.settings.score_threshold)
 
-    # Pictures and predictions
+    # Pictures
 
     def callbacks(self) -> list[Callback]:
         def draw(weights: Weights) -> Array:
@@ -199,39 +215,13 @@ class BoxExperiment(DatasetExperiment):
                 )
                 shown, names = image[:height, :width], [self.class_names[label] for label in labels]
                 truth = with_boxes(shown, boxes, np.where(kinds == PLAIN, labels, -1), names, True)
-                rows.append([truth, self._overlay(shown, found, enlarge=True)])
+                rows.append([truth, self.overlay(shown, found, enlarge=True)])
             return grid(rows)
 
         return [ImageSummary("truth-prediction", draw)]
 
-    def predicted_files(self, inputs: Subset) -> list[str]:
-        return [*(f"{stem}-overlay.png" for stem in output_stems(inputs)), _TABLE, _RESULTS]
-
-    def predict(self, weights: Weights, inputs: Subset) -> Files:
-        found = []
-        for stem, (image, detections) in zip(output_stems(inputs), self._detect(weights, inputs)):
-            found.append(detections)
-            yield f"{stem}-overlay.png", encode_png(self._overlay(image, detections))
-        files, names = [inputs.name(index) for index in range(len(inputs))], self.class_names
-        sure = [detections.above(self.settings.score_threshold) for detections in found]
-        yield _TABLE, to_csv(results.table(files, sure, names))
-        yield _RESULTS, to_json(results.coco_results(files, found, names, self.config.dataset))
-
-    def _detect(self, weights: Weights, inputs: Subset) -> Iterator[tuple[Array, Detections]]:
-        """Yield each image with what is found in it, in its own pixels."""
-        network, letterbox = self.predictor(self.serve, weights), self.crop()
-        for index in range(len(inputs)):
-            image = inputs.image(index)
-            fitted = letterbox(with_channels(image, self.settings.image_shape[2]))
-            found = Detections(
-                **{name: column[0] for name, column in network(fitted[None]).items()}
-            )
-            boxes = np.minimum(
-                found.boxes / letterbox.factors(image.shape[:2]), image.shape[1::-1] * 2
-            )
-            yield image, found._replace(boxes=boxes).above(0)
-
-    def _overlay(self, image: Array, found: Detections, enlarge: bool = False) -> Array:
+    def overlay(self, image: Array, found: Detections, enlarge: bool = False) -> Array:
+        """Return the image with the detections of at least model.score_threshold drawn on it."""
         boxes, scores, classes = found.above(self.settings.score_threshold)
         captions = [
             f"{self.class_names[label]} {score:.2f}" for label, score in zip(classes, scores)

@@ -11,6 +11,7 @@ from launcher.config.settings import (
     TRAINING_ONLY,
     Count,
     Fraction,
+    FromData,
     Natural,
     NonNegative,
     Positive,
@@ -64,7 +65,7 @@ class ClassificationDataset(DatasetSettings):
 class ClassificationSettings(BackboneSettings):
     learning_rate: Positive = 0.02
     """The base learning rate, which trainer.schedule varies."""
-    num_labels: Count | None = None
+    num_labels: Count | FromData = None
     """The number of classes, or of regression's targets. null: what the data has."""
     label_smoothing: Annotated[Fraction, TRAINING_ONLY] = 0.0
     """The fraction of each label that is spread over all classes."""

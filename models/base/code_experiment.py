@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from typing_extensions import TypeVar
 
 from launcher.config.schema import Config, ModelSettings
-from launcher.config.settings import Count
+from launcher.config.settings import Count, FromData
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
 from launcher.dataflows.codes import CodeExamples, encoded
@@ -27,12 +28,12 @@ _CHOOSING_KEYS = ("limit_train", "limit_val", "train_val_split", "bit_depth")
 
 
 class CodeSettings(ModelSettings):
-    latent_shape: tuple[Count, Count] | None = None
+    latent_shape: tuple[Count, Count] | FromData = None
     """[height, width] of the grid of codes.
 
     It follows from the tokenizer, and is checked if it is given.
     """
-    num_embeddings: Count | None = None
+    num_embeddings: Count | FromData = None
     """The number of codes. It follows from the tokenizer, and is checked if it is given."""
 
 
@@ -43,7 +44,10 @@ class CodeDatasetInfo(DatasetInfo):
     tokenizer: Any
 
 
-class CodeExperiment(ImageExperiment):
+S = TypeVar("S", bound=CodeSettings, default=Any)
+
+
+class CodeExperiment(ImageExperiment[S]):
     """An experiment whose `build_graph` gets int32 codes and labels.
 
     If the config names no data, the tokenizer's own is used.

@@ -1,7 +1,7 @@
 """The base class of experiments whose data the launcher opens, from the `dataset` section."""
 
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from launcher.config.schema import Config
 from launcher.dataflows.datasets.probe import ImageInfo, with_decoding
@@ -10,10 +10,10 @@ from launcher.dataflows.datasets.splits import DatasetSplits, Purpose
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.targets import LABEL, TargetType
 from launcher.models.base.context import Context, DatasetInfo, FromContext
-from launcher.models.base.experiment import Experiment
+from launcher.models.base.experiment import Experiment, S
 
 
-class DatasetExperiment(Experiment):
+class DatasetExperiment(Experiment[S]):
     """An experiment whose config depends on its data, such as on the number of classes.
 
     The data is opened before the model exists, so these hooks are class methods. In their order:
@@ -28,10 +28,12 @@ class DatasetExperiment(Experiment):
         data: The training and validation examples. A model that only predicts has none.
         dataset_info: What `open_data` found.
         target_type: What each image comes with: a label, a mask or boxes.
+        predicts: Which of the writers in inference/predict.py the command `predict` uses.
         trains_on_pixels: False if training reads no images, so that dataset.cache is of no use.
     """
 
     target_type: ClassVar[TargetType] = LABEL
+    predicts: ClassVar[Literal["arrays", "labels", "codes", "masks", "boxes"]] = "arrays"
     trains_on_pixels: ClassVar[bool] = True
     data = FromContext[DatasetSplits]("data")
     dataset_info = FromContext[DatasetInfo]("dataset_info")

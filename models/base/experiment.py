@@ -2,10 +2,11 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Generic, Literal, Self
 
 import tensorflow as tf
 from tensorpack import Callback, DataFlow, Inferencer, ModelDesc
+from typing_extensions import TypeVar
 
 from launcher.callbacks.metrics.base import Columns, Mean, Metric
 from launcher.callbacks.metrics.scalar_stats import exact
@@ -25,13 +26,15 @@ from launcher.models.base.tower import Tower, current_tower
 # The teacher's role in `upstream`, and the config key that names it.
 TEACHER, TEACHER_KEY = "teacher", "trainer.distillation.teacher"
 
+S = TypeVar("S", bound=ModelSettings, default=Any)  # the class of an experiment's settings
 
-class Experiment(ModelDesc):
+
+class Experiment(ModelDesc, Generic[S]):
     """A tensorpack `ModelDesc` that also declares its settings, its data and its metrics.
 
     Define `inputs`, `build_graph` (which returns the mean loss of its examples, or a list of
     `Objective`) and `dataflow`. The rest is optional. capabilities.py lists what else a model can
-    offer, such as sampling.
+    offer, such as sampling. Derive from `Experiment[MySettings]` to have `settings` type-checked.
 
     Attributes:
         Settings: The class of the config's `model` section.
@@ -99,7 +102,7 @@ class Experiment(ModelDesc):
         return model
 
     @property
-    def settings(self) -> Any:
+    def settings(self) -> S:
         """The config's `model` section."""
         return self.config.model
 
@@ -155,6 +158,14 @@ class Experiment(ModelDesc):
 
     def schedules(self) -> dict[str, Schedule]:
         """Return the schedules of `hyperparameters` to use where trainer.schedules gives none."""
+        return {}
+
+    def rate_factor(self, variable: str) -> float:
+        """Return the factor on the learning rate of the variable with this name."""
+        return 1
+
+    def score_notes(self) -> dict[str, str]:
+        """Return notes to show beside the metrics, by name, such as FID's backbone."""
         return {}
 
     def metrics(self) -> list[Inferencer]:
@@ -252,6 +263,10 @@ class Experiment(ModelDesc):
                 "serve()."
             )
         return served
+
+    def served_parts(self) -> dict[str, tuple[list[tf.TensorSpec], TowerFunction]]:
+        """Return, for each part that `export --part` can write, its inputs and its function."""
+        return {}
 
     def outputs_and_needs(
         self, given: Mapping[int, tf.Tensor]

@@ -1,19 +1,15 @@
 """The base class of experiments whose examples are an image and its label."""
 
 import dataclasses
-import io
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import PurePath
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
 from launcher.config.schema import Config
-from launcher.core.arrays import Array, Weights
-from launcher.core.console import Progress, log
-from launcher.core.environment import usable_cpus
+from launcher.core.arrays import Array
+from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.opening import explain
@@ -30,9 +26,7 @@ from launcher.dataflows.examples import Examples
 from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.images import CentreCrop, ImageExamples, check_channels
-from launcher.dataflows.stream import in_order
 from launcher.dataflows.targets import LABEL
-from launcher.models.base.capabilities import Files
 from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.dataset_experiment import (
     DatasetExperiment,
@@ -40,25 +34,25 @@ from launcher.models.base.dataset_experiment import (
     with_scale,
     with_values,
 )
-from launcher.models.base.predictor import TowerFunction
+from launcher.models.base.experiment import S
 
 _LARGEST_NATIVE_SIDE = 256
 _FAKE_IMAGES, _FAKE_CLASSES = 64, 1000
 
 
-class ImageExperiment(DatasetExperiment):
+class ImageExperiment(DatasetExperiment[S]):
     """An experiment that reads every layout of images that the launcher knows.
 
     Define `build_graph(images, labels)`, which gets uint8 NHWC images and int32 labels. If
     `Settings` has a `num_labels`, it is filled in from the data, which must then have labels.
-    `model.image_shape` is filled in too. The class is an `ImagePredictor`, by way of `serve`.
+    `model.image_shape` is filled in too. The command `predict` writes what `serve` returns.
 
     Attributes:
         default_side: The side of the input where the images are large or differ in size.
         needs_labels: False if a model with a `num_labels` can also do without labels.
         supported_tasks: The values of dataset.task that it can learn. For multi-label, labels are
             uint8 rows of 0 and 1; for regression, float32 rows.
-        predicted_file: The name of the file that `predict` writes.
+        predicted_file: The name of the .npz that `predict` writes.
     """
 
     default_side: ClassVar[int] = 64
@@ -218,31 +212,6 @@ class ImageExperiment(DatasetExperiment):
         ]
         return [np.stack([crop(image) for image in group]) for group in groups if group]
 
-    def each_batch(
-        self, function: TowerFunction, weights: Weights, split: Subset
-    ) -> Iterator[tuple[Array, dict]]:
-        """Yield the indices and `function`'s outputs for the images of `split`, batch by batch."""
-        size = self.config.trainer.eval_batch_size or min(self.config.trainer.batch_size, 64)
-        batches = in_order(
-            ImageExamples(split, self.crop()), range(len(split)), size, usable_cpus()
-        )
-        progress = Progress("images", len(split))
-        try:
-            images = ((indices, batch[:1]) for indices, batch in batches)
-            for indices, outputs in self.predictor(function, weights).map(images):
-                progress.advance(len(indices))
-                yield indices, outputs
-        finally:
-            progress.close()
-
-    def predicted_files(self, inputs: Subset) -> list[str]:
-        return [self.predicted_file]
-
-    def predict(self, weights: Weights, inputs: Subset) -> Files:
-        batches = [outputs for _, outputs in self.each_batch(self.serve, weights, inputs)]
-        arrays = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
-        yield self.predicted_file, npz_with_files(inputs, arrays)
-
 
 def _label_spec(config: Config, tasks: tuple[str, ...], count: int | None = None) -> tf.TensorSpec:
     task = config.dataset.task
@@ -287,29 +256,3 @@ def _without_empty_indices(splits: DatasetSplits, count: int | None) -> DatasetS
 
 def _labelled(splits: DatasetSplits) -> bool:
     return all(split.labels is not None for split in splits.splits)
-
-
-def npz_with_files(inputs: Subset, arrays: dict[str, Array]) -> bytes:
-    """Return an .npz of `arrays` and of `files`, the name of the image in each row."""
-    file = io.BytesIO()
-    names = np.array([inputs.name(index) for index in range(len(inputs))])
-    np.savez(file, files=names, **arrays)  # type: ignore[arg-type]
-    return file.getvalue()
-
-
-def output_stems(inputs: Subset) -> list[str]:
-    """Return a distinct file name, without folder or extension, for each input."""
-    return distinct_stems(PurePath(inputs.name(index)).stem for index in range(len(inputs)))
-
-
-def distinct_stems(given: Iterable[str]) -> list[str]:
-    """Return the same names, with a number after each that clashes with an earlier one."""
-    taken: set[str] = set()
-    stems = []
-    for index, stem in enumerate(given):
-        choices = itertools.chain(
-            [stem], (f"{stem}-{number}" for number in itertools.count(index + 1))
-        )
-        stems.append(next(choice for choice in choices if choice.casefold() not in taken))
-        taken.add(stems[-1].casefold())
-    return stems

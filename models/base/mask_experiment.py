@@ -1,38 +1,35 @@
 """The base class of experiments that label every pixel."""
 
 import functools
-import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
-from scipy import ndimage
 from tensorpack import Callback
+from typing_extensions import TypeVar
 
 from launcher.callbacks.image_summary import ImageSummary, grid
-from launcher.callbacks.mask_pictures import coloured, overlay
+from launcher.callbacks.mask_pictures import coloured
 from launcher.config.schema import Config, MaskDataset
 from launcher.core.arrays import Array, Numbered, Weights, generator
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.core.files import to_csv
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probe_images
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource, PairedFiles
 from launcher.dataflows.datasets.splits import (
     DatasetSplits,
     Purpose,
-    Subset,
     evenly_spaced,
     numbered,
 )
 from launcher.dataflows.examples import Example
-from launcher.dataflows.formats.images import encode_png, skip_unreadable
+from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.formats.masks import Annotation
 from launcher.dataflows.formats.samples import Decoding
-from launcher.dataflows.images import check_channels, with_channels
+from launcher.dataflows.images import check_channels
 from launcher.dataflows.masks.examples import MaskExamples, Masks, RandomWarp
 from launcher.dataflows.masks.instances import connected, renumbered
 from launcher.dataflows.masks.scan import scan_masks, warn_of_single_values
@@ -40,25 +37,31 @@ from launcher.dataflows.targets import IGNORED, MASK
 from launcher.dataflows.transforms.augmentation import Colour
 from launcher.models.backbones.rates import rate_factor
 from launcher.models.backbones.registry import backbone_of
-from launcher.models.base.capabilities import Files
+from launcher.models.base.capabilities import ExportScorer, TiledEvaluator, WeightConverter
 from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_scale, with_values
 from launcher.models.base.encoder_weights import as_encoder
-from launcher.models.base.image_experiment import output_stems
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.tiles import Tiles
-from launcher.models.layers.encoder_decoder import encoder_strides, receptive_field, unused_stages
+from launcher.models.layers.encoder_decoder import (
+    EncoderDecoderSettings,
+    encoder_strides,
+    receptive_field,
+    unused_stages,
+)
 
 _LARGEST_CROP, _LARGEST_SHOWN, _MOST_SHOWN = 256, 512, 8
 _MEASURED = 32  # validation images whose size is looked up
 
 
-class MaskExperiment(DatasetExperiment):
+S = TypeVar("S", bound=EncoderDecoderSettings, default=Any)
+
+
+class MaskExperiment(DatasetExperiment[S], ExportScorer, TiledEvaluator, WeightConverter):
     """An experiment that trains on crops of images with masks, and evaluates whole images.
 
-    Its settings are `EncoderDecoderSettings`, and its decoders' variables start with decoder/. It
-    is an `ImagePredictor`, a `TiledEvaluator` and a `WeightConverter`.
+    Its settings are `EncoderDecoderSettings`, and its decoders' variables start with decoder/.
 
     Attributes:
         fine_tuning: The keys of `model` that suit a pretrained encoder.
@@ -66,6 +69,7 @@ class MaskExperiment(DatasetExperiment):
 
     DatasetSettings = MaskDataset
     target_type = MASK
+    predicts = "masks"
     best_mode = "max"
     fine_tuning: ClassVar[dict[str, Any]] = {}
 
@@ -177,7 +181,7 @@ class MaskExperiment(DatasetExperiment):
     @functools.cached_property
     def _is_binary(self) -> bool:
         """Whether all objects have the same value, so that the masks have no instance ids."""
-        if getattr(self.data.splits[0].image_source, "holds_instances", False):
+        if self.data.splits[0].image_source.holds_instances:
             return False
         values = {value for mask in self.dataset_info.masks for value in mask.values}
         return len(values - {0, self.ignored}) == 1
@@ -197,10 +201,15 @@ class MaskExperiment(DatasetExperiment):
         dataset, split = self.config.dataset, self.data.train if training else self.data.val
         if split is None:
             return None
-        *size, channels = self.settings.image_shape
+        height, width, channels = self.settings.image_shape
         colour = Colour(dataset.colour_jitter)
         warp = RandomWarp(
-            tuple(size), dataset.scale, dataset.rotation, dataset.flip, colour, self.on_instances
+            (height, width),
+            dataset.scale,
+            dataset.rotation,
+            dataset.flip,
+            colour,
+            self.on_instances,
         )
         return MaskExamples(
             split,
@@ -283,25 +292,6 @@ class MaskExperiment(DatasetExperiment):
         side, stride = self.settings.tile_size, encoder_strides(self.settings)[-1]
         return Tiles(side + -side % stride, margin + -margin % stride)
 
-    def predicted_files(self, inputs: Subset) -> list[str]:
-        endings = ["mask.png", "overlay.png"]
-        if self.on_instances:
-            endings.append("instances.csv")
-        return [f"{stem}-{ending}" for stem in output_stems(inputs) for ending in endings]
-
-    def predict(self, weights: Weights, inputs: Subset) -> Files:
-        network = self.predictor(self.pixel_outputs, weights, [self.image_input()])
-        for index, stem in enumerate(output_stems(inputs)):
-            image = inputs.image(index)
-            mask, types = self.segment(
-                self.tiled(network, with_channels(image, self.settings.image_shape[2]))
-            )
-            yield _mask_file(stem, mask + self.first_label, self.on_instances)
-            yield f"{stem}-overlay.png", encode_png(overlay(image, mask))
-            if self.on_instances:
-                table = _instance_table(mask, types, self.class_names)
-                yield f"{stem}-instances.csv", to_csv(table)
-
 
 def _describe(
     splits: DatasetSplits, dataset: MaskDataset, context: Context, purpose: Purpose
@@ -310,30 +300,6 @@ def _describe(
     masks = scan_masks(splits.splits)
     warn_of_single_values(masks)
     return DatasetInfo(splits, images, purpose, context.class_names, masks)
-
-
-def _mask_file(stem: str, mask: Array, of_instances: bool) -> tuple[str, bytes]:
-    if mask.max() < 1 << 16:
-        return f"{stem}-mask.png", encode_png(
-            mask.astype(np.uint16 if of_instances or mask.max() > 255 else np.uint8)
-        )
-    import tifffile
-
-    file = io.BytesIO()
-    tifffile.imwrite(file, mask.astype(np.int32), compression="zlib")
-    return f"{stem}-mask.tif", file.getvalue()
-
-
-def _instance_table(mask: Array, types: Array | None, names: Sequence[str]) -> list[list]:
-    rows: list[list] = [["id", "centre_x", "centre_y", "area", "type"]]
-    for number, box in enumerate(ndimage.find_objects(mask), 1):
-        y, x = np.nonzero(mask[box] == number)
-        centre = [
-            round(float(pixels.mean() + side.start), 2)
-            for pixels, side in ((x, box[1]), (y, box[0]))
-        ]
-        rows.append([number, *centre, len(x), "" if types is None else names[types[number]]])
-    return rows
 
 
 def _equals(mask: Array, value: int | None) -> Array:

@@ -30,7 +30,7 @@ def fill_use_ignore_label(config: Any, info: DatasetInfo) -> Config:
         return config
     if label == _WHITE and white_is_foreground is not None:
         found: bool | None = not white_is_foreground
-    elif label == getattr(info.splits.splits[0].image_source, "void", None):
+    elif label == info.splits.splits[0].image_source.void:
         found = True
     else:
         found = marks_ignored_pixels(label, list(info.masks))
@@ -88,7 +88,7 @@ def fixed_classes(config: Any, info: DatasetInfo) -> tuple[str, ...]:
 
 def has_only_foreground(config: Any, info: DatasetInfo, has_types: bool) -> bool:
     """Return whether all of a mask's objects are one class: by choice, or for want of types."""
-    holds_instances = getattr(info.splits.splits[0].image_source, "holds_instances", False)
+    holds_instances = info.splits.splits[0].image_source.holds_instances
     return config.model.target == "foreground" or (holds_instances and not has_types)
 
 

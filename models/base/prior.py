@@ -1,18 +1,20 @@
 """The base class of autoregressive priors over a tokenizer's codes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorpack import Callback, Inferencer
+from typing_extensions import TypeVar
 
 from launcher.callbacks.metrics.base import Mean
 from launcher.config.schema import Config
-from launcher.config.settings import Natural
+from launcher.config.settings import FromData, Natural
 from launcher.core.arrays import Array, Weights, generator
 from launcher.core.errors import InputError
 from launcher.models.base import fid
-from launcher.models.base.capabilities import StagedTokenizer
+from launcher.models.base.capabilities import Sampler, StagedTokenizer
 from launcher.models.base.code_experiment import CodeExperiment, CodeSettings
 from launcher.models.base.context import Dependency
 from launcher.models.base.sampling import (
@@ -30,12 +32,15 @@ Choose = Callable[[Array, int, int], Array]
 
 
 class PriorSettings(CodeSettings, fid.FidSettings):
-    num_labels: Natural | None = None
+    num_labels: Natural | FromData = None
     """Classes to condition on. 0: none. null: what the data has."""
 
 
-class Prior(CodeExperiment):
-    """Predicts each code from the class and the codes before it, row by row. It is a `Sampler`."""
+S = TypeVar("S", bound=PriorSettings, default=Any)
+
+
+class Prior(CodeExperiment[S], Sampler):
+    """Predicts each code from the class and the codes before it, row by row."""
 
     needs_labels = False
 

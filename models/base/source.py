@@ -14,7 +14,7 @@ from launcher.core.arrays import digest
 from launcher.models.base.live_source import describe, modules_used
 from launcher.models.trust import file_of
 
-_OURS = ("launcher", "tensorpack", "builtins", "abc")
+_OURS = ("launcher", "tensorpack", "builtins", "abc", "typing")
 _IN_MEMORY = "live-"
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 

@@ -13,7 +13,7 @@ from launcher.core.arrays import derive_seed
 from launcher.core.variables import matches, plain_name
 from launcher.distributed.collectives import Group
 
-Sampler = Callable[[Sequence[int], tf.Tensor], tf.Tensor]  # (shape, seed), as stateless_normal
+NoiseSampler = Callable[[Sequence[int], tf.Tensor], tf.Tensor]  # (shape, seed), as stateless_normal
 Assignments = list[tuple[tf.Variable, tf.Tensor]]
 
 _active: list["Tower"] = []
@@ -117,7 +117,7 @@ class Tower:
         return tf.stack([self._seed_of(name), tf.cast(self.step, tf.int64)])
 
     def noise(
-        self, name: str, shape: Sequence[int], sampler: Sampler = tf.random.stateless_normal
+        self, name: str, shape: Sequence[int], sampler: NoiseSampler = tf.random.stateless_normal
     ) -> tf.Tensor:
         """Draw noise that a resumed run draws again.
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from pydantic import Field
 
 from launcher.config.schema import ImageShape
-from launcher.config.settings import MUTABLE_ON_RESUME, Alias, Count, Natural
+from launcher.config.settings import MUTABLE_ON_RESUME, Alias, Count, FromData, Natural
 from launcher.core.errors import InputError
 from launcher.models.backbones.registry import BackboneName, backbone_of
 from launcher.models.backbones.settings import AnyBackboneSettings, Depth, normalise
@@ -50,7 +50,7 @@ class EncoderSettings(AnyBackboneSettings):
 
 
 class EncoderDecoderSettings(EncoderSettings):
-    image_shape: ImageShape | None = None
+    image_shape: ImageShape | FromData = None
     """[height, width, channels] of the training crops.
 
     Evaluation takes whole images. null: the data's, up to 256.

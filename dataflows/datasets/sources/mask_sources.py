@@ -28,9 +28,6 @@ MaskOrientation = Literal["auto", "upright", "stored"]
 class AnnotatedSource(ImageSource):
     """An image source that also gives each image's mask."""
 
-    void: int | None = None  # a value that the format says is no instance
-    holds_instances = False  # True if the format says so; plain mask files may hold either
-
     @abc.abstractmethod
     def annotation(self, row: int) -> Annotation:
         """Return the mask of an image, with the same size and orientation."""

@@ -17,7 +17,6 @@ from launcher.engine.graph.custom_optimizer import (
     refuse_idle_keys,
 )
 from launcher.engine.graph.optimizer import Optimizer, only_if
-from launcher.models.base.capabilities import LayeredRates
 from launcher.models.base.experiment import TEACHER, TEACHER_KEY, Experiment, has_own_optimizer
 from launcher.models.base.objective import Objective
 from launcher.models.base.tower import Tower, current_tower
@@ -135,8 +134,7 @@ class Optimizers:
         scope = f"{OPTIMIZER}{objective.name}/" if objective.name else OPTIMIZER
         if not self.is_own(objective):
             replica = f"tower{copy}/" if copy else ""
-            model = self._model
-            factor = model.rate_factor if isinstance(model, LayeredRates) else lambda _: 1
+            factor = self._model.rate_factor
             return Optimizer(self._settings, tf.identity(self._rate), replica, scope, factor)
         if (given := objective.optimizer) is not None:
             made = made_by(given, scope) if callable(given) else given

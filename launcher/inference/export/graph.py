@@ -16,6 +16,8 @@ from launcher.core.errors import InputError
 from launcher.dataflows.datasets.wnids import english_names
 from launcher.inference.trained import Trained
 from launcher.models import registry
+from launcher.models.base.box_experiment import BoxExperiment
+from launcher.models.base.image_experiment import ImageExperiment
 from launcher.models.base.predictor import TowerFunction, refuse_stray_variables
 from launcher.models.base.tower import Tower
 from launcher.models.base.weight_slots import constant_weights
@@ -96,8 +98,8 @@ def serving_graph(
         description["pixels"] = (
             "[batch, height, width, channels] of 0 to 255, grey or RGB. null is any size."
         )
-    crop = model.crop() if takes_pixels and hasattr(model, "crop") else None
-    if crop:
+    if takes_pixels and isinstance(model, ImageExperiment | BoxExperiment):
+        crop = model.crop()
         description["preparation"] = {"resize": crop.interpolation, "centre_crop_share": crop.share}
         if crop.resize != "crop":
             description["preparation"]["fit"] = crop.resize
