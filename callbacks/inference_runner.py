@@ -22,13 +22,13 @@ from launcher.distributed.hosts import Hosts
 
 # (weights, names of outputs, (rank, hosts)) -> example numbers and outputs, for that host's share
 # of the examples
-Outputs = Callable[
+OutputStream = Callable[
     [Weights, Sequence[str], tuple[int, int]], Iterator[tuple[Array, dict[str, Array]]]
 ]
 
 
 def evaluate(
-    outputs: Outputs,
+    outputs: OutputStream,
     weights: Weights,
     metrics: Sequence[Inferencer],
     size: int | None,
@@ -71,7 +71,7 @@ class InferenceRunner(Callback, tensorpack.InferenceRunner):
 
     def __init__(
         self,
-        outputs: Outputs,
+        outputs: OutputStream,
         metrics: Sequence[Inferencer],
         size: int | None,
         shrink_batches: Callable[[int], bool],
@@ -113,7 +113,9 @@ class ExtraEvaluation(Callback):
     not broken off by a signal. The arguments are those of `evaluate`.
     """
 
-    def __init__(self, outputs: Outputs, metrics: Sequence[Inferencer], size: int | None) -> None:
+    def __init__(
+        self, outputs: OutputStream, metrics: Sequence[Inferencer], size: int | None
+    ) -> None:
         self._outputs, self._metrics, self._size = outputs, exact(metrics), size
 
     def _trigger(self) -> None:
@@ -129,7 +131,7 @@ def stat_name(metric: str) -> str:
 
 
 def _measure(
-    outputs: Outputs,
+    outputs: OutputStream,
     weights: Weights,
     metrics: Sequence[Inferencer],
     size: int | None,

@@ -13,7 +13,7 @@ from launcher.dataflows.datasets.splits import ArraySource, Subset
 from launcher.dataflows.examples import Example, Examples, Order, evenly_by_class
 from launcher.dataflows.targets import LABEL
 from launcher.dataflows.transforms.bands import by_bands
-from launcher.dataflows.transforms.warp import Warp, Window, window_warp
+from launcher.dataflows.transforms.warp import Warp, WarpWindow, window_warp
 
 Shape = tuple[int, ...]  # height, width, channels
 # (split, index, generator) -> the augmented image, and how it was moved.
@@ -69,7 +69,7 @@ class CentreCrop:
             return cv2.resize(image, size, interpolation=_OPENCV[self.interpolation])
         return np.asarray(Image.fromarray(image).resize(size, _PILLOW[self.interpolation]))
 
-    def window(self, rows: int, columns: int) -> Window:
+    def window(self, rows: int, columns: int) -> WarpWindow:
         """Return the part that is kept of an image of this size, in its own pixels."""
         size, top, left = self._geometry(rows, columns)
         step_y, step_x = rows / size[1], columns / size[0]

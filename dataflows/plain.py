@@ -31,7 +31,7 @@ _MARKS_KEPT = 3  # Input is staged at most a batch ahead of the step that is sav
 _REPLAYED_AT_ONCE = 256
 
 
-class Mark(TypedDict):
+class FlowPosition(TypedDict):
     """A place in a DataFlow's stream, as a checkpoint stores it."""
 
     position: int  # the examples that the run has taken
@@ -74,7 +74,7 @@ class PlainFlow:
         self._training, self._while_waiting = training, while_waiting
         self._name, self._thread = type(flow).__name__, LoaderThread()
         self._collator = Collator(signature, f"The DataFlow {self._name}")
-        self.marks: dict[int, Mark] = {}
+        self.marks: dict[int, FlowPosition] = {}
         self.must_repeat = True
         self._waiting: collections.deque[Example] = collections.deque()  # of the last datapoint
         self._number = self._offset = 0
@@ -126,7 +126,7 @@ class PlainFlow:
             log.warning("%s It begins a new pass, so the run is not bit-identical.", problem)
         self._restart(position)
 
-    def _replay_pass(self, mark: Mark) -> bool:
+    def _replay_pass(self, mark: FlowPosition) -> bool:
         is_ahead = mark["number"] == self._number and mark["offset"] >= self._offset
         if not is_ahead:
             self._call(lambda: self._begin_pass(mark["number"]))
@@ -134,11 +134,11 @@ class PlainFlow:
         self._position = mark["position"] - mark["offset"] + self._offset
         return self._skip_to(mark)
 
-    def _replay_run(self, mark: Mark) -> bool:
+    def _replay_run(self, mark: FlowPosition) -> bool:
         self._restart(mark["origin"])
         return self._skip_to(mark)
 
-    def _skip_to(self, mark: Mark) -> bool:
+    def _skip_to(self, mark: FlowPosition) -> bool:
         """Take the examples up to `mark`, and tell whether they are those that it has seen."""
         count = mark["position"] - self._position
         log.info("Replaying %s examples of the DataFlow.", f"{count:,}")
@@ -161,8 +161,8 @@ class PlainFlow:
             self._call(lambda: self._begin_pass(position))
         self._origin = self._position = position
 
-    def _mark(self) -> Mark:
-        return Mark(
+    def _mark(self) -> FlowPosition:
+        return FlowPosition(
             position=self._position,
             origin=self._origin,
             first=self._first,

@@ -40,7 +40,7 @@ _MOST_LENT = 4  # batches that the caller may hold before the next ones are copi
 _POLL_SECONDS = 0.5
 
 
-class _Slot:
+class _SharedBatch:
     """The memory of one batch. It is anonymous, so a container's small /dev/shm is no limit."""
 
     def __init__(self, rows: int, like: Example) -> None:
@@ -70,7 +70,7 @@ class WorkerPool:
     def __init__(self, load: Load, like: Example, most_rows: int, count: int) -> None:
         self._load, self._most_rows = load, most_rows
         self._ahead = max(3, math.ceil(3 * count / len(_row_ranges(most_rows))))
-        self._slots = [_Slot(most_rows, like) for _ in range(self._ahead + _MOST_LENT)]
+        self._slots = [_SharedBatch(most_rows, like) for _ in range(self._ahead + _MOST_LENT)]
         self._free = list(range(len(self._slots)))
         self._pending: collections.deque[tuple[int, Wanted]] = collections.deque()
         self._lent_columns: dict[int, list[weakref.ref]] = {}  # by slot
@@ -188,7 +188,7 @@ class WorkerPool:
                 is_filled = self._fill(self._slots[number], columns[number], start, end)
             os.write(reports, _REPORT.pack(number, is_filled))
 
-    def _fill(self, slot: _Slot, columns: Sequence[Array], start: int, end: int) -> bool:
+    def _fill(self, slot: _SharedBatch, columns: Sequence[Array], start: int, end: int) -> bool:
         for row, (index, position) in enumerate(slot.wanted[:, start:end].T.tolist(), start):
             example, slot.was_replaced[row] = self._load(index, position)
             for column, value in zip(columns, map(np.asarray, example), strict=True):

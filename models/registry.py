@@ -28,39 +28,41 @@ _LAUNCHES = re.compile(rb"\blauncher(\.| import .*\b)(run|evaluate|load)\b")
 _DELETES = re.compile(rb"\b(rmtree|unlink|os\.remove|os\.system)\(")
 
 
-class Entry(NamedTuple):
+class RegisteredExperiment(NamedTuple):
     target: str  # module:Class
     summary: str
 
 
 BUILTIN = {
-    "vqvae": Entry(
+    "vqvae": RegisteredExperiment(
         "launcher.models.vqvae:VQVAE", "Vector-quantised autoencoder (van den Oord et al. 2017)"
     ),
-    "pixelcnn": Entry(
+    "pixelcnn": RegisteredExperiment(
         "launcher.models.pixelcnn:PixelCNN", "Gated PixelCNN prior over a trained VQ-VAE's codes"
     ),
-    "transformer": Entry(
+    "transformer": RegisteredExperiment(
         "launcher.models.transformer:Transformer", "Transformer prior over a trained VQ-VAE's codes"
     ),
-    "vae": Entry("launcher.models.vae:VAE", "Variational autoencoder (Kingma and Welling 2014)"),
-    "embedding": Entry(
+    "vae": RegisteredExperiment(
+        "launcher.models.vae:VAE", "Variational autoencoder (Kingma and Welling 2014)"
+    ),
+    "embedding": RegisteredExperiment(
         "launcher.models.embedding:Embedding", "Softmax or triplet embeddings on a trained VQ-VAE"
     ),
-    "classifier": Entry(
+    "classifier": RegisteredExperiment(
         "launcher.models.classifier:Classifier",
         "Classes or numbers from a ResNet, ViT, DINOv2, MobileNet, EfficientNet or ConvNeXt",
     ),
-    "resnet": Entry(
+    "resnet": RegisteredExperiment(
         "launcher.models.resnet:ResNet", "ResNet, pre-activation ResNet, SE-ResNet and ResNeXt"
     ),
-    "segmentation": Entry(
+    "segmentation": RegisteredExperiment(
         "launcher.models.segmentation:Segmentation", "Semantic masks with a U-Net or any backbone"
     ),
-    "hovernet": Entry(
+    "hovernet": RegisteredExperiment(
         "launcher.models.hovernet:HoVerNet", "Nuclei instances and their types (Graham et al. 2019)"
     ),
-    "detection": Entry(
+    "detection": RegisteredExperiment(
         "launcher.models.detection:Detection", "Objects' boxes, without anchors, on any backbone"
     ),
 }
@@ -93,11 +95,13 @@ def restoring_sys_path() -> Iterator[None]:
         sys.path[:] = before
 
 
-def entries() -> dict[str, Entry]:
+def entries() -> dict[str, RegisteredExperiment]:
     """Give the built-in experiments, and those that installed packages register."""
     points = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     return BUILTIN | {
-        point.name: Entry(point.value, point.value) for point in points if point.name not in BUILTIN
+        point.name: RegisteredExperiment(point.value, point.value)
+        for point in points
+        if point.name not in BUILTIN
     }
 
 

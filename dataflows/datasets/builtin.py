@@ -14,7 +14,7 @@ from launcher.core.errors import InputError, listing, suggestion
 from launcher.dataflows.datasets.label_formats.cifar10 import open_cifar10
 from launcher.dataflows.datasets.label_formats.idx import open_idx
 from launcher.dataflows.datasets.sources.box_sources import boxes_around_instances
-from launcher.dataflows.datasets.sources.mask_sources import Shapes
+from launcher.dataflows.datasets.sources.mask_sources import SyntheticShapes
 from launcher.dataflows.datasets.splits import ArraySource, DatasetSplits, Subset
 from launcher.dataflows.formats.images import decode
 
@@ -73,15 +73,18 @@ def open_builtin(name: str) -> DatasetSplits:
 
 def synthetic_shapes() -> DatasetSplits:
     """Return `synthetic`, the built-in data set with masks."""
-    train, val = Subset.whole(Shapes("train", 512), None), Subset.whole(Shapes("val", 32), None)
-    return DatasetSplits("synthetic shapes", train, val, Shapes.CLASSES)
+    train, val = (
+        Subset.whole(SyntheticShapes("train", 512), None),
+        Subset.whole(SyntheticShapes("val", 32), None),
+    )
+    return DatasetSplits("synthetic shapes", train, val, SyntheticShapes.CLASSES)
 
 
 def synthetic_boxes() -> DatasetSplits:
     """Return `synthetic` with a box around each shape."""
     data = synthetic_shapes()
     train, val = (
-        Subset.whole(boxes_around_instances(Shapes(name, len(split))), None)
+        Subset.whole(boxes_around_instances(SyntheticShapes(name, len(split))), None)
         for name, split in data.by_name.items()
     )
     return DatasetSplits(data.layout, train, val, data.class_names[1:])

@@ -14,7 +14,7 @@ from launcher.dataflows.formats.images import (
     read_samples,
     skip_unreadable,
 )
-from launcher.dataflows.formats.samples import Decoding, Range, Samples
+from launcher.dataflows.formats.samples import Decoding, Range, StoredPixels
 
 _HEADERS = 512
 _DECODED = 256  # images that decide the scale
@@ -79,8 +79,10 @@ def _sample(split: Subset) -> list[_Image]:
     return list(skip_unreadable(image, split.rows[evenly_spaced(len(split), _HEADERS)].tolist()))
 
 
-def _read(images: list[_Image], most: int, decoding: Decoding) -> Iterable[tuple[str, Samples]]:
-    def read(index: int) -> tuple[str, Samples]:
+def _read(
+    images: list[_Image], most: int, decoding: Decoding
+) -> Iterable[tuple[str, StoredPixels]]:
+    def read(index: int) -> tuple[str, StoredPixels]:
         source, row, _ = images[index]
         where = source.where(row)
         return where, read_samples(source.encoded(row) or b"", where, decoding)

@@ -13,7 +13,7 @@ from launcher.core import limits
 from launcher.core.arrays import Array, viewable
 from launcher.core.errors import InputError
 from launcher.dataflows.formats import tiff
-from launcher.dataflows.formats.samples import Decoding, Samples
+from launcher.dataflows.formats.samples import Decoding, StoredPixels
 
 # HEIC and JPEG XL cannot be decoded, but count as images so that they are reported and not passed
 # over.
@@ -132,7 +132,7 @@ def decode(content: bytes, name: str, decoding: Decoding | None = None) -> Array
     return upright(colour, turn)
 
 
-def read_samples(content: bytes, name: str, decoding: Decoding) -> Samples:
+def read_samples(content: bytes, name: str, decoding: Decoding) -> StoredPixels:
     """Return the unscaled samples of the bands that `decoding` chooses."""
     if content.startswith(tiff.MAGIC):
         with reported(name), tiff.opened(io.BytesIO(content)) as stored:
@@ -149,7 +149,7 @@ def read_samples(content: bytes, name: str, decoding: Decoding) -> Samples:
         else:
             mode = "L" if grey else "RGB"
             colour = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
-        return decoding.chosen(Samples(colour[..., :1] if grey else colour, alpha, turn), name)
+        return decoding.chosen(StoredPixels(colour[..., :1] if grey else colour, alpha, turn), name)
 
 
 def opacity_of(alpha: Array) -> Array:

@@ -21,7 +21,7 @@ _DARK = 32  # floats that stay below this are not taken to run to 255
 Range = tuple[float, float]
 
 
-class Samples(NamedTuple):
+class StoredPixels(NamedTuple):
     """An image as its file stores it."""
 
     colour: Array  # [height, width, bands]
@@ -61,14 +61,14 @@ class Decoding:
             )
         return np.ascontiguousarray(pixels[..., list(self.bands)])
 
-    def chosen(self, samples: Samples, name: str) -> Samples:
+    def chosen(self, samples: StoredPixels, name: str) -> StoredPixels:
         """Return the samples of dataset.bands, to which alpha is a band like any other."""
         if not self.bands:
             return samples
         bands = (
             samples.colour if samples.alpha is None else np.dstack([samples.colour, samples.alpha])
         )
-        return Samples(self.picked(bands, name), None, samples.orientation)
+        return StoredPixels(self.picked(bands, name), None, samples.orientation)
 
     def to_bytes(self, values: Array, name: str) -> Array:
         """Scale samples of more than 8 bits to uint8. Raises ValueError if no scale is known."""

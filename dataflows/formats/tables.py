@@ -15,11 +15,11 @@ _SEPARATORS = ",\t;| "
 _TITLE_LINES = 50  # how far down the header may be
 
 # A column's role, and its lower-case names in order of preference.
-Columns = Mapping[str, tuple[str, ...]]
-Row = tuple[int, list[str]]  # a line's number and its cells
+ColumnTitles = Mapping[str, tuple[str, ...]]
+TableRow = tuple[int, list[str]]  # a line's number and its cells
 
 
-class Header(NamedTuple):
+class TableHeader(NamedTuple):
     """A table's first row."""
 
     line: int  # counted from 1; 0 if the table has no header
@@ -32,7 +32,7 @@ def title_key(title: str) -> str:
     return re.sub(r"[\s_-]+", "", title).lstrip("#").lower()
 
 
-def first_rows(text: str) -> Iterator[Header]:
+def first_rows(text: str) -> Iterator[TableHeader]:
     """Yield each of the first lines as each separator would split it, spaces last.
 
     In that order, a title in plain words does not pass for a header.
@@ -42,10 +42,10 @@ def first_rows(text: str) -> Iterator[Header]:
         for number, line in enumerate(lines, 1):
             for separator in separators:
                 cells = next(csv.reader([line], **_dialect(separator)), [])
-                yield Header(number, separator, [cell.strip() for cell in cells])
+                yield TableHeader(number, separator, [cell.strip() for cell in cells])
 
 
-def find_header(text: str, required: Iterable[Sequence[str]]) -> Header | None:
+def find_header(text: str, required: Iterable[Sequence[str]]) -> TableHeader | None:
     """Return the first line that has one of each group of title keys."""
     groups = list(required)
     for header in first_rows(text):
@@ -55,7 +55,7 @@ def find_header(text: str, required: Iterable[Sequence[str]]) -> Header | None:
     return None
 
 
-def read_rows(text: str, name: str, header: Header) -> Iterator[Row]:
+def read_rows(text: str, name: str, header: TableHeader) -> Iterator[TableRow]:
     """Yield the non-empty rows below the header, each with a cell for every title."""
     start, separator, titles = header
     keys, width = list(map(title_key, titles)), len(titles)
@@ -81,7 +81,7 @@ def read_rows(text: str, name: str, header: Header) -> Iterator[Row]:
         ) from error
 
 
-def column_of(header: Header, names: Iterable[str], table: str) -> int | None:
+def column_of(header: TableHeader, names: Iterable[str], table: str) -> int | None:
     """Return the index of the column that has the earliest of these title keys."""
     keys = list(map(title_key, header.titles))
     title = next((title for title in names if title in keys), None)
@@ -102,7 +102,7 @@ def checked(cell: str, role: str, where: Callable[[], str], may_be_empty: bool =
 
 
 def read_table(
-    text: str, name: str, required: Columns, optional: Columns | None = None
+    text: str, name: str, required: ColumnTitles, optional: ColumnTitles | None = None
 ) -> Iterator[tuple[int, dict]]:
     """Yield the line number and the cells, by role, of each non-empty row below the header."""
     if not (header := find_header(text, required.values())):
@@ -124,7 +124,7 @@ def read_table(
         )
 
 
-def read_json_lines(text: str, name: str) -> tuple[Header, list[Row]]:
+def read_json_lines(text: str, name: str) -> tuple[TableHeader, list[TableRow]]:
     """Return a file with one JSON object a line as a table."""
     records = []
     for number, line in enumerate(text.split("\n"), 1):
@@ -138,7 +138,7 @@ def read_json_lines(text: str, name: str) -> tuple[Header, list[Row]]:
     return from_records(records)
 
 
-def from_records(records: list[dict[str, Any]]) -> tuple[Header, list[Row]]:
+def from_records(records: list[dict[str, Any]]) -> tuple[TableHeader, list[TableRow]]:
     """Return records as a table, with a column for each key."""
     titles = list(dict.fromkeys(key for record in records for key in record))
     rows = [
@@ -146,7 +146,7 @@ def from_records(records: list[dict[str, Any]]) -> tuple[Header, list[Row]]:
         for number, record in enumerate(records, 1)
         if record
     ]
-    return Header(0, "", titles), rows
+    return TableHeader(0, "", titles), rows
 
 
 def as_cell(value: Any) -> str:

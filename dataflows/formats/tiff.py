@@ -11,7 +11,7 @@ import tifffile
 
 from launcher.core import limits
 from launcher.core.arrays import Array
-from launcher.dataflows.formats.samples import Samples
+from launcher.dataflows.formats.samples import StoredPixels
 
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 MOST_CHANNEL_PAGES = 16  # more pages without a name are more likely slices than channels
@@ -103,7 +103,7 @@ class Tiff:
         is_plain = self._page.photometric in _PLAIN and np.min(self._page.bitspersample) >= 8
         return not is_plain and len(self._series) * self._pages_each == self.slices
 
-    def samples(self, blanks: bool = True) -> Samples:
+    def samples(self, blanks: bool = True) -> StoredPixels:
         """Return all pages as bands. With `blanks`, GDAL's value for no data becomes 0 or NaN."""
         if self.slices > 1:
             raise ValueError(f"it is a stack of {self.slices}; set dataset.tiff_pages to slices")
@@ -120,10 +120,10 @@ class Tiff:
             blank = np.nan if bands.dtype.kind == "f" else 0
             bands = np.where(bands == self._page.nodata, bands.dtype.type(blank), bands)
         if self._alpha is None:
-            return Samples(bands, None, self.orientation)
+            return StoredPixels(bands, None, self.orientation)
         is_premultiplied = tifffile.EXTRASAMPLE.ASSOCALPHA in self._page.extrasamples
         colour, alpha = np.delete(bands, self._alpha, 2), bands[..., [self._alpha]]
-        return Samples(colour, alpha, self.orientation, is_premultiplied)
+        return StoredPixels(colour, alpha, self.orientation, is_premultiplied)
 
     def slice_as_file(self, index: int) -> bytes:
         """Return one slice or unnamed page as a TIFF of its own. No other is read."""

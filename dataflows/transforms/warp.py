@@ -6,8 +6,8 @@ import numpy as np
 
 from launcher.core.arrays import Array
 
-Row = tuple[float, float, float]
-Window = tuple[float, float, float, float]  # top, left, height, width
+MatrixRow = tuple[float, float, float]
+WarpWindow = tuple[float, float, float, float]  # top, left, height, width
 
 
 class Warp(NamedTuple):
@@ -20,12 +20,12 @@ class Warp(NamedTuple):
         reflect: True if the source is mirrored beyond its edges; False if nothing is there.
     """
 
-    matrix: tuple[Row, Row]
+    matrix: tuple[MatrixRow, MatrixRow]
     size: tuple[int, int]
     reflect: bool = False
 
 
-def window_warp(window: Window, size: tuple[int, int], flipped: bool = False) -> Warp:
+def window_warp(window: WarpWindow, size: tuple[int, int], flipped: bool = False) -> Warp:
     """Return the warp that resizes a window of the source to `size`, and perhaps mirrors it."""
     top, left, height, width = window
     step_y, step_x = height / size[0], width / size[1]

@@ -25,7 +25,7 @@ from launcher.core.errors import Failure
 from launcher.core.files import sync, to_json
 
 # A line of the history: `step`, `time`, and either an epoch's `row` or a step's `values`.
-Entry = dict[str, Any]
+HistoryEntry = dict[str, Any]
 
 
 class Mark(NamedTuple):
@@ -244,7 +244,7 @@ class HistoryReader:
     def __init__(self, folder: Path) -> None:
         self._folder, self._read = folder, Mark()
 
-    def entries(self, last_step: float = float("inf")) -> Iterator[Entry]:
+    def entries(self, last_step: float = float("inf")) -> Iterator[HistoryEntry]:
         """Yield the entries up to `last_step` that were not yet given, and pass over damage."""
         for number, name in LOGS["history"].names(self._folder).items():
             if number < self._read.number:
@@ -324,7 +324,7 @@ def _checksum(rows: Iterable[Row], checksum: int = 0) -> int:
     return checksum
 
 
-def _parse(line: bytes) -> Entry | None:
+def _parse(line: bytes) -> HistoryEntry | None:
     try:
         entry = json.loads(line)
         is_whole = _is_a_row(entry.get("row")) or isinstance(entry.get("values"), dict)

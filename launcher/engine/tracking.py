@@ -11,7 +11,7 @@ from launcher.callbacks.trackers.base import About, Point
 from launcher.callbacks.trackers.feed import Feed
 from launcher.checkpoint.contents import own_pictures
 from launcher.checkpoint.folder import RunFolder
-from launcher.checkpoint.history import LOGS, Entry, HistoryReader
+from launcher.checkpoint.history import LOGS, HistoryEntry, HistoryReader
 from launcher.checkpoint.names import STEP_CURVE, picture_path
 from launcher.checkpoint.records import Best
 from launcher.checkpoint.stubs import pinned
@@ -58,7 +58,7 @@ class Tracking:
         return functools.partial(self._new_points, unlogged, HistoryReader(self._folder), last_sent)
 
     def _new_points(
-        self, unlogged: Iterator[Entry], reader: HistoryReader, last_sent: int
+        self, unlogged: Iterator[HistoryEntry], reader: HistoryReader, last_sent: int
     ) -> Iterator[Point]:
         if self._replaces_a_run and not self._history.is_open:  # the folder still has the old one
             return
@@ -67,7 +67,7 @@ class Tracking:
             if step > last_sent:
                 yield self._point(list(of_the_step))
 
-    def _point(self, entries: list[Entry]) -> Point:
+    def _point(self, entries: list[HistoryEntry]) -> Point:
         point = Point(step=entries[0]["step"], time=entries[0]["time"], values={}, pictures={})
         for entry in entries:
             values, row = entry.get("values", {}), entry.get("row", {})

@@ -41,8 +41,10 @@ from launcher.models.base.predictor import TowerFunction
 from launcher.models.base.sampling import BLOCK
 from launcher.models.classifier import Classifier
 
-Files = Iterator[tuple[str, bytes]]  # the name and the content of each file
-Work = tuple[list[str], Files]  # the names that can be checked beforehand, and the files to come
+OutputFiles = Iterator[tuple[str, bytes]]  # the name and the content of each file
+Work = tuple[
+    list[str], OutputFiles
+]  # the names that can be checked beforehand, and the files to come
 
 _LARGEST_BATCH = 64
 
@@ -93,7 +95,7 @@ def _batches(
 def _npz(
     model: ImageExperiment, function: TowerFunction, weights: Weights, inputs: Subset, name: str
 ) -> Work:
-    def files() -> Files:
+    def files() -> OutputFiles:
         batches = [outputs for _, outputs in _batches(model, function, weights, inputs)]
         arrays = {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
         yield name, _npz_with_files(inputs, arrays)
@@ -116,7 +118,7 @@ def _labels(model: Classifier, weights: Weights, inputs: Subset) -> Work:
         return _features(model, weights, inputs)
     name = "predictions.csv"
 
-    def files() -> Files:
+    def files() -> OutputFiles:
         table: list[list] = []
         for indices, outputs in _batches(model, model.serve, weights, inputs):
             titles, rows, lines = model.task_head.table(outputs)
@@ -133,7 +135,7 @@ def _codes(model: ImageExperiment, weights: Weights, inputs: Subset) -> Work:
     """Write each image's reconstruction, and the codes of all."""
     names = [*(f"{stem}-reconstruction.png" for stem in _output_stems(inputs)), "codes.npz"]
 
-    def files() -> Files:
+    def files() -> OutputFiles:
         codes = []
         for indices, outputs in _batches(model, model.serve, weights, inputs):
             codes.append(outputs["codes"])
@@ -149,7 +151,7 @@ def _masks(model: MaskExperiment, weights: Weights, inputs: Subset) -> Work:
     stems = _output_stems(inputs)
     endings = ["mask.png", "overlay.png", *(["instances.csv"] if model.on_instances else [])]
 
-    def files() -> Files:
+    def files() -> OutputFiles:
         network = model.predictor(model.pixel_outputs, weights, [model.image_input()])
         for index, stem in enumerate(stems):
             image = inputs.image(index)
@@ -171,7 +173,7 @@ def _boxes(model: BoxExperiment, weights: Weights, inputs: Subset) -> Work:
     overlays = [f"{stem}-overlay.png" for stem in _output_stems(inputs)]
     table, coco = "detections.csv", "coco-results.json"
 
-    def files() -> Files:
+    def files() -> OutputFiles:
         network, letterbox, found = model.predictor(model.serve, weights), model.crop(), []
         for index, name in enumerate(overlays):
             image = inputs.image(index)
@@ -217,7 +219,7 @@ def _decoded(trained: Trained, path: Path) -> Work:
     )
     names = [f"{stem}-decoded.png" for stem in _distinct_stems(given)]
 
-    def decode() -> Files:
+    def decode() -> OutputFiles:
         network = tokenizer.predictor(lambda grids: {"images": tokenizer.model.decode(grids)})
         for start in range(0, len(codes), BLOCK):
             images = network(codes[start : start + BLOCK])["images"]

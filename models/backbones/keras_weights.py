@@ -21,7 +21,7 @@ from launcher.dataflows.datasets.wnids import all_wnids
 from launcher.models.backbones.keras_applications import APPLICATIONS, SCOPE, keras_application
 from launcher.models.base.pretrained import Pretrained
 
-Shapes = dict[str, tuple[int, ...]]
+LayerShapes = dict[str, tuple[int, ...]]
 
 _BATCH_NORM = ("gamma", "beta", "mean/EMA", "variance/EMA")  # in Keras's order
 _CROP_MARGIN = 32  # pixels of the short side that evaluation cuts off
@@ -75,11 +75,11 @@ def convert_keras_weights(pretrained: Pretrained) -> Pretrained | None:
     )
 
 
-def _contents(path: str) -> tuple[Shapes, set[str]]:
+def _contents(path: str) -> tuple[LayerShapes, set[str]]:
     """Return the shape of each of the model's arrays in a file, and the names of its groups."""
     import h5py
 
-    shapes: Shapes = {}
+    shapes: LayerShapes = {}
     groups: set[str] = set()
 
     def note(name: str, found: Any) -> None:
@@ -102,7 +102,7 @@ def _contents(path: str) -> tuple[Shapes, set[str]]:
     return shapes, groups
 
 
-def _loaded(name: str, path: str, shapes: Shapes) -> tuple[Any, int | None]:
+def _loaded(name: str, path: str, shapes: LayerShapes) -> tuple[Any, int | None]:
     """Return the built model with a file's weights, and its number of classes if it has a top."""
     from launcher.models.layers.keras_build import build_eagerly
 

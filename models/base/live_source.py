@@ -25,18 +25,18 @@ _LARGEST_ARRAY = 1 << 20  # elements; a larger one is data, which has its own fi
 
 def describe(classes: Sequence[type]) -> list[str]:
     """Give lines that change when `classes`, or what they use of their own modules, is edited."""
-    reader = _Reader({cls.__module__ for cls in classes})
+    reader = _ObjectReader({cls.__module__ for cls in classes})
     return [line for cls in classes for line in reader.lines(cls)]
 
 
 def modules_used(cls: type) -> set[str]:
     """Name the other modules that `cls`, or what it uses of its own module, refers to."""
-    reader = _Reader({cls.__module__})
+    reader = _ObjectReader({cls.__module__})
     list(reader.lines(cls))
     return reader.other_modules
 
 
-class _Reader:
+class _ObjectReader:
     def __init__(self, modules: set[str]) -> None:
         self._modules = modules
         self.other_modules: set[str] = set()

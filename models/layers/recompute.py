@@ -11,13 +11,13 @@ from launcher.compat.tensorflow_internals import is_random, replace_uses
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.variables import scope
 
-Block = Callable[[tf.Tensor], tf.Tensor]
+RecomputedBlock = Callable[[tf.Tensor], tf.Tensor]
 
 RECOMPUTED_COLLECTION = "recomputed_blocks"
 _RUN_ONCE = (tfv1.GraphKeys.UPDATE_OPS, tfv1.GraphKeys.SUMMARIES)
 
 
-def recompute_grad(name: str, block: Block, x: tf.Tensor) -> tf.Tensor:
+def recompute_grad(name: str, block: RecomputedBlock, x: tf.Tensor) -> tf.Tensor:
     """Return `block(x)`, built in the scope `name`.
 
     Under trainer.recompute its activations are not kept for the backward pass: only `x`, the other

@@ -10,7 +10,7 @@ from scipy import ndimage
 
 import launcher
 from launcher.assembly.request import Request
-from launcher.dataflows.datasets.sources.mask_sources import Shapes
+from launcher.dataflows.datasets.sources.mask_sources import SyntheticShapes
 from launcher.distributed.devices import Devices
 from launcher.inference.trained import open_trained
 from launcher.models.base.predictor import Predictor
@@ -156,7 +156,7 @@ def test_instances_are_learnt_and_predict_writes_a_mask_an_overlay_and_their_tab
     cli(
         "predict",
         "run",
-        save_image("x.png", Shapes("val", 1).image(0, None)[:, :57]),
+        save_image("x.png", SyntheticShapes("val", 1).image(0, None)[:, :57]),
         "--out",
         "out",
     )
@@ -211,7 +211,7 @@ def test_evaluation_feeds_no_more_than_a_tile_and_scores_as_the_whole_image_does
     name, model, monkeypatch
 ):
     for split, number in (("train", 0), ("val", 1), ("val", 2)):
-        shapes = Shapes(split, 3)
+        shapes = SyntheticShapes(split, 3)
         image, mask = (
             np.tile(shapes.image(number, None), (2, 3, 1)),
             np.tile(shapes.annotation(number).types, (2, 3)),

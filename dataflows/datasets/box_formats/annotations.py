@@ -45,7 +45,7 @@ class Box(NamedTuple):
 
 
 @dataclasses.dataclass
-class Annotated:
+class AnnotatedImage:
     """An image and its boxes.
 
     Attributes:
@@ -79,7 +79,7 @@ def number(value: object) -> float:
 def assemble(
     layout: str,
     location: Location,
-    splits: Mapping[str, Sequence[Annotated]],
+    splits: Mapping[str, Sequence[AnnotatedImage]],
     class_names: Sequence[str],
     category_ids: Mapping[str, int] | None = None,
 ) -> DatasetSplits:
@@ -120,7 +120,7 @@ def assemble(
 
 
 def _source(
-    root: Path, images: Sequence[Annotated], labels: Mapping[str, int], orientation: str
+    root: Path, images: Sequence[AnnotatedImage], labels: Mapping[str, int], orientation: str
 ) -> BoxSource:
     inside = os.path.join(root, "")  # noqa: PTH118
     paths = (annotated.image for annotated in images)
@@ -146,7 +146,7 @@ def _source(
 
 
 def _upright_corners(
-    annotated: Annotated, header: Header, orientation: str, faults: dict[str, list[str]]
+    annotated: AnnotatedImage, header: Header, orientation: str, faults: dict[str, list[str]]
 ) -> Array:
     """Return the boxes in the pixels of the image as it is decoded."""
     corners = np.array([box.corners for box in annotated.boxes], float).reshape(-1, 4)
@@ -183,7 +183,7 @@ def _turned(corners: Array, exif: int, upright: Size) -> Array:
 
 
 def _sound(
-    annotated: Annotated, corners: Array, header: Header, faults: dict[str, list[str]]
+    annotated: AnnotatedImage, corners: Array, header: Header, faults: dict[str, list[str]]
 ) -> Array:
     """Return which boxes have some area within the image, and note the faults of all."""
     inside = corners.clip(0, (header.width, header.height) * 2)

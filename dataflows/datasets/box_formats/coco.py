@@ -10,7 +10,12 @@ from launcher.core import limits
 from launcher.core.errors import InputError, listing
 from launcher.core.files import read_text
 from launcher.dataflows.datasets.box_formats import finding
-from launcher.dataflows.datasets.box_formats.annotations import Annotated, Box, assemble, number
+from launcher.dataflows.datasets.box_formats.annotations import (
+    AnnotatedImage,
+    Box,
+    assemble,
+    number,
+)
 from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits
@@ -25,7 +30,7 @@ _A_LIST = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[\s*[{\]]')
 class Coco(NamedTuple):
     """What one file holds. Each image has its `file_name` in place of a path."""
 
-    images: list[Annotated]
+    images: list[AnnotatedImage]
     categories: dict[str, int]  # the id of each class, in their order
 
 
@@ -72,7 +77,7 @@ def _folders_above(file: Path) -> list[Path]:
 
 def read_coco(file: Path) -> Coco:
     """Read one file, without looking at any image."""
-    tree, reader = _parse(file), _Reader(file)
+    tree, reader = _parse(file), _CocoReader(file)
     lists = {
         "categories": reader.add_class,
         "images": reader.add_image,
@@ -93,11 +98,11 @@ def read_coco(file: Path) -> Coco:
     return Coco(list(reader.images.values()), reader.categories())
 
 
-class _Reader:
+class _CocoReader:
     """Takes the entries of a file's three lists. A faulty one raises `ValueError` or the like."""
 
     def __init__(self, file: Path) -> None:
-        self.images: dict[int | str, Annotated] = {}
+        self.images: dict[int | str, AnnotatedImage] = {}
         self._file = file
         self._names: dict[int | str, str] = {}
         self._with_boxes: set[int | str] = set()
@@ -114,7 +119,9 @@ class _Reader:
             raise ValueError("another image has this id")
         height, width = (int(number(entry.get(side) or 0)) for side in ("height", "width"))
         size = (height, width) if min(height, width) > 0 else None
-        self.images[key] = Annotated(str(entry["file_name"]), self._file, size=size, id=entry["id"])
+        self.images[key] = AnnotatedImage(
+            str(entry["file_name"]), self._file, size=size, id=entry["id"]
+        )
 
     def add_box(self, entry: dict, place: str) -> None:
         image, category = _id(entry["image_id"]), _id(entry["category_id"])

@@ -12,7 +12,12 @@ from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
 from launcher.dataflows.datasets.box_formats import finding
-from launcher.dataflows.datasets.box_formats.annotations import Annotated, Box, assemble, number
+from launcher.dataflows.datasets.box_formats.annotations import (
+    AnnotatedImage,
+    Box,
+    assemble,
+    number,
+)
 from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits
@@ -58,12 +63,12 @@ def open_splits(location: Location) -> DatasetSplits:
 
 def _read_split(
     location: Location, xmls: list[str], present: set[str], finder: finding.ImageFinder
-) -> list[Annotated]:
+) -> list[AnnotatedImage]:
     """Read the files that are `present`. An image is found by their name, or by <filename>."""
     found, missing = [], []
     for xml in xmls:
         file = location.path / xml
-        annotated = read_xml(file) if xml in present else Annotated("", None)
+        annotated = read_xml(file) if xml in present else AnnotatedImage("", None)
         if annotated is None:
             location.ledger.leave(file, "it is no annotation")
         elif image := finder.find(xml, xml, file) or finder.find(annotated.image, xml, file):
@@ -74,7 +79,7 @@ def _read_split(
     return found
 
 
-def read_xml(file: Path) -> Annotated | None:
+def read_xml(file: Path) -> AnnotatedImage | None:
     """Return the boxes in a file, with the image's name as it has it; None for other XML."""
     tree = _parse(file)
     if tree.tag != "annotation":
@@ -87,7 +92,7 @@ def read_xml(file: Path) -> Annotated | None:
     except ValueError:
         height = width = 0  # Tools leave it out, or empty, and the image has it anyway.
     size = (height, width) if min(height, width) > 0 else None
-    return Annotated(tree.findtext("filename", "").strip(), file, boxes, size)
+    return AnnotatedImage(tree.findtext("filename", "").strip(), file, boxes, size)
 
 
 def _box(element: Element, file: Path, shift: int) -> Box:
@@ -201,7 +206,7 @@ def _stem_in(line: str) -> str:
 
 
 def _warn_of_unused(
-    root: Path, images: list[str], found: dict[str, list[Annotated]], by_lists: bool
+    root: Path, images: list[str], found: dict[str, list[AnnotatedImage]], by_lists: bool
 ) -> None:
     """Name the images that are left out of a folder from which others are taken."""
     used = {annotated.image for split in found.values() for annotated in split}

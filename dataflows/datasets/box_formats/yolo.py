@@ -14,7 +14,12 @@ from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import read_text
 from launcher.dataflows.datasets.box_formats import finding
-from launcher.dataflows.datasets.box_formats.annotations import Annotated, Box, assemble, number
+from launcher.dataflows.datasets.box_formats.annotations import (
+    AnnotatedImage,
+    Box,
+    assemble,
+    number,
+)
 from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits, numbered
@@ -228,13 +233,13 @@ def _label_paths(image: Path) -> list[Path]:
     ]
 
 
-def _annotated(image: str, classes: list[str], has_keypoints: bool) -> Annotated:
+def _annotated(image: str, classes: list[str], has_keypoints: bool) -> AnnotatedImage:
     paths = _label_paths(Path(image))
     file = next(
         filter(Path.is_file, (path.with_suffix(end) for end in (".txt", ".TXT") for path in paths)),
         None,
     )
-    annotated = Annotated(image, file, in_fractions=True)
+    annotated = AnnotatedImage(image, file, in_fractions=True)
     for line, text in enumerate(read_text(file, _MOST_BYTES).split("\n") if file else (), 1):
         if cells := text.partition("#")[0].split():
             try:

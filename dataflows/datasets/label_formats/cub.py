@@ -32,7 +32,9 @@ def open_splits(location: Location) -> DatasetSplits:
         if not (file and split and label):
             lacking = "file" if not file else "class" if split else f"0 or 1 in {_LISTS[1]}"
             raise InputError(f"{paths[0]}: image {number}, {name}, has no {lacking}. Add it.")
-        entries.append(listing.Entry(file, walk.normalize_nfc(label), split, str(paths[0]), line))
+        entries.append(
+            listing.TableEntry(file, walk.normalize_nfc(label), split, str(paths[0]), line)
+        )
     location.ledger.use(*filter(None, paths if names and labels else paths[:2]))
     return listing.from_entries(location, entries, "CUB's lists")
 

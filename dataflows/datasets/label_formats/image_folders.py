@@ -122,8 +122,8 @@ def _placed(location: Location, source: FileSource, split: str | None) -> dict[s
 
 
 def _checked_depth(
-    location: Location, root: Path, places: dict[str, tree.Place]
-) -> dict[str, tree.Place]:
+    location: Location, root: Path, places: dict[str, tree.FolderRole]
+) -> dict[str, tree.FolderRole]:
     """Skip a lone folder that tables reach into, and warn if the classes seem to lie deeper."""
     inside = collections.defaultdict(set)
     for _, classes in places.values():

@@ -40,7 +40,7 @@ def _lists(location: Location) -> list[Sheet]:
 
 
 def _listed_names(
-    location: Location, sheets: list[Sheet], entries: list[listing.Entry]
+    location: Location, sheets: list[Sheet], entries: list[listing.TableEntry]
 ) -> dict[int, str]:
     """Return the name of each label from a file with a class on each line, if there is one."""
     path = walk.named(walk.other_files(sheets[0].path.parent), _NAME_FILES)
@@ -61,7 +61,7 @@ def _listed_names(
     return {number: walk.normalize_nfc(name) for number, name in names.items()}
 
 
-def _folder_names(entries: list[listing.Entry]) -> dict[int, str]:
+def _folder_names(entries: list[listing.TableEntry]) -> dict[int, str]:
     """Return the name of each label if the labels count from 0, and each has its own folder."""
     places = tree.places(tree.folder_of(entry.file) for entry in entries)
     pairs = {

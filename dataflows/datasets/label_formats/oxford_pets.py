@@ -17,7 +17,7 @@ def open_splits(location: Location) -> DatasetSplits:
     entries = []
     for name, _ in walk.images_below(images):
         stem = walk.normalize_nfc(PurePosixPath(name).stem)
-        entries.append(listing.Entry(f"{images.name}/{name}", stem.rpartition("_")[0] or stem))
+        entries.append(listing.TableEntry(f"{images.name}/{name}", stem.rpartition("_")[0] or stem))
     location.ledger.use(trimaps)
     return listing.from_entries(location, entries, "Oxford-IIIT Pet's breeds")
 

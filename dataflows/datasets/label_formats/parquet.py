@@ -109,7 +109,7 @@ def _other_columns(location: Location, file: Path) -> tuple[Sheet, list[str]]:
         titles = [name for name in opened.schema_arrow.names if name not in images]
         count = opened.metadata.num_rows
         records = parquet.read_columns(file, opened, titles) if titles else [{}] * count
-        header = tables.Header(0, "", ["file", *titles])
+        header = tables.TableHeader(0, "", ["file", *titles])
         rows = [
             (row, [f"{file.name}#{row}", *(tables.as_cell(record[title]) for title in titles)])
             for row, record in enumerate(records)

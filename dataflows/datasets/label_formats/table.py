@@ -75,7 +75,7 @@ def _classes_by_label(location: Location, sheets: list[Sheet]) -> dict[str, set[
     }
     places, classes = tree.places(folder for folder, _ in found), collections.defaultdict(set)
     for folder, label in found:
-        classes[label].add(places.get(folder, tree.Place()).classes[:1])
+        classes[label].add(places.get(folder, tree.FolderRole()).classes[:1])
     return classes
 
 

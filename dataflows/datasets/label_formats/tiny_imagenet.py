@@ -26,7 +26,7 @@ def open_splits(location: Location) -> DatasetSplits:
         file = location.finder.find(f"images/{name}", folder) or location.finder.find(name, folder)
         if not file:
             raise InputError(f"{path}, line {line}: {name} is missing. Put it back.")
-        entries.append(listing.Entry(file, wnid, VAL, str(path), line))
+        entries.append(listing.TableEntry(file, wnid, VAL, str(path), line))
     entries = listing.with_class_folders(location, entries)
     location.ledger.use(path)
     classes = sorted({entry.label for entry in entries})

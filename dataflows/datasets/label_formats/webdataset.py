@@ -92,7 +92,9 @@ def _examples(
         if images:
             record = _record(members, files)
             said = names.split_word(str(record.get("split", ""))) if not split else None
-            said = said or places.get(tree.folder_of(key), tree.Place()).split or split or TRAIN
+            said = (
+                said or places.get(tree.folder_of(key), tree.FolderRole()).split or split or TRAIN
+            )
             by_split[said].append((files[images[0]], _label(location, members, files, record)))
     if not by_split:
         raise InputError(

@@ -191,7 +191,7 @@ class Patches(AnnotatedSource):
 
 
 @dataclasses.dataclass
-class Shapes(AnnotatedSource):
+class SyntheticShapes(AnnotatedSource):
     """Synthetic images of discs, squares and triangles that may touch."""
 
     split: str

@@ -9,31 +9,31 @@ from launcher.dataflows.datasets.files.walk import normalize_nfc
 from launcher.dataflows.datasets.splitting import names
 
 
-class Place(NamedTuple):
+class FolderRole(NamedTuple):
     """What the path of a folder says about the images directly in it."""
 
     split: str | None = None
     classes: tuple[str, ...] = ()  # its folders that are no split, part or wrapper, outermost first
 
 
-def places(folders: Iterable[str], split: str | None = None) -> dict[str, Place]:
+def places(folders: Iterable[str], split: str | None = None) -> dict[str, FolderRole]:
     """Return the place of each folder. Those that lie beside splits or parts are left out.
 
     Args:
         folders: The relative paths of all folders that directly hold images; "" is the top.
         split: The split that the top is known to be.
     """
-    found: dict[str, Place] = {}
+    found: dict[str, FolderRole] = {}
     paths = [(folder, folder.split("/") if folder else []) for folder in sorted(set(folders))]
-    _descend(paths, 0, Place(split), found, among_folds=False)
+    _descend(paths, 0, FolderRole(split), found, among_folds=False)
     return found
 
 
 def _descend(
     paths: list[tuple[str, list[str]]],
     depth: int,
-    place: Place,
-    found: dict[str, Place],
+    place: FolderRole,
+    found: dict[str, FolderRole],
     among_folds: bool,
 ) -> None:
     below = collections.defaultdict(list)
@@ -64,11 +64,11 @@ def _descend(
             bare = names.subject_of(name) if is_repeated and len(below) > 1 else name  # train_cat
             classes += (normalize_nfc(bare or name),)
         is_fold = len(skipped) > 1 and not {"fold", "split"}.isdisjoint(names.words(name))
-        _descend(below[name], depth + 1, Place(split, classes), found, among_folds or is_fold)
+        _descend(below[name], depth + 1, FolderRole(split, classes), found, among_folds or is_fold)
 
 
 def _splits_at(
-    folders: list[str], nested: list[str], place: Place, next_level: list[list[str]]
+    folders: list[str], nested: list[str], place: FolderRole, next_level: list[list[str]]
 ) -> dict[str, str]:
     """Return the split of those sibling folders that are one, given what is above and below."""
     splits = names.splits_among(folders, nested)
@@ -83,7 +83,7 @@ def _splits_at(
     return splits if is_top or (not place.split and len(kinds) > 1) else {}
 
 
-def _parts_at(folders: list[str], nested: list[str], place: Place) -> list[str]:
+def _parts_at(folders: list[str], nested: list[str], place: FolderRole) -> list[str]:
     """Return those sibling folders that only divide the data up. The others are then left out."""
     parts = list(filter(names.is_part, folders))
     if len(parts) > 1 or parts == folders:

@@ -7,7 +7,7 @@ from launcher.config.schema import DatasetSettings
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.datasets.tables.parsing import is_image_name
-from launcher.dataflows.formats.tables import Header, column_of, title_key
+from launcher.dataflows.formats.tables import TableHeader, column_of, title_key
 
 FILE_TITLES = (
     *("file", "filename", "path", "image", "filepath", "imagepath", "imagename", "imageid", "img"),
@@ -43,7 +43,7 @@ class Roles:
     def __init__(
         self,
         table: str,
-        header: Header,
+        header: TableHeader,
         sample: Sequence[Sequence[str]],
         taken: Sequence[int],
         dataset: DatasetSettings,
@@ -142,7 +142,7 @@ class Roles:
 
 
 def file_column(
-    table: str, header: Header, sample: Sequence[Sequence[str]], given: str | None
+    table: str, header: TableHeader, sample: Sequence[Sequence[str]], given: str | None
 ) -> int | None:
     """Return the column that names the images: by the key, by its content, or by its title."""
     if given:

@@ -22,7 +22,7 @@ from launcher.dataflows.formats.tables import LIST_MARK
 _TRIED_ROWS = 20
 
 
-class Entry(NamedTuple):
+class TableEntry(NamedTuple):
     """One row of a table, with its file found."""
 
     file: str  # relative to the data's folder
@@ -72,7 +72,7 @@ def is_about(sheet: Sheet, finder: Finder) -> bool:
     return any(finder.find(cell, sheet.folder, sheet.split) for cell in cells if cell)
 
 
-def entries_of(sheet: Sheet, finder: Finder) -> list[Entry]:
+def entries_of(sheet: Sheet, finder: Finder) -> list[TableEntry]:
     """Return a sheet's rows. A missing file raises `InputError`."""
     entries, missing, table = [], [], str(sheet.path)
     written_as: dict[str, str] = {}
@@ -83,7 +83,7 @@ def entries_of(sheet: Sheet, finder: Finder) -> list[Entry]:
         if not file or _in_other_folders(written_as.setdefault(file, cell), cell):
             missing.append(f"line {line}: {cell}")
         else:
-            entries.append(Entry(file, label, split, table, line))
+            entries.append(TableEntry(file, label, split, table, line))
     if missing:
         raise InputError(f"{table}: these are missing, or match several files:{listing(missing)}")
     return entries
@@ -96,7 +96,7 @@ def open_sheets(location: Location, sheets: Sequence[Sheet], layout: str) -> Dat
     return from_entries(location, with_class_folders(location, entries), layout, sheets)
 
 
-def name_unlisted(location: Location, entries: Sequence[Entry]) -> None:
+def name_unlisted(location: Location, entries: Sequence[TableEntry]) -> None:
     """Note the images that lie in a folder with listed ones, but are in no row."""
     listed = {entry.file for entry in entries}
     for folder in set(map(tree.folder_of, listed)) if location.path.is_dir() else ():
@@ -107,7 +107,7 @@ def name_unlisted(location: Location, entries: Sequence[Entry]) -> None:
             location.ledger.leave(location.path / folder / left[0], f"it is in no row{more}")
 
 
-def with_class_folders(location: Location, entries: list[Entry]) -> list[Entry]:
+def with_class_folders(location: Location, entries: list[TableEntry]) -> list[TableEntry]:
     """Add the images of each split that has class folders, and that no entry is in."""
     touched = {entry.file.partition("/")[0] for entry in entries}
     listed = {entry.split for entry in entries}
@@ -116,9 +116,11 @@ def with_class_folders(location: Location, entries: list[Entry]) -> list[Entry]:
         if folder.name not in touched and split not in listed and sampled_classes(folder, split):
             files = folders.index_folder(folder).names()
             places = tree.places(map(tree.folder_of, files), split)
-            classes = (places.get(tree.folder_of(file), tree.Place()).classes for file in files)
+            classes = (
+                places.get(tree.folder_of(file), tree.FolderRole()).classes for file in files
+            )
             added += [
-                Entry(f"{folder.name}/{file}", "".join(found[:1]), split, str(folder))
+                TableEntry(f"{folder.name}/{file}", "".join(found[:1]), split, str(folder))
                 for file, found in zip(files, classes)
             ]
     named = sorted({entry.label for entry in added if entry.split == TRAIN})
@@ -134,7 +136,7 @@ def with_class_folders(location: Location, entries: list[Entry]) -> list[Entry]:
 
 def from_entries(
     location: Location,
-    entries: Sequence[Entry],
+    entries: Sequence[TableEntry],
     layout: str,
     sheets: Sequence[Sheet] = (),
     classes: Sequence[str] = (),
@@ -179,24 +181,24 @@ def from_entries(
     return labels.with_labels(layout, splits, location.dataset, entries[0].table, columns, classes)
 
 
-def _with_splits(location: Location, entries: Sequence[Entry]) -> list[Entry]:
+def _with_splits(location: Location, entries: Sequence[TableEntry]) -> list[TableEntry]:
     """Return the entries with a split each. Beside a val, trainval is one more word for train."""
     places = tree.places(tree.folder_of(entry.file) for entry in entries if not entry.split)
     if not location.path.is_dir() and len({place.split for place in places.values()}) == 1:
         places = {}  # a table that is given by itself is all the data
     meaning = names.resolve_split_names({entry.split: entry.split for entry in entries})
 
-    def split_of(entry: Entry) -> str:
+    def split_of(entry: TableEntry) -> str:
         if entry.split:
             return meaning.get(entry.split, TRAIN)
-        return places.get(tree.folder_of(entry.file), tree.Place()).split or TRAIN
+        return places.get(tree.folder_of(entry.file), tree.FolderRole()).split or TRAIN
 
     return [entry._replace(split=split_of(entry)) for entry in entries]
 
 
-def _merged(entries: Sequence[Entry], is_multi_label: bool) -> dict[str, Entry]:
+def _merged(entries: Sequence[TableEntry], is_multi_label: bool) -> dict[str, TableEntry]:
     """Return one entry for each file. A file in training and in another split is not trained on."""
-    merged: dict[str, Entry] = {}
+    merged: dict[str, TableEntry] = {}
     in_two = []
     for entry in entries:
         first = merged.setdefault(entry.file, entry)

@@ -14,7 +14,7 @@ from launcher.core.files import read_text
 from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.formats import tables
 from launcher.dataflows.formats.images import IMAGE_SUFFIXES
-from launcher.dataflows.formats.tables import Header, Row
+from launcher.dataflows.formats.tables import TableHeader, TableRow
 
 _SUFFIX = "|".join(re.escape(suffix) for suffix in sorted(IMAGE_SUFFIXES))
 _IMAGE_NAME = re.compile(rf"(?i).*({_SUFFIX})")
@@ -27,9 +27,9 @@ _SAMPLED_ROWS = 200
 class Parsed(NamedTuple):
     """A table's header, its first rows, and a function that reads all rows."""
 
-    header: Header
+    header: TableHeader
     sample: list[list[str]]
-    read_rows: Callable[[], list[Row]]
+    read_rows: Callable[[], list[TableRow]]
     is_list: bool = False  # it has no header, and the two columns file and label
 
 
@@ -38,7 +38,7 @@ def is_image_name(cell: str) -> bool:
     return bool(_IMAGE_NAME.fullmatch(cell))
 
 
-def whole(header: Header, rows: list[Row]) -> Parsed:
+def whole(header: TableHeader, rows: list[TableRow]) -> Parsed:
     """Return a table that has been read already."""
     return Parsed(header, [cells for _, cells in rows[:_SAMPLED_ROWS]], lambda: rows)
 
@@ -73,14 +73,14 @@ def parse_text(
     pattern = _LISTED if has_suffixes else _LISTED_STEM
     sample = _sample(_listed(start, name, pattern))
     return Parsed(
-        Header(0, " ", ["file", "label"]),
+        TableHeader(0, " ", ["file", "label"]),
         sample,
         lambda: list(_listed(read_all(), name, pattern)),
         is_list=True,
     )
 
 
-def read_fields(path: Path, expected: str, rest_is_one: bool = False) -> list[Row]:
+def read_fields(path: Path, expected: str, rest_is_one: bool = False) -> list[TableRow]:
     """Return the first two fields of each line of a published list. A first line may be a title.
 
     With `rest_is_one`, the second field runs to the end of the line.
@@ -97,7 +97,7 @@ def read_fields(path: Path, expected: str, rest_is_one: bool = False) -> list[Ro
     return rows
 
 
-def _headers_with(text: str, file_titles: Sequence[str]) -> Iterator[Header]:
+def _headers_with(text: str, file_titles: Sequence[str]) -> Iterator[TableHeader]:
     """Yield the lines with a title of files, first those with as many cells as the next line."""
     rows, others = list(tables.first_rows(text)), []
     for header in sorted(rows, key=lambda row: len(row.titles) == 1):
@@ -111,7 +111,7 @@ def _headers_with(text: str, file_titles: Sequence[str]) -> Iterator[Header]:
     yield from others
 
 
-def _header_above_images(text: str) -> Header | None:
+def _header_above_images(text: str) -> TableHeader | None:
     """Return the row above the first one with an image's name, if it has as many cells."""
     rows = list(tables.first_rows(text))
     naming = [row for row in rows if len(row.titles) > 1 and any(map(is_image_name, row.titles))]
@@ -134,7 +134,7 @@ def _header_above_images(text: str) -> Header | None:
     return None if is_data or (first.separator == " " and header.titles[0] == "#") else header
 
 
-def _header_for_later_files(text: str, is_named_as_split: bool) -> Header | None:
+def _header_for_later_files(text: str, is_named_as_split: bool) -> TableHeader | None:
     """Return titles for rows such as `TRAIN,a.png,cat` and `7 0 a.png`, which have none."""
     for _, separator, cells in (row for row in tables.first_rows(text) if row.line == 1):
         at = next((at for at, cell in enumerate(cells) if is_image_name(cell)), None)
@@ -143,7 +143,7 @@ def _header_for_later_files(text: str, is_named_as_split: bool) -> Header | None
         if separator != " " or all(re.fullmatch("[0-9.]+", cell) for cell in cells[:at]):
             titles = [f"column {number}" for number in range(1, len(cells) + 1)]
             titles[0] = "index" if at > 1 and cells[0].isdecimal() else titles[0]  # MXNet's .lst
-            return Header(0, separator, titles)
+            return TableHeader(0, separator, titles)
     return None
 
 
@@ -162,7 +162,7 @@ def parse_json_splits(text: str, is_named_as_split: bool) -> Parsed | None:
     if not (is_by_split or is_named_as_split) or not all(are_names):
         return None
     rows = [[name, key][: 1 + is_by_split] for key, listed in groups.items() for name in listed]
-    header = Header(0, "", ["file", "split"][: 1 + is_by_split])
+    header = TableHeader(0, "", ["file", "split"][: 1 + is_by_split])
     return whole(header, list(enumerate(rows, 1))) if rows else None
 
 
@@ -175,10 +175,10 @@ def parse_mat_list(path: Path) -> Parsed | None:
     except Exception:  # SciPy raises all kinds; the file is then named as unused
         return None
     rows = [[str(name).strip()] for name in np.ravel(found)]
-    return whole(Header(0, "", ["file"]), list(enumerate(rows, 1))) if rows else None
+    return whole(TableHeader(0, "", ["file"]), list(enumerate(rows, 1))) if rows else None
 
 
-def _next_row(rows: list[Header], header: Header) -> Header | None:
+def _next_row(rows: list[TableHeader], header: TableHeader) -> TableHeader | None:
     below = (row for row in rows if row.separator == header.separator and row.line > header.line)
     return next((row for row in below if any(row.titles)), None)
 
@@ -188,7 +188,7 @@ def _lines(text: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(stripped, 1) if line and line[0] != "#"]
 
 
-def _listed(text: str, name: str, pattern: re.Pattern[str]) -> Iterator[Row]:
+def _listed(text: str, name: str, pattern: re.Pattern[str]) -> Iterator[TableRow]:
     """Yield the file and the rest of each line, from the first that names a file."""
     started = False
     for number, line in _lines(text):
@@ -199,7 +199,7 @@ def _listed(text: str, name: str, pattern: re.Pattern[str]) -> Iterator[Row]:
             raise InputError(f"{name}, line {number}: should name an image, but is {line[:60]!r}.")
 
 
-def _sample(rows: Iterable[Row]) -> list[list[str]]:
+def _sample(rows: Iterable[TableRow]) -> list[list[str]]:
     """Return the first rows. A fault among them is reported when all are read."""
     sample = []
     try:

@@ -14,7 +14,7 @@ from launcher.dataflows.datasets.files.walk import normalize_nfc
 from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.datasets.tables import columns, parsing
 from launcher.dataflows.formats import parquet, tables
-from launcher.dataflows.formats.tables import LIST_MARK, Row, title_key
+from launcher.dataflows.formats.tables import LIST_MARK, TableRow, title_key
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".parquet")
 
@@ -44,7 +44,7 @@ class Sheet:
     is_applied: bool = False
 
     @functools.cached_property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[TableRow]:
         """The line number and the cells of each row."""
         rows = self.parsed.read_rows()
         if not rows:

@@ -11,7 +11,7 @@ from launcher.core.arrays import Array
 from launcher.dataflows.stream import Batch
 from launcher.distributed.hosts import BatchLayout
 
-Feed = dict[tf.Tensor, Array]
+FeedDict = dict[tf.Tensor, Array]
 
 
 class TowerInput(InputSource):
@@ -30,7 +30,7 @@ class TowerInput(InputSource):
     def use_session(self, session: tf.compat.v1.Session) -> None:
         self._session = session
 
-    def next_feeds(self) -> tuple[list[Feed], int]:
+    def next_feeds(self) -> tuple[list[FeedDict], int]:
         """Give the feeds of each micro-step, and the number of replaced examples in them."""
         started = time.perf_counter()
         batch = next(self._batches)
@@ -77,9 +77,9 @@ class StagedTowerInput(TowerInput):
     def __init__(self, batches: Callable[[], Iterator[Batch]], layout: BatchLayout) -> None:
         super().__init__(batches, layout)
         self._puts: list[tf.Operation] = []
-        self._ahead: tuple[list[Feed], int] | Exception | None = None
+        self._ahead: tuple[list[FeedDict], int] | Exception | None = None
 
-    def next_feeds(self) -> tuple[list[Feed], int]:
+    def next_feeds(self) -> tuple[list[FeedDict], int]:
         """Give feeds that are one micro-step ahead.
 
         A batch that cannot be loaded fails its own step, not the one before.

@@ -22,7 +22,7 @@ from launcher.models.base.objective import Objective
 from launcher.models.base.tower import Tower, current_tower
 
 
-class Trained(NamedTuple):
+class ObjectiveVariables(NamedTuple):
     """An objective, with those of a tower's variables for which it has a gradient."""
 
     objective: Objective
@@ -51,7 +51,7 @@ class Optimizers:
 
     def gradients(
         self, objectives: Sequence[Objective], tower: Tower
-    ) -> tuple[list[Trained], list[tf.Tensor]]:
+    ) -> tuple[list[ObjectiveVariables], list[tf.Tensor]]:
         """Give the objectives that have variables to change, and the current tower's gradients.
 
         Those are dense, and already divided by the number of micro-batches.
@@ -67,7 +67,7 @@ class Optimizers:
             own = [v for v in trainable if objective.trains(v.name) and not tower.is_frozen(v)]
             pairs = self._gradients(objective, own, copy, tower.num_microbatches) if own else []
             if pairs := [pair for pair in pairs if pair[0] is not None]:
-                trained.append(Trained(objective, [variable for _, variable in pairs]))
+                trained.append(ObjectiveVariables(objective, [variable for _, variable in pairs]))
                 gradients += [_dense(*pair) for pair in pairs]
             elif own and objective.name:
                 raise InputError(
@@ -84,7 +84,7 @@ class Optimizers:
     def apply(
         self,
         copy: int,
-        trained: Sequence[Trained],
+        trained: Sequence[ObjectiveVariables],
         gradients: Sequence[tf.Tensor],
         step: tf.Tensor,
         afterwards: Callable[[], tf.Operation],

@@ -23,7 +23,7 @@ from launcher.engine.graph.checks import (
 )
 from launcher.engine.graph.custom_optimizer import model_variables
 from launcher.engine.graph.inputs import TowerInput
-from launcher.engine.graph.objectives import Optimizers, Trained, with_teacher_loss
+from launcher.engine.graph.objectives import ObjectiveVariables, Optimizers, with_teacher_loss
 from launcher.engine.graph.optimizer import MovingAverages, all_finite, only_if, state_variable
 from launcher.engine.plan import ResolvedPhase
 from launcher.models.base.experiment import Experiment, has_own_optimizer
@@ -52,7 +52,7 @@ class TowerGraph:
 
     tower: Tower
     device: str
-    trained: list[Trained]
+    trained: list[ObjectiveVariables]
     metric_names: list[str]
     stock_updates: list[tf.Operation]  # its UPDATE_OPS
     # The gradients of `trained`, the statistics of the tower's updates, and the metrics and vote.
