@@ -35,7 +35,7 @@ def main() -> None:
     run = parser.parse_args().run
     with console.captured():
         start_tensorflow()
-        from launcher.callbacks.metrics.retrieval import recall_at_1
+        from launcher.callbacks.metrics.labels import recall_at_1
         from launcher.inference.trained import open_trained
 
         model = open_trained(run, Request(), Purpose.TRAIN).model

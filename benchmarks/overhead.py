@@ -74,7 +74,7 @@ def sampling(arguments: argparse.Namespace, folder: Path) -> None:
             dir=folder / "prior",
         )
     from launcher.inference.trained import open_trained
-    from launcher.models.layers.incremental_pixelcnn import generate
+    from launcher.models.pixelcnn import generate
 
     trained, labels = open_trained(str(folder / "prior"), Request()), np.arange(4, dtype=np.int32)
     network = trained.model.predictor(

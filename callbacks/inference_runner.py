@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 import tensorpack
 from tensorpack import Inferencer
 
-from launcher.callbacks.context import Callback
-from launcher.callbacks.metrics.base import Metric
-from launcher.callbacks.metrics.scalar_stats import exact
-from launcher.callbacks.out_of_memory import OUT_OF_MEMORY
+from launcher.callbacks.base import Callback
+from launcher.callbacks.metrics.base import Metric, exact
 from launcher.compat.tensorpack_internals import inferencer_scores
 from launcher.core import signals
 from launcher.core.arrays import Array, Weights
-from launcher.core.console import Progress
-from launcher.core.errors import Stopped
+from launcher.core.console import Progress, log
+from launcher.core.errors import Failure, Stopped
 from launcher.core.variables import with_prefix
 from launcher.distributed.hosts import Hosts
 
@@ -25,6 +24,8 @@ from launcher.distributed.hosts import Hosts
 OutputStream = Callable[
     [Weights, Sequence[str], tuple[int, int]], Iterator[tuple[Array, dict[str, Array]]]
 ]
+
+OUT_OF_MEMORY = (tf.errors.ResourceExhaustedError, MemoryError)
 
 
 def evaluate(
@@ -186,3 +187,20 @@ def _merge(metrics: Sequence[Any], everyone: Sequence[Weights]) -> None:
                 metric.add(name, value)
             for name, rows in with_prefix(part, f"{number}/rows/").items():
                 metric.keep(name, rows)
+
+
+@contextlib.contextmanager
+def out_of_memory(when: str, cure: str) -> Iterator[None]:
+    """Turn TensorFlow's or NumPy's error into a `Failure` that gives `when` and `cure`."""
+    try:
+        yield
+    except OUT_OF_MEMORY as error:
+        log.debug("%s", error)
+        raise Failure(f"Out of memory {when}. {cure}") from error
+
+
+def out_of_memory_in_evaluation() -> contextlib.AbstractContextManager[None]:
+    """Do as `out_of_memory` does, with evaluation's keys as the cure."""
+    return out_of_memory(
+        "in evaluation", "Lower trainer.eval_batch_size or, for a model of masks, model.tile_size."
+    )

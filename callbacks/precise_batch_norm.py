@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from launcher.callbacks.context import Callback
-from launcher.callbacks.out_of_memory import out_of_memory
+from launcher.callbacks.base import Callback
+from launcher.callbacks.inference_runner import out_of_memory
 from launcher.core import signals
 from launcher.core.arrays import Array, Weights
 from launcher.core.errors import InputError, Stopped

@@ -9,8 +9,7 @@ from typing import Any
 
 import tensorpack
 
-from launcher.callbacks.context import Callback, TrainerContext
-from launcher.callbacks.state import WritesFiles, take_snapshot
+from launcher.callbacks.base import Callback, TrainerContext, WritesFiles, take_snapshot
 from launcher.checkpoint.records import Best, CheckpointState, Snapshot, TrainState
 from launcher.checkpoint.store import RunStore
 from launcher.core.arrays import Weights, first_not_finite

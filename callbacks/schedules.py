@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorpack
 
-from launcher.callbacks.context import Callback
+from launcher.callbacks.base import Callback
 from launcher.callbacks.savers import current_stat
 from launcher.core.console import log
 from launcher.core.errors import InputError

@@ -8,8 +8,8 @@ import tensorpack
 from tensorpack.callbacks.group import Callbacks
 from tensorpack.callbacks.inference_runner import InferenceRunnerBase
 
-from launcher.callbacks.metrics.scalar_stats import ScalarStatsOfBatches, is_scalar_stats
-from launcher.callbacks.state import unwrapped
+from launcher.callbacks.base import unwrapped
+from launcher.callbacks.metrics.base import ScalarStatsOfBatches, is_scalar_stats
 from launcher.compat import stock_dataflows
 from launcher.compat.tensorpack_internals import dataflow_of, has_own_tower, skip_before_train
 from launcher.core.variables import AVERAGE, plain_name

@@ -16,7 +16,7 @@ from launcher.dataflows.datasets.sources.box_sources import BoxSource, faults_of
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.formats.samples import Decoding
-from launcher.dataflows.masks.scan import MaskContents, warn_of_single_values
+from launcher.dataflows.mask_scan import MaskContents, warn_of_single_values
 from launcher.dataflows.targets import CROWD, DIFFICULT
 
 _AT_ONCE = 1024

@@ -12,8 +12,7 @@ from launcher.core.errors import InputError
 from launcher.dataflows.datasets.splits import ArraySource, Subset
 from launcher.dataflows.examples import Example, Examples, Order, evenly_by_class
 from launcher.dataflows.targets import LABEL
-from launcher.dataflows.transforms.bands import by_bands
-from launcher.dataflows.transforms.warp import Warp, WarpWindow, window_warp
+from launcher.dataflows.warp import Warp, WarpWindow, by_bands, window_warp
 
 Shape = tuple[int, ...]  # height, width, channels
 # (split, index, generator) -> the augmented image, and how it was moved.

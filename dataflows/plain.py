@@ -25,7 +25,7 @@ from launcher.core.errors import InputError
 from launcher.dataflows.collate import Collator
 from launcher.dataflows.examples import Example
 from launcher.dataflows.stream import Batch
-from launcher.dataflows.waiting import LoaderThread, WhileWaiting
+from launcher.dataflows.workers import LoaderThread, WhileWaiting
 
 _MARKS_KEPT = 3  # Input is staged at most a batch ahead of the step that is saved.
 _REPLAYED_AT_ONCE = 256

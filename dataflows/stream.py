@@ -20,8 +20,7 @@ from launcher.dataflows.datasets.splits import evenly_spaced
 from launcher.dataflows.examples import Example, Examples
 from launcher.dataflows.formats import jpeg
 from launcher.dataflows.formats.images import UnreadableImage, skip_unreadable
-from launcher.dataflows.waiting import LoaderThread, WhileWaiting, wait_for
-from launcher.dataflows.workers import Wanted, WorkerPool
+from launcher.dataflows.workers import LoaderThread, Wanted, WhileWaiting, WorkerPool, wait_for
 
 _CHUNK = 16  # examples that a thread takes at a time
 _REPLACEMENT_TRIES = 100

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from launcher.core.arrays import Array
-from launcher.dataflows.transforms.warp import Warp
+from launcher.dataflows.warp import Warp
 
 IGNORED = -1  # the label of a pixel that counts in no loss and no metric
 

@@ -10,13 +10,17 @@ import contextlib
 import math
 import mmap
 import os
+import queue
 import select
 import signal
 import struct
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +28,6 @@ from launcher.core import signals
 from launcher.core.arrays import Array
 from launcher.core.errors import Failure
 from launcher.dataflows.examples import Example
-from launcher.dataflows.waiting import WhileWaiting
 
 Load = Callable[[int, int], tuple[Example, bool]]  # (index, position) -> example, was it replaced
 Wanted = tuple[Array, Array]  # the indices and the stream positions of a batch's examples
@@ -38,6 +41,11 @@ _ROWS_A_TASK = 16
 _MOST_TASKS = 128  # of a batch, so that all that are under way fit into the pipes
 _MOST_LENT = 4  # batches that the caller may hold before the next ones are copied out
 _POLL_SECONDS = 0.5
+
+# Is called now and then with the seconds waited so far, and may raise to give up.
+WhileWaiting = Callable[[float], None]
+
+_LOOK_SECONDS = 0.2
 
 
 class _SharedBatch:
@@ -217,3 +225,35 @@ def _reopen_files() -> None:
                 os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
                 os.dup2(own, descriptor)
                 os.close(own)
+
+
+def wait_for(futures: list[Future], while_waiting: WhileWaiting) -> None:
+    """Return when all of `futures` are done."""
+    started = time.monotonic()
+    while wait(futures, _LOOK_SECONDS).not_done:
+        while_waiting(time.monotonic() - started)
+
+
+class LoaderThread:
+    """Runs one function at a time, always in the same thread, which does not delay an exit."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue = queue.SimpleQueue()
+        threading.Thread(target=_work, args=[self._jobs], name="loader", daemon=True).start()
+        weakref.finalize(self, self._jobs.put, None)
+
+    def call(self, function: Callable[[], Any], while_waiting: WhileWaiting) -> Any:
+        """Return what `function` returns, or raise what it raises."""
+        future: Future = Future()
+        self._jobs.put((function, future))
+        wait_for([future], while_waiting)
+        return future.result()
+
+
+def _work(jobs: queue.SimpleQueue) -> None:
+    while job := jobs.get():
+        try:
+            job[1].set_result(job[0]())
+        except BaseException as error:
+            job[1].set_exception(error)
+        del job  # It holds the thread's owner.

@@ -23,10 +23,10 @@ if TYPE_CHECKING:  # At run time, `__getattr__` imports each name on first use.
     from launcher.dataflows.examples import Examples as Examples
     from launcher.models.base.experiment import Experiment as Experiment
     from launcher.models.base.image_experiment import ImageExperiment as ImageExperiment
-    from launcher.models.base.objective import Objective as Objective
+    from launcher.models.base.tower import Objective as Objective
     from launcher.models.base.tower import current_tower as current_tower
     from launcher.models.layers.keras_model import KerasModel as KerasModel
-    from launcher.models.quantizers.base import Quantizer as Quantizer
+    from launcher.models.quantizers import Quantizer as Quantizer
     from launcher.models.vqvae import VQVAE as VQVAE
 
 _PUBLIC = {
@@ -39,9 +39,9 @@ _PUBLIC = {
     "Experiment": "launcher.models.base.experiment",
     "ImageExperiment": "launcher.models.base.image_experiment",
     "VQVAE": "launcher.models.vqvae",
-    "Quantizer": "launcher.models.quantizers.base",
+    "Quantizer": "launcher.models.quantizers",
     "ModelSettings": "launcher.config.schema",
-    "Objective": "launcher.models.base.objective",
+    "Objective": "launcher.models.base.tower",
     "KerasModel": "launcher.models.layers.keras_model",
     "current_tower": "launcher.models.base.tower",
     "Examples": "launcher.dataflows.examples",

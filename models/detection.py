@@ -16,24 +16,25 @@ from launcher.config.settings import (
     NonNegative,
     Positive,
 )
-from launcher.models.backbones.rates import rate_factor
-from launcher.models.backbones.registry import BackboneName, backbone_of
+from launcher.models.backbones.registry import BackboneName, as_encoder, backbone_of
+from launcher.models.backbones.settings import rate_factor
 from launcher.models.base.box_experiment import BoxExperiment, BoxSettings
 from launcher.models.base.capabilities import WeightConverter
-from launcher.models.base.context import DatasetInfo
+from launcher.models.base.context import DatasetInfo, Pretrained
 from launcher.models.base.dataset_experiment import with_defaults
-from launcher.models.base.encoder_weights import as_encoder
-from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.boxes import SUPPRESSION, suppress
-from launcher.models.layers.detection_head import Cells, detection_head
-from launcher.models.layers.detection_losses import detection_losses
+from launcher.models.layers.detection import (
+    Cells,
+    detection_head,
+    detection_losses,
+    feature_pyramid,
+)
 from launcher.models.layers.encoder_decoder import (
     decoder_strides,
     encode,
     unused_stages,
 )
-from launcher.models.layers.feature_pyramid import feature_pyramid
 from launcher.models.layers.linear import to_float
 from launcher.models.layers.variables import scope
 

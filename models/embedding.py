@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorpack import Inferencer
 
 from launcher.callbacks.metrics.base import Columns, Mean, Metric
-from launcher.callbacks.metrics.retrieval import Retrieval
+from launcher.callbacks.metrics.labels import Retrieval
 from launcher.config.schema import Config
 from launcher.config.settings import Count, FromData, NonNegative, Positive
 from launcher.core.arrays import Array

@@ -12,7 +12,7 @@ from pydantic import Field
 from tensorpack import Inferencer
 
 from launcher.callbacks.metrics.base import Metric
-from launcher.callbacks.metrics.instances import ByImage, instance_scores
+from launcher.callbacks.metrics.masks import ByImage, instance_scores
 from launcher.config.schema import Config
 from launcher.config.settings import TRAINING_ONLY, FromData, Natural, NonNegative, Positive
 from launcher.core.arrays import Array
@@ -20,9 +20,8 @@ from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.examples import Example
-from launcher.dataflows.masks.examples import Masks
-from launcher.dataflows.masks.ignoring import marks_ignored_pixels
-from launcher.dataflows.masks.instances import connected, from_offsets, majority_types, offset_maps
+from launcher.dataflows.mask_scan import marks_ignored_pixels
+from launcher.dataflows.masks import Masks, connected, from_offsets, majority_types, offset_maps
 from launcher.dataflows.targets import IGNORED
 from launcher.models.base.context import DatasetInfo
 from launcher.models.base.dataset_experiment import with_defaults
@@ -35,7 +34,7 @@ from launcher.models.layers.encoder_decoder import (
     encode,
 )
 from launcher.models.layers.linear import to_float
-from launcher.models.layers.mask_losses import cross_entropy, dice_loss
+from launcher.models.layers.losses import cross_entropy, dice_loss
 from launcher.models.layers.variables import scope
 
 _MOST_TYPES = 255

@@ -8,9 +8,8 @@ import tensorflow as tf
 from launcher.config.settings import MUTABLE_ON_RESUME, NOT_LOADED
 from launcher.core.errors import InputError
 from launcher.models.backbones.registry import convert_backbone_weights
-from launcher.models.base.classification_settings import ClassificationSettings
-from launcher.models.base.pretrained import Pretrained
-from launcher.models.classifier import Classifier
+from launcher.models.base.context import Pretrained
+from launcher.models.classifier import ClassificationSettings, Classifier
 
 
 class ResNetSettings(ClassificationSettings):

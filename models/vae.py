@@ -7,20 +7,26 @@ import numpy as np
 import tensorflow as tf
 from tensorpack import Callback, Inferencer
 
-from launcher.callbacks.image_summary import ImageSummary, reconstruction_grid
 from launcher.callbacks.metrics.base import Mean
+from launcher.callbacks.pictures import ImageSummary, reconstruction_grid
 from launcher.config.schema import Config, DatasetSettings
 from launcher.config.settings import MUTABLE_ON_RESUME, Count, Natural, NonNegative, Positive
 from launcher.config.trainer import Schedule
 from launcher.core.arrays import Array, Weights, generator
 from launcher.models.base import fid
-from launcher.models.base.capabilities import Sampler
+from launcher.models.base.capabilities import (
+    BLOCK,
+    Draw,
+    SampleOptions,
+    Sampler,
+    Samples,
+    sample_picture,
+)
 from launcher.models.base.context import Dependency
 from launcher.models.base.image_experiment import ImageExperiment
 from launcher.models.base.predictor import TowerFunction
-from launcher.models.base.sampling import BLOCK, Draw, SampleOptions, Samples, sample_picture
 from launcher.models.base.tower import current_tower
-from launcher.models.layers.image_quality import psnr, ssim
+from launcher.models.layers.image_losses import psnr, ssim
 from launcher.models.layers.linear import conv, conv_transpose, dense, flatten, to_float, to_pixels
 from launcher.models.layers.variables import scope
 

@@ -8,8 +8,8 @@ import tensorflow.compat.v1 as tfv1
 from pydantic import Field, model_validator
 from tensorpack import Callback, Inferencer
 
-from launcher.callbacks.image_summary import ImageSummary, reconstruction_grid
 from launcher.callbacks.metrics.base import CodeUse, Mean
+from launcher.callbacks.pictures import ImageSummary, reconstruction_grid
 from launcher.config.schema import Config
 from launcher.config.settings import (
     TRAINING_ONLY,
@@ -27,21 +27,27 @@ from launcher.core.paths import WeightsSource
 from launcher.models.base import fid
 from launcher.models.base.context import DatasetInfo, Dependency
 from launcher.models.base.image_experiment import ImageExperiment
-from launcher.models.base.objective import Objective
 from launcher.models.base.predictor import TowerFunction
-from launcher.models.base.tower import current_tower
-from launcher.models.layers.adversarial import DISCRIMINATOR, adversarial_losses
-from launcher.models.layers.image_quality import mean_square, psnr, ssim
+from launcher.models.base.tower import Objective, current_tower
+from launcher.models.layers.image_losses import (
+    DISCRIMINATOR,
+    adversarial_losses,
+    mean_square,
+    perceptual_distance,
+    psnr,
+    ssim,
+)
 from launcher.models.layers.linear import conv, conv_transpose, to_float, to_pixels
-from launcher.models.layers.perceptual import perceptual_distance
 from launcher.models.layers.recompute import recompute_grad
 from launcher.models.layers.variables import scope
-from launcher.models.quantizers.base import Quantizer
-from launcher.models.quantizers.codebook import CODEBOOK_KEYS
-from launcher.models.quantizers.fsq import FiniteScalarQuantizer
-from launcher.models.quantizers.normalised import NormalisedQuantizer
-from launcher.models.quantizers.residual import ResidualQuantizer
-from launcher.models.quantizers.vq import VectorQuantizer
+from launcher.models.quantizers import (
+    CODEBOOK_KEYS,
+    FiniteScalarQuantizer,
+    NormalisedQuantizer,
+    Quantizer,
+    ResidualQuantizer,
+    VectorQuantizer,
+)
 
 _QUANTIZERS: dict[str, type[Quantizer]] = {
     "vq": VectorQuantizer,

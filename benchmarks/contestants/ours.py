@@ -70,10 +70,10 @@ def load() -> None:
     """Crop and flip. With `imagenet`, vary the colours as that config does; with `cached`, read
     from dataset.cache at a short side of 256.
     """
+    from launcher.dataflows.augmentation import Colour, RandomResizedCrop
     from launcher.dataflows.datasets.sources.decoded_cache import cached
     from launcher.dataflows.images import CentreCrop, ImageExamples
     from launcher.dataflows.stream import BatchStream
-    from launcher.dataflows.transforms.augmentation import Colour, RandomResizedCrop
 
     split, shape = open_dataset(work.photos(), LABEL).splits[0], (224, 224, 3)
     if "cached" in sys.argv:

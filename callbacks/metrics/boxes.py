@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from launcher.callbacks.metrics.base import Metric
-from launcher.callbacks.metrics.classes import by_class
+from launcher.callbacks.metrics.labels import by_class
 from launcher.core.arrays import Array
 
 _FETCHES = ("boxes", "scores", "classes", "true_boxes", "labels", "is_crowd", "is_difficult")

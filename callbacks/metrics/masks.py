@@ -1,9 +1,11 @@
-"""Metrics of class masks, from counts over all pixels of the validation set.
+"""Metrics of masks. A label below 0 is ignored.
 
-A label below 0 is ignored.
+Those of classes come from counts over all pixels of the validation set. Those of instances are
+computed for each image, then averaged. If truth and prediction are both empty, every instance
+metric is 1. If just one is empty, it is 0.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from launcher.callbacks.metrics.base import Metric
 from launcher.core.arrays import Array
 
 _AUC_BITS = 20
+
+NAMES = ("dice", "aji", "aji_plus", "dq", "sq", "pq", "object_dice")
 
 
 class Confusion(Metric):
@@ -83,3 +87,83 @@ def _scores(matrix: Array) -> tuple[dict[str, float], Array]:
             else dice[present].sum() / present.sum()
         )
     return scores, iou
+
+
+class ByImage(Metric):
+    """Averages per-image scores over the images, leaving out those that score NaN.
+
+    `score` takes one image's value of each of `fetches`, and returns its scores by name.
+    """
+
+    def __init__(self, score: Callable[..., Mapping[str, float]], *fetches: str) -> None:
+        super().__init__(*fetches)
+        self._score = score
+
+    def measure(self, *values: Array) -> None:
+        for image in zip(*values):
+            for name, value in self._score(*image).items():
+                self.keep(name, np.array([value], np.float64))
+
+    def scores(self) -> Mapping[str, float]:
+        return {
+            name: float(np.nanmean(self.kept(name)))
+            for name in self.rows
+            if not np.isnan(self.kept(name)).all()
+        }
+
+
+def instance_scores(truth: Array, prediction: Array) -> dict[str, float]:
+    """Score one image's predicted instances.
+
+    Args:
+        truth: The true instance id of each pixel. 0 is background, and below 0 is ignored.
+        prediction: The predicted ids, in the same shape.
+
+    Returns:
+        A score for each of `NAMES`: Dice of the foreground; AJI (Kumar et al. 2017) and its
+        one-to-one form; panoptic quality with its detection and segmentation factors (Kirillov et
+        al. 2019); and object-level Dice (Sirinukunwattana et al. 2017).
+    """
+    from scipy.optimize import linear_sum_assignment
+
+    overlap, true_areas, predicted_areas = _overlaps(truth[truth >= 0], prediction[truth >= 0])
+    if not overlap.size:
+        return dict.fromkeys(NAMES, float(overlap.shape == (0, 0)))
+    sums = true_areas[:, None] + predicted_areas
+    iou = overlap / (sums - overlap)
+
+    def aggregated_jaccard(rows: Array, columns: Array) -> float:
+        rows, columns = rows[iou[rows, columns] > 0], columns[iou[rows, columns] > 0]
+        unpaired = np.delete(true_areas, rows).sum() + np.delete(predicted_areas, columns).sum()
+        return overlap[rows, columns].sum() / ((sums - overlap)[rows, columns].sum() + unpaired)
+
+    def weighted_dice(overlap: Array, sums: Array, areas: Array) -> float:
+        best = np.arange(len(areas)), overlap.argmax(axis=1)
+        return (2 * overlap[best] / sums[best]) @ areas / areas.sum()
+
+    matched = iou[iou > 0.5]
+    dq = 2 * len(matched) / sum(iou.shape)
+    sq = matched.mean() if len(matched) else 0.0
+    return {
+        "dice": 2 * overlap.sum() / (true_areas.sum() + predicted_areas.sum()),
+        "aji": aggregated_jaccard(np.arange(len(iou)), iou.argmax(axis=1)),
+        "aji_plus": aggregated_jaccard(*linear_sum_assignment(iou, maximize=True)),
+        "dq": dq,
+        "sq": sq,
+        "pq": dq * sq,
+        "object_dice": (
+            weighted_dice(overlap, sums, true_areas)
+            + weighted_dice(overlap.T, sums.T, predicted_areas)
+        )
+        / 2,
+    }
+
+
+def _overlaps(truth: Array, prediction: Array) -> tuple[Array, Array, Array]:
+    """Return the overlap of each true instance with each predicted one, and the areas of both."""
+    true_ids, predicted_ids = np.union1d(truth, [0]), np.union1d(prediction, [0])
+    rows, columns = np.searchsorted(true_ids, truth), np.searchsorted(predicted_ids, prediction)
+    height, width = len(true_ids), len(predicted_ids)
+    table = np.bincount((rows * width + columns).ravel(), minlength=height * width)
+    table = table.reshape(height, width)
+    return table[1:, 1:], table.sum(axis=1)[1:], table.sum(axis=0)[1:]

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import labels
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import labels, walk
 from launcher.dataflows.datasets.format import Location, NothingFound
 from launcher.dataflows.datasets.sources.file_index import FileSource, IndexBuilder, indexed
 from launcher.dataflows.datasets.splits import DatasetSplits

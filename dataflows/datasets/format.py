@@ -7,13 +7,12 @@ from pathlib import Path
 
 from launcher.config.schema import DatasetSettings
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.files import walk
-from launcher.dataflows.datasets.files.ledger import Ledger
+from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets.ledger import Ledger
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import names, tree
-from launcher.dataflows.datasets.tables.discovery import find_sheets
 from launcher.dataflows.datasets.tables.finder import Finder
-from launcher.dataflows.datasets.tables.sheet import Sheet
+from launcher.dataflows.datasets.tables.sheet import Sheet, find_sheets
 from launcher.dataflows.targets import TargetType
 
 _SAMPLED_FOLDERS = 3

@@ -14,11 +14,11 @@ import numpy as np
 from launcher.core import limits
 from launcher.core.errors import InputError, listing
 from launcher.core.files import decode_text, read_first_lines, read_text
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.datasets.tables.parsing import read_table
 from launcher.dataflows.datasets.wnids import all_wnids
-from launcher.dataflows.formats.tables import read_table
 
 LABEL_FILE = re.compile(
     r"(?i).*devkit.*|meta\.mat|loc_.*"

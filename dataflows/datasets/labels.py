@@ -15,7 +15,7 @@ from launcher.core.errors import InputError
 from launcher.dataflows.datasets import wnids
 from launcher.dataflows.datasets.splits import DatasetSplits, ImageSource, Subset, numbered
 from launcher.dataflows.datasets.splitting.names import TEST, TRAIN, VAL
-from launcher.dataflows.formats.tables import LIST_MARK
+from launcher.dataflows.datasets.tables.parsing import LIST_MARK
 
 _WHOLE_NUMBER = re.compile(r"([0-9]{1,9})([.,]0{1,2}|\.0+)?")
 _PLACEHOLDERS = ("-1", "?", "unknown", "unlabeled", "unlabelled", "none", "nan", "na")

@@ -1,11 +1,16 @@
-"""Estimates the size, channels and scale of a data set from a sample of its images."""
+"""Estimating the size, channels and scale of a data set's images, or of `predict`'s."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from launcher.config.schema import Config
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets.sources.file_index import IndexBuilder
+from launcher.dataflows.datasets.sources.stacks import with_slices
 from launcher.dataflows.datasets.splits import ArraySource, ImageSource, Subset, evenly_spaced
 from launcher.dataflows.formats import samples
 from launcher.dataflows.formats.images import (
@@ -140,3 +145,29 @@ def _warn_of_false_alpha(images: list[_Image]) -> None:
             "it, or to %s to drop it.",
             *(*suspect, suspect[1][:-1]),
         )
+
+
+def index_inputs(paths: Iterable[Path]) -> Subset:
+    """Return the files and folders named on the command line as one unlabelled split."""
+    index = IndexBuilder(Path())
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder.")
+        if not path.is_dir():
+            index.add(str(path), walk.size_of(path))
+        elif found := list(walk.images_below(path)):
+            for name, size in found:
+                index.add(str(path / name), size)
+        else:
+            raise InputError(f"{path}: holds no images.")
+    return Subset.whole(index.finish(), None)
+
+
+def as_trained_on(inputs: Subset, config: Config) -> Subset:
+    """Return the inputs decoded as the data of a model with this config was."""
+    dataset, shape = config.dataset, list(config.model.image_shape or ())
+    pages = dataset.tiff_pages
+    if pages == "auto" and not dataset.bands and shape[2:]:
+        pages = "slices" if shape[2] == 1 else "bands"
+    inputs = with_slices(inputs, pages)
+    return with_decoding(inputs, probed_decoding([inputs], Decoding.of(dataset)))

@@ -16,8 +16,7 @@ from launcher.dataflows.datasets.splits import evenly_spaced
 from launcher.dataflows.examples import Examples
 from launcher.dataflows.plain import PlainFlow
 from launcher.dataflows.stream import Batch, BatchStream, in_order
-from launcher.dataflows.waiting import WhileWaiting
-from launcher.dataflows.workers import WorkerPool
+from launcher.dataflows.workers import WhileWaiting, WorkerPool
 from launcher.distributed.hosts import BatchLayout, membership
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.source import is_built_in

@@ -17,10 +17,9 @@ from launcher.dataflows.datasets.splits import Purpose
 from launcher.distributed.devices import Devices
 from launcher.models import registry
 from launcher.models.base.capabilities import WeightConverter
-from launcher.models.base.context import Context, Dependency, Frozen
+from launcher.models.base.context import Context, Dependency, Frozen, Pretrained
 from launcher.models.base.dataset_experiment import DatasetExperiment
 from launcher.models.base.experiment import TEACHER, TEACHER_KEY, Experiment, has_own_optimizer
-from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.source import edits
 
 # These keys of `model` describe what loaded weights were trained for, and not their network.

@@ -35,7 +35,7 @@ from launcher.core.files import read_text
 from launcher.core.paths import place_of
 from launcher.core.variables import GLOBAL_STEP, UPSTREAM, evaluation_weights, with_prefix
 from launcher.dataflows.formats.arrays import read_npz
-from launcher.models.base.pretrained import Pretrained
+from launcher.models.base.context import Pretrained
 
 ABOUT = "launcher/about"  # in an exported .npz: the config, as the bytes of JSON
 

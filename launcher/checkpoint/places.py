@@ -8,9 +8,8 @@ from launcher.checkpoint.bucket.client import Bucket
 from launcher.checkpoint.bucket.lease import Lease, read_index
 from launcher.checkpoint.bucket.store import BucketStore
 from launcher.checkpoint.folder import RunFolder
-from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.names import RANKING
-from launcher.checkpoint.store import RunStore
+from launcher.checkpoint.store import LocalStore, RunStore
 from launcher.core.arrays import digest
 from launcher.core.environment import cache_folder
 from launcher.core.files import write_outputs

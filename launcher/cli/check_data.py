@@ -8,7 +8,7 @@ from launcher.cli import flags
 from launcher.core.errors import InputError, listing
 from launcher.core.files import to_json
 from launcher.models import registry
-from launcher.reporting.status_table import text_table
+from launcher.reporting.summary import text_table
 
 if TYPE_CHECKING:
     from launcher.config.schema import DatasetSettings
@@ -96,7 +96,7 @@ def _print_findings(found: dict[str, Any]) -> None:
 def _what_to_open(arguments: argparse.Namespace) -> tuple["DatasetSettings", "TargetType", bool]:
     """Return the `dataset` section, the target type, and whether masks of instances are wanted."""
     from launcher.config.schema import DatasetSettings, MaskDataset
-    from launcher.dataflows.datasets.locating import guess_target
+    from launcher.dataflows.datasets.opening import guess_target
     from launcher.dataflows.targets import MASK
 
     if arguments.experiment:

@@ -67,11 +67,11 @@ def _checks(
     scratch: Path, gpu_ids: tuple[int, ...] | None, facts: dict[str, Any]
 ) -> Iterator[Check]:
     """Yield each check as soon as it is done, and add the GPUs to `facts`."""
-    from launcher.doctor import machine, processes, trials
+    from launcher.doctor import machine, trials
 
     yield from machine.file_system_checks(scratch)
     facts["gpus"] = []
-    probe = processes.call(machine.probe_gpus, gpu_ids)
+    probe = trials.call(machine.probe_gpus, gpu_ids)
     if probe.status == InputError.exit_status:
         raise InputError(probe.output.rpartition("error: ")[2].strip())
     if probe.status != 0:

@@ -28,7 +28,7 @@ def add_command(commands: Any) -> None:
 
 def predict(arguments: argparse.Namespace) -> None:
     """Run a trained model on image files, or decode codes."""
-    from launcher.dataflows.datasets.inputs import index_inputs
+    from launcher.dataflows.datasets.probe import index_inputs
 
     archives = [path for path in arguments.inputs if path.suffix.lower() == ".npz"]
     if archives and (len(arguments.inputs) > 1 or arguments.features):

@@ -65,7 +65,7 @@ def sample(arguments: argparse.Namespace) -> None:
     _check_flags(arguments)
     trained = flags.open_target(arguments)
     from launcher.inference.samples import write_samples
-    from launcher.models.base.sampling import SampleOptions
+    from launcher.models.base.capabilities import SampleOptions
 
     given = {
         name: getattr(arguments, name)

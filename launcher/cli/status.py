@@ -9,8 +9,7 @@ from typing import Any
 from launcher.cli import flags
 from launcher.core import signals
 from launcher.core.files import to_csv, to_json
-from launcher.reporting.status_table import status_table
-from launcher.reporting.summary import as_text, differing_keys, summarise_all
+from launcher.reporting.summary import as_text, differing_keys, status_table, summarise_all
 
 _REFRESH_SECONDS = 2
 _CLEAR_SCREEN = "\x1b[H\x1b[J"

@@ -19,8 +19,7 @@ from launcher.core.files import to_csv, to_json
 from launcher.core.paths import Place, below, place_of
 from launcher.distributed.hosts import membership
 from launcher.models import registry
-from launcher.reporting.status_table import text_table
-from launcher.reporting.summary import summarise
+from launcher.reporting.summary import summarise, text_table
 from launcher.sweep.scheduler import Slot, divide_machine, rank_trials, run_trials
 from launcher.sweep.search_space import FOLD, Trial, trials
 

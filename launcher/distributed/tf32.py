@@ -13,13 +13,15 @@ import tensorflow as tf
 from launcher.core.arrays import Numbered
 
 
-def for_training(microbatch_size: int, wanted: bool) -> contextlib.AbstractContextManager[None]:
+def tf32_for_training(
+    microbatch_size: int, wanted: bool
+) -> contextlib.AbstractContextManager[None]:
     """Use TF32 inside the block if it is `wanted`, except at a size that evaluation needs too."""
-    return switched(wanted and microbatch_size > 1)
+    return tf32_switched(wanted and microbatch_size > 1)
 
 
 @contextlib.contextmanager
-def switched(on: bool) -> Iterator[None]:
+def tf32_switched(on: bool) -> Iterator[None]:
     """Set the switch inside the block."""
     before = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(on)

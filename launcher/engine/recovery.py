@@ -7,9 +7,9 @@ import re
 
 from tensorpack import HyperParamSetter, TrainConfig
 
+from launcher.callbacks.base import take_snapshot, unwrapped
 from launcher.callbacks.savers import ModelSaver
 from launcher.callbacks.schedules import ScheduledHyperParamSetter
-from launcher.callbacks.state import take_snapshot, unwrapped
 from launcher.checkpoint.records import CheckpointState, Snapshot
 from launcher.core.console import log
 from launcher.core.errors import Failure, InputError

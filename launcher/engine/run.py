@@ -15,9 +15,9 @@ from launcher.distributed.hosts import BatchLayout, Hosts
 from launcher.engine.plan import Plan, ResolvedPhase
 from launcher.engine.trainers.placements import TrainerChoice
 from launcher.inference.evaluator import Evaluator
+from launcher.models.base.context import Pretrained
 from launcher.models.base.dataset_experiment import DatasetExperiment
 from launcher.models.base.experiment import Experiment
-from launcher.models.base.pretrained import Pretrained
 
 
 @dataclasses.dataclass

@@ -10,8 +10,8 @@ import tensorflow as tf
 from tensorpack import TrainConfig
 
 from launcher.assembly.request import Request
+from launcher.callbacks.inference_runner import out_of_memory_in_evaluation
 from launcher.callbacks.notifications import Webhook
-from launcher.callbacks.out_of_memory import out_of_memory_in_evaluation
 from launcher.checkpoint.records import CheckpointState, Row, Snapshot
 from launcher.checkpoint.store import RunStore
 from launcher.compat.tensorflow_internals import determinism_is_on, seeded_random_ops

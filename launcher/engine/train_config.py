@@ -11,24 +11,22 @@ from tensorpack import Callback, HyperParamSetter, ProxyCallback, TrainConfig
 
 from launcher.assembly.weights import upstream_arrays
 from launcher.callbacks import stock
-from launcher.callbacks.heartbeat import Heartbeat
-from launcher.callbacks.history import History
-from launcher.callbacks.image_summary import ImageSummary
-from launcher.callbacks.inference_runner import ExtraEvaluation, InferenceRunner, stat_name
-from launcher.callbacks.machine import GPUUse, Profiler
-from launcher.callbacks.notifications import EpochNotifier, Webhook
-from launcher.callbacks.precise_batch_norm import PreciseBatchNorm
-from launcher.callbacks.progress import EpochStats, TerminalReport
-from launcher.callbacks.recovery import RecoveryRecord
-from launcher.callbacks.savers import MaxSaver, MinSaver, ModelSaver
-from launcher.callbacks.schedules import EarlyStopping, ScheduledHyperParamSetter
-from launcher.callbacks.state import (
+from launcher.callbacks.base import (
     DataFlowPosition,
     ProvenanceRecord,
+    RecoveryRecord,
     check_state_names,
     unwrapped,
 )
-from launcher.callbacks.step_curves import StepCurves
+from launcher.callbacks.history import History, StepCurves
+from launcher.callbacks.inference_runner import ExtraEvaluation, InferenceRunner, stat_name
+from launcher.callbacks.machine import GPUUse, Profiler
+from launcher.callbacks.notifications import EpochNotifier, Webhook
+from launcher.callbacks.pictures import ImageSummary
+from launcher.callbacks.precise_batch_norm import PreciseBatchNorm
+from launcher.callbacks.progress import EpochStats, Heartbeat, TerminalReport
+from launcher.callbacks.savers import MaxSaver, MinSaver, ModelSaver
+from launcher.callbacks.schedules import EarlyStopping, ScheduledHyperParamSetter
 from launcher.checkpoint.records import Provenance
 from launcher.config.trainer import Schedule
 from launcher.core.arrays import Array, Weights

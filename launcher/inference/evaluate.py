@@ -4,9 +4,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from launcher.assembly.request import Request
-from launcher.callbacks.inference_runner import evaluate
+from launcher.callbacks.inference_runner import evaluate, out_of_memory_in_evaluation
 from launcher.callbacks.metrics.base import Columns, Metric
-from launcher.callbacks.out_of_memory import out_of_memory_in_evaluation
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import to_csv

@@ -76,7 +76,7 @@ class Evaluator(DataLoader):
         if model.devices.gpus and self._settings.tf32:
             batches = tf32.unlike_training(batches, self._training_sizes())
         predictor = self.predictor(weights, names)
-        with tf32.switched(False), contextlib.closing(predictor):
+        with tf32.tf32_switched(False), contextlib.closing(predictor):
             predictor.load(weights)
             if isinstance(model, TiledEvaluator):
                 yield from model.evaluate_in_tiles(predictor, batches)

@@ -11,8 +11,7 @@ from matplotlib.patches import Patch
 
 from launcher.assembly import loading
 from launcher.assembly.request import Request
-from launcher.callbacks.box_pictures import with_boxes
-from launcher.callbacks.mask_pictures import coloured
+from launcher.callbacks.pictures import coloured, with_boxes
 from launcher.core import console
 from launcher.core.arrays import Array, generator, viewable
 from launcher.core.errors import InputError

@@ -19,7 +19,7 @@ from launcher.checkpoint.folder import RunFolder
 from launcher.core.errors import InputError
 from launcher.core.files import is_stream, unwritable, write_outputs
 from launcher.dataflows.cache import receipt
-from launcher.dataflows.datasets.files.belonging import DataFiles
+from launcher.dataflows.datasets.membership import DataFiles
 from launcher.dataflows.formats.images import IMAGE_SUFFIXES
 
 # An existing file of one of these kinds is never replaced by an output of another kind.

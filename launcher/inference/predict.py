@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
-from launcher.callbacks.mask_pictures import overlay
+from launcher.callbacks.pictures import overlay
 from launcher.core.arrays import Array, Weights
 from launcher.core.console import Progress
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
 from launcher.core.files import to_csv, to_json
-from launcher.dataflows.boxes import results
-from launcher.dataflows.boxes.results import Detections
-from launcher.dataflows.datasets.inputs import as_trained_on
+from launcher.dataflows import box_results
+from launcher.dataflows.box_results import Detections
+from launcher.dataflows.datasets.probe import as_trained_on
 from launcher.dataflows.datasets.splits import Subset
 from launcher.dataflows.formats.arrays import read_npz
 from launcher.dataflows.formats.images import encode_png
@@ -31,14 +31,13 @@ from launcher.inference.outputs import Outputs
 from launcher.inference.samples import sample_stem
 from launcher.inference.trained import Trained
 from launcher.models.base.box_experiment import BoxExperiment
-from launcher.models.base.capabilities import FeatureExtractor, Tokenizer
+from launcher.models.base.capabilities import BLOCK, FeatureExtractor, Tokenizer
 from launcher.models.base.code_experiment import CodeExperiment
 from launcher.models.base.context import Frozen
 from launcher.models.base.dataset_experiment import DatasetExperiment
 from launcher.models.base.image_experiment import ImageExperiment
 from launcher.models.base.mask_experiment import MaskExperiment
 from launcher.models.base.predictor import TowerFunction
-from launcher.models.base.sampling import BLOCK
 from launcher.models.classifier import Classifier
 
 OutputFiles = Iterator[tuple[str, bytes]]  # the name and the content of each file
@@ -186,8 +185,8 @@ def _boxes(model: BoxExperiment, weights: Weights, inputs: Subset) -> Work:
             yield name, encode_png(model.overlay(image, found[-1]))
         sources, classes = [inputs.name(index) for index in range(len(inputs))], model.class_names
         confident = [detections.above(model.settings.score_threshold) for detections in found]
-        yield table, to_csv(results.table(sources, confident, classes))
-        yield coco, to_json(results.coco_results(sources, found, classes, model.config.dataset))
+        yield table, to_csv(box_results.detections_table(sources, confident, classes))
+        yield coco, to_json(box_results.coco_results(sources, found, classes, model.config.dataset))
 
     return [*overlays, table, coco], files()
 

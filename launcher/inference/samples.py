@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.callbacks.image_summary import square_grid
+from launcher.callbacks.pictures import square_grid
 from launcher.core.console import Progress
 from launcher.core.errors import InputError
 from launcher.dataflows.formats.images import encode_png
 from launcher.inference.outputs import Outputs
 from launcher.inference.trained import Trained
-from launcher.models.base.sampling import Draw, SampleOptions, Samples, first_samples
+from launcher.models.base.capabilities import Draw, SampleOptions, Samples, first_samples
 
 _MARK = b"samples from launcher"  # tells an earlier output from a data set with the same keys
 

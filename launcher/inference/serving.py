@@ -11,9 +11,8 @@ from launcher.core.arrays import Array, Weights
 from launcher.core.errors import InputError, suggestion
 from launcher.inference.trained import Trained
 from launcher.models.base.experiment import Experiment
-from launcher.models.base.predictor import TowerFunction
+from launcher.models.base.predictor import TowerFunction, slot_weights
 from launcher.models.base.tower import Tower
-from launcher.models.base.weight_slots import slot_weights
 
 
 class Serving(NamedTuple):

@@ -14,7 +14,7 @@ from launcher.assembly import loading
 from launcher.assembly.data_loader import DataLoader, training_loader
 from launcher.assembly.request import Request
 from launcher.assembly.weights import load_weights
-from launcher.callbacks.state import unwrapped
+from launcher.callbacks.base import unwrapped
 from launcher.callbacks.stock import is_replaceable
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.names import HUB_FILES
@@ -32,10 +32,9 @@ from launcher.inference.evaluator import Evaluator, stock_evaluator, validation_
 from launcher.inference.outputs import Outputs
 from launcher.models import registry
 from launcher.models.base.capabilities import FeatureExtractor, Sampler, WeightConverter
-from launcher.models.base.context import Context
+from launcher.models.base.context import Context, Pretrained
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_values
 from launcher.models.base.experiment import Experiment
-from launcher.models.base.pretrained import Pretrained
 from launcher.models.base.source import is_built_in
 
 # A run's own choice of devices says nothing about the machine on which it is used later.

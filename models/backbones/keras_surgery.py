@@ -15,7 +15,7 @@ from keras import layers
 
 from launcher.compat.keras_internals import all_layers
 from launcher.models.layers.batch_norm import batch_norm
-from launcher.models.layers.stochastic_depth import drop_path, drop_probabilities
+from launcher.models.layers.regularization import drop_path, drop_probabilities
 from launcher.models.layers.variables import scope
 
 PROBE_SIDE = 64  # The last map is then 2x2, and so differs from what is pooled.

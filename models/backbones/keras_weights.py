@@ -19,7 +19,7 @@ from launcher.core.arrays import Array
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.wnids import all_wnids
 from launcher.models.backbones.keras_applications import APPLICATIONS, SCOPE, keras_application
-from launcher.models.base.pretrained import Pretrained
+from launcher.models.base.context import Pretrained
 
 LayerShapes = dict[str, tuple[int, ...]]
 

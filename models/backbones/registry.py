@@ -1,19 +1,24 @@
 """The backbones by name, and which of them foreign weights belong to."""
 
+import dataclasses
 import re
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import AfterValidator
 
+from launcher.config.schema import ModelSettings
 from launcher.core.errors import InputError
 from launcher.models.backbones.base import Backbone
 from launcher.models.backbones.keras_applications import APPLICATIONS, KerasBackbone
 from launcher.models.backbones.keras_weights import convert_keras_weights
 from launcher.models.backbones.resnet import ResNetBackbone
 from launcher.models.backbones.resnet_weights import convert_resnet_weights
+from launcher.models.backbones.settings import backbone_rates
 from launcher.models.backbones.unet import UNetEncoder
 from launcher.models.backbones.vit import DINOv2, ViT, convert_vit_weights
-from launcher.models.base.pretrained import Pretrained
+from launcher.models.base.context import Pretrained
+from launcher.models.layers.quantization import RANGE
 
 BACKBONES: dict[str, type[Backbone]] = {
     "resnet": ResNetBackbone,
@@ -30,6 +35,11 @@ _LOADABLE = (
     "ResNet, ViT and DINOv2 from transformers; and MobileNetV2, MobileNetV3, EfficientNet, "
     "EfficientNetV2 and ConvNeXt from the files of keras.applications."
 )
+
+_BACKBONE_KEYS = ("depth", "resnet_width", "stem_pool", "mode", "padding", "vit")
+_PIXEL_KEYS = ("channel_order", "pixel_mean", "pixel_std")
+_STEM = re.compile(r"conv0/W|vit/patches/W|backbone/(Conv1|conv|.*stem_conv)/kernel")
+_FINE_TUNING = {"optimizer": "adamw", "schedule": {"type": "cosine", "warmup": 0.5}}
 
 
 def backbone_of(settings: Any) -> Backbone:
@@ -76,3 +86,42 @@ def _known(name: str) -> str:
 
 
 BackboneName = Annotated[str, AfterValidator(_known)]
+
+
+def as_encoder(
+    pretrained: Pretrained, settings: type[ModelSettings], fine_tuning: dict[str, Any]
+) -> Pretrained:
+    """Return the weights without their head, and the config that they imply for an encoder.
+
+    Args:
+        pretrained: Whatever `classifier` loads. Weights with a decoder are returned as they are.
+        settings: The class of the experiment's `model` section.
+        fine_tuning: The keys of that section that suit a pretrained encoder.
+    """
+    if any(name.startswith("decoder/") for name in pretrained.weights):
+        return pretrained
+    if pretrained.experiment not in ("resnet", "classifier"):
+        pretrained = dataclasses.replace(pretrained, experiment=None)
+    source = convert_backbone_weights(pretrained)
+    given = source.config["model"]
+    encoder = given.get("backbone", "resnet")
+    model = {key: value for key, value in given.items() if key in _BACKBONE_KEYS + _PIXEL_KEYS}
+    if encoder != "resnet":
+        model.pop("depth", None)  # a classifier's default, which is not ours
+    weights = {
+        name: array
+        for name, array in source.weights.items()
+        if not (name.startswith("linear/") or name.endswith(RANGE))
+    }
+    # The encoder always takes colour.
+    stem = next(filter(_STEM.fullmatch, weights), None)
+    if stem and weights[stem].shape[2:3] == (1,):
+        weights[stem] = np.repeat(weights[stem] / 3, 3, axis=2)
+        for name in ("pixel_mean", "pixel_std"):
+            grey = np.mean(model.get(name, settings.model_fields[name].default))
+            model[name] = [float(grey)] * 3
+    recipe = {"model": fine_tuning | backbone_rates(encoder), "trainer": _FINE_TUNING}
+    config = {"model": model | {"encoder": encoder}}
+    return Pretrained(
+        source.name, source.format, weights, config, uncovered=("^decoder/",), recipe=recipe
+    )

@@ -16,7 +16,7 @@ from launcher.models.layers.batch_norm import batch_norm, conv_bn
 from launcher.models.layers.linear import Padding, convolve, dense, to_float
 from launcher.models.layers.quantization import quantize_activation
 from launcher.models.layers.recompute import recompute_grad
-from launcher.models.layers.stochastic_depth import drop_path, drop_probabilities
+from launcher.models.layers.regularization import drop_path, drop_probabilities
 from launcher.models.layers.variables import Initializer, random_variable, scope
 
 

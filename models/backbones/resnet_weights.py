@@ -9,7 +9,7 @@ from launcher.dataflows.datasets.splits import numbered
 from launcher.dataflows.datasets.wnids import all_wnids
 from launcher.models.backbones.settings import BLOCKS, BOTTLENECK_DEPTHS
 from launcher.models.backbones.transformers_files import from_transformers, require
-from launcher.models.base.pretrained import Pretrained
+from launcher.models.base.context import Pretrained
 
 _NORM = {
     "weight": "gamma",

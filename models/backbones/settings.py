@@ -1,6 +1,6 @@
 """The config keys of models with a backbone: its size, its recipe, and how it takes pixels."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import tensorflow as tf
@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from launcher.config.schema import ModelSettings
 from launcher.config.settings import TRAINING_ONLY, Count, Fraction, Positive, Settings
 from launcher.core.errors import InputError
+from launcher.models.backbones.registry import backbone_of
 from launcher.models.layers.linear import Padding, to_float
 
 Depth = Literal[18, 34, 50, 101, 152, 8, 20, 32, 56, 110]
@@ -167,3 +168,21 @@ def normalise(images: tf.Tensor, settings: BackboneSettings) -> tf.Tensor:
     mean, std = for_channels("pixel_mean"), for_channels("pixel_std")
     x = (to_float(images) - mean) * (1 / std)
     return tf.reverse(x, [3]) if settings.channel_order == "bgr" else x
+
+
+def rate_factor(variable: str, settings: Any) -> float:
+    """Return what model.backbone_rate and model.layer_decay multiply a variable's rate by."""
+    for below_head, block in enumerate(reversed(backbone_of(settings).blocks), 1):
+        if variable.startswith(block.scopes):
+            return settings.backbone_rate * settings.layer_decay**below_head
+    return 1.0
+
+
+def backbone_rates(backbone: str) -> dict[str, Any]:
+    """Return the keys of `model` with which AdamW fine-tunes a backbone well.
+
+    Networks with LayerNorm forget what they knew at a rate that suits those with BatchNorm.
+    """
+    if backbone in ("vit", "dinov2") or backbone.startswith("convnext"):
+        return {"backbone_rate": 0.02, "layer_decay": 0.9}
+    return {"backbone_rate": 1.0 if backbone == "resnet" else 0.3}

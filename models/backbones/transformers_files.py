@@ -8,7 +8,7 @@ from typing import Any
 from launcher.core.arrays import Weights
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.wnids import all_wnids
-from launcher.models.base.pretrained import Pretrained
+from launcher.models.base.context import Pretrained
 
 _RESAMPLING = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}

@@ -16,11 +16,11 @@ from launcher.core.errors import InputError
 from launcher.models.backbones.base import Block
 from launcher.models.backbones.settings import AnyBackboneSettings
 from launcher.models.backbones.transformers_files import from_transformers, require
-from launcher.models.base.pretrained import Pretrained
+from launcher.models.base.context import Pretrained
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.linear import add_bias, dense, to_float
 from launcher.models.layers.recompute import recompute_grad
-from launcher.models.layers.stochastic_depth import drop_path, drop_probabilities
+from launcher.models.layers.regularization import drop_path, drop_probabilities
 from launcher.models.layers.variables import filled_variable, random_variable, scope
 
 _CUBIC = -0.75  # the parameter of PyTorch's bicubic kernel

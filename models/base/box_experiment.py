@@ -9,18 +9,22 @@ from pydantic import Field
 from tensorpack import Callback, Inferencer
 from typing_extensions import TypeVar
 
-from launcher.callbacks.box_pictures import with_boxes
-from launcher.callbacks.image_summary import ImageSummary, grid
 from launcher.callbacks.metrics.base import Metric
 from launcher.callbacks.metrics.boxes import AveragePrecision, BoxCounts
-from launcher.config.schema import Config
+from launcher.callbacks.pictures import ImageSummary, grid, with_boxes
+from launcher.config.schema import BoxDataset, Config
 from launcher.config.settings import MUTABLE_ON_RESUME, NOT_LOADED, Count, Fraction, FromData
 from launcher.core.arrays import Array, Weights, generator
 from launcher.core.errors import InputError
-from launcher.dataflows.boxes.examples import AugmentedBoxExamples, BoxExamples, box_source
-from launcher.dataflows.boxes.results import Detections
-from launcher.dataflows.boxes.settings import BoxDataset
-from launcher.dataflows.boxes.transforms import Letterbox, RandomView
+from launcher.dataflows.augmentation import Colour
+from launcher.dataflows.box_results import Detections
+from launcher.dataflows.boxes import (
+    AugmentedBoxExamples,
+    BoxExamples,
+    Letterbox,
+    RandomView,
+    box_source,
+)
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probe_images
 from launcher.dataflows.datasets.sources.box_sources import with_classes
@@ -29,7 +33,6 @@ from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.images import check_channels
 from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT, PLAIN
-from launcher.dataflows.transforms.augmentation import Colour
 from launcher.models.backbones.registry import backbone_of
 from launcher.models.base.capabilities import ExportScorer
 from launcher.models.base.context import Context, DatasetInfo

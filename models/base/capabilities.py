@@ -5,15 +5,100 @@ An experiment declares a capability by deriving from its class. The launcher che
 have the methods.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import Protocol, runtime_checkable
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
 import tensorflow as tf
 
+from launcher.callbacks.pictures import ImageSummary, square_grid
 from launcher.core.arrays import Array, Numbered, Weights
+from launcher.core.errors import InputError
+from launcher.models.base.context import Pretrained
 from launcher.models.base.predictor import Predictor
-from launcher.models.base.pretrained import Pretrained
-from launcher.models.base.sampling import Draw, SampleOptions
+
+# Sample i depends on the seed and i alone. Samples are always drawn in the same whole blocks, since
+# a row's rounding can depend on its batch.
+BLOCK = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleOptions:
+    """The flags of the command `sample`.
+
+    Attributes:
+        seed: The same seed gives the same samples.
+        label: The class to condition on, or None for each in turn.
+        temperature: 1 is the model's own distribution, and less gives more typical images.
+        top_k: Draw each code from only this many of the most probable.
+        top_p: Draw it from the fewest of the most probable that have this much probability.
+        guidance: The scale of classifier-free guidance. 1 is none.
+    """
+
+    seed: int = 0
+    label: int | None = None
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    guidance: float = 1.0
+
+    def refuse(self, reason: str, *names: str) -> None:
+        """Raise `InputError` if one of these options, which a model cannot follow, is given."""
+        for name in names:
+            if getattr(self, name) != getattr(SampleOptions, name):
+                flag = "class" if name == "label" else name.replace("_", "-")
+                raise InputError(f"--{flag}: {reason}. Leave it out.")
+
+
+class Samples(NamedTuple):
+    """uint8 images and, where a model has them, their int32 labels and codes."""
+
+    images: Array
+    labels: Array | None = None
+    codes: Array | None = None
+
+
+Draw = Callable[[int], Samples]  # takes b, and gives the samples b * BLOCK to (b + 1) * BLOCK - 1
+
+
+def first_samples(draw: Draw, count: int) -> Iterator[Samples]:
+    """Yield the samples 0 to `count` - 1, a block at a time."""
+    for start in range(0, count, BLOCK):
+        images, *others = draw(start // BLOCK)
+        rest = (None if column is None else column[: count - start] for column in others)
+        yield Samples(images[: count - start], *rest)
+
+
+def sample_picture(model: Any) -> ImageSummary:
+    """Return the callback that draws a `Sampler`'s first samples of trainer.seed."""
+    trainer = model.config.trainer
+
+    def draw(weights: Weights) -> Array:
+        sampler = model.sampler(weights, SampleOptions(trainer.seed))
+        blocks = first_samples(sampler, trainer.num_examples_to_generate)
+        return square_grid(np.concatenate([block.images for block in blocks]))
+
+    return ImageSummary("samples", draw)
+
+
+def choose_codes(logits: Array, uniforms: Array, options: SampleOptions) -> Array:
+    """Draw a code for each row of logits: by temperature, then top-k, then top-p.
+
+    Args:
+        logits: [rows, codes].
+        uniforms: A number of 0 to 1 for each row, which is all the randomness.
+        options: The temperature and the two limits.
+    """
+    if not options.temperature:
+        return logits.argmax(axis=1)
+    order = np.argsort(-logits, axis=1, kind="stable")[:, : options.top_k]
+    ranked = np.take_along_axis(logits, order, axis=1).astype(np.float64)
+    with np.errstate(over="ignore"):
+        totals = np.exp((ranked - ranked[:, :1]) / options.temperature).cumsum(axis=1)
+    rows = np.arange(len(logits))
+    last = (totals < options.top_p * totals[:, -1:]).sum(axis=1)
+    return order[rows, (totals < (uniforms * totals[rows, last])[:, None]).sum(axis=1)]
 
 
 class FeatureExtractor:

@@ -5,28 +5,28 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, Literal, Self
 
 import tensorflow as tf
-from tensorpack import Callback, DataFlow, Inferencer, ModelDesc
+from tensorpack import Callback, DataFlow, Inferencer, ModelDesc, ModelDescBase
 from typing_extensions import TypeVar
 
-from launcher.callbacks.metrics.base import Columns, Mean, Metric
-from launcher.callbacks.metrics.scalar_stats import exact
+from launcher.callbacks.metrics.base import Columns, Mean, Metric, exact
 from launcher.config import schema
 from launcher.config.schema import Config, ModelSettings
 from launcher.config.trainer import Schedule
 from launcher.core.arrays import Weights
+from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.dataflows.examples import Examples
 from launcher.distributed.devices import Devices
-from launcher.models.base.construction import construct
 from launcher.models.base.context import Context, Dependency, FromContext, Frozen
-from launcher.models.base.objective import named_losses, objectives_of
 from launcher.models.base.predictor import Predictor, TowerFunction
-from launcher.models.base.tower import Tower, current_tower
+from launcher.models.base.tower import Tower, current_tower, named_losses, objectives_of
 
 # The teacher's role in `upstream`, and the config key that names it.
 TEACHER, TEACHER_KEY = "teacher", "trainer.distillation.teacher"
 
 S = TypeVar("S", bound=ModelSettings, default=Any)  # the class of an experiment's settings
+
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 class Experiment(ModelDesc, Generic[S]):
@@ -305,3 +305,71 @@ def selects_best(model: Experiment, objectives: int) -> bool:
     owners = (model, *(cls for cls in type(model).__mro__ if cls is not Experiment))
     is_declared = any("best_metric" in vars(owner) for owner in owners)
     return model.best_metric is not None and (is_declared or objectives == 1)
+
+
+def construct(model: Any, config: Config, experiment: type, call_base_init: bool) -> None:
+    """Run the constructors of `model`, whose class derives from `experiment`.
+
+    That of an existing ModelDesc knows no config, so it gets the `model` section's values by the
+    names of its parameters. It is left to a subclass's `__init__` that names its class.
+
+    Args:
+        model: A new instance.
+        config: The final config.
+        experiment: The base class of all experiments.
+        call_base_init: False to skip the existing ModelDesc's `__init__`.
+    """
+    owners = [cls for cls in type(model).__mro__[:-1] if "__init__" in vars(cls)]
+    existing = [cls for cls in owners if issubclass(cls, ModelDescBase)]
+    existing = [cls for cls in existing if not issubclass(cls, experiment)]
+    model.config = config
+    if existing and owners[0] is existing[0] and call_base_init:
+        _call(existing[0], model, config, must=True)
+        return
+    ahead = owners[: owners.index(experiment)]
+    named = {name for cls in ahead for name in _names_in(vars(cls)["__init__"])}
+    behind = [cls for cls in existing if cls not in ahead]
+    if behind and call_base_init and not named & {cls.__name__ for cls in behind}:
+        _call(behind[0], model, config, must=not ahead)
+    type(model).__init__(model, config)
+
+
+def _call(owner: type, model: Any, config: Config, must: bool) -> None:
+    """Call `owner.__init__`. Unless it `must` be, only warn if an argument is missing."""
+    init, settings = vars(owner)["__init__"], config.model
+    fields = type(settings).model_fields
+    # An inherited key such as learning_rate has a default that the user never chose.
+    bases = type(settings).__mro__[: type(settings).__mro__.index(ModelSettings)]
+    declared = {name for base in bases for name in inspect.get_annotations(base)}
+    arguments, missing = {}, []
+    for name, parameter in list(inspect.signature(init).parameters.items())[1:]:
+        is_required = parameter.default is parameter.empty
+        if parameter.kind not in _BY_NAME:
+            continue
+        if name in fields and (is_required or name in declared):
+            arguments[name] = getattr(settings, name)
+        elif is_required and name == "config":
+            arguments[name] = config
+        elif is_required:
+            missing.append(name)
+    experiment = type(model).__name__
+    if missing:
+        message = (
+            f"{owner.__name__}.__init__ needs {', '.join(missing)}. Declare that in "
+            f"{experiment}.Settings, or call {owner.__name__}.__init__(self, ...) from "
+            f"{experiment}.__init__(self, config)."
+        )
+        if must:
+            raise InputError(message)
+        log.warning("%s Until then it is not called.", message)
+        return
+    init(model, **arguments)
+    if model.config is not config:
+        raise InputError(
+            f"{owner.__name__}.__init__ sets self.config, which the launcher needs. Rename it."
+        )
+
+
+def _names_in(function: Any) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return (*code.co_names, *code.co_freevars) if code else ()

@@ -16,8 +16,8 @@ from launcher.core.arrays import Array, Weights
 from launcher.core.errors import InputError
 from launcher.core.paths import HubName, WeightsSource
 from launcher.models.backbones.registry import backbone_of
+from launcher.models.base.capabilities import BLOCK, SampleOptions
 from launcher.models.base.context import Dependency, Frozen
-from launcher.models.base.sampling import BLOCK, SampleOptions
 
 DEFAULT_BACKBONE = HubName("hf:timm/resnet18.a1_in1k")
 EXAMPLE_NUMBERS = "example_numbers"  # the output that a model reports for `of_samples`

@@ -1,5 +1,6 @@
 """The base class of experiments that label every pixel."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,12 +11,12 @@ import tensorflow as tf
 from tensorpack import Callback
 from typing_extensions import TypeVar
 
-from launcher.callbacks.image_summary import ImageSummary, grid
-from launcher.callbacks.mask_pictures import coloured
+from launcher.callbacks.pictures import ImageSummary, coloured, grid
 from launcher.config.schema import Config, MaskDataset
 from launcher.core.arrays import Array, Numbered, Weights, generator
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.dataflows.augmentation import Colour
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probe_images
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource, PairedFiles
@@ -30,20 +31,15 @@ from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.formats.masks import Annotation
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.images import check_channels
-from launcher.dataflows.masks.examples import MaskExamples, Masks, RandomWarp
-from launcher.dataflows.masks.instances import connected, renumbered
-from launcher.dataflows.masks.scan import scan_masks, warn_of_single_values
+from launcher.dataflows.mask_scan import scan_masks, warn_of_single_values
+from launcher.dataflows.masks import MaskExamples, Masks, RandomWarp, connected, renumbered
 from launcher.dataflows.targets import IGNORED, MASK
-from launcher.dataflows.transforms.augmentation import Colour
-from launcher.models.backbones.rates import rate_factor
-from launcher.models.backbones.registry import backbone_of
+from launcher.models.backbones.registry import as_encoder, backbone_of
+from launcher.models.backbones.settings import rate_factor
 from launcher.models.base.capabilities import ExportScorer, TiledEvaluator, WeightConverter
-from launcher.models.base.context import Context, DatasetInfo
+from launcher.models.base.context import Context, DatasetInfo, Pretrained
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_scale, with_values
-from launcher.models.base.encoder_weights import as_encoder
 from launcher.models.base.predictor import Predictor
-from launcher.models.base.pretrained import Pretrained
-from launcher.models.base.tiles import Tiles
 from launcher.models.layers.encoder_decoder import (
     EncoderDecoderSettings,
     encoder_strides,
@@ -56,6 +52,40 @@ _MEASURED = 32  # validation images whose size is looked up
 
 
 S = TypeVar("S", bound=EncoderDecoderSettings, default=Any)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """A grid of square tiles, each of which is computed with a margin around it."""
+
+    side: int
+    margin: int  # of context on each side, whose outputs are dropped
+
+    def save_memory(self, size: Sequence[int]) -> bool:
+        """Return whether an image of this height and width is larger than a tile with margins."""
+        return max(size) > self.side + 2 * self.margin
+
+    def outputs(self, network: Predictor, inputs: Sequence[Array]) -> dict[str, Array]:
+        """Return `network`'s outputs for one example, whose inputs all have the image's size."""
+        side, margin, (height, width) = self.side, self.margin, inputs[0].shape[:2]
+        corners = list(itertools.product(range(0, height, side), range(0, width, side)))
+
+        def around(start: int) -> slice:
+            return slice(max(start - margin, 0), start + side + margin)
+
+        tiles = (
+            [array[None, around(top), around(left)] for array in inputs] for top, left in corners
+        )
+        whole: dict[str, Array] = {}
+        for (top, left), (_, outputs) in zip(
+            corners, network.map((np.zeros(1, int), tile) for tile in tiles)
+        ):
+            for name, tile in outputs.items():
+                if name not in whole:
+                    whole[name] = np.empty((height, width, *tile.shape[3:]), tile.dtype)
+                inner = tile[0, min(top, margin) :, min(left, margin) :]
+                whole[name][top : top + side, left : left + side] = inner[:side, :side]
+        return whole
 
 
 class MaskExperiment(DatasetExperiment[S], ExportScorer, TiledEvaluator, WeightConverter):

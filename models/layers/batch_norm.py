@@ -10,8 +10,8 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 
 from launcher.core.variables import BATCH_MOMENTS, BATCH_NORMS, plain_name
+from launcher.models.base.predictor import precomputed
 from launcher.models.base.tower import Assignments, current_tower
-from launcher.models.base.weight_slots import precomputed
 from launcher.models.layers.linear import Padding, convolve, to_float
 from launcher.models.layers.quantization import quantize_kernel
 from launcher.models.layers.variables import Initializer, filled_variable, random_variable, scope

@@ -19,8 +19,8 @@ import numpy as np
 import tensorflow as tf
 
 from launcher.compat import onednn
+from launcher.models.base.predictor import is_slot
 from launcher.models.base.tower import current_tower
-from launcher.models.base.weight_slots import is_slot
 from launcher.models.layers import winograd
 
 _FEW_CHANNELS = 4  # up to which `_transposed_by_patches` is the faster

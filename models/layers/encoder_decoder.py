@@ -13,7 +13,7 @@ from launcher.core.errors import InputError
 from launcher.models.backbones.registry import BackboneName, backbone_of
 from launcher.models.backbones.settings import AnyBackboneSettings, Depth, normalise
 from launcher.models.backbones.unet import double_conv
-from launcher.models.layers.feature_pyramid import feature_pyramid, upsample
+from launcher.models.layers.detection import feature_pyramid, upsample
 from launcher.models.layers.linear import conv, to_float
 from launcher.models.layers.recompute import recompute_grad
 from launcher.models.layers.variables import scope

@@ -8,8 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from launcher.callbacks.metrics.base import Columns, Mean, Metric
-from launcher.callbacks.metrics.classes import ClassScores
-from launcher.callbacks.metrics.targets import MultiLabelScores, RegressionErrors
+from launcher.callbacks.metrics.labels import ClassScores, MultiLabelScores, RegressionErrors
 from launcher.core.arrays import Array
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.linear import to_float

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from launcher.core.arrays import Array
-from launcher.models.base.weight_slots import is_slot, precomputed
+from launcher.models.base.predictor import is_slot, precomputed
 
 _POINTS = (0, 1, -1, 2, -0.5, 0.5, -2, -0.25)  # and infinity. These lose the least precision.
 WHOLE_MAP_UP_TO = 100  # pixels, for which one product cuts and transforms all tiles

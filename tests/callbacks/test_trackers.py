@@ -11,9 +11,8 @@ import pytest
 import tensorpack
 
 import launcher
-from launcher.callbacks.trackers.feed import Feed
+from launcher.callbacks.trackers.base import Feed
 from launcher.checkpoint.records import FORMAT
-from launcher.engine import tracking
 from tests.harness.compare_runs import TIMINGS, differences
 from tests.harness.trackers import SECRET, MLflow, wandb_records, wandb_values
 from tests.support import (
@@ -174,7 +173,7 @@ def test_training_goes_on_through_an_outage_and_mlflow_catches_up(mlflow, spawn)
 
 def test_a_run_ends_although_its_tracker_never_answers(mlflow, cli, monkeypatch):
     mlflow.fault = "silent"
-    monkeypatch.setattr(tracking, "_PATIENCE_SECONDS", 2)
+    monkeypatch.setattr("launcher.engine.outcome._PATIENCE_SECONDS", 2)
     assert "does not have all of the run" in cli(*toy("Linear", *TO_MLFLOW)).err
     assert stats("run", "global_step") == [4, 8]
 

@@ -10,8 +10,7 @@ from PIL import Image
 from launcher import InputError
 from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.dataflows.datasets.load import load_dataset
-from launcher.dataflows.datasets.locating import has_masks
-from launcher.dataflows.datasets.opening import open_dataset
+from launcher.dataflows.datasets.opening import has_masks, open_dataset
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.formats.masks import decode_mask
 from launcher.dataflows.targets import LABEL, MASK

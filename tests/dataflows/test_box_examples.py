@@ -6,13 +6,12 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.dataflows.boxes.examples import AugmentedBoxExamples, BoxExamples
-from launcher.dataflows.boxes.transforms import Letterbox, RandomView
+from launcher.dataflows.augmentation import Colour
+from launcher.dataflows.boxes import AugmentedBoxExamples, BoxExamples, Letterbox, RandomView
 from launcher.dataflows.datasets.sources.box_sources import BoxSource
 from launcher.dataflows.datasets.splits import ArraySource, Subset
 from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT, PLAIN, Objects
-from launcher.dataflows.transforms.augmentation import Colour
-from launcher.dataflows.transforms.warp import window_warp
+from launcher.dataflows.warp import window_warp
 
 sizes = st.tuples(st.integers(24, 72), st.integers(24, 72))
 

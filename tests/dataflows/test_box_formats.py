@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from launcher.config.schema import BoxDataset
 from launcher.core.errors import InputError
-from launcher.dataflows.boxes.settings import BoxDataset
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT
@@ -290,7 +290,7 @@ def test_check_data_takes_the_masks_of_voc_unless_the_experiment_has_boxes(cli):
 
 
 def test_the_sheet_has_boxes_in_the_colours_of_the_legend(cli):
-    from launcher.callbacks.mask_pictures import coloured
+    from launcher.callbacks.pictures import coloured
 
     layouts.coco(DATA, PHOTOS)
     cli("check-data", DATA, "--sheet", "sheet.png")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.dataflows.datasets import registry
 from launcher.dataflows.datasets.load import load_dataset, whole_dataset
-from launcher.dataflows.datasets.locating import guess_target
+from launcher.dataflows.datasets.opening import guess_target
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.targets import LABEL, MASK
 from tests.harness import layouts

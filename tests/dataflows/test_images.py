@@ -7,11 +7,10 @@ import tifffile
 from PIL import Image, ImageOps
 
 from launcher.core.arrays import generator
-from launcher.dataflows.datasets.inputs import index_inputs
-from launcher.dataflows.datasets.probe import probed_decoding, with_decoding
+from launcher.dataflows.augmentation import Colour, RandomResizedCrop
+from launcher.dataflows.datasets.probe import index_inputs, probed_decoding, with_decoding
 from launcher.dataflows.formats.images import UnreadableImage, decode, read_header
 from launcher.dataflows.formats.samples import Decoding
-from launcher.dataflows.transforms.augmentation import Colour, RandomResizedCrop
 from tests.support import picture, save_image
 
 

@@ -17,8 +17,7 @@ from hypothesis import strategies as st
 
 from launcher import InputError
 from launcher.config.schema import DatasetSettings
-from launcher.dataflows.datasets import builtin
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import builtin, walk
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.sources import file_index
 from launcher.dataflows.datasets.splits import Purpose

@@ -6,21 +6,20 @@ import scipy.io
 from PIL import Image
 
 from launcher import InputError
-from launcher.callbacks.metrics.instances import instance_scores
+from launcher.callbacks.metrics.masks import instance_scores
 from launcher.config.schema import MaskDataset
 from launcher.core.arrays import generator
-from launcher.dataflows.datasets.locating import has_masks
-from launcher.dataflows.datasets.opening import open_dataset
+from launcher.dataflows.augmentation import Colour
+from launcher.dataflows.datasets.opening import has_masks, open_dataset
 from launcher.dataflows.formats.masks import decode_mask
-from launcher.dataflows.masks.examples import RandomWarp
-from launcher.dataflows.masks.instances import (
+from launcher.dataflows.masks import (
+    RandomWarp,
     contour_classes,
     from_contours,
     from_offsets,
     offset_maps,
 )
 from launcher.dataflows.targets import MASK
-from launcher.dataflows.transforms.augmentation import Colour
 from tests.support import picture, save_image
 
 INSTANCES = np.zeros((12, 12), np.uint8)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from launcher import Examples
+from launcher.dataflows.augmentation import Colour, RandomResizedCrop, RandomShift
 from launcher.dataflows.datasets.splits import ArraySource, Subset
 from launcher.dataflows.images import CentreCrop
 from launcher.dataflows.stream import BatchStream, in_order
 from launcher.dataflows.targets import LABEL, MASK
-from launcher.dataflows.transforms.augmentation import Colour, RandomResizedCrop, RandomShift
-from launcher.dataflows.transforms.warp import Warp
+from launcher.dataflows.warp import Warp
 from tests.support import picture
 
 

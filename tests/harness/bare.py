@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.records import CheckpointState
+from launcher.checkpoint.store import LocalStore
 from launcher.core import console
 from launcher.models import registry
 

@@ -11,15 +11,14 @@ from PIL import Image
 from sklearn import metrics
 
 import launcher
-from launcher.callbacks.confusion_picture import confusion_picture
-from launcher.callbacks.metrics.targets import MultiLabelScores
+from launcher.callbacks.metrics.labels import MultiLabelScores
+from launcher.callbacks.pictures import confusion_picture
+from launcher.dataflows.augmentation import OPERATIONS, Policy, erased
 from launcher.dataflows.datasets.splits import ArraySource, Subset
 from launcher.dataflows.examples import evenly_by_class
-from launcher.dataflows.transforms.policies import OPERATIONS, Policy, erased
 from launcher.models.base.tower import Tower
-from launcher.models.layers.class_weights import class_weights
-from launcher.models.layers.mixing import cut_mix
-from launcher.models.layers.stochastic_depth import drop_path
+from launcher.models.layers.losses import class_weights
+from launcher.models.layers.regularization import cut_mix, drop_path
 from tests.support import picture, save_image, sets, stats, variables
 
 

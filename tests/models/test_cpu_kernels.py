@@ -11,9 +11,8 @@ import tensorflow as tf
 from launcher.compat import onednn
 from launcher.distributed.devices import Devices
 from launcher.models.base.context import Frozen
-from launcher.models.base.predictor import Predictor
+from launcher.models.base.predictor import Predictor, constant_weights
 from launcher.models.base.tower import Tower
-from launcher.models.base.weight_slots import constant_weights
 from launcher.models.layers import cpu_kernels, winograd
 from launcher.models.layers.linear import conv, conv_transpose, convolve, dense
 from tests.support import sets, stats, tiny_config, variables, write_config

@@ -17,7 +17,7 @@ from pycocotools.cocoeval import COCOeval
 
 import launcher
 from launcher.callbacks.metrics.boxes import AveragePrecision
-from launcher.dataflows.boxes.settings import BoxDataset
+from launcher.config.schema import BoxDataset
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT, PLAIN
@@ -25,8 +25,7 @@ from launcher.distributed.devices import Devices
 from launcher.inference.export.formats import FORMATS
 from launcher.inference.export.graph import Served
 from launcher.models.layers.boxes import suppress
-from launcher.models.layers.detection_head import Cells
-from launcher.models.layers.detection_losses import assign
+from launcher.models.layers.detection import Cells, assign
 from tests.harness import box_layouts as layouts
 from tests.support import (
     assert_close,

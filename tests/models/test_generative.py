@@ -17,7 +17,7 @@ from launcher.inference.trained import open_trained
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
 from launcher.models.embedding import triplet_loss
-from launcher.models.layers.incremental_pixelcnn import generate
+from launcher.models.pixelcnn import generate
 from tests.support import (
     class_folders,
     picture,

@@ -11,7 +11,7 @@ from PIL import Image
 
 import launcher
 from launcher.assembly.request import Request
-from launcher.callbacks.metrics.instances import instance_scores
+from launcher.callbacks.metrics.masks import instance_scores
 from launcher.core.arrays import generator
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.inference.trained import open_trained

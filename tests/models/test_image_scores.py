@@ -14,7 +14,7 @@ from launcher.callbacks.metrics import distributions
 from launcher.distributed.devices import Devices
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
-from launcher.models.layers.image_quality import psnr, ssim
+from launcher.models.layers.image_losses import psnr, ssim
 from tests.support import save_image, sets, stats, tiny_config, write_config
 
 IMAGES = (

@@ -17,7 +17,7 @@ from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
 from launcher.models.hovernet import gradient_error
 from launcher.models.layers.encoder_decoder import receptive_field
-from launcher.models.layers.mask_losses import cross_entropy, dice_loss
+from launcher.models.layers.losses import cross_entropy, dice_loss
 from tests.support import ROOT, picture, save_image, sets, stats, tiny_config, write_config
 
 

@@ -15,10 +15,13 @@ from launcher.distributed.devices import Devices
 from launcher.inference.trained import open_trained
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
-from launcher.models.layers.adversarial import _discriminator, adversarial_losses
-from launcher.models.quantizers.fsq import FiniteScalarQuantizer, levels_for
-from launcher.models.quantizers.normalised import NormalisedQuantizer
-from launcher.models.quantizers.residual import ResidualQuantizer
+from launcher.models.layers.image_losses import _discriminator, adversarial_losses
+from launcher.models.quantizers import (
+    FiniteScalarQuantizer,
+    NormalisedQuantizer,
+    ResidualQuantizer,
+    levels_for,
+)
 from launcher.models.vqvae import VQVAESettings
 from tests.support import picture, sets, stats, tiny_config, variables, write_config
 
@@ -193,7 +196,7 @@ def test_the_adversarial_losses_and_gradient_are_those_of_the_papers_formulas(st
 def test_the_perceptual_loss_is_the_distance_of_the_backbones_unit_features(trained):
     from launcher.models.backbones.registry import backbone_of
     from launcher.models.backbones.settings import normalise
-    from launcher.models.layers.perceptual import perceptual_distance
+    from launcher.models.layers.image_losses import perceptual_distance
 
     opened = open_trained(str(trained("vqvae/adversarial")), Request())
     backbone = opened.model.upstream["perceptual_backbone"]

@@ -14,7 +14,7 @@ from launcher.assembly.loading import configure
 from launcher.distributed.devices import Devices
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
-from launcher.models.layers.mixing import mix_up
+from launcher.models.layers.regularization import mix_up
 from launcher.models.resnet import ResNet
 from tests.support import class_folders, picture, save_image, sets, variables
 

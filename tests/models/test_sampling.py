@@ -10,7 +10,7 @@ from PIL import Image
 import launcher
 from launcher.assembly.request import Request
 from launcher.inference.trained import open_trained
-from launcher.models.base.sampling import SampleOptions, choose_codes
+from launcher.models.base.capabilities import SampleOptions, choose_codes
 from tests.support import picture, save_image, tiny_config
 
 

@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import launcher
 from launcher import InputError
-from launcher.callbacks.metrics.targets import average_precision
+from launcher.callbacks.metrics.labels import average_precision
 from launcher.config.schema import DatasetSettings
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from launcher.core import limits
 from launcher.core.errors import InputError, listing
 from launcher.core.files import read_text
-from launcher.dataflows.datasets.box_formats import finding
+from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets.box_formats import annotations
 from launcher.dataflows.datasets.box_formats.annotations import (
     AnnotatedImage,
     Box,
     assemble,
     number,
 )
-from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import names
@@ -41,7 +41,7 @@ def detect(location: Location) -> bool:
 
 def shows_boxes(location: Location) -> bool:
     """Return whether such a file has boxes, and not only images and their classes."""
-    return any(b'"bbox"' in finding.ends_of(file, _SNIFFED_BYTES) for file in _files(location))
+    return any(b'"bbox"' in annotations.ends_of(file, _SNIFFED_BYTES) for file in _files(location))
 
 
 def open_splits(location: Location) -> DatasetSplits:
@@ -49,9 +49,9 @@ def open_splits(location: Location) -> DatasetSplits:
     near = _folders_above(location.path) if location.path.is_file() else [location.path]
     root = next((folder for folder in near if next(walk.images_below(folder), None)), near[0])
     files = _by_split(location)
-    finder = finding.ImageFinder(name for name, _ in walk.images_below(root))
+    finder = annotations.ImageFinder(name for name, _ in walk.images_below(root))
     splits, categories = {}, dict[str, int]()
-    for split in finding.wanted_splits(location, files):
+    for split in annotations.wanted_splits(location, files):
         file = files[split]
         images, own = read_coco(file)
         location.ledger.use(file)
@@ -65,7 +65,7 @@ def open_splits(location: Location) -> DatasetSplits:
                 annotated.image = str(root / found)
             else:
                 missing.append(annotated.image)
-        finding.refuse_missing(file, missing)
+        annotations.refuse_missing(file, missing)
         splits[split] = images
     return assemble("COCO's JSON", location, splits, list(categories), categories)
 
@@ -192,17 +192,17 @@ def _files(location: Location) -> Iterator[Path]:
     if location.path.is_file():
         yield from [location.path] if location.path.suffix.lower() == ".json" else ()
         return
-    for file in finding.files_near(location.path, ".json"):
+    for file in annotations.files_near(location.path, ".json"):
         if _OTHER_TASKS.match(file.name):
             location.ledger.leave(file, "it is for another of COCO's tasks")
-        elif _A_LIST.search(finding.ends_of(file, _SNIFFED_BYTES)):
+        elif _A_LIST.search(annotations.ends_of(file, _SNIFFED_BYTES)):
             yield file
 
 
 def _by_split(location: Location) -> dict[str, Path]:
     said = {
         file: names.split_word(file.stem)
-        or finding.split_of(file.relative_to(location.folder).as_posix())
+        or annotations.split_of(file.relative_to(location.folder).as_posix())
         for file in _files(location)
     }
     splits = names.resolve_split_names(said) if location.path.is_dir() else {}

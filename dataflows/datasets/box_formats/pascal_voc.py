@@ -11,14 +11,14 @@ from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
-from launcher.dataflows.datasets.box_formats import finding
+from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets.box_formats import annotations
 from launcher.dataflows.datasets.box_formats.annotations import (
     AnnotatedImage,
     Box,
     assemble,
     number,
 )
-from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import names
@@ -39,7 +39,7 @@ def detect(location: Location) -> bool:
 
 def shows_boxes(location: Location) -> bool:
     """Return whether there are such files near the top."""
-    files = finding.files_near(location.path, ".xml") if location.path.is_dir() else ()
+    files = annotations.files_near(location.path, ".xml") if location.path.is_dir() else ()
     return any(map(_is_voc, itertools.islice(files, _SNIFFED)))
 
 
@@ -49,10 +49,10 @@ def open_splits(location: Location) -> DatasetSplits:
     files = [name for name, _ in walk.images_below(root, also=".xml")]
     xmls = [name for name in files if name.lower().endswith(".xml")]
     images = [name for name in files if not name.lower().endswith(".xml")]
-    finder, listed = finding.ImageFinder(images), _listed(location, xmls)
-    splits, present = listed or finding.by_folder_split(location, xmls), set(xmls)
+    finder, listed = annotations.ImageFinder(images), _listed(location, xmls)
+    splits, present = listed or annotations.by_folder_split(location, xmls), set(xmls)
     found = {}
-    for split in finding.wanted_splits(location, splits):
+    for split in annotations.wanted_splits(location, splits):
         if split != names.TEST or not present.isdisjoint(splits[split]):  # VOC 2012 keeps those
             found[split] = _read_split(location, splits[split], present, finder)
     if location.with_train:
@@ -62,7 +62,7 @@ def open_splits(location: Location) -> DatasetSplits:
 
 
 def _read_split(
-    location: Location, xmls: list[str], present: set[str], finder: finding.ImageFinder
+    location: Location, xmls: list[str], present: set[str], finder: annotations.ImageFinder
 ) -> list[AnnotatedImage]:
     """Read the files that are `present`. An image is found by their name, or by <filename>."""
     found, missing = [], []
@@ -75,7 +75,7 @@ def _read_split(
             found.append(dataclasses.replace(annotated, image=str(location.path / image)))
         else:
             missing.append(xml[:-4])
-    finding.refuse_missing(location.path, missing)
+    annotations.refuse_missing(location.path, missing)
     return found
 
 
@@ -141,7 +141,7 @@ def _parse(file: Path) -> Element:
 
 
 def _is_voc(file: Path) -> bool:
-    start = finding.ends_of(file, 4096)
+    start = annotations.ends_of(file, 4096)
     return b"<annotation>" in start or b"<annotation " in start
 
 

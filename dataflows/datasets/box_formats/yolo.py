@@ -13,14 +13,14 @@ from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import read_text
-from launcher.dataflows.datasets.box_formats import finding
+from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets.box_formats import annotations
 from launcher.dataflows.datasets.box_formats.annotations import (
     AnnotatedImage,
     Box,
     assemble,
     number,
 )
-from launcher.dataflows.datasets.files import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits, numbered
 from launcher.dataflows.datasets.splitting import names
@@ -76,7 +76,7 @@ def open_splits(location: Location) -> DatasetSplits:
     images = _listed_images(location, entries, own or location.path) or _all_images(location)
     splits = {
         split: [_annotated(image, classes, "kpt_shape" in settings) for image in images[split]]
-        for split in finding.wanted_splits(location, images)
+        for split in annotations.wanted_splits(location, images)
     }
     if not any(annotated.file for split in splits.values() for annotated in split):
         raise InputError(
@@ -93,7 +93,7 @@ def _yaml_file(location: Location) -> Path | None:
     if usual := walk.named(files, ("data.yaml", "data.yml", "dataset.yaml")):
         return usual
     key = re.compile(rb"(?m)^\W*(names|nc)\W*:")
-    files = [file for file in files if key.search(finding.ends_of(file, 1 << 16))]
+    files = [file for file in files if key.search(annotations.ends_of(file, 1 << 16))]
     if len(files) > 1:
         raise InputError(f"{files[0]} and {files[1]} both name classes. Give one with --data.")
     return next(iter(files), None)
@@ -107,7 +107,7 @@ def _yaml_above(location: Location) -> Path | None:
 
 
 def _name_list(location: Location) -> Path | None:
-    files = finding.files_near(location.path, *_NAME_LISTS)
+    files = annotations.files_near(location.path, *_NAME_LISTS)
     return next((file for file in files if file.name.lower() in _NAME_LISTS), None)
 
 
@@ -122,9 +122,9 @@ def _split_lists(location: Location) -> list[Path]:
 def _has_text_files(location: Location) -> bool:
     labels = _label_paths(location.path / "any.jpg")[0].parent  # beside images/val/
     folders = [location.path, *([labels] if labels.is_dir() else [])]
-    files = (file for folder in folders for file in finding.files_near(folder, ".txt"))
+    files = (file for folder in folders for file in annotations.files_near(folder, ".txt"))
     return any(
-        _A_LINE.search(finding.ends_of(file, 256)) for file in itertools.islice(files, _SNIFFED)
+        _A_LINE.search(annotations.ends_of(file, 256)) for file in itertools.islice(files, _SNIFFED)
     )
 
 
@@ -212,13 +212,13 @@ def _images_at(path: Path, bases: list[Path], split: str) -> list[str]:
     if split == names.TEST and not any(found.values()):  # COCO's are a download of their own.
         log.warning("%s: none of its images is there, so it is unused.", path)
         return []
-    finding.refuse_missing(path, [line for line in found if not found[line]])
+    annotations.refuse_missing(path, [line for line in found if not found[line]])
     return list(map(str, found.values()))
 
 
 def _all_images(location: Location) -> dict[str, list[str]]:
     root = location.folder
-    splits = finding.by_folder_split(location, (name for name, _ in walk.images_below(root)))
+    splits = annotations.by_folder_split(location, (name for name, _ in walk.images_below(root)))
     return {split: [str(root / name) for name in files] for split, files in splits.items()}
 
 

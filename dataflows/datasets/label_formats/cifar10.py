@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats.arrays import from_arrays
 from launcher.dataflows.datasets.splits import DatasetSplits

@@ -4,8 +4,8 @@ from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats import table
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.tables import listing
+from launcher.dataflows.datasets.tables.parsing import title_key
 from launcher.dataflows.datasets.tables.sheet import Sheet
-from launcher.dataflows.formats.tables import title_key
 from launcher.dataflows.targets import LABEL
 
 

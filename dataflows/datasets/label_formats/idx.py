@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.config.schema import DatasetSettings
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats.arrays import Pair, from_arrays
 from launcher.dataflows.datasets.splits import DatasetSplits

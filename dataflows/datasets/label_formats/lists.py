@@ -3,7 +3,7 @@
 from launcher.core import limits
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats import table
 from launcher.dataflows.datasets.splits import DatasetSplits

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats.arrays import Pair, from_arrays
 from launcher.dataflows.datasets.splits import DatasetSplits

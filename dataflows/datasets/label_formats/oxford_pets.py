@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats import oxford_pets
 from launcher.dataflows.datasets.splits import DatasetSplits

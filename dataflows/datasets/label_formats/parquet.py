@@ -7,13 +7,13 @@ from launcher.core.errors import InputError
 from launcher.dataflows.datasets import labels
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats.tfrecord import warn_of_missing_shards
+from launcher.dataflows.datasets.sources import parquet_source
 from launcher.dataflows.datasets.sources.parquet_source import KEPT_BYTES, ParquetSource
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.datasets.splitting.names import TEST, TRAIN
 from launcher.dataflows.datasets.tables import columns, parsing
 from launcher.dataflows.datasets.tables.sheet import Sheet
-from launcher.dataflows.formats import parquet, tables
 from launcher.dataflows.targets import LABEL
 
 
@@ -51,7 +51,7 @@ def open_splits(location: Location) -> DatasetSplits:
         for file in by_split[TEST]:
             location.ledger.drop(file, "its test images have no labels")
         del splits[TEST]
-    has_lists = any(tables.LIST_MARK in text for split in splits.values() for text in split.texts)
+    has_lists = any(parsing.LIST_MARK in text for split in splits.values() for text in split.texts)
     layout, table = "Parquet shards", str(location.path)
     return labels.with_labels(
         layout, splits, location.dataset, table, titles, () if has_lists else classes
@@ -61,8 +61,8 @@ def open_splits(location: Location) -> DatasetSplits:
 def image_columns(location: Location) -> list[str]:
     """Return the columns of images that the location's first Parquet file has."""
     for file in _files(location)[:1]:
-        with parquet.opened(file) as opened:
-            return list(parquet.image_columns(opened))
+        with parquet_source.opened(file) as opened:
+            return list(parquet_source.image_columns(opened))
     return []
 
 
@@ -104,20 +104,20 @@ def _files(location: Location) -> list[Path]:
 
 def _other_columns(location: Location, file: Path) -> tuple[Sheet, list[str]]:
     """Return a shard's columns without the images as a sheet, and the names of its classes."""
-    with parquet.opened(file) as opened:
-        images = parquet.image_columns(opened)
+    with parquet_source.opened(file) as opened:
+        images = parquet_source.image_columns(opened)
         titles = [name for name in opened.schema_arrow.names if name not in images]
         count = opened.metadata.num_rows
-        records = parquet.read_columns(file, opened, titles) if titles else [{}] * count
-        header = tables.TableHeader(0, "", ["file", *titles])
+        records = parquet_source.read_columns(file, opened, titles) if titles else [{}] * count
+        header = parsing.TableHeader(0, "", ["file", *titles])
         rows = [
-            (row, [f"{file.name}#{row}", *(tables.as_cell(record[title]) for title in titles)])
+            (row, [f"{file.name}#{row}", *(parsing.as_cell(record[title]) for title in titles)])
             for row, record in enumerate(records)
         ]
         parsed = parsing.whole(header, rows)
         roles = columns.Roles(str(file), header, parsed.sample, [0], location.dataset)
         is_one = len(roles.labels) == 1
-        named = parquet.class_names(opened, header.titles[roles.labels[0]]) if is_one else []
+        named = parquet_source.class_names(opened, header.titles[roles.labels[0]]) if is_one else []
     return Sheet(file, "", None, parsed, 0, roles, location.dataset), named
 
 
@@ -126,12 +126,14 @@ def _named(texts: list[str], classes: list[str], file: Path) -> list[str]:
     distinct = set(texts)
 
     def name(text: str) -> str:
-        if text.strip(tables.LIST_MARK) == "" or (text == "-1" and (classes or len(distinct) == 1)):
+        if text.strip(parsing.LIST_MARK) == "" or (
+            text == "-1" and (classes or len(distinct) == 1)
+        ):
             return "" if text == "-1" else text
-        items = text.split(tables.LIST_MARK)
+        items = text.split(parsing.LIST_MARK)
         if classes and not all(item.isdecimal() and int(item) < len(classes) for item in items):
             raise InputError(f"{file}: the label {items} is none of its {len(classes)} classes.")
-        return tables.LIST_MARK.join(classes[int(item)] for item in items) if classes else text
+        return parsing.LIST_MARK.join(classes[int(item)] for item in items) if classes else text
 
     by_text = {text: name(text) for text in distinct}
     return [by_text[text] for text in texts]

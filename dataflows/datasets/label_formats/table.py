@@ -8,8 +8,7 @@ from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import tree
 from launcher.dataflows.datasets.tables import listing
-from launcher.dataflows.datasets.tables.discovery import is_named_as_table
-from launcher.dataflows.datasets.tables.sheet import Sheet, open_sheet
+from launcher.dataflows.datasets.tables.sheet import Sheet, is_named_as_table, open_sheet
 from launcher.dataflows.targets import LABEL
 
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import folders, imagenet_labels
-from launcher.dataflows.datasets.files import ledger, walk
+from launcher.dataflows.datasets import folders, imagenet_labels, ledger, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.sources.file_index import FileSource, IndexBuilder, indexed
 from launcher.dataflows.datasets.splits import DatasetSplits

@@ -11,8 +11,7 @@ from pathlib import Path
 from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import folders
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import folders, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.sources.file_index import FileSource, IndexBuilder, indexed
 from launcher.dataflows.datasets.splits import DatasetSplits

@@ -9,8 +9,7 @@ from typing import Any
 
 from launcher.core import limits
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import labels
-from launcher.dataflows.datasets.files import ledger, walk
+from launcher.dataflows.datasets import labels, ledger, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats import tar
 from launcher.dataflows.datasets.sources.file_index import FileSource
@@ -18,8 +17,7 @@ from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import names, tree
 from launcher.dataflows.datasets.splitting.names import TEST, TRAIN
 from launcher.dataflows.datasets.tables.columns import LABEL_TITLES
-from launcher.dataflows.datasets.tables.parsing import is_image_name
-from launcher.dataflows.formats.tables import as_cell, title_key
+from launcher.dataflows.datasets.tables.parsing import as_cell, is_image_name, title_key
 from launcher.dataflows.targets import LABEL
 
 _LABEL_ENDINGS = ("cls", "cls2", "class", "label", "cls.txt", "class.txt", "label.txt", "index")

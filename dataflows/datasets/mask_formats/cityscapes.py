@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats.images_and_masks import paired
 from launcher.dataflows.datasets.sources.mask_sources import PairedFiles

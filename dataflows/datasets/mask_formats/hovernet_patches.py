@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.sources.file_index import index_files
 from launcher.dataflows.datasets.sources.mask_sources import Patches

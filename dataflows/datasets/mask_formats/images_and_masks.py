@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.mask_formats import pairing
 from launcher.dataflows.datasets.sources.file_index import index_files

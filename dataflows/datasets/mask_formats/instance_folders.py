@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats import pairing
 from launcher.dataflows.datasets.sources.file_index import index_files

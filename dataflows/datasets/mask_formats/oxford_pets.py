@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats import pairing
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.sources.file_index import FileSource, index_files
 from launcher.dataflows.datasets.sources.mask_sources import PairedFiles
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from launcher.core.arrays import Array, digest
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.sources.file_index import version_of
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource

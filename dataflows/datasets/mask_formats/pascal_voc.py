@@ -6,7 +6,7 @@ from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import read_text
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats import pairing
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset

@@ -6,11 +6,11 @@ from pathlib import Path
 from launcher.core import limits
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats import images_and_masks
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.formats.tables import find_header, read_table
+from launcher.dataflows.datasets.tables.parsing import find_header, read_table
 from launcher.dataflows.targets import MASK
 
 _COLUMNS = {"value": ("pixelvalue",), "class": ("class",)}

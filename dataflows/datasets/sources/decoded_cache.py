@@ -31,7 +31,7 @@ from launcher.dataflows.datasets.splits import ImageSource, Subset, evenly_space
 from launcher.dataflows.formats.images import Header, UnreadableImage, skip_unreadable
 from launcher.dataflows.formats.masks import Annotation
 from launcher.dataflows.formats.samples import Decoding
-from launcher.dataflows.transforms.bands import by_bands
+from launcher.dataflows.warp import by_bands
 
 _FORMAT = "2"
 _COLUMNS = 5  # offset, height, width, channels and checksum; all 0 for an unreadable image

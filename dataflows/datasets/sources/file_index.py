@@ -15,8 +15,8 @@ import numpy as np
 
 from launcher.core.arrays import Array, digest
 from launcher.dataflows.cache import cache_path, read_cached, write_cached
-from launcher.dataflows.datasets.files.walk import normalize_nfc, size_of
 from launcher.dataflows.datasets.splits import EncodedSource, evenly_spaced
+from launcher.dataflows.datasets.walk import normalize_nfc, size_of
 from launcher.dataflows.formats import images
 
 CACHE_FROM_FILES = 10_000

@@ -14,10 +14,9 @@ from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.datasets.splitting.names import SPLITS, TEST, TRAIN, VAL
-from launcher.dataflows.datasets.tables.discovery import one_for_each_split
 from launcher.dataflows.datasets.tables.finder import Finder
 from launcher.dataflows.datasets.tables.listing import warn_of_overlap
-from launcher.dataflows.datasets.tables.sheet import Sheet
+from launcher.dataflows.datasets.tables.sheet import Sheet, one_for_each_split
 
 
 def with_published_splits(data: DatasetSplits, location: Location) -> DatasetSplits:

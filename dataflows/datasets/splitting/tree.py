@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.files.walk import normalize_nfc
 from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.datasets.walk import normalize_nfc
 
 
 class FolderRole(NamedTuple):

@@ -6,8 +6,12 @@ from collections.abc import Sequence
 from launcher.config.schema import DatasetSettings
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.splitting import names
-from launcher.dataflows.datasets.tables.parsing import is_image_name
-from launcher.dataflows.formats.tables import TableHeader, column_of, title_key
+from launcher.dataflows.datasets.tables.parsing import (
+    TableHeader,
+    column_of,
+    is_image_name,
+    title_key,
+)
 
 FILE_TITLES = (
     *("file", "filename", "path", "image", "filepath", "imagepath", "imagename", "imageid", "img"),

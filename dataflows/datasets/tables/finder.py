@@ -9,7 +9,7 @@ import urllib.parse
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.splitting import tree
 from launcher.dataflows.datasets.splitting.names import TEST
 

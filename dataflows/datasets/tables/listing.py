@@ -6,18 +6,15 @@ from typing import NamedTuple
 
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets import folders, labels
-from launcher.dataflows.datasets.files import walk
+from launcher.dataflows.datasets import folders, labels, walk
 from launcher.dataflows.datasets.format import Location, sampled_classes
 from launcher.dataflows.datasets.sources.file_index import FileSource, index_files
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.splitting import names, tree
 from launcher.dataflows.datasets.splitting.names import SPLITS, TEST, TRAIN
-from launcher.dataflows.datasets.tables.discovery import one_for_each_split
 from launcher.dataflows.datasets.tables.finder import Finder
-from launcher.dataflows.datasets.tables.parsing import is_image_name
-from launcher.dataflows.datasets.tables.sheet import Sheet
-from launcher.dataflows.formats.tables import LIST_MARK
+from launcher.dataflows.datasets.tables.parsing import LIST_MARK, is_image_name
+from launcher.dataflows.datasets.tables.sheet import Sheet, one_for_each_split
 
 _TRIED_ROWS = 20
 

@@ -1,26 +1,36 @@
-"""A table or a list whose rows name images, and perhaps their labels, splits and groups."""
+"""Finding and reading the tables and lists of a data set."""
 
+import collections
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from launcher.config.schema import DatasetSettings
 from launcher.core import limits
 from launcher.core.errors import InputError
 from launcher.core.files import decode_text, read_first_lines, read_text
-from launcher.dataflows.datasets.files.walk import normalize_nfc
+from launcher.dataflows.datasets import imagenet_labels, ledger, walk
+from launcher.dataflows.datasets.sources import parquet_source
 from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.datasets.tables import columns, parsing
-from launcher.dataflows.formats import parquet, tables
-from launcher.dataflows.formats.tables import LIST_MARK, TableRow, title_key
+from launcher.dataflows.datasets.tables.parsing import LIST_MARK, TableRow, title_key
+from launcher.dataflows.datasets.walk import normalize_nfc
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".parquet")
 
 _START_BYTES = 1 << 17
 _BY_NUMBER = {"0": names.TRAIN, "1": names.VAL, "2": names.TEST}  # as in CelebA's partition
 _SEVERAL_COLUMNS = re.compile(r"[\t,;]|\s[-+0-9.]+\s+[-+0-9.]+$|^[-+0-9.]+\s+[-+0-9.]+$")
+
+_ABOUT_OTHER_THINGS = re.compile(
+    r"(?i)submission|^loc_|^predictions$|^(classes|class_?names|class_dict|categories|label_map)$"
+)
+# What eval --predictions writes has a column of labels too.
+_PREDICTIONS = [["file", "label", third] for third in ("top1", "probabilities", "values")]
+_MOST_LIST_BYTES = 1 << 25  # a larger file holds annotations, and is not parsed to find that out
+_MOST_IN_A_FOLDER = 64  # more files than this are one for each image, such as captions
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,7 +76,7 @@ class Sheet:
         """Return a column's cells."""
         for line, cells in self.rows:
             if "\n" in cells[column] or not cells[column]:
-                tables.checked(cells[column], role, self._where(line), may_be_empty)
+                parsing.checked(cells[column], role, self._where(line), may_be_empty)
         return [cells[column] for _, cells in self.rows]
 
     def files(self) -> list[str]:
@@ -102,7 +112,7 @@ class Sheet:
         for (line, _), *row in zip(self.rows, *cells):
             truths = [self._truth(line, cell) for cell in row] if any(row) else []
             present = [title for title, is_present in zip(titles, truths) if is_present]
-            texts.append(tables.as_cell(present) if truths else "")
+            texts.append(parsing.as_cell(present) if truths else "")
         return texts
 
     def folds(self) -> list[int] | None:
@@ -171,8 +181,8 @@ def _parse(
 ) -> parsing.Parsed | None:
     name, suffix = str(path), path.suffix.lower()
     if suffix == ".parquet":
-        records = None if content else parquet.read_records(path)
-        return None if records is None else parsing.whole(*tables.from_records(records))
+        records = None if content else parquet_source.read_records(path)
+        return None if records is None else parsing.whole(*parsing.from_records(records))
 
     def read_all() -> str:
         return (
@@ -184,7 +194,7 @@ def _parse(
     if suffix == ".json":
         return parsing.parse_json_splits(read_all(), may_list_stems)
     if suffix == ".jsonl":
-        return parsing.whole(*tables.read_json_lines(read_all(), name))
+        return parsing.whole(*parsing.read_json_lines(read_all(), name))
     start = read_first_lines(path, _START_BYTES) if content is None else read_all()[:_START_BYTES]
     files = [title_key(dataset.file_column)] if dataset.file_column else columns.FILE_TITLES
     return parsing.parse_text(name, start, read_all, files, columns.LABEL_TITLES, may_list_stems)
@@ -209,4 +219,100 @@ def _unbracketed(cell: str) -> str:
     if not (cell.startswith("[") and cell.endswith("]")):
         return cell
     items = (item.strip().strip("\"'") for item in cell[1:-1].split(","))
-    return tables.as_cell(list(filter(None, items)))
+    return parsing.as_cell(list(filter(None, items)))
+
+
+def find_sheets(path: Path, dataset: DatasetSettings, book: ledger.Ledger) -> list[Sheet]:
+    """Return the sheet that `path` is, or those in and just below that folder.
+
+    A file that cannot be read is noted in `book`. If it is named like a split, that is an error.
+    """
+    if not path.is_dir():
+        given = open_sheet(path, "", None, dataset) if is_named_as_table(path) else None
+        return [given] if given else []
+    by_folder = collections.defaultdict(list)
+    for file in _candidates(path):
+        by_folder[file.parent].append(file)
+    sheets = []
+    for folder, files in by_folder.items():
+        if len(files) > _MOST_IN_A_FOLDER:
+            files = [file for file in files if not re.search("[0-9]", file.stem)][
+                :_MOST_IN_A_FOLDER
+            ]
+        if folder.parent.name.lower() == "imagesets":  # cat_train.txt labels only cats
+            files = [file for file in files if not names.other_words(file.stem)]
+        if imagenet_labels.has_caffes_lists(folder):
+            files = [file for file in files if file.suffix.lower() != ".txt"]
+        inside = folder.name if folder.parent == path else ""
+        sheets += [_opened(file, inside, dataset, book) for file in files]
+    return [sheet for sheet in sheets if sheet]
+
+
+def is_named_as_table(file: Path) -> bool:
+    """Return whether a file that is given by itself is taken for a table of images."""
+    return file.suffix.lower() in SUFFIXES and file.name.lower() != "loc_val_solution.csv"
+
+
+def one_for_each_split(sheets: Iterable[Sheet], book: ledger.Ledger) -> list[Sheet]:
+    """Return the sheets that make up the splits: of train.txt and train_small.txt, the first.
+
+    Each gets its resolved split. Numbered parts of a split are all kept.
+    """
+    by_length = sorted(
+        sheets, key=lambda sheet: (len(sheet.path.stem), len(sheet.path.suffix), sheet.path.name)
+    )
+    splits = names.resolve_split_names(dict(enumerate(sheet.split for sheet in by_length)))
+    chosen: dict[tuple, Sheet] = {}
+    for number, sheet in enumerate(by_length):
+        if number not in splits:
+            continue
+        sheet.split = splits[number]
+        is_part = "part" in names.words(sheet.path.stem)
+        first = chosen.setdefault((sheet.split, sheet.folder, is_part and sheet.path.stem), sheet)
+        if first is not sheet:
+            book.leave(sheet.path, f"{first.path.name} gives that split")
+    return list(chosen.values())
+
+
+def _candidates(root: Path) -> list[Path]:
+    files = list(ledger.data_files(root))
+    count = len(files)
+    for number, folder in enumerate(walk.subfolders(root)):
+        if number == _MOST_IN_A_FOLDER and len(files) == count:
+            break
+        nested = (folder / f"metadata{suffix}" for suffix in SUFFIXES)
+        files += filter(Path.is_file, nested)
+    if names.split_word(root.name):  # the list of val/ is beside it
+        beside = (root.absolute().parent / f"{root.name}{suffix}" for suffix in SUFFIXES)
+        files += [file for file in beside if file.is_file()]
+    return [file for file in dict.fromkeys(files) if _may_be_a_sheet(file)]
+
+
+def _may_be_a_sheet(file: Path) -> bool:
+    if file.suffix.lower() == ".mat":
+        return names.words(file.stem)[1:] == ("list",) and walk.size_of(file) < _MOST_LIST_BYTES
+    if file.suffix.lower() == ".json":
+        is_about_splits = names.split_word(file.stem) or "split" in file.stem.lower()
+        return bool(is_about_splits) and walk.size_of(file) < _MOST_LIST_BYTES
+    return file.suffix.lower() in ("", *SUFFIXES) and not _ABOUT_OTHER_THINGS.search(file.stem)
+
+
+def _opened(file: Path, folder: str, dataset: DatasetSettings, book: ledger.Ledger) -> Sheet | None:
+    by_name = names.split_word(file.stem)
+    try:
+        sheet = open_sheet(
+            file, folder, by_name or names.split_word(folder), dataset, None, bool(by_name)
+        )
+    except InputError as error:
+        if by_name and not names.subject_of(file.stem):
+            raise
+        book.leave(file, str(error).removeprefix(str(file)).strip(":,. "))
+        return None
+    if not sheet and file.suffix.lower() not in (".txt", ".json", ".mat", ".parquet"):
+        book.leave(file, "no column of image files was found in it; see dataset.file_column")
+    if sheet and sheet.parsed.header.titles[:3] in _PREDICTIONS:
+        book.use(file)
+        return None
+    if sheet and sheet.roles.doubt:
+        book.leave(file, sheet.roles.doubt)
+    return sheet

@@ -11,10 +11,9 @@ from launcher.checkpoint.bucket.lease import Lease, read_index
 from launcher.checkpoint.bucket.mirror import Mirror, is_bulky
 from launcher.checkpoint.bucket.reading import is_record, run_files
 from launcher.checkpoint.contents import is_segment
-from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.names import INDEX, MANIFEST, OBJECTS, PICTURES
 from launcher.checkpoint.records import Best, Manifest, Snapshot
-from launcher.checkpoint.store import LaunchRecord, ResumeState
+from launcher.checkpoint.store import LaunchRecord, LocalStore, ResumeState
 from launcher.core.console import log
 from launcher.core.errors import Failure, InputError
 from launcher.core.paths import BucketUrl

@@ -18,8 +18,7 @@ from launcher.engine.graph.custom_optimizer import (
 )
 from launcher.engine.graph.optimizer import Optimizer, only_if
 from launcher.models.base.experiment import TEACHER, TEACHER_KEY, Experiment, has_own_optimizer
-from launcher.models.base.objective import Objective
-from launcher.models.base.tower import Tower, current_tower
+from launcher.models.base.tower import Objective, Tower, current_tower
 
 
 class ObjectiveVariables(NamedTuple):

@@ -21,9 +21,9 @@ from launcher.core.variables import (
 from launcher.distributed.devices import Devices
 from launcher.distributed.hosts import Hosts
 from launcher.engine.graph.custom_optimizer import model_variables
+from launcher.models.base.context import Pretrained
 from launcher.models.base.experiment import Experiment
-from launcher.models.base.pretrained import Pretrained
-from launcher.models.base.weight_slots import mismatch
+from launcher.models.base.predictor import mismatch
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -27,9 +27,8 @@ from launcher.engine.graph.objectives import ObjectiveVariables, Optimizers, wit
 from launcher.engine.graph.optimizer import MovingAverages, all_finite, only_if, state_variable
 from launcher.engine.plan import ResolvedPhase
 from launcher.models.base.experiment import Experiment, has_own_optimizer
-from launcher.models.base.objective import Objective, named_losses, objectives_of
 from launcher.models.base.source import is_built_in
-from launcher.models.base.tower import Tower, Update
+from launcher.models.base.tower import Objective, Tower, Update, named_losses, objectives_of
 
 # One element would do, but a reduction's length decides the order of its sums, and so the last bits
 # of a released run.

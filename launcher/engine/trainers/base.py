@@ -11,11 +11,11 @@ import tensorpack
 from tensorpack.callbacks.group import Callbacks
 from tensorpack.utils.naming import MOVING_SUMMARY_OPS_KEY
 
-from launcher.callbacks.out_of_memory import out_of_memory_in_evaluation
+from launcher.callbacks.base import stateful, take_snapshot
+from launcher.callbacks.inference_runner import out_of_memory_in_evaluation
 from launcher.callbacks.savers import ModelSaver
-from launcher.callbacks.state import stateful, take_snapshot
 from launcher.checkpoint.records import CheckpointState, Decisions, Snapshot, TrainState
-from launcher.compat import allocator
+from launcher.compat import startup
 from launcher.compat.tensor_equality import comparing_elements
 from launcher.compat.tensorpack_internals import SeekableTrainer
 from launcher.core import signals
@@ -112,7 +112,9 @@ class ResumableTrainer(SeekableTrainer):
         state = self.train_state
         with self.sess.as_default(), contextlib.ExitStack() as ending:
             wants_tf32 = self.uses_gpus and self.model.config.trainer.tf32
-            ending.enter_context(tf32.for_training(self.input.layout.microbatch_size, wants_tf32))
+            ending.enter_context(
+                tf32.tf32_for_training(self.input.layout.microbatch_size, wants_tf32)
+            )
             ending.callback(Callbacks(self._first).after_train)  # this one only logs errors
             for callback in self._last:
                 ending.callback(callback.after_train)
@@ -185,7 +187,7 @@ class ResumableTrainer(SeekableTrainer):
         state.finish_step(self.phase.batch_size)
         self._show_position()
         if state.global_step == self._warm_at and not self.uses_gpus:
-            allocator.use_huge_pages()
+            startup.use_huge_pages()
 
     def _show_position(self) -> None:
         """Make tensorpack's counters name the step that was finished last."""

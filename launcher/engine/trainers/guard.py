@@ -9,8 +9,8 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 from tensorpack.utils.naming import MOVING_SUMMARY_OPS_KEY
 
-from launcher.callbacks.context import TrainerContext
-from launcher.callbacks.out_of_memory import OUT_OF_MEMORY
+from launcher.callbacks.base import TrainerContext
+from launcher.callbacks.inference_runner import OUT_OF_MEMORY
 from launcher.checkpoint.records import Decisions
 from launcher.config.trainer import TrainerSettings
 from launcher.core.arrays import Weights, first_not_finite

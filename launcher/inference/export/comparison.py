@@ -13,7 +13,7 @@ from tabulate import tabulate
 from launcher.assembly.data_loader import DataLoader
 from launcher.assembly.request import Request
 from launcher.callbacks.inference_runner import evaluate
-from launcher.callbacks.metrics.scalar_stats import exact
+from launcher.callbacks.metrics.base import exact
 from launcher.compat import onednn
 from launcher.compat.tensorflow_internals import replace_uses
 from launcher.core.arrays import Array, Weights, generator

@@ -18,9 +18,8 @@ from launcher.inference.trained import Trained
 from launcher.models import registry
 from launcher.models.base.box_experiment import BoxExperiment
 from launcher.models.base.image_experiment import ImageExperiment
-from launcher.models.base.predictor import TowerFunction, refuse_stray_variables
+from launcher.models.base.predictor import TowerFunction, constant_weights, refuse_stray_variables
 from launcher.models.base.tower import Tower
-from launcher.models.base.weight_slots import constant_weights
 
 Network = Callable[..., dict[str, Array]]  # takes an array for each input
 Calibration = Sequence[Sequence[Array]]  # batches of one example, with an array for each input

@@ -8,8 +8,8 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import launcher
-from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.records import FORMAT
+from launcher.checkpoint.store import LocalStore
 from tests.harness.compare_runs import differences, results
 from tests.support import curves, flip_a_bit, kill_at, sets, stats, toy, unpack_released
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from launcher.assembly.request import Request
-from launcher.doctor import machine, processes, trials
+from launcher.doctor import machine, trials
 from tests.harness.bare import bare_step
 from tests.harness.pretend_gpus import driver_with
 
@@ -39,7 +39,7 @@ def test_the_replicated_trial_reduces_a_bucket_of_the_real_size():
 
 
 def in_this_process(function, *arguments):
-    return processes.Ended(0, function(*arguments), "")
+    return trials.Ended(0, function(*arguments), "")
 
 
 def test_gpus_that_tensorflow_lacks_and_a_lock_that_fails_come_with_their_cures(cli, monkeypatch):
@@ -54,7 +54,7 @@ def test_gpus_that_tensorflow_lacks_and_a_lock_that_fails_come_with_their_cures(
     driver_with(4, monkeypatch)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(fcntl, "flock", no_locks)
-    monkeypatch.setattr(processes, "call", in_this_process)
+    monkeypatch.setattr("launcher.doctor.trials.call", in_this_process)
     monkeypatch.setattr(trials, "training_checks", lambda *_: [])
     lines = cli("doctor", status=1).out.splitlines()
     cures = {
@@ -76,13 +76,13 @@ def test_a_resumed_run_that_differs_and_a_crash_both_fail(monkeypatch, tmp_path)
     def with_another_epsilon_after_the_kill(function, folder, settings, gpus, kill_step, timeout):
         if folder.name.endswith("killed"):
             settings = settings | {"epsilon": 1.1e-8}
-        return processes.call(function, folder, settings, gpus, kill_step)
+        return trials.call(function, folder, settings, gpus, kill_step)
 
     monkeypatch.setattr(trials, "call", with_another_epsilon_after_the_kill)
     check = next(trials.training_checks(tmp_path, ()))
     assert (check.status, "differ after a kill" in check.detail) == ("failed", True)
 
-    monkeypatch.setattr(trials, "call", lambda *_, **__: processes.call(os.abort))
+    monkeypatch.setattr(trials, "call", lambda *_, **__: trials.call(os.abort))
     checks = list(trials.training_checks(tmp_path, ()))
     assert all("SIGABRT" in check.detail and check.cure for check in checks)
     assert {check.status for check in checks} == {"failed"}
@@ -108,7 +108,7 @@ def test_a_tensorflow_that_cannot_be_imported_is_a_finding(fault, said):
 
 
 def test_a_trial_that_hangs_is_ended():
-    assert "hung" in processes.call(signal.pause, timeout=1).last_words()
+    assert "hung" in trials.call(signal.pause, timeout=1).last_words()
 
 
 def test_a_folder_that_cannot_be_used_is_bad_input(cli):

@@ -17,9 +17,8 @@ import launcher
 from launcher.checkpoint.bucket import store as store_module
 from launcher.checkpoint.bucket.store import BucketStore
 from launcher.checkpoint.history import RunHistory
-from launcher.checkpoint.local_store import LocalStore
 from launcher.checkpoint.records import Snapshot
-from launcher.checkpoint.store import LaunchRecord
+from launcher.checkpoint.store import LaunchRecord, LocalStore
 from tests.harness import faulty_proxy
 from tests.harness.buckets import Fault
 from tests.harness.compare_runs import differences

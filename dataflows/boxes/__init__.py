@@ -1,1 +1,0 @@
-"""Examples of images with boxes, and their augmentation."""

@@ -1,1 +1,0 @@
-"""Which files and folders belong to a data set, and which of them were not read."""

@@ -1,1 +1,0 @@
-"""Examples with masks: their checks, their augmentation and their targets."""

@@ -1,0 +1,79 @@
+"""Mixup (Zhang et al. 2018), CutMix (Yun et al. 2019) and stochastic depth (Huang et al. 2016).
+
+Each image is mixed with its neighbour in the batch. The stream is shuffled, so a neighbour is a
+random partner, and it is on the same tower.
+"""
+
+import numpy as np
+import tensorflow as tf
+
+from launcher.core.variables import plain_name
+from launcher.models.base.tower import current_tower
+from launcher.models.layers.linear import to_float
+
+Mixed = tuple[tf.Tensor, tf.Tensor]  # float images, and float rows of targets
+
+
+def mix(images: tf.Tensor, targets: tf.Tensor, mixup: float, cutmix: float) -> Mixed:
+    """Apply the one whose alpha is above 0 or, if both are, either one to each example."""
+    if not (mixup and cutmix):
+        return mix_up(images, targets, mixup) if mixup else cut_mix(images, targets, cutmix)
+    is_cut = current_tower().noise("mixup or cutmix", [], tf.random.stateless_uniform) < 0.5
+    pairs = zip(cut_mix(images, targets, cutmix), mix_up(images, targets, mixup))
+    images, targets = (tf.where(_by_example(is_cut, cut), cut, blend) for cut, blend in pairs)
+    return images, targets
+
+
+def mix_up(images: tf.Tensor, targets: tf.Tensor, alpha: float) -> Mixed:
+    """Blend each image and its targets with its neighbour's."""
+    weight, targets = _beta("mixup", alpha), tf.ensure_shape(targets, [images.shape[0], None])
+    return _blend(images, _by_example(weight, images)), _blend(targets, weight[:, None])
+
+
+def cut_mix(images: tf.Tensor, targets: tf.Tensor, alpha: float) -> Mixed:
+    """Paste a box of its neighbour into each image, and blend the targets by the pixels kept."""
+    half = tf.sqrt(1 - _beta("cutmix", alpha))[:, None] / 2
+    centres = current_tower().noise("cutmix centre", [2], tf.random.stateless_uniform)
+    rows, columns = (
+        to_float(tf.abs(centre[:, None] - (np.arange(side, dtype=np.float32) + 0.5) / side) < half)
+        for side, centre in zip(images.shape[1:3], tf.unstack(centres, axis=1))
+    )
+    kept = 1 - rows[:, :, None, None] * columns[:, None, :, None]
+    return _blend(images, kept), _blend(targets, tf.reduce_mean(kept, [1, 2]))
+
+
+def _beta(name: str, alpha: float) -> tf.Tensor:
+    """Draw from Beta(alpha, alpha) for each example."""
+    with tf.device("/device:CPU:0"):
+        draws = current_tower().noise(
+            name, [2], lambda shape, seed: tf.random.stateless_gamma(shape, seed, alpha)
+        )
+    return draws[:, 0] / tf.reduce_sum(draws, axis=1)
+
+
+def _blend(x: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    other = tf.gather(x, np.arange(x.shape[0]) ^ 1)
+    return other + weight * (x - other)
+
+
+def _by_example(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(values, [-1] + [1] * (like.shape.rank - 1))
+
+
+def drop_probabilities(last: float, blocks: int) -> list[float]:
+    """Return each block's probability of being skipped, which rises linearly to `last`."""
+    return [last * (block + 1) / blocks for block in range(blocks)]
+
+
+def drop_path(name: str, branch: tf.Tensor, probability: float) -> tf.Tensor:
+    """In training, zero a residual branch for some examples, and scale it up for the others.
+
+    `name` tells this draw from the others of the current variable scope.
+    """
+    tower = current_tower()
+    if not (probability and tower.training):
+        return branch
+    place = plain_name(f"{tf.compat.v1.get_variable_scope().name}/{name}").lstrip("/")
+    shape = [1] * (branch.shape.rank - 1)
+    draws = tower.noise(f"stochastic depth {place}", shape, tf.random.stateless_uniform)
+    return branch * tf.cast(tf.where(draws < probability, 0.0, 1 / (1 - probability)), branch.dtype)

@@ -1,1 +1,0 @@
-"""What a VQ-VAE has between its encoder and its decoder."""
