@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.measuring import interleaved, ratio
 from launcher.dataflows.datasets.load import load_dataset
-from launcher.dataflows.targets import LABEL, MASK
+from launcher.dataflows.examples import LABEL, MASK
 from tests.harness import layouts
 
 _SIZES = (10_000, 100_000)

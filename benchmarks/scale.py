@@ -16,7 +16,7 @@ from benchmarks.measuring import LAUNCHER, linked_photos, run_chosen, sets, usag
 _OPEN = """
 import sys
 from launcher.dataflows.datasets.load import load_dataset
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 from launcher.config.schema import DatasetSettings
 from launcher.dataflows.datasets.splits import Purpose
 data = load_dataset(DatasetSettings(path=sys.argv[1], train_val_split=0.04), LABEL, Purpose.TRAIN)

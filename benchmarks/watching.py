@@ -28,7 +28,8 @@ def logging(arguments: argparse.Namespace, folder: Path) -> None:
     The machine's noise is larger than the difference in speed, so the work is also timed alone.
     """
     with console.captured():
-        from launcher.callbacks.history import History, StepCurves
+        from launcher.callbacks.history import History
+        from launcher.callbacks.progress import StepCurves
 
     keys = ["trainer.steps_per_epoch=50", "trainer.max_epochs=4", "trainer.eval_every_epochs=9"]
     shares = []

@@ -1,4 +1,4 @@
-"""The monitor that fills stats.json, TensorBoard's events and images/, and the step curves."""
+"""The monitor that fills stats.json, TensorBoard's events and images/."""
 
 import re
 import time
@@ -6,8 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tfv1
 
-from launcher.callbacks.base import Callback, Monitor
-from launcher.callbacks.progress import read_scalars
+from launcher.callbacks.base import Monitor
 from launcher.checkpoint.history import RunHistory
 from launcher.checkpoint.names import STEP_CURVE, picture_path
 from launcher.checkpoint.records import HistoryPosition
@@ -79,37 +78,3 @@ class History(Monitor):
         if self._events:
             self._sink.add_events(self.global_step, self._events)
             self._events = []
-
-
-class StepCurves(Callback):
-    """Logs one step's figures at an interval. It must run ahead of the hyperparameters' setters.
-
-    Args:
-        history: Takes the points.
-        every: The interval, in steps.
-        batch_size: The examples of a step.
-        variables: The scalar variables to log too, by the names of their curves.
-    """
-
-    def __init__(
-        self, history: History, every: int, batch_size: int, variables: dict[str, str]
-    ) -> None:
-        self._history, self._every = history, every
-        self._batch_size, self._variables = batch_size, variables
-        self._steps, self._seconds = 0, 0.0  # of training since the last point
-
-    def _before_epoch(self) -> None:
-        self._clock = time.perf_counter()
-
-    def _trigger_step(self) -> None:
-        now, trainer = time.perf_counter(), self.trainer
-        self._steps, self._seconds = self._steps + 1, self._seconds + now - self._clock
-        self._clock = now
-        if self.global_step % self._every == 0:
-            measured = {
-                "gradient_norm": trainer.gradient_norm,
-                "images_per_second": self._steps * self._batch_size / self._seconds,
-            }
-            scalars = read_scalars(trainer, self._variables)
-            self._history.add_step_values(scalars | measured | trainer.step_metrics)
-            self._steps, self._seconds = 0, 0.0

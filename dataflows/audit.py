@@ -15,9 +15,9 @@ from launcher.dataflows.datasets.probe import probed_decoding, with_decoding
 from launcher.dataflows.datasets.sources.box_sources import BoxSource, faults_of
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
+from launcher.dataflows.examples import CROWD, DIFFICULT
 from launcher.dataflows.formats.samples import Decoding
-from launcher.dataflows.mask_scan import MaskContents, warn_of_single_values
-from launcher.dataflows.targets import CROWD, DIFFICULT
+from launcher.dataflows.masks import MaskContents, warn_of_single_values
 
 _AT_ONCE = 1024
 _LEVELS = np.arange(256) / 255

@@ -17,9 +17,9 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from launcher.core.arrays import Array
 from launcher.dataflows.datasets.splits import Subset
+from launcher.dataflows.examples import Warp, by_bands, window_warp
 from launcher.dataflows.formats import images, jpeg
 from launcher.dataflows.images import Augmentation, CentreCrop, Shape, with_channels
-from launcher.dataflows.warp import Warp, by_bands, window_warp
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 # The principal components of ImageNet's RGB values (Krizhevsky et al. 2012): one a column, and

@@ -14,7 +14,7 @@ from launcher.core.errors import InputError
 from launcher.dataflows.boxes import box_source
 from launcher.dataflows.datasets.opening import open_dataset
 from launcher.dataflows.datasets.sources.box_sources import CocoIds
-from launcher.dataflows.targets import BOXES
+from launcher.dataflows.examples import BOXES
 
 
 class Detections(NamedTuple):

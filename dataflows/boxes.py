@@ -13,10 +13,17 @@ from launcher.dataflows.augmentation import Colour
 from launcher.dataflows.datasets.sources.box_sources import BoxSource
 from launcher.dataflows.datasets.sources.decoded_cache import CachedSource
 from launcher.dataflows.datasets.splits import Subset
-from launcher.dataflows.examples import Example, Examples
+from launcher.dataflows.examples import (
+    BOXES,
+    Example,
+    Examples,
+    Objects,
+    Warp,
+    by_bands,
+    padded,
+    randomly_flipped,
+)
 from launcher.dataflows.images import with_channels
-from launcher.dataflows.targets import BOXES, Objects, padded
-from launcher.dataflows.warp import Warp, by_bands, randomly_flipped
 
 Size = tuple[int, int]  # height, width
 

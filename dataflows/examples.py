@@ -1,19 +1,202 @@
-"""Indexed examples, and the order in which a run takes them."""
+"""Indexed examples, and the order in which a run takes them.
+
+A new type, such as keypoints, is one more class with the members of `TargetType`.
+"""
 
 import abc
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from launcher.core.arrays import Array, derive_seed, digest, generator
 from launcher.dataflows.datasets.splits import evenly_spaced
-from launcher.dataflows.targets import TargetType
+
+MatrixRow = tuple[float, float, float]
+WarpWindow = tuple[float, float, float, float]  # top, left, height, width
+
+IGNORED = -1  # the label of a pixel that counts in no loss and no metric
+
+# The kinds of box. Finding a crowd or a difficult object, and missing it, both count for nothing.
+# A crowd takes any number of detections inside it, and a difficult object only one that fits it.
+PLAIN, CROWD, DIFFICULT = range(3)
+
+_LEAST_VISIBLE = 0.3  # of its area; an object that a crop leaves less of becomes difficult
 
 Example = tuple[Array, ...]  # one value for each of the model's inputs
 # (position, count) -> the indices at those positions of the stream.
 Order = Callable[[int, int], Array]
+
+
+class Warp(NamedTuple):
+    """An affine map from the pixels of a new image to those of its source.
+
+    Attributes:
+        matrix: Two rows, which give the source's x and y from the new image's (x, y, 1). Whole
+            numbers are the centres of pixels.
+        size: The height and width of the new image.
+        reflect: True if the source is mirrored beyond its edges; False if nothing is there.
+    """
+
+    matrix: tuple[MatrixRow, MatrixRow]
+    size: tuple[int, int]
+    reflect: bool = False
+
+
+def window_warp(window: WarpWindow, size: tuple[int, int], flipped: bool = False) -> Warp:
+    """Return the warp that resizes a window of the source to `size`, and perhaps mirrors it."""
+    top, left, height, width = window
+    step_y, step_x = height / size[0], width / size[1]
+    if flipped:
+        left, step_x = left + width, -step_x
+    matrix = (step_x, 0.0, left + (step_x - 1) / 2), (0.0, step_y, top + (step_y - 1) / 2)
+    return Warp(matrix, size)
+
+
+def randomly_flipped(linear: Array, flip: str, rng: np.random.Generator) -> Array:
+    """Return a warp's 2x2 matrix after the random flip and turns that dataset.flip allows."""
+    if flip == "both":
+        linear = linear @ np.linalg.matrix_power([[0, -1], [1, 0]], rng.integers(4))
+    if flip != "none" and rng.random() < 0.5:
+        linear = linear * [-1, 1]
+    return linear
+
+
+def by_bands(image: Array, function: Callable[..., Array], *arguments: Any, **named: Any) -> Array:
+    """Return `function` of a grey or RGB image, or else of each band, with a channel axis."""
+    if image.shape[2] == 3:
+        return function(image, *arguments, **named)
+    planes = (np.ascontiguousarray(band) for band in image.transpose(2, 0, 1))
+    return np.dstack([function(plane, *arguments, **named) for plane in planes])
+
+
+class TargetType(Protocol):
+    """A kind of value that a model learns to predict from an image."""
+
+    plural: str
+
+    def follow(self, targets: Sequence[Array], warp: Warp) -> Sequence[Array]:
+        """Move one example's targets as its image was moved.
+
+        Args:
+            targets: The targets of the source image. They are not modified.
+            warp: The geometric transform that made the new image from the source.
+
+        Returns:
+            The targets of the new image, in the same order.
+        """
+
+    def batch(self, values: Sequence[Array]) -> Array:
+        """Join the values that one target has in several examples.
+
+        Args:
+            values: One value for each example. The examples' images have the same shape.
+
+        Returns:
+            One array whose first axis is the example.
+        """
+
+
+class Label:
+    """The whole image's class, row of labels or row of numbers, which no warp changes."""
+
+    plural = "labels"
+
+    def follow(self, targets: Sequence[Array], warp: Warp) -> Sequence[Array]:
+        return targets
+
+    def batch(self, values: Sequence[Array]) -> Array:
+        return np.array(values)
+
+
+class Mask:
+    """A value for each pixel. A warp takes the nearest pixel's, and so never invents a label."""
+
+    plural = "masks"
+
+    def follow(self, targets: Sequence[Array], warp: Warp) -> Sequence[Array]:
+        rows, columns = np.ogrid[: warp.size[0], : warp.size[1]]
+        x, y = (np.floor(a * columns + b * rows + c + 0.5).astype(int) for a, b, c in warp.matrix)
+        height, width = targets[0].shape
+        inside = warp.reflect or ((x >= 0) & (x < width) & (y >= 0) & (y < height))
+        nearest = _reflected(y, height) * width + _reflected(x, width)
+        return [np.where(inside, mask.take(nearest), IGNORED) for mask in targets]
+
+    def batch(self, values: Sequence[Array]) -> Array:
+        return np.stack(values)
+
+
+class Objects(NamedTuple):
+    """The objects of one image.
+
+    Attributes:
+        boxes: float64 rows of left, top, right and bottom. (0, 0) is the image's top left corner,
+            so a box around all of it is (0, 0, width, height).
+        labels: The int32 class of each.
+        kinds: PLAIN, CROWD or DIFFICULT for each, as int32.
+    """
+
+    boxes: Array
+    labels: Array
+    kinds: Array
+
+    @classmethod
+    def joined(cls, parts: Sequence[Sequence[Array]]) -> Self:
+        """Return the objects of all `parts`, of which there is at least one."""
+        return cls(*map(np.concatenate, zip(*parts)))
+
+    def take(self, which: Array | slice) -> "Objects":
+        """Return some of the objects."""
+        return Objects(*(column[which] for column in self))
+
+
+class Boxes:
+    """The three arrays of `Objects`. A batch pads each with rows of `IGNORED`."""
+
+    plural = "boxes"
+
+    def follow(self, targets: Sequence[Array], warp: Warp) -> Objects:
+        """Move each box, cut it to the new image, and drop those that are outside."""
+        boxes, labels, kinds = targets
+        moved = moved_boxes(boxes, warp)
+        inside = moved.clip(0, warp.size[::-1] * 2)
+        is_cut_off = (areas(inside) < _LEAST_VISIBLE * areas(moved)) & (kinds == PLAIN)
+        kinds = np.where(is_cut_off, np.int32(DIFFICULT), kinds)
+        return Objects(inside, labels, kinds).take(areas(inside) > 0)
+
+    def batch(self, values: Sequence[Array]) -> Array:
+        most = max(1, *map(len, values))
+        return np.stack([padded(value, most) for value in values])
+
+
+LABEL: TargetType = Label()
+MASK: TargetType = Mask()
+BOXES = Boxes()
+
+
+def areas(boxes: Array) -> Array:
+    """Return the area of each box. It is 0 where left and right, or top and bottom, are swapped."""
+    return np.maximum(boxes[:, 2:] - boxes[:, :2], 0).prod(axis=1)
+
+
+def moved_boxes(boxes: Array, warp: Warp) -> Array:
+    """Return the smallest boxes in a warp's new image that hold those of its source."""
+    matrix = np.array(warp.matrix)
+    corners = boxes[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] - 0.5  # a warp counts pixels' centres
+    moved = (corners - matrix[:, 2]) @ np.linalg.inv(matrix[:, :2]).T + 0.5
+    return np.hstack([moved.min(axis=1), moved.max(axis=1)])
+
+
+def padded(rows: Array, count: int) -> Array:
+    """Return `count` rows: these, and then rows of `IGNORED`."""
+    filling = np.full((count - len(rows), *rows.shape[1:]), IGNORED, rows.dtype)
+    return np.concatenate([rows, filling])
+
+
+def _reflected(coordinates: Array, size: int) -> Array:
+    period = max(2 * size - 2, 1)
+    return np.minimum(coordinates % period, -coordinates % period)
 
 
 class Examples(abc.ABC):

@@ -12,10 +12,10 @@ from launcher.checkpoint.store import RunStore, WorkerStore
 from launcher.compat.startup import restoring_eager_mode, start_tensorflow
 from launcher.compat.stock_dataflows import ending_workers
 from launcher.core import console, signals
+from launcher.core.environment import local_path, place_of
 from launcher.core.errors import InputError
-from launcher.core.paths import local_path, place_of
 from launcher.distributed.hosts import membership
-from launcher.models import registry, trust
+from launcher.models import registry
 
 if TYPE_CHECKING:
     from launcher.inference.serving import LoadedModel
@@ -167,6 +167,6 @@ def _borrowed_process(trust_code: bool) -> Iterator[None]:
         registry.restoring_sys_path(),
         restoring_eager_mode(),
         ending_workers(),
-        trust.trusting_all(trust_code),
+        registry.trusting_all(trust_code),
     ):
         yield

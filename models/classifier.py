@@ -11,7 +11,7 @@ import tensorflow as tf
 from pydantic import Field, model_validator
 from tensorpack import Callback, Inferencer
 
-from launcher.callbacks.metrics.base import Metric
+from launcher import Examples, ImageExperiment, InputError, Metric, current_tower
 from launcher.callbacks.metrics.labels import ClassScores
 from launcher.callbacks.pictures import ImageSummary, confusion_picture
 from launcher.config.schema import Config, DatasetSettings
@@ -28,7 +28,6 @@ from launcher.config.settings import (
 )
 from launcher.core.arrays import Array
 from launcher.core.console import log
-from launcher.core.errors import InputError
 from launcher.core.variables import MIXED_INPUTS
 from launcher.dataflows.augmentation import (
     STRONGEST,
@@ -40,24 +39,28 @@ from launcher.dataflows.augmentation import (
 from launcher.dataflows.datasets.probe import ImageInfo
 from launcher.dataflows.datasets.splits import Purpose, numbered
 from launcher.dataflows.datasets.wnids import english_names
-from launcher.dataflows.examples import Examples
 from launcher.dataflows.images import Augmentation, CentreCrop, ImageExamples
-from launcher.models.backbones.registry import BackboneName, backbone_of, convert_backbone_weights
-from launcher.models.backbones.settings import (
-    AnyBackboneSettings,
-    BackboneSettings,
+from launcher.models.backbones.registry import (
+    BackboneName,
+    backbone_of,
     backbone_rates,
-    normalise,
+    convert_backbone_weights,
     rate_factor,
 )
+from launcher.models.backbones.settings import AnyBackboneSettings, BackboneSettings, normalise
 from launcher.models.base.capabilities import ExportScorer, FeatureExtractor, WeightConverter
 from launcher.models.base.context import Context, DatasetInfo, Pretrained
 from launcher.models.base.dataset_experiment import with_defaults
-from launcher.models.base.image_experiment import ImageExperiment
-from launcher.models.base.tower import current_tower
-from launcher.models.layers.heads import Head, MultiLabel, Regression, SingleLabel
 from launcher.models.layers.linear import dense, to_float
-from launcher.models.layers.losses import ClassWeights, check_class_weights, class_weights
+from launcher.models.layers.losses import (
+    ClassWeights,
+    Head,
+    MultiLabel,
+    Regression,
+    SingleLabel,
+    check_class_weights,
+    class_weights,
+)
 from launcher.models.layers.quantization import RANGE
 from launcher.models.layers.regularization import mix
 

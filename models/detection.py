@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import tensorflow as tf
 from pydantic import Field
 
+from launcher import current_tower
 from launcher.config.schema import Config, ImageShape
 from launcher.config.settings import (
     TRAINING_ONLY,
@@ -16,25 +17,20 @@ from launcher.config.settings import (
     NonNegative,
     Positive,
 )
-from launcher.models.backbones.registry import BackboneName, as_encoder, backbone_of
-from launcher.models.backbones.settings import rate_factor
+from launcher.models.backbones.registry import BackboneName, as_encoder, backbone_of, rate_factor
 from launcher.models.base.box_experiment import BoxExperiment, BoxSettings
 from launcher.models.base.capabilities import WeightConverter
 from launcher.models.base.context import DatasetInfo, Pretrained
 from launcher.models.base.dataset_experiment import with_defaults
-from launcher.models.base.tower import current_tower
-from launcher.models.layers.boxes import SUPPRESSION, suppress
 from launcher.models.layers.detection import (
+    SUPPRESSION,
     Cells,
     detection_head,
     detection_losses,
     feature_pyramid,
+    suppress,
 )
-from launcher.models.layers.encoder_decoder import (
-    decoder_strides,
-    encode,
-    unused_stages,
-)
+from launcher.models.layers.encoder_decoder import decoder_strides, encode, unused_stages
 from launcher.models.layers.linear import to_float
 from launcher.models.layers.variables import scope
 

@@ -12,20 +12,19 @@ import numpy as np
 import tensorflow as tf
 from tensorpack import Inferencer
 
-from launcher.callbacks.metrics.base import Columns, Mean, Metric
+from launcher import InputError, Mean, Metric, current_tower
+from launcher.callbacks.metrics.base import Columns
 from launcher.callbacks.metrics.labels import Retrieval
 from launcher.config.schema import Config
 from launcher.config.settings import Count, FromData, NonNegative, Positive
 from launcher.core.arrays import Array
 from launcher.core.console import log
-from launcher.core.errors import InputError
-from launcher.dataflows.codes import CodeExamples
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.examples import class_balanced
+from launcher.dataflows.images import CodeExamples
 from launcher.models.base.code_experiment import CodeExperiment, CodeSettings
 from launcher.models.base.context import DatasetInfo
 from launcher.models.base.dataset_experiment import with_defaults, with_values
-from launcher.models.base.tower import current_tower
 from launcher.models.layers.linear import conv, dense, flatten, to_float
 
 _IMAGES_PER_ITEM = 8

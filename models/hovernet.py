@@ -11,22 +11,25 @@ import tensorflow as tf
 from pydantic import Field
 from tensorpack import Inferencer
 
-from launcher.callbacks.metrics.base import Metric
+from launcher import InputError, Metric, current_tower
 from launcher.callbacks.metrics.masks import ByImage, instance_scores
 from launcher.config.schema import Config
 from launcher.config.settings import TRAINING_ONLY, FromData, Natural, NonNegative, Positive
 from launcher.core.arrays import Array
 from launcher.core.console import log
-from launcher.core.errors import InputError
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
-from launcher.dataflows.examples import Example
-from launcher.dataflows.mask_scan import marks_ignored_pixels
-from launcher.dataflows.masks import Masks, connected, from_offsets, majority_types, offset_maps
-from launcher.dataflows.targets import IGNORED
+from launcher.dataflows.examples import IGNORED, Example
+from launcher.dataflows.masks import (
+    Masks,
+    connected,
+    from_offsets,
+    majority_types,
+    marks_ignored_pixels,
+    offset_maps,
+)
 from launcher.models.base.context import DatasetInfo
 from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.base.mask_experiment import MaskExperiment
-from launcher.models.base.tower import current_tower
 from launcher.models.layers.encoder_decoder import (
     EncoderDecoderSettings,
     decode,

@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 from pydantic import Field
 
+from launcher import current_tower
 from launcher.config.settings import Count
 from launcher.core.arrays import Array, Weights
 from launcher.core.variables import with_prefix
 from launcher.models.base.code_experiment import Choose, Prior, PriorSettings
-from launcher.models.base.tower import current_tower
 from launcher.models.layers.linear import add_bias, conv, to_float
 from launcher.models.layers.variables import filled_variable, random_variable, scope
 

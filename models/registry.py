@@ -1,13 +1,19 @@
-"""Which experiments there are. Listing them imports none of them."""
+"""Which experiments there are. Listing them imports none of them.
+
+The list is in the user's state folder, and holds paths as they were named. Links are not resolved,
+since a file imports its neighbours from the folder of the link.
+"""
 
 import contextlib
 import contextvars
 import importlib
 import importlib.metadata
 import importlib.util
+import json
 import re
 import sys
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,17 +21,26 @@ from typing import TYPE_CHECKING, NamedTuple
 from launcher.compat.startup import start_tensorflow
 from launcher.core.arrays import digest
 from launcher.core.console import log
+from launcher.core.environment import state_folder
 from launcher.core.errors import InputError, suggestion
-from launcher.models import trust
 
 if TYPE_CHECKING:
     from launcher.models.base.experiment import Experiment
+
 
 ENTRY_POINT_GROUP = "launcher.experiments"
 
 _GUARD = 'Put what it does under `if __name__ == "__main__":`.'
 _LAUNCHES = re.compile(rb"\blauncher(\.| import .*\b)(run|evaluate|load)\b")
 _DELETES = re.compile(rb"\b(rmtree|unlink|os\.remove|os\.system)\(")
+
+_given: dict[str, type] = {}  # classes that were handed to the Python API
+_import_folders: dict[str, list[str]] = {}  # what each imported file needs on sys.path
+_importing: contextvars.ContextVar[bool] = contextvars.ContextVar("importing", default=False)
+
+_LIST = "trusted-code"
+
+_trusts_all = contextvars.ContextVar("trusts_all", default=False)
 
 
 class RegisteredExperiment(NamedTuple):
@@ -66,10 +81,6 @@ BUILTIN = {
         "launcher.models.detection:Detection", "Objects' boxes, without anchors, on any backbone"
     ),
 }
-
-_given: dict[str, type] = {}  # classes that were handed to the Python API
-_import_folders: dict[str, list[str]] = {}  # what each imported file needs on sys.path
-_importing: contextvars.ContextVar[bool] = contextvars.ContextVar("importing", default=False)
 
 
 class _ScriptBegins(BaseException):
@@ -134,7 +145,7 @@ def find(name: str) -> type["Experiment"]:
     """
     experiment = _imported(name := canonical(name))
     if _is_custom(name) and (file := _file_of(name.rpartition(":")[0])):
-        trust.remember(file)
+        remember_as_trusted(file)
     return experiment
 
 
@@ -148,7 +159,7 @@ def find_trusted(name: str, named_by: str) -> type["Experiment"]:
         if not (file := _file_of(module)):
             raise _missing(module)
         if _is_custom(name):
-            trust.require(file, named_by)
+            require_trust(file, named_by)
     return _imported(name)
 
 
@@ -163,7 +174,7 @@ def _is_custom(name: str) -> bool:
 def _file_of(module: str) -> str | None:
     if module.endswith(".py"):
         return module if Path(module).is_file() else None
-    return trust.file_of(module)
+    return file_of_module(module)
 
 
 def _missing(module: str) -> InputError:
@@ -270,3 +281,56 @@ def usual_for(has_boxes: bool, has_masks: bool, has_labels: bool) -> str:
     if has_masks:
         return "segmentation"
     return "resnet" if has_labels else "vqvae"
+
+
+@contextlib.contextmanager
+def trusting_all(is_on: bool) -> Iterator[None]:
+    """Apply --trust-code to the block."""
+    token = _trusts_all.set(is_on or _trusts_all.get())
+    try:
+        yield
+    finally:
+        _trusts_all.reset(token)
+
+
+def remember_as_trusted(file: str) -> None:
+    """Trust `file` from now on. In a home folder that cannot be written, nothing is kept."""
+    if _is_remembered(file):
+        return
+    try:
+        state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (state_folder() / _LIST).open("a") as listed:
+            listed.write(f"{json.dumps(file)}\n")
+    except OSError as error:
+        log.debug("%s is not remembered as trusted: %s", file, error)
+
+
+def require_trust(file: str, named_by: str) -> None:
+    """Raise `InputError` unless the user trusts `file`, which the data `named_by` asks for."""
+    if not (_trusts_all.get() or _is_remembered(file)):
+        raise InputError(
+            f"{named_by} needs code that you have not run on this machine:\n  {file!r}\n"
+            "Read that file and what it imports. If you trust them, add --trust-code, or "
+            "trust_code=True in Python."
+        )
+
+
+def file_of_module(module: str) -> str | None:
+    """Return the file that importing `module` would run, without importing it or its parents."""
+    top, *rest = module.split(".")
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return None
+    for part in rest:
+        if not (spec and spec.submodule_search_locations):
+            return None
+        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
+    return spec.origin if spec and spec.has_location else None
+
+
+def _is_remembered(file: str) -> bool:
+    try:
+        return json.dumps(file).encode() in (state_folder() / _LIST).read_bytes().splitlines()
+    except OSError:
+        return False

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import tensorflow as tf
 
+from launcher import InputError
 from launcher.config.settings import MUTABLE_ON_RESUME, NOT_LOADED
-from launcher.core.errors import InputError
 from launcher.models.backbones.registry import convert_backbone_weights
 from launcher.models.base.context import Pretrained
 from launcher.models.classifier import ClassificationSettings, Classifier

@@ -14,24 +14,26 @@ import tensorflow as tf
 from pydantic import Field, model_validator
 from tensorpack import Inferencer
 
-from launcher.callbacks.metrics.base import Metric
+from launcher import InputError, Metric, current_tower
 from launcher.callbacks.metrics.masks import AUC, ByImage, Confusion, instance_scores
 from launcher.config.schema import Config, MaskDataset
 from launcher.config.settings import TRAINING_ONLY, Count, FromData, Natural, NonNegative, Positive
 from launcher.core.arrays import Array
 from launcher.core.console import log
-from launcher.core.errors import InputError
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import Purpose, evenly_spaced, numbered
-from launcher.dataflows.examples import Example
+from launcher.dataflows.examples import IGNORED, Example
 from launcher.dataflows.formats.images import skip_unreadable
-from launcher.dataflows.mask_scan import look_like_shades_of_grey, marks_ignored_pixels
-from launcher.dataflows.masks import Masks, contour_classes, from_contours
-from launcher.dataflows.targets import IGNORED
+from launcher.dataflows.masks import (
+    Masks,
+    contour_classes,
+    from_contours,
+    look_like_shades_of_grey,
+    marks_ignored_pixels,
+)
 from launcher.models.base.context import DatasetInfo
 from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.base.mask_experiment import MaskExperiment
-from launcher.models.base.tower import current_tower
 from launcher.models.layers.encoder_decoder import (
     EncoderDecoderSettings,
     decode,

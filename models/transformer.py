@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 from pydantic import model_validator
 
+from launcher import current_tower
 from launcher.config.settings import TRAINING_ONLY, Count, Fraction, Positive
 from launcher.core.arrays import Array, Weights
 from launcher.core.variables import with_prefix
 from launcher.models.base.code_experiment import Choose, Prior, PriorSettings
-from launcher.models.base.tower import current_tower
 from launcher.models.layers.linear import dense, to_float
 from launcher.models.layers.recompute import recompute_grad
 from launcher.models.layers.regularization import drop_path, drop_probabilities

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from tensorpack import Callback, Inferencer
 
-from launcher.callbacks.metrics.base import Mean
+from launcher import ImageExperiment, Mean, current_tower
 from launcher.callbacks.pictures import ImageSummary, reconstruction_grid
 from launcher.config.schema import Config, DatasetSettings
 from launcher.config.settings import MUTABLE_ON_RESUME, Count, Natural, NonNegative, Positive
@@ -23,9 +23,7 @@ from launcher.models.base.capabilities import (
     sample_picture,
 )
 from launcher.models.base.context import Dependency
-from launcher.models.base.image_experiment import ImageExperiment
 from launcher.models.base.predictor import TowerFunction
-from launcher.models.base.tower import current_tower
 from launcher.models.layers.image_losses import psnr, ssim
 from launcher.models.layers.linear import conv, conv_transpose, dense, flatten, to_float, to_pixels
 from launcher.models.layers.variables import scope

@@ -8,7 +8,8 @@ import tensorflow.compat.v1 as tfv1
 from pydantic import Field, model_validator
 from tensorpack import Callback, Inferencer
 
-from launcher.callbacks.metrics.base import CodeUse, Mean
+from launcher import ImageExperiment, InputError, Mean, Objective, Quantizer, current_tower
+from launcher.callbacks.metrics.base import CodeUse
 from launcher.callbacks.pictures import ImageSummary, reconstruction_grid
 from launcher.config.schema import Config
 from launcher.config.settings import (
@@ -22,13 +23,11 @@ from launcher.config.settings import (
 )
 from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
-from launcher.core.errors import InputError, suggestion
-from launcher.core.paths import WeightsSource
+from launcher.core.environment import WeightsSource
+from launcher.core.errors import suggestion
 from launcher.models.base import fid
 from launcher.models.base.context import DatasetInfo, Dependency
-from launcher.models.base.image_experiment import ImageExperiment
 from launcher.models.base.predictor import TowerFunction
-from launcher.models.base.tower import Objective, current_tower
 from launcher.models.layers.image_losses import (
     DISCRIMINATOR,
     adversarial_losses,
@@ -44,7 +43,6 @@ from launcher.models.quantizers import (
     CODEBOOK_KEYS,
     FiniteScalarQuantizer,
     NormalisedQuantizer,
-    Quantizer,
     ResidualQuantizer,
     VectorQuantizer,
 )

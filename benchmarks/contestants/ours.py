@@ -12,7 +12,7 @@ from benchmarks.contestants import rounds, work
 from launcher.assembly.request import Request
 from launcher.compat.startup import start_tensorflow
 from launcher.dataflows.datasets.opening import open_dataset
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 from launcher.models import registry
 
 

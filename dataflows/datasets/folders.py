@@ -8,8 +8,8 @@ from launcher.core.errors import InputError
 from launcher.dataflows.datasets import labels, walk
 from launcher.dataflows.datasets.format import Location, NothingFound
 from launcher.dataflows.datasets.sources.file_index import FileSource, IndexBuilder, indexed
+from launcher.dataflows.datasets.split_names import TEST, TRAIN, VAL
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.splitting.names import TEST, TRAIN, VAL
 
 
 def index_folder(folder: Path) -> FileSource:

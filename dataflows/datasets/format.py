@@ -7,13 +7,12 @@ from pathlib import Path
 
 from launcher.config.schema import DatasetSettings
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.ledger import Ledger
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.splitting import names, tree
 from launcher.dataflows.datasets.tables.finder import Finder
 from launcher.dataflows.datasets.tables.sheet import Sheet, find_sheets
-from launcher.dataflows.targets import TargetType
+from launcher.dataflows.examples import TargetType
 
 _SAMPLED_FOLDERS = 3
 
@@ -80,17 +79,17 @@ class Location:
     def split_folders(self) -> dict[str, Path]:
         """The folder of each split. Empty if there is none, or if a split has several."""
         folders = [folder for folder in self.subfolders if "devkit" not in folder.name.lower()]
-        worded = [folder for folder in folders if names.split_word(folder.name)]
+        worded = [folder for folder in folders if split_names.split_word(folder.name)]
         if not worded:
             return {}
         others = (folder for folder in folders if folder not in worded)
         other = next((folder for folder in others if next(walk.images_below(folder), None)), None)
         inner = [each.name for each in walk.subfolders(other)] if other else []
-        if len(inner) > 1 and all(map(names.split_word, inner)):
+        if len(inner) > 1 and all(map(split_names.split_word, inner)):
             return {}  # bus/train/ and bus/val/, so train/ beside bus/ is a class
         nested = [folder.name for folder in worded if walk.subfolders(folder)]
         siblings = [folder.name for folder in (*worded, other) if folder]
-        splits = names.splits_among(siblings, nested)
+        splits = split_names.splits_among(siblings, nested)
         found = {split: self.path / name for name, split in splits.items()}
         return found if len(found) == len(splits) else {}
 
@@ -105,10 +104,10 @@ class Location:
         if not self.path.is_dir():
             return False
         splits = self.split_folders
-        wanted = [split for split in names.SPLITS if split in splits][:2]
+        wanted = [split for split in split_names.SPLITS if split in splits][:2]
         found = [sampled_classes(splits[split], split) for split in wanted]
-        if wanted[1:] == [names.TEST] and not any(
-            sheet.split == names.TEST for sheet in self.sheets
+        if wanted[1:] == [split_names.TEST] and not any(
+            sheet.split == split_names.TEST for sheet in self.sheets
         ):
             found.pop()  # which may have no labels
         found = found or [sampled_classes(self.path, None)]
@@ -122,11 +121,11 @@ class Location:
     def by_split(self, files: Iterable[Path]) -> dict[str, list[Path]]:
         """Return files by the split that their name or folder gives, and the rest under ""."""
         said = {
-            file: names.split_word(file.name)
-            or (names.split_word(file.parent.name) if file.parent != self.folder else None)
+            file: split_names.split_word(file.name)
+            or (split_names.split_word(file.parent.name) if file.parent != self.folder else None)
             for file in files
         }
-        splits, found = names.resolve_split_names(said), dict[str, list[Path]]()
+        splits, found = split_names.resolve_split_names(said), dict[str, list[Path]]()
         for file in said:
             if file in splits or not said[file]:
                 found.setdefault(splits.get(file, ""), []).append(file)
@@ -149,7 +148,7 @@ class Location:
 
 def sampled_classes(folder: Path, split: str | None) -> set[str]:
     """Return the classes of the first few folders of images below a folder."""
-    places = tree.places(_some_image_folders(folder, depth=4), split).values()
+    places = split_names.folder_roles(_some_image_folders(folder, depth=4), split).values()
     return {place.classes[0] for place in places if place.classes}
 
 

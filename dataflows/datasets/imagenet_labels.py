@@ -14,9 +14,8 @@ import numpy as np
 from launcher.core import limits
 from launcher.core.errors import InputError, listing
 from launcher.core.files import decode_text, read_first_lines, read_text
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.sources.file_index import FileSource
-from launcher.dataflows.datasets.splitting import names
 from launcher.dataflows.datasets.tables.parsing import read_table
 from launcher.dataflows.datasets.wnids import all_wnids
 
@@ -71,7 +70,7 @@ def attach_labels(image_source: FileSource, folder: Path) -> tuple[FileSource, s
         return image_source, ""
     searched = [folder]
     is_val_image = image_source.name(0).lower().startswith("ilsvrc2012_val")
-    if is_val_image or names.split_word(folder.name) in (names.VAL, names.TEST):
+    if is_val_image or split_names.split_word(folder.name) in (split_names.VAL, split_names.TEST):
         parents = folder.absolute().parents
         searched += parents[: 4 if parents[0].name == _KAGGLE.name else 1]
     elif not any("synset" in entry.name.lower() for entry in walk.entries(folder)):

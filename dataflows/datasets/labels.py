@@ -13,8 +13,8 @@ from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import wnids
+from launcher.dataflows.datasets.split_names import TEST, TRAIN, VAL
 from launcher.dataflows.datasets.splits import DatasetSplits, ImageSource, Subset, numbered
-from launcher.dataflows.datasets.splitting.names import TEST, TRAIN, VAL
 from launcher.dataflows.datasets.tables.parsing import LIST_MARK
 
 _WHOLE_NUMBER = re.compile(r"([0-9]{1,9})([.,]0{1,2}|\.0+)?")

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from launcher.dataflows.cache import receipt
-from launcher.dataflows.datasets import walk
-from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.datasets import split_names, walk
 
 DATA_SUFFIXES = (
     *(".csv", ".tsv", ".txt", ".lst", ".list", ".json", ".jsonl", ".parquet", ".xls", ".xlsx"),
@@ -63,7 +62,7 @@ class Ledger:
 
 def reason_for(file: Path) -> str:
     """Return why a file that no reader has looked at is unused."""
-    if names.split_word(file.stem) or "split" in file.stem.lower():
+    if split_names.split_word(file.stem) or "split" in file.stem.lower():
         return "the splits come from elsewhere; to use these, list their images in val.txt"
     return "it is no part of this format"
 
@@ -78,11 +77,16 @@ def table_folders(root: Path) -> list[Path]:
 def data_files(root: Path) -> Iterator[Path]:
     """Yield the tables, lists and archives in `table_folders(root)`."""
     for folder in table_folders(root):
-        yield from filter(_is_data, _files_ending(folder, (*DATA_SUFFIXES, *names.SPLITS)))
+        yield from filter(_is_data, _files_ending(folder, (*DATA_SUFFIXES, *split_names.SPLITS)))
 
 
 def _may_hold_tables(name: str) -> bool:
-    tests = (names.split_word, names.is_generic, names.is_part, names.names_masks)
+    tests = (
+        split_names.split_word,
+        split_names.is_generic,
+        split_names.is_part,
+        split_names.names_masks,
+    )
     return name.lower() in _TABLE_FOLDERS or any(test(name) for test in tests)
 
 
@@ -101,7 +105,7 @@ def _is_data(file: Path) -> bool:
     if _NO_DATA.search(file.stem) or not file.is_file():
         return False
     if not file.name.lower().endswith(DATA_SUFFIXES):
-        return file.name.lower() in names.SPLITS
+        return file.name.lower() in split_names.SPLITS
     if file.suffix.lower() != ".json":
         return True
     try:

@@ -13,7 +13,7 @@ from launcher.dataflows.datasets import builtin, labels, wnids
 from launcher.dataflows.datasets.opening import open_dataset
 from launcher.dataflows.datasets.sources.box_sources import faults_of
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, Subset, hold_out, limited
-from launcher.dataflows.targets import BOXES, LABEL, MASK, TargetType
+from launcher.dataflows.examples import BOXES, LABEL, MASK, TargetType
 
 # The keys that say how to read the data and how to split it, beside dataset.name and dataset.path.
 READING_KEYS = (

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets import imagenet_labels, ledger, registry, walk, wnids
+from launcher.dataflows.datasets import imagenet_labels, ledger, registry, split_names, walk, wnids
 from launcher.dataflows.datasets.box_formats import annotations
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.mask_formats import (
@@ -21,6 +21,7 @@ from launcher.dataflows.datasets.mask_formats import (
     parquet,
     pascal_voc,
 )
+from launcher.dataflows.datasets.published_splits import with_columns, with_published_splits
 from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.sources.mask_sources import (
     AnnotatedSource,
@@ -29,11 +30,9 @@ from launcher.dataflows.datasets.sources.mask_sources import (
 )
 from launcher.dataflows.datasets.sources.stacks import with_slices
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
-from launcher.dataflows.datasets.splitting import names
-from launcher.dataflows.datasets.splitting.published import with_columns, with_published_splits
 from launcher.dataflows.datasets.tables.parsing import is_image_name
+from launcher.dataflows.examples import BOXES, LABEL, MASK, TargetType
 from launcher.dataflows.formats.masks import Colours, MaskValues
-from launcher.dataflows.targets import BOXES, LABEL, MASK, TargetType
 
 _MOST_USUAL = ("folders", "images-and-masks")
 _DEPTH, _MOST_FOLDERS, _MOST_NAMED = 3, 6, 6
@@ -132,7 +131,7 @@ def _open_masks(location: Location, formats: Sequence[DatasetFormat]) -> Dataset
     if found := _detected(location, formats):
         return _opened(found, location)
     opened: dict[str, DatasetSplits] = {}
-    for split in filter(location.mask_split_folders.__contains__, names.SPLITS):
+    for split in filter(location.mask_split_folders.__contains__, split_names.SPLITS):
         folder = location.mask_split_folders[split]
         try:
             opened[split] = _open_masks(
@@ -141,14 +140,14 @@ def _open_masks(location: Location, formats: Sequence[DatasetFormat]) -> Dataset
             location.ledger.use(folder)
         except InputError as error:
             lacks_masks = isinstance(error, NothingFound) and location.guessing and bool(opened)
-            is_spare = split == names.TEST and names.VAL in opened
+            is_spare = split == split_names.TEST and split_names.VAL in opened
             if not (lacks_masks or is_spare):
                 raise
             location.ledger.leave(folder, images_and_masks.NO_MASKS if lacks_masks else str(error))
     _drop_other_kinds_of_mask(location, opened)
     if not opened:
         raise _nothing_fits(location, formats, "holds no images with masks")
-    first = opened[min(opened, key=names.SPLITS.index)]
+    first = opened[min(opened, key=split_names.SPLITS.index)]
     if any(
         data.class_names[: len(first.class_names)] != first.class_names[: len(data.class_names)]
         for data in opened.values()
@@ -170,9 +169,9 @@ def _drop_other_kinds_of_mask(location: Location, opened: dict[str, DatasetSplit
         masks = getattr(next(iter(data.by_name.values())).image_source, "masks", None)
         if isinstance(masks, FileSource):
             folders[split] = masks.root
-    for split, folder in folders.items() if names.TRAIN in folders else ():
-        taken = folders[names.TRAIN]
-        is_inside = taken.parent == location.mask_split_folders[names.TRAIN]
+    for split, folder in folders.items() if split_names.TRAIN in folders else ():
+        taken = folders[split_names.TRAIN]
+        is_inside = taken.parent == location.mask_split_folders[split_names.TRAIN]
         if is_inside and folder.name != taken.name and taken.with_name(folder.name).is_dir():
             del opened[split]
             location.ledger.drop(location.mask_split_folders[split], f"it has no {taken.name}/")
@@ -248,9 +247,9 @@ def _unused(data: DatasetSplits, location: Location, target: TargetType) -> dict
         unused |= (
             location.doubts if location.sheets else {}
         )  # even of a table that gives the splits
-    if path.is_file() and names.split_word(path.stem) and location.with_train:
+    if path.is_file() and split_names.split_word(path.stem) and location.with_train:
         for file in walk.other_files(path.parent):
-            if file != path and file.suffix == path.suffix and names.split_word(file.stem):
+            if file != path and file.suffix == path.suffix and split_names.split_word(file.stem):
                 unused[str(file)] = "give its folder with --data to use all splits"
     if data.class_names != wnids.all_wnids():
         return unused
@@ -308,7 +307,7 @@ def has_masks(root: Path, beside_images: bool = True, depth: int = 2) -> bool:
             depth == 2 and pannuke.detect(location)
         )
     arrays = [name for name in files if name.lower().endswith(".npy")]
-    has_labels = any({"y", "labels"} & set(names.words(name)) for name in arrays)
+    has_labels = any({"y", "labels"} & set(split_names.words(name)) for name in arrays)
     return bool(arrays) and not has_labels and not next(walk.images_below(root), None)
 
 
@@ -324,7 +323,7 @@ def _has_mask_images(root: Path) -> bool:
     """Return whether a folder near the top is named for masks or annotations, and has images."""
     for folder in annotations.folders_near(root):
         for inner in walk.subfolders(folder):
-            is_named = names.names_masks(inner.name) or inner.name.lower().startswith(
+            is_named = split_names.names_masks(inner.name) or inner.name.lower().startswith(
                 "segmentation"
             )
             if is_named and next(walk.images_below(inner), None):
@@ -340,7 +339,7 @@ def _unwrapped(path: Path) -> Path:
     for _ in range(4):
         folders = walk.subfolders(inner) if inner.is_dir() else []
         if len(folders) != 1 or (
-            names.split_word(folders[0].name) and not walk.subfolders(folders[0])
+            split_names.split_word(folders[0].name) and not walk.subfolders(folders[0])
         ):
             break
         has_data = any(file.parent == inner for file in ledger.data_files(inner))
@@ -361,10 +360,12 @@ def _is_a_whole_data_set(folder: Path) -> bool:
         or oxford_pets.detect(location)
     ):
         return True
-    if names.split_word(folder.name):
+    if split_names.split_word(folder.name):
         return False
     files = [file for file in ledger.data_files(folder) if file.suffix.lower() != ".json"]
-    has_tables = any(file.suffix.lower() != ".txt" or names.split_word(file.stem) for file in files)
+    has_tables = any(
+        file.suffix.lower() != ".txt" or split_names.split_word(file.stem) for file in files
+    )
     is_voc = walk.named(location.subfolders, ("segmentationclass", "segmentationobject"))
     return (
         bool(is_voc or location.split_folders)

@@ -35,7 +35,7 @@ from launcher.dataflows.datasets.mask_formats import (
 from launcher.dataflows.datasets.mask_formats import oxford_pets as pet_masks
 from launcher.dataflows.datasets.mask_formats import parquet as parquet_masks
 from launcher.dataflows.datasets.mask_formats import roboflow as roboflow_masks
-from launcher.dataflows.targets import TargetType
+from launcher.dataflows.examples import TargetType
 
 # The guess is the first format with the wanted target that detects the path. A change of this
 # order changes the data of existing runs.

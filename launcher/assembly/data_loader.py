@@ -11,10 +11,9 @@ from launcher.core import signals
 from launcher.core.arrays import Array, digest
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
-from launcher.dataflows.collate import FittedExamples
+from launcher.dataflows.custom import FittedExamples, PlainFlow
 from launcher.dataflows.datasets.splits import evenly_spaced
 from launcher.dataflows.examples import Examples
-from launcher.dataflows.plain import PlainFlow
 from launcher.dataflows.stream import Batch, BatchStream, in_order
 from launcher.dataflows.workers import WhileWaiting, WorkerPool
 from launcher.distributed.hosts import BatchLayout, membership

@@ -9,8 +9,8 @@ from typing import Any
 
 from launcher.checkpoint.migrations import upgrade_config_file
 from launcher.config.trees import Tree
+from launcher.core.environment import local_path, place_of
 from launcher.core.errors import InputError
-from launcher.core.paths import local_path, place_of
 
 _BUILTIN_DATA = ("photos", "fashion-mnist", "mnist", "cifar10")
 

@@ -30,9 +30,9 @@ from launcher.checkpoint.stubs import fetched
 from launcher.core import limits
 from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
+from launcher.core.environment import place_of
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
-from launcher.core.paths import place_of
 from launcher.core.variables import GLOBAL_STEP, UPSTREAM, evaluation_weights, with_prefix
 from launcher.dataflows.formats.arrays import read_npz
 from launcher.models.base.context import Pretrained

@@ -15,14 +15,13 @@ from launcher.checkpoint.checkpoints import (
 )
 from launcher.checkpoint.folder import STATS, RunFolder
 from launcher.checkpoint.names import PICTURES
-from launcher.checkpoint.records import Best, ForkOrigin, ForkPoint, Snapshot
-from launcher.checkpoint.store import ResumeState
+from launcher.checkpoint.records import Best, ForkOrigin, ForkPoint, ResumeState, Snapshot
 from launcher.checkpoint.stubs import fetched
 from launcher.config.trees import merge
 from launcher.core.console import log
+from launcher.core.environment import Place
 from launcher.core.errors import Failure, InputError
 from launcher.core.files import link, to_json
-from launcher.core.paths import Place
 
 
 def copy_parent(source: Place, given_as: list[str], scratch: Path) -> ResumeState:

@@ -11,9 +11,8 @@ from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.names import RANKING
 from launcher.checkpoint.store import LocalStore, RunStore
 from launcher.core.arrays import digest
-from launcher.core.environment import cache_folder
+from launcher.core.environment import Place, cache_folder
 from launcher.core.files import write_outputs
-from launcher.core.paths import Place
 
 _LEASE = ".sweep.json"
 

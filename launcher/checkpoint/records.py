@@ -4,6 +4,7 @@ Field names are the stored JSON keys. `migrations` brings what older runs stored
 """
 
 import dataclasses
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import pydantic
@@ -277,6 +278,19 @@ class Snapshot(NamedTuple):
 
     arrays: Weights  # the variables, by name
     state: CheckpointState
+
+
+@dataclasses.dataclass(frozen=True)
+class ResumeState:
+    """What earlier starts left, or what a new fork takes from its parent. Empty for a new run."""
+
+    manifest: Manifest | None = None
+    config: Tree = dataclasses.field(default_factory=dict)  # of the latest start
+    state: CheckpointState = dataclasses.field(default_factory=CheckpointState)
+    arrays: Weights = dataclasses.field(default_factory=dict)
+    run_id: str = ""  # a run has one even before its first checkpoint
+    is_new_fork: bool = False
+    inherited: Path | None = None  # a new fork's first files, on the chief only
 
 
 class Status(Record):

@@ -16,26 +16,19 @@ from launcher.checkpoint.folder import CONFIG, LOG, STATUS, RunFolder
 from launcher.checkpoint.fork import inherit
 from launcher.checkpoint.history import RunHistory, with_rows
 from launcher.checkpoint.names import MANIFEST, PROGRESS, copy_of
-from launcher.checkpoint.records import Best, CheckpointState, Manifest, Snapshot, Status
+from launcher.checkpoint.records import (
+    Best,
+    CheckpointState,
+    Manifest,
+    ResumeState,
+    Snapshot,
+    Status,
+)
 from launcher.checkpoint.repair import go_back, replace_best, resume
 from launcher.config.trees import Tree
 from launcher.core import console, crashes
-from launcher.core.arrays import Weights
 from launcher.core.errors import Failure
 from launcher.core.files import to_json
-
-
-@dataclasses.dataclass(frozen=True)
-class ResumeState:
-    """What earlier starts left, or what a new fork takes from its parent. Empty for a new run."""
-
-    manifest: Manifest | None = None
-    config: Tree = dataclasses.field(default_factory=dict)  # of the latest start
-    state: CheckpointState = dataclasses.field(default_factory=CheckpointState)
-    arrays: Weights = dataclasses.field(default_factory=dict)
-    run_id: str = ""  # a run has one even before its first checkpoint
-    is_new_fork: bool = False
-    inherited: Path | None = None  # a new fork's first files, on the chief only
 
 
 @dataclasses.dataclass(frozen=True)

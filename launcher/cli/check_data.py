@@ -12,7 +12,7 @@ from launcher.reporting.summary import text_table
 
 if TYPE_CHECKING:
     from launcher.config.schema import DatasetSettings
-    from launcher.dataflows.targets import TargetType
+    from launcher.dataflows.examples import TargetType
 
 _FINDINGS = {
     "unreadable": "unreadable or truncated",
@@ -97,7 +97,7 @@ def _what_to_open(arguments: argparse.Namespace) -> tuple["DatasetSettings", "Ta
     """Return the `dataset` section, the target type, and whether masks of instances are wanted."""
     from launcher.config.schema import DatasetSettings, MaskDataset
     from launcher.dataflows.datasets.opening import guess_target
-    from launcher.dataflows.targets import MASK
+    from launcher.dataflows.examples import MASK
 
     if arguments.experiment:
         experiment = registry.find(arguments.experiment)

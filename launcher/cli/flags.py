@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.assembly.request import Request
 from launcher.compat.startup import start_tensorflow
-from launcher.core.paths import local_path, place_of
+from launcher.core.environment import local_path, place_of
 
 if TYPE_CHECKING:
     from launcher.inference.trained import Trained

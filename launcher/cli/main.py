@@ -28,7 +28,7 @@ from launcher.core import console
 from launcher.core.console import log
 from launcher.core.errors import Failure, Stopped
 from launcher.core.files import NO_ROOM, unwritable
-from launcher.models.trust import trusting_all
+from launcher.models.registry import trusting_all
 
 # The order is that of --help.
 _COMMANDS = (

@@ -12,9 +12,8 @@ from typing import Any
 from launcher.checkpoint.names import MANIFEST
 from launcher.cli import flags
 from launcher.core.console import log
-from launcher.core.environment import launcher_command
+from launcher.core.environment import launcher_command, place_of
 from launcher.core.errors import Failure, InputError
-from launcher.core.paths import place_of
 from launcher.distributed import secret
 from launcher.models import registry
 

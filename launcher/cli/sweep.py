@@ -13,15 +13,13 @@ from launcher.cli import flags
 from launcher.config.trees import Tree, merge
 from launcher.core import console, signals
 from launcher.core.console import log
-from launcher.core.environment import launcher_command
+from launcher.core.environment import Place, below, launcher_command, place_of
 from launcher.core.errors import InputError
 from launcher.core.files import to_csv, to_json
-from launcher.core.paths import Place, below, place_of
 from launcher.distributed.hosts import membership
 from launcher.models import registry
 from launcher.reporting.summary import summarise, text_table
-from launcher.sweep.scheduler import Slot, divide_machine, rank_trials, run_trials
-from launcher.sweep.search_space import FOLD, Trial, trials
+from launcher.sweep import FOLD, Slot, Trial, divide_machine, rank_trials, run_trials, trials
 
 
 def add_command(commands: Any) -> None:

@@ -14,8 +14,8 @@ import pydantic
 from pydantic import Field
 
 from launcher.config.trees import Tree
+from launcher.core.environment import BucketUrl, HubName, Place, is_url, place_of
 from launcher.core.errors import InputError
-from launcher.core.paths import BucketUrl, HubName, Place, is_url, place_of
 
 # In a field's type, this is None. It marks a key that is filled from the data before the model is
 # constructed, so that mypy lets the model read it without a check.

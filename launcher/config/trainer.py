@@ -17,7 +17,7 @@ from launcher.config.settings import (
     Positive,
     Settings,
 )
-from launcher.core.paths import Place
+from launcher.core.environment import Place
 
 ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 

@@ -12,8 +12,7 @@ from typing import Any
 import launcher
 from launcher.assembly.loading import configure_over, edited_upstream
 from launcher.checkpoint.folder import CONFIG
-from launcher.checkpoint.records import FORMAT, Change, Criterion, Manifest, Start
-from launcher.checkpoint.store import ResumeState
+from launcher.checkpoint.records import FORMAT, Change, Criterion, Manifest, ResumeState, Start
 from launcher.config.resolve import (
     differences,
     keys_of_the_machine,

@@ -18,14 +18,14 @@ from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.fork import copy_parent, run_folder_of
 from launcher.checkpoint.history import RunHistory
-from launcher.checkpoint.records import Manifest, Snapshot
-from launcher.checkpoint.store import LaunchRecord, ResumeState, RunStore
+from launcher.checkpoint.records import Manifest, ResumeState, Snapshot
+from launcher.checkpoint.store import LaunchRecord, RunStore
 from launcher.config.schema import Config
 from launcher.config.trees import Tree
 from launcher.core.console import log
+from launcher.core.environment import place_of
 from launcher.core.errors import Failure, InputError
 from launcher.core.files import temporary_folder
-from launcher.core.paths import place_of
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.distributed.cluster import join_cluster
 from launcher.distributed.devices import Devices, choose_devices

@@ -16,7 +16,8 @@ import tensorflow as tf
 from launcher.assembly.data_loader import DataLoader
 from launcher.assembly.request import Request
 from launcher.callbacks.notifications import Webhook, summary
-from launcher.callbacks.trackers.base import About, Feed, Point
+from launcher.callbacks.trackers.base import About, Point
+from launcher.callbacks.trackers.process import Feed
 from launcher.checkpoint.contents import own_pictures
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.history import LOGS, HistoryEntry, HistoryReader

@@ -16,8 +16,7 @@ from launcher.core.errors import Failure, InputError
 from launcher.engine.graph.session import model_shapes
 from launcher.engine.resume import rolled_back, shared_snapshot
 from launcher.engine.run import Run
-from launcher.engine.trainers.base import ResumableTrainer
-from launcher.engine.trainers.guard import NeedsRollback, NeedsSmallerBatches
+from launcher.engine.trainers.base import NeedsRollback, NeedsSmallerBatches, ResumableTrainer
 
 _OF_BATCH_NORM = re.compile(r"(moving_variance|variance/EMA)$")
 

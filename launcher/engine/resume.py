@@ -20,8 +20,7 @@ import numpy as np
 
 from launcher.callbacks.savers import MinSaver
 from launcher.callbacks.schedules import EarlyStopping
-from launcher.checkpoint.records import CheckpointState, Manifest, Snapshot
-from launcher.checkpoint.store import ResumeState
+from launcher.checkpoint.records import CheckpointState, Manifest, ResumeState, Snapshot
 from launcher.config.trees import Tree
 from launcher.core.console import log
 from launcher.core.variables import is_optimizer_state

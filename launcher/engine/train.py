@@ -25,8 +25,7 @@ from launcher.engine.plan import ResolvedPhase
 from launcher.engine.recovery import check_rollback, train_or_recover
 from launcher.engine.run import Run
 from launcher.engine.train_config import build_train_config
-from launcher.engine.trainers.base import ResumableTrainer
-from launcher.engine.trainers.guard import NeedsRollback, NeedsSmallerBatches
+from launcher.engine.trainers.base import NeedsRollback, NeedsSmallerBatches, ResumableTrainer
 from launcher.models.base.source import is_built_in
 
 

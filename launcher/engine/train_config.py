@@ -18,13 +18,17 @@ from launcher.callbacks.base import (
     check_state_names,
     unwrapped,
 )
-from launcher.callbacks.history import History, StepCurves
-from launcher.callbacks.inference_runner import ExtraEvaluation, InferenceRunner, stat_name
+from launcher.callbacks.history import History
+from launcher.callbacks.inference_runner import (
+    ExtraEvaluation,
+    InferenceRunner,
+    PreciseBatchNorm,
+    stat_name,
+)
 from launcher.callbacks.machine import GPUUse, Profiler
 from launcher.callbacks.notifications import EpochNotifier, Webhook
 from launcher.callbacks.pictures import ImageSummary
-from launcher.callbacks.precise_batch_norm import PreciseBatchNorm
-from launcher.callbacks.progress import EpochStats, Heartbeat, TerminalReport
+from launcher.callbacks.progress import EpochStats, Heartbeat, StepCurves, TerminalReport
 from launcher.callbacks.savers import MaxSaver, MinSaver, ModelSaver
 from launcher.callbacks.schedules import EarlyStopping, ScheduledHyperParamSetter
 from launcher.checkpoint.records import Provenance

@@ -10,7 +10,7 @@ from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import to_csv
 from launcher.core.variables import matches
-from launcher.dataflows.datasets.splitting.names import split_word
+from launcher.dataflows.datasets.split_names import split_word
 from launcher.distributed import determinism
 from launcher.distributed.hosts import Hosts
 from launcher.inference.trained import open_for_evaluation

@@ -15,17 +15,16 @@ from launcher.compat.tensorpack_internals import dataflow_of
 from launcher.core import signals
 from launcher.core.arrays import Array, Weights, digest
 from launcher.core.console import log
+from launcher.dataflows.custom import PlainFlow
 from launcher.dataflows.examples import Examples
-from launcher.dataflows.plain import PlainFlow
 from launcher.dataflows.stream import in_order
-from launcher.distributed import tf32
+from launcher.distributed import determinism
 from launcher.distributed.hosts import membership
 from launcher.models.base.capabilities import TiledEvaluator
 from launcher.models.base.experiment import Experiment
-from launcher.models.base.noise import keyed_by_example
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.source import is_built_in
-from launcher.models.base.tower import current_tower
+from launcher.models.base.tower import current_tower, keyed_by_example
 
 
 class Evaluator(DataLoader):
@@ -74,9 +73,9 @@ class Evaluator(DataLoader):
         model, (rank, _) = self._model, share
         batches = self.once(share)
         if model.devices.gpus and self._settings.tf32:
-            batches = tf32.unlike_training(batches, self._training_sizes())
+            batches = determinism.unlike_training(batches, self._training_sizes())
         predictor = self.predictor(weights, names)
-        with tf32.tf32_switched(False), contextlib.closing(predictor):
+        with determinism.tf32_switched(False), contextlib.closing(predictor):
             predictor.load(weights)
             if isinstance(model, TiledEvaluator):
                 yield from model.evaluate_in_tiles(predictor, batches)

@@ -19,9 +19,8 @@ from launcher.dataflows.datasets.sources.box_sources import BoxSource
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, evenly_spaced
 from launcher.dataflows.datasets.wnids import english_names
-from launcher.dataflows.examples import Example, Examples
+from launcher.dataflows.examples import BOXES, MASK, PLAIN, Example, Examples
 from launcher.dataflows.formats.images import skip_unreadable
-from launcher.dataflows.targets import BOXES, MASK, PLAIN
 from launcher.inference.outputs import Outputs
 from launcher.models import registry
 from launcher.models.base.context import Context

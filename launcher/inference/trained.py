@@ -22,11 +22,11 @@ from launcher.compat.tensorpack_internals import logger_dir
 from launcher.config.schema import Config
 from launcher.config.trees import Tree, flatten
 from launcher.core.console import log, quietly
+from launcher.core.environment import is_url, place_of
 from launcher.core.errors import InputError
-from launcher.core.paths import is_url, place_of
 from launcher.core.variables import matches
+from launcher.dataflows.datasets.split_names import split_word
 from launcher.dataflows.datasets.splits import Purpose
-from launcher.dataflows.datasets.splitting.names import split_word
 from launcher.distributed.devices import choose_devices
 from launcher.inference.evaluator import Evaluator, stock_evaluator, validation_evaluator
 from launcher.inference.outputs import Outputs

@@ -24,8 +24,8 @@ from launcher.checkpoint.folder import CONFIG, STATS, RunFolder
 from launcher.checkpoint.names import PROGRESS
 from launcher.checkpoint.records import ForkPoint, Manifest, Row, Start, Status
 from launcher.config.trees import flatten
+from launcher.core.environment import Place, below
 from launcher.core.errors import InputError
-from launcher.core.paths import Place, below
 
 _SEARCH_DEPTH = 4  # how many levels of folders below a given one are searched for runs
 _SILENT_SECONDS = 60  # after which a run's progress is no sign of life

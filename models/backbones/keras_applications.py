@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import tensorflow as tf
 
-from launcher.models.backbones.base import Block
+from launcher.models.backbones.settings import Block
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.keras_model import KerasModel
 from launcher.models.layers.linear import to_float

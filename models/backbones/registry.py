@@ -9,12 +9,10 @@ from pydantic import AfterValidator
 
 from launcher.config.schema import ModelSettings
 from launcher.core.errors import InputError
-from launcher.models.backbones.base import Backbone
 from launcher.models.backbones.keras_applications import APPLICATIONS, KerasBackbone
 from launcher.models.backbones.keras_weights import convert_keras_weights
-from launcher.models.backbones.resnet import ResNetBackbone
-from launcher.models.backbones.resnet_weights import convert_resnet_weights
-from launcher.models.backbones.settings import backbone_rates
+from launcher.models.backbones.resnet import ResNetBackbone, convert_resnet_weights
+from launcher.models.backbones.settings import Backbone
 from launcher.models.backbones.unet import UNetEncoder
 from launcher.models.backbones.vit import DINOv2, ViT, convert_vit_weights
 from launcher.models.base.context import Pretrained
@@ -125,3 +123,21 @@ def as_encoder(
     return Pretrained(
         source.name, source.format, weights, config, uncovered=("^decoder/",), recipe=recipe
     )
+
+
+def backbone_rates(backbone: str) -> dict[str, Any]:
+    """Return the keys of `model` with which AdamW fine-tunes a backbone well.
+
+    Networks with LayerNorm forget what they knew at a rate that suits those with BatchNorm.
+    """
+    if backbone in ("vit", "dinov2") or backbone.startswith("convnext"):
+        return {"backbone_rate": 0.02, "layer_decay": 0.9}
+    return {"backbone_rate": 1.0 if backbone == "resnet" else 0.3}
+
+
+def rate_factor(variable: str, settings: Any) -> float:
+    """Return what model.backbone_rate and model.layer_decay multiply a variable's rate by."""
+    for below_head, block in enumerate(reversed(backbone_of(settings).blocks), 1):
+        if variable.startswith(block.scopes):
+            return settings.backbone_rate * settings.layer_decay**below_head
+    return 1.0

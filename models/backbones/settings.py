@@ -1,6 +1,6 @@
-"""The config keys of models with a backbone: its size, its recipe, and how it takes pixels."""
+"""The interface of a backbone, the config keys that choose one, and its learning rates."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 import tensorflow as tf
@@ -9,7 +9,6 @@ from pydantic import Field, model_validator
 from launcher.config.schema import ModelSettings
 from launcher.config.settings import TRAINING_ONLY, Count, Fraction, Positive, Settings
 from launcher.core.errors import InputError
-from launcher.models.backbones.registry import backbone_of
 from launcher.models.layers.linear import Padding, to_float
 
 Depth = Literal[18, 34, 50, 101, 152, 8, 20, 32, 56, 110]
@@ -24,6 +23,57 @@ BLOCKS = {
     **{6 * n + 2: (n, n, n) for n in (1, 3, 5, 9, 18)},  # for small images
 }
 BOTTLENECK_DEPTHS = (50, 101, 152)
+
+
+class Block(NamedTuple):
+    """One step of a backbone's depth, such as its stem or a residual block."""
+
+    scopes: tuple[str, ...]  # how the names of its variables start
+    stride: float  # of its output; infinite after global pooling
+
+
+class Backbone(Protocol):
+    """A network from images to feature maps, the finest first, or to one vector an image.
+
+    An instance only describes the network. `features` or `pooled` builds it, in the current graph
+    and scope.
+
+    Attributes:
+        strides: For each feature map, the side in pixels of one of its cells.
+        channels: For each feature map, its number of channels.
+        blocks: Its parts from input to output, for layer-wise learning rates and for a model that
+            takes only the first feature maps.
+        side_multiple: The height and the width of its input must be multiples of this.
+        receptive_field: An upper bound on how many pixels outside its cell a feature depends on.
+        sees_whole_image: Whether attention or global pooling inside it makes that bound void.
+        pretrained_on_colour: Whether its published weights take three channels. As an encoder it
+            is then given three, even for grey data.
+    """
+
+    strides: list[int]
+    channels: list[int]
+    blocks: list[Block]
+    side_multiple: int
+    receptive_field: int
+    sees_whole_image: bool
+    pretrained_on_colour: ClassVar[bool]
+
+    def __init__(self, settings: Any) -> None:
+        """Describe the network that the config's `model` section asks for."""
+
+    def features(self, x: tf.Tensor, count: int | None = None) -> list[tf.Tensor]:
+        """Build the network up to a feature map.
+
+        Args:
+            x: Normalised NHWC images.
+            count: How many feature maps are wanted, or None for all.
+
+        Returns:
+            One NHWC feature map for each of the first `count` strides.
+        """
+
+    def pooled(self, x: tf.Tensor) -> tf.Tensor:
+        """Build the whole network. Return the float32 vectors that a linear classifier takes."""
 
 
 class BackboneSettings(ModelSettings):
@@ -168,21 +218,3 @@ def normalise(images: tf.Tensor, settings: BackboneSettings) -> tf.Tensor:
     mean, std = for_channels("pixel_mean"), for_channels("pixel_std")
     x = (to_float(images) - mean) * (1 / std)
     return tf.reverse(x, [3]) if settings.channel_order == "bgr" else x
-
-
-def rate_factor(variable: str, settings: Any) -> float:
-    """Return what model.backbone_rate and model.layer_decay multiply a variable's rate by."""
-    for below_head, block in enumerate(reversed(backbone_of(settings).blocks), 1):
-        if variable.startswith(block.scopes):
-            return settings.backbone_rate * settings.layer_decay**below_head
-    return 1.0
-
-
-def backbone_rates(backbone: str) -> dict[str, Any]:
-    """Return the keys of `model` with which AdamW fine-tunes a backbone well.
-
-    Networks with LayerNorm forget what they knew at a rate that suits those with BatchNorm.
-    """
-    if backbone in ("vit", "dinov2") or backbone.startswith("convnext"):
-        return {"backbone_rate": 0.02, "layer_decay": 0.9}
-    return {"backbone_rate": 1.0 if backbone == "resnet" else 0.3}

@@ -5,7 +5,7 @@ from typing import ClassVar, Protocol
 
 import tensorflow as tf
 
-from launcher.models.backbones.base import Block
+from launcher.models.backbones.settings import Block
 from launcher.models.layers.batch_norm import conv_bn
 from launcher.models.layers.linear import to_float
 from launcher.models.layers.recompute import recompute_grad

@@ -13,8 +13,7 @@ import tensorflow as tf
 
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
-from launcher.models.backbones.base import Block
-from launcher.models.backbones.settings import AnyBackboneSettings
+from launcher.models.backbones.settings import AnyBackboneSettings, Block
 from launcher.models.backbones.transformers_files import from_transformers, require
 from launcher.models.base.context import Pretrained
 from launcher.models.base.tower import current_tower

@@ -29,10 +29,10 @@ from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probe_images
 from launcher.dataflows.datasets.sources.box_sources import with_classes
 from launcher.dataflows.datasets.splits import Purpose, Subset, evenly_spaced
+from launcher.dataflows.examples import BOXES, CROWD, DIFFICULT, PLAIN
 from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.images import check_channels
-from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT, PLAIN
 from launcher.models.backbones.registry import backbone_of
 from launcher.models.base.capabilities import ExportScorer
 from launcher.models.base.context import Context, DatasetInfo

@@ -15,10 +15,9 @@ from launcher.config.schema import Config, ModelSettings
 from launcher.config.settings import Count, FromData, Natural
 from launcher.core.arrays import Array, Weights, generator
 from launcher.core.errors import InputError
-from launcher.dataflows.codes import CodeExamples, encoded
 from launcher.dataflows.datasets.load import READING_KEYS
 from launcher.dataflows.datasets.splits import Purpose
-from launcher.dataflows.images import ImageExamples
+from launcher.dataflows.images import CodeExamples, ImageExamples, encoded
 from launcher.models.base import fid
 from launcher.models.base.capabilities import (
     BLOCK,

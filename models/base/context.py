@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from launcher.checkpoint.records import ModelRecord
 from launcher.core.arrays import Array, weights_digest
-from launcher.core.paths import WeightsSource
+from launcher.core.environment import WeightsSource
 from launcher.core.variables import GLOBAL_STEP
 from launcher.dataflows.datasets.probe import ImageInfo
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose
-from launcher.dataflows.mask_scan import MaskContents
+from launcher.dataflows.masks import MaskContents
 from launcher.distributed.devices import Devices
 from launcher.models.base.predictor import Predictor, TowerFunction, constant_weights
 from launcher.models.base.tower import Tower, current_tower

@@ -7,8 +7,8 @@ from launcher.config.schema import Config
 from launcher.dataflows.datasets.probe import ImageInfo, with_decoding
 from launcher.dataflows.datasets.sources.decoded_cache import cached
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose
+from launcher.dataflows.examples import LABEL, TargetType
 from launcher.dataflows.formats.samples import Decoding
-from launcher.dataflows.targets import LABEL, TargetType
 from launcher.models.base.context import Context, DatasetInfo, FromContext
 from launcher.models.base.experiment import Experiment, S
 

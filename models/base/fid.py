@@ -13,8 +13,8 @@ from launcher.callbacks.metrics.distributions import FeatureDistances, Features
 from launcher.config.schema import ModelSettings
 from launcher.config.settings import NOT_LOADED
 from launcher.core.arrays import Array, Weights
+from launcher.core.environment import HubName, WeightsSource
 from launcher.core.errors import InputError
-from launcher.core.paths import HubName, WeightsSource
 from launcher.models.backbones.registry import backbone_of
 from launcher.models.base.capabilities import BLOCK, SampleOptions
 from launcher.models.base.context import Dependency, Frozen

@@ -22,11 +22,10 @@ from launcher.dataflows.datasets.splits import (
     evenly_spaced,
     numbered,
 )
-from launcher.dataflows.examples import Examples
+from launcher.dataflows.examples import LABEL, Examples
 from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.images import CentreCrop, ImageExamples, check_channels
-from launcher.dataflows.targets import LABEL
 from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.dataset_experiment import (
     DatasetExperiment,

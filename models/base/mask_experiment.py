@@ -26,16 +26,21 @@ from launcher.dataflows.datasets.splits import (
     evenly_spaced,
     numbered,
 )
-from launcher.dataflows.examples import Example
+from launcher.dataflows.examples import IGNORED, MASK, Example
 from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.formats.masks import Annotation
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.images import check_channels
-from launcher.dataflows.mask_scan import scan_masks, warn_of_single_values
-from launcher.dataflows.masks import MaskExamples, Masks, RandomWarp, connected, renumbered
-from launcher.dataflows.targets import IGNORED, MASK
-from launcher.models.backbones.registry import as_encoder, backbone_of
-from launcher.models.backbones.settings import rate_factor
+from launcher.dataflows.masks import (
+    MaskExamples,
+    Masks,
+    RandomWarp,
+    connected,
+    renumbered,
+    scan_masks,
+    warn_of_single_values,
+)
+from launcher.models.backbones.registry import as_encoder, backbone_of, rate_factor
 from launcher.models.base.capabilities import ExportScorer, TiledEvaluator, WeightConverter
 from launcher.models.base.context import Context, DatasetInfo, Pretrained
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_scale, with_values

@@ -21,7 +21,7 @@ import numpy as np
 import pydantic
 
 from launcher.core.arrays import digest
-from launcher.models.trust import file_of
+from launcher.models.registry import file_of_module
 
 _OURS = ("launcher", "tensorpack", "builtins", "abc", "typing")
 _IN_MEMORY = "live-"
@@ -145,7 +145,7 @@ def _imports(statements: list[ast.stmt], package: str | None) -> set[str]:
 def _project_file(module: str, own_package: str) -> str | None:
     """Return the source file of a module of the user's, without importing anything."""
     top = module.partition(".")[0]
-    if top in (*_OURS, "__main__") or not (file := file_of(module) or "").endswith(".py"):
+    if top in (*_OURS, "__main__") or not (file := file_of_module(module) or "").endswith(".py"):
         return None
     path = Path(file)
     is_installed = {"site-packages", "dist-packages"} & set(path.parts)

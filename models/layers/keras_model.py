@@ -11,14 +11,12 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 
 from launcher.compat.keras_internals import all_layers, as_global_seed_generator, with_mask_of
-from launcher.compat.tensor_equality import comparing_elements
-from launcher.compat.tensorflow_internals import eager_value
+from launcher.compat.tensorflow_internals import comparing_elements, eager_value
 from launcher.core.arrays import derive_seed
 from launcher.core.errors import InputError
 from launcher.core.variables import BATCH_NOISE, FIRST_VALUES, plain_name
 from launcher.distributed.determinism import needed_ops
-from launcher.models.base.noise import draws_by_shape
-from launcher.models.base.tower import AddedLoss, Assignments, Tower, current_tower
+from launcher.models.base.tower import AddedLoss, Assignments, Tower, current_tower, draws_by_shape
 
 if TYPE_CHECKING:
     from launcher.models.layers.keras_build import Built

@@ -1,21 +1,182 @@
-"""Class weights, and the cross-entropy and Dice losses of masks."""
+"""Losses of classes: a classifier's head for each task, class weights, and mask losses."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
 import tensorflow as tf
 
+from launcher.callbacks.metrics.base import Columns, Mean, Metric
+from launcher.callbacks.metrics.labels import ClassScores, MultiLabelScores, RegressionErrors
 from launcher.config.settings import NonNegative
 from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.models.base.tower import current_tower
+from launcher.models.layers.linear import to_float
+
+_TOP = ("top1", "top2", "top3", "top4", "top5")
 
 ClassWeights = tuple[NonNegative, ...] | Literal["auto", "balanced"]
 
 _EXPONENTS = {"auto": -0.5, "balanced": -1.0}
 _MOST_LOGGED = 20
+
+
+class Head(Protocol):
+    """Turns the last layer's [batch, len(names)] outputs into a loss and predictions."""
+
+    best_metric: ClassVar[str]
+    best_mode: ClassVar[Literal["min", "max"]]
+
+    def targets(self, labels: tf.Tensor) -> tf.Tensor:
+        """Return the labels as float rows, which mixup can blend."""
+
+    def smoothed(self, targets: tf.Tensor, smoothing: tf.Tensor) -> tf.Tensor:
+        """Return the targets after label smoothing."""
+
+    def loss(self, logits: tf.Tensor, targets: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """Return each example's loss, and report what `metrics` and `predictions` need."""
+
+    def serve(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Return the outputs of a trained model."""
+
+    def metrics(self, by_class: bool) -> list[Metric]:
+        """Return the validation metrics, with or without figures for each class."""
+
+    def predictions(self) -> Metric:
+        """Return the columns of eval --predictions."""
+
+    def table(self, outputs: dict[str, Array]) -> tuple[list[str], list[list], list[str]]:
+        """Return the titles and the rows that predict writes for a batch, and a line for each."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SingleLabel:
+    """Softmax and cross-entropy."""
+
+    names: Sequence[str]
+
+    best_metric: ClassVar[str] = "top1_error"
+    best_mode: ClassVar[Literal["min", "max"]] = "min"
+
+    def targets(self, labels: tf.Tensor) -> tf.Tensor:
+        return tf.one_hot(labels, len(self.names))
+
+    def smoothed(self, targets: tf.Tensor, smoothing: tf.Tensor) -> tf.Tensor:
+        return (1 - smoothing) * targets + smoothing / len(self.names)
+
+    def loss(self, logits: tf.Tensor, targets: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        tower, count = current_tower(), len(self.names)
+        tower.report(logits=logits)
+        loss = -tf.reduce_sum(targets * tf.nn.log_softmax(logits), axis=1)
+        if not tower.training:
+            top = tf.pad(
+                tf.math.top_k(logits, min(count, 5)).indices,
+                [[0, 0], [0, max(5 - count, 0)]],
+                constant_values=-1,
+            )
+            wrong = to_float(tf.not_equal(top, labels[:, None]))
+            tower.report(loss=loss, top1_error=wrong[:, 0], top5_error=tf.reduce_min(wrong, axis=1))
+            tower.report(
+                **dict(zip(_TOP, tf.unstack(top, axis=1))),
+                top1_probability=tf.reduce_max(tf.nn.softmax(logits), 1),
+            )
+        return loss
+
+    def serve(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"logits": logits, "probabilities": tf.nn.softmax(logits)}
+
+    def metrics(self, by_class: bool) -> list[Metric]:
+        means = Mean("top1_error", "top5_error", "loss")
+        return [means, ClassScores(self.names)] if by_class else [means]
+
+    def predictions(self) -> Metric:
+        return Columns("label", *_TOP, "top1_probability")
+
+    def table(self, outputs: dict[str, Array]) -> tuple[list[str], list[list], list[str]]:
+        rows = []
+        for probabilities in outputs["probabilities"]:
+            top = np.argsort(-probabilities, kind="stable")[: len(_TOP)]
+            pairs = ((self.names[label], round(float(probabilities[label]), 6)) for label in top)
+            rows.append([cell for pair in pairs for cell in pair])
+        titles = [title for top in _TOP[: len(self.names)] for title in (top, f"{top}_probability")]
+        return titles, rows, [f"{row[0]} ({row[1]:.3f})" for row in rows]
+
+
+@dataclasses.dataclass(frozen=True)
+class MultiLabel:
+    """A sigmoid for each class. The loss is their binary cross-entropies' sum."""
+
+    names: Sequence[str]
+
+    best_metric: ClassVar[str] = "map"
+    best_mode: ClassVar[Literal["min", "max"]] = "max"
+
+    def targets(self, labels: tf.Tensor) -> tf.Tensor:
+        return to_float(labels)
+
+    def smoothed(self, targets: tf.Tensor, smoothing: tf.Tensor) -> tf.Tensor:
+        return (1 - smoothing) * targets + smoothing / 2
+
+    def loss(self, logits: tf.Tensor, targets: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        loss = tf.reduce_sum(tf.nn.sigmoid_cross_entropy_with_logits(targets, logits), axis=1)
+        if not current_tower().training:
+            # Not as `logits`, which distillation would put through a softmax.
+            current_tower().report(loss=loss, scores=logits, probabilities=tf.sigmoid(logits))
+        return loss
+
+    def serve(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"logits": logits, "probabilities": tf.sigmoid(logits)}
+
+    def metrics(self, by_class: bool) -> list[Metric]:
+        return [MultiLabelScores(self.names if by_class else ()), Mean("loss")]
+
+    def predictions(self) -> Metric:
+        return Columns("label", "probabilities")
+
+    def table(self, outputs: dict[str, Array]) -> tuple[list[str], list[list], list[str]]:
+        rows = outputs["probabilities"].astype(float).round(6).tolist()
+        found = ([name for name, share in zip(self.names, row) if share > 0.5] for row in rows)
+        return list(self.names), rows, [", ".join(names) or "(none)" for names in found]
+
+
+@dataclasses.dataclass(frozen=True)
+class Regression:
+    """The layer predicts standardised targets, by their mean squared error."""
+
+    names: Sequence[str]
+    mean: Sequence[float]
+    std: Sequence[float]
+
+    best_metric: ClassVar[str] = "mae"
+    best_mode: ClassVar[Literal["min", "max"]] = "min"
+
+    def targets(self, labels: tf.Tensor) -> tf.Tensor:
+        return (labels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+
+    def smoothed(self, targets: tf.Tensor, smoothing: tf.Tensor) -> tf.Tensor:
+        return targets
+
+    def loss(self, logits: tf.Tensor, targets: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        loss = tf.reduce_mean(tf.square(logits - targets), axis=1)
+        if not current_tower().training:
+            current_tower().report(loss=loss, **self.serve(logits))
+        return loss
+
+    def serve(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"values": logits * np.array(self.std, np.float32) + np.array(self.mean, np.float32)}
+
+    def metrics(self, by_class: bool) -> list[Metric]:
+        return [RegressionErrors(self.names), Mean("loss")]
+
+    def predictions(self) -> Metric:
+        return Columns("label", "values")
+
+    def table(self, outputs: dict[str, Array]) -> tuple[list[str], list[list], list[str]]:
+        rows = [[float(str(value)) for value in row] for row in outputs["values"]]
+        return list(self.names), rows, [", ".join(f"{value:g}" for value in row) for row in rows]
 
 
 def check_class_weights(settings: Any) -> None:

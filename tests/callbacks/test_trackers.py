@@ -11,7 +11,7 @@ import pytest
 import tensorpack
 
 import launcher
-from launcher.callbacks.trackers.base import Feed
+from launcher.callbacks.trackers.process import Feed
 from launcher.checkpoint.records import FORMAT
 from tests.harness.compare_runs import TIMINGS, differences
 from tests.harness.trackers import SECRET, MLflow, wandb_records, wandb_values

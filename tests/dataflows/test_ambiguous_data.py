@@ -12,8 +12,8 @@ from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.opening import has_masks, open_dataset
 from launcher.dataflows.datasets.splits import Purpose
+from launcher.dataflows.examples import LABEL, MASK
 from launcher.dataflows.formats.masks import decode_mask
-from launcher.dataflows.targets import LABEL, MASK
 from tests.support import (
     class_folders,
     picture,

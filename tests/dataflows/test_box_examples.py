@@ -10,8 +10,7 @@ from launcher.dataflows.augmentation import Colour
 from launcher.dataflows.boxes import AugmentedBoxExamples, BoxExamples, Letterbox, RandomView
 from launcher.dataflows.datasets.sources.box_sources import BoxSource
 from launcher.dataflows.datasets.splits import ArraySource, Subset
-from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT, PLAIN, Objects
-from launcher.dataflows.warp import window_warp
+from launcher.dataflows.examples import BOXES, CROWD, DIFFICULT, PLAIN, Objects, window_warp
 
 sizes = st.tuples(st.integers(24, 72), st.integers(24, 72))
 

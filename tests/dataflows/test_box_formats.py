@@ -12,7 +12,7 @@ from launcher.config.schema import BoxDataset
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
-from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT
+from launcher.dataflows.examples import BOXES, CROWD, DIFFICULT
 from tests.harness import box_layouts as layouts
 from tests.harness.box_layouts import CLASSES, Photo
 from tests.harness.layouts import put

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import launcher
-from launcher.dataflows import codes
 from launcher.dataflows.datasets.splits import evenly_spaced
 from tests.support import picture, save_image, sets, stats, tiny_config, write_config
 
@@ -31,7 +30,7 @@ def test_codes_are_cached_until_a_file_is_edited(trained, monkeypatch):
 
     before = loss("first")
     with monkeypatch.context() as patch:
-        patch.setattr(codes, "in_order", None)
+        patch.setattr("launcher.dataflows.images.in_order", None)
         assert loss("cached") == before
     for number in UNSAMPLED:
         save_long_ago(f"data/{number:03d}.bmp", np.full((32, 32, 3), 255, np.uint8))
@@ -42,7 +41,7 @@ def test_codes_are_cached_until_a_file_is_edited(trained, monkeypatch):
 
 @pytest.mark.parametrize("is_new", [False, True], ids=["old files", "files written just now"])
 def test_the_mask_scan_sees_a_mask_that_was_edited(is_new, cli, monkeypatch):
-    monkeypatch.setattr("launcher.dataflows.mask_scan._CACHE_FROM_IMAGES", 1)
+    monkeypatch.setattr("launcher.dataflows.masks._CACHE_FROM_IMAGES", 1)
     save = save_image if is_new else save_long_ago
     for number in range(COUNT):
         save(f"data/images/{number:03d}.bmp", picture(number, (8, 8)))

@@ -12,7 +12,7 @@ from PIL import Image
 from launcher import InputError
 from launcher.dataflows.datasets.opening import open_dataset
 from launcher.dataflows.datasets.sources import decoded_cache, file_index
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 from tests.harness.compare_runs import differences
 from tests.support import class_folders, picture, save_image, sets, tiny_config, toy, write_config
 

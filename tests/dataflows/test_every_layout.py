@@ -12,7 +12,7 @@ from launcher.dataflows.datasets import registry
 from launcher.dataflows.datasets.load import load_dataset, whole_dataset
 from launcher.dataflows.datasets.opening import guess_target
 from launcher.dataflows.datasets.splits import Purpose
-from launcher.dataflows.targets import LABEL, MASK
+from launcher.dataflows.examples import LABEL, MASK
 from tests.harness import layouts
 from tests.harness.layouts import Example, Style
 from tests.support import ROOT

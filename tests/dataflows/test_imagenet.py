@@ -12,7 +12,7 @@ from launcher.dataflows.datasets import imagenet_labels
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.datasets.wnids import all_wnids
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 from tests.support import picture, save_image
 
 WNIDS, INDICES = ["n01443537", "n15075141", "n01440764"], [1, 999, 0]

@@ -21,8 +21,8 @@ from launcher.dataflows.datasets import builtin, walk
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.sources import file_index
 from launcher.dataflows.datasets.splits import Purpose
+from launcher.dataflows.examples import LABEL
 from launcher.dataflows.formats.arrays import read_idx
-from launcher.dataflows.targets import LABEL
 from tests.support import class_folders, contents, picture, save_image
 
 IMAGES, LABELS = picture(0, (6, 20), 1).reshape(6, 4, 5), np.uint8([0, 1, 2, 0, 1, 2])

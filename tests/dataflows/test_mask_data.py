@@ -11,6 +11,7 @@ from launcher.config.schema import MaskDataset
 from launcher.core.arrays import generator
 from launcher.dataflows.augmentation import Colour
 from launcher.dataflows.datasets.opening import has_masks, open_dataset
+from launcher.dataflows.examples import MASK
 from launcher.dataflows.formats.masks import decode_mask
 from launcher.dataflows.masks import (
     RandomWarp,
@@ -19,7 +20,6 @@ from launcher.dataflows.masks import (
     from_offsets,
     offset_maps,
 )
-from launcher.dataflows.targets import MASK
 from tests.support import picture, save_image
 
 INSTANCES = np.zeros((12, 12), np.uint8)

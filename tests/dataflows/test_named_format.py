@@ -10,7 +10,7 @@ from launcher import InputError
 from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
-from launcher.dataflows.targets import LABEL, MASK
+from launcher.dataflows.examples import LABEL, MASK
 from tests.support import class_folders, picture, save_image, sets
 
 

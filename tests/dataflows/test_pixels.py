@@ -14,9 +14,9 @@ from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probed_decoding, with_decoding
 from launcher.dataflows.datasets.splits import Purpose
+from launcher.dataflows.examples import LABEL, MASK
 from launcher.dataflows.formats.images import decode, read_header
 from launcher.dataflows.formats.samples import Decoding
-from launcher.dataflows.targets import LABEL, MASK
 from tests.harness.layouts import put
 from tests.support import picture, save_image, sets, tiny_config
 

@@ -13,7 +13,7 @@ from launcher import InputError
 from launcher.config.schema import DatasetSettings
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 from tests.harness.layouts import Example, put, put_parquet, put_tar
 from tests.support import picture, save_image, sets
 

@@ -6,10 +6,9 @@ import pytest
 from launcher import Examples
 from launcher.dataflows.augmentation import Colour, RandomResizedCrop, RandomShift
 from launcher.dataflows.datasets.splits import ArraySource, Subset
+from launcher.dataflows.examples import LABEL, MASK, Warp
 from launcher.dataflows.images import CentreCrop
 from launcher.dataflows.stream import BatchStream, in_order
-from launcher.dataflows.targets import LABEL, MASK
-from launcher.dataflows.warp import Warp
 from tests.support import picture
 
 

@@ -14,9 +14,9 @@ import pytest
 from launcher import Examples, InputError
 from launcher.dataflows.augmentation import Colour, RandomResizedCrop
 from launcher.dataflows.datasets.opening import open_dataset
+from launcher.dataflows.examples import LABEL
 from launcher.dataflows.images import CentreCrop, ImageExamples
 from launcher.dataflows.stream import BatchStream
-from launcher.dataflows.targets import LABEL
 from tests.harness.compare_runs import differences
 from tests.support import (
     class_folders,

@@ -13,7 +13,7 @@ from launcher.distributed.devices import Devices
 from launcher.models.base.context import Frozen
 from launcher.models.base.predictor import Predictor, constant_weights
 from launcher.models.base.tower import Tower
-from launcher.models.layers import cpu_kernels, winograd
+from launcher.models.layers import cpu_kernels
 from launcher.models.layers.linear import conv, conv_transpose, convolve, dense
 from tests.support import sets, stats, tiny_config, variables, write_config
 
@@ -61,7 +61,10 @@ def plain_transposed(x, kernel):
     ],
 )
 def test_winograds_convolution_is_the_plain_one(size, tile):
-    ours, tolerance = functools.partial(winograd.conv, tile=tile), 1e-4 if tile == 7 else 1e-5
+    ours, tolerance = (
+        functools.partial(cpu_kernels.winograd_conv, tile=tile),
+        1e-4 if tile == 7 else 1e-5,
+    )
     shapes = (3, *size, 5), (3, 3, 5, 6)
     assert_same_with_gradients(ours, plain_conv(1), *shapes, tolerance=tolerance)
 
@@ -69,8 +72,8 @@ def test_winograds_convolution_is_the_plain_one(size, tile):
 @pytest.mark.parametrize(("side", "tile"), [(7, 7), (8, 4)])
 def test_so_are_its_strided_and_transposed_forms(side, tile):
     for ours, plain, shape in (
-        (winograd.strided_conv, plain_conv(2), (3, 2 * side, 2 * side, 5)),
-        (winograd.transposed_conv, plain_transposed, (3, side, side, 6)),
+        (cpu_kernels.winograd_strided_conv, plain_conv(2), (3, 2 * side, 2 * side, 5)),
+        (cpu_kernels.winograd_transposed_conv, plain_transposed, (3, side, side, 6)),
     ):
         ours = functools.partial(ours, tile=tile)
         assert_same_with_gradients(ours, plain, shape, (4, 4, 5, 6), tolerance=2e-5)

@@ -20,12 +20,11 @@ from launcher.callbacks.metrics.boxes import AveragePrecision
 from launcher.config.schema import BoxDataset
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
-from launcher.dataflows.targets import BOXES, CROWD, DIFFICULT, PLAIN
+from launcher.dataflows.examples import BOXES, CROWD, DIFFICULT, PLAIN
 from launcher.distributed.devices import Devices
 from launcher.inference.export.formats import FORMATS
 from launcher.inference.export.graph import Served
-from launcher.models.layers.boxes import suppress
-from launcher.models.layers.detection import Cells, assign
+from launcher.models.layers.detection import Cells, assign, suppress
 from tests.harness import box_layouts as layouts
 from tests.support import (
     assert_close,

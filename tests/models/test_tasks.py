@@ -14,7 +14,7 @@ from launcher.callbacks.metrics.labels import average_precision
 from launcher.config.schema import DatasetSettings
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 from tests.harness.layouts import put, put_table
 from tests.support import picture, save_image, sets
 

@@ -15,16 +15,24 @@ from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.dataflows.boxes import Size, box_factors
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.sources.box_sources import BoxSource, CocoIds
 from launcher.dataflows.datasets.sources.file_index import index_files
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
-from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.examples import PLAIN, Objects, areas
 from launcher.dataflows.formats.images import Header, UnreadableImage
-from launcher.dataflows.targets import PLAIN, Objects, areas
 
-_ANNOTATION_WORDS = {*names.MASK_WORDS, "annots", "anns", "xml", "xmls", "voc", "coco", "yolo"}
+_ANNOTATION_WORDS = {
+    *split_names.MASK_WORDS,
+    "annots",
+    "anns",
+    "xml",
+    "xmls",
+    "voc",
+    "coco",
+    "yolo",
+}
 _MOST_FOLDERS = 64  # that `folders_near` gives
 
 # The faults that are named, but do not stop a run.
@@ -41,8 +49,8 @@ _SLACK = 1.0  # pixels by which rounding, or counting from 0 or 1, may push a bo
 
 def is_plain_folder(name: str) -> bool:
     """Return whether a folder's name says only that it has images or annotations."""
-    said = set(names.words(name)) - _ANNOTATION_WORDS
-    return not said or names.is_generic(" ".join(said)) or name.lower() == "jpegimages"
+    said = set(split_names.words(name)) - _ANNOTATION_WORDS
+    return not said or split_names.is_generic(" ".join(said)) or name.lower() == "jpegimages"
 
 
 def folders_near(root: Path) -> Iterator[Path]:
@@ -61,7 +69,7 @@ def folders_near(root: Path) -> Iterator[Path]:
             for each in inside
             if len(inside) == 1
             or is_plain_folder(each.name)
-            or names.split_word(each.name)
+            or split_names.split_word(each.name)
             or each.name.lower().startswith("voc")
         )
 
@@ -87,17 +95,19 @@ def ends_of(file: Path, count: int) -> bytes:
 
 def split_of(relative: str) -> str | None:
     """Return the split that the innermost folder of a relative path names, if any does."""
-    return next(filter(None, map(names.split_word, reversed(relative.split("/")[:-1]))), None)
+    return next(filter(None, map(split_names.split_word, reversed(relative.split("/")[:-1]))), None)
 
 
 def by_folder_split(location: Location, files: Iterable[str]) -> dict[str, list[str]]:
     """Return relative paths by the split of their folders. With no such folder, all train."""
     said = {file: split_of(file) for file in files}
     if not any(said.values()):
-        return {names.TRAIN: list(said)}
-    splits, found = names.resolve_split_names(said), collections.defaultdict(list)
+        return {split_names.TRAIN: list(said)}
+    splits, found = split_names.resolve_split_names(said), collections.defaultdict(list)
     for file in said:
-        if split := splits.get(file, None if names.TRAIN in said.values() else names.TRAIN):
+        if split := splits.get(
+            file, None if split_names.TRAIN in said.values() else split_names.TRAIN
+        ):
             found[split].append(file)
         else:
             location.ledger.leave(location.folder / file, "it is in no split's folder")
@@ -106,11 +116,11 @@ def by_folder_split(location: Location, files: Iterable[str]) -> dict[str, list[
 
 def wanted_splits(location: Location, present: Iterable[str]) -> list[str]:
     """Return the splits to read: training is left out where evaluation does not need it."""
-    splits = [split for split in names.SPLITS if split in set(present)]
+    splits = [split for split in split_names.SPLITS if split in set(present)]
     return (
         splits
-        if location.with_train or names.VAL not in splits
-        else [split for split in splits if split != names.TRAIN]
+        if location.with_train or split_names.VAL not in splits
+        else [split for split in splits if split != split_names.TRAIN]
     )
 
 
@@ -164,7 +174,7 @@ def _stem(file: str) -> str:
 def _likeness(file: str, name: str, annotation: str) -> tuple:
     """Rank an image among others of its stem."""
     parts, near = walk.normalize_nfc(file).split("/"), annotation.split("/")
-    split = names.split_word(near[-1]) if annotation.lower().endswith(".json") else None
+    split = split_names.split_word(near[-1]) if annotation.lower().endswith(".json") else None
     own, theirs = (
         {part for part in path[:-1] if not is_plain_folder(part)} for path in (parts, near)
     )
@@ -173,7 +183,7 @@ def _likeness(file: str, name: str, annotation: str) -> tuple:
         split_of(file) == (split or split_of(annotation)),
         -len(own ^ theirs),
         _shared(parts[:-1], near[:-1]),
-        not any(map(names.names_masks, parts[:-1])),
+        not any(map(split_names.names_masks, parts[:-1])),
         file.rpartition(".")[0].endswith(name.rpartition("/")[2].rpartition(".")[0]),
     )
 
@@ -245,7 +255,7 @@ def assemble(
     found = {}
     for split, given in splits.items():
         images = sorted(given, key=lambda annotated: walk.normalize_nfc(annotated.image))
-        if split != names.TRAIN and not any(annotated.file for annotated in images):
+        if split != split_names.TRAIN and not any(annotated.file for annotated in images):
             for folder in {Path(annotated.image).parent for annotated in images}:
                 location.ledger.leave(folder, "its images have no annotations")
         elif images:

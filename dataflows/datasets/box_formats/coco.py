@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from launcher.core import limits
 from launcher.core.errors import InputError, listing
 from launcher.core.files import read_text
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.box_formats import annotations
 from launcher.dataflows.datasets.box_formats.annotations import (
     AnnotatedImage,
@@ -19,8 +19,7 @@ from launcher.dataflows.datasets.box_formats.annotations import (
 )
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.splitting import names
-from launcher.dataflows.targets import BOXES, CROWD, PLAIN
+from launcher.dataflows.examples import BOXES, CROWD, PLAIN
 
 _OTHER_TASKS = re.compile("captions_|person_keypoints_|stuff_|panoptic_|image_info_")
 _SNIFFED_BYTES = 1 << 20
@@ -55,7 +54,7 @@ def open_splits(location: Location) -> DatasetSplits:
         file = files[split]
         images, own = read_coco(file)
         location.ledger.use(file)
-        if split == names.TEST and len(files) > 1 and not any(each.boxes for each in images):
+        if split == split_names.TEST and len(files) > 1 and not any(each.boxes for each in images):
             location.ledger.drop(file, "it has no annotations")
             continue
         categories = categories | own | categories
@@ -72,7 +71,7 @@ def open_splits(location: Location) -> DatasetSplits:
 
 def _folders_above(file: Path) -> list[Path]:
     """Return a file's folder and the next, and one more above annotations_2014/annotations/."""
-    return list(file.parents[: 3 if names.names_masks(file.parent.parent.name) else 2])
+    return list(file.parents[: 3 if split_names.names_masks(file.parent.parent.name) else 2])
 
 
 def read_coco(file: Path) -> Coco:
@@ -201,13 +200,13 @@ def _files(location: Location) -> Iterator[Path]:
 
 def _by_split(location: Location) -> dict[str, Path]:
     said = {
-        file: names.split_word(file.stem)
+        file: split_names.split_word(file.stem)
         or annotations.split_of(file.relative_to(location.folder).as_posix())
         for file in _files(location)
     }
-    splits = names.resolve_split_names(said) if location.path.is_dir() else {}
+    splits = split_names.resolve_split_names(said) if location.path.is_dir() else {}
     if not splits:
-        splits = dict.fromkeys(said, names.TRAIN)
+        splits = dict.fromkeys(said, split_names.TRAIN)
     for split in set(splits.values()):
         if len(files := [str(file) for file in splits if splits[file] == split]) > 1:
             raise InputError(

@@ -11,7 +11,7 @@ from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.box_formats import annotations
 from launcher.dataflows.datasets.box_formats.annotations import (
     AnnotatedImage,
@@ -21,9 +21,8 @@ from launcher.dataflows.datasets.box_formats.annotations import (
 )
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.examples import BOXES, DIFFICULT, PLAIN
 from launcher.dataflows.formats.images import IMAGE_SUFFIXES
-from launcher.dataflows.targets import BOXES, DIFFICULT, PLAIN
 
 _MOST_BYTES = 16 << 20
 _SNIFFED = 8  # files
@@ -53,7 +52,9 @@ def open_splits(location: Location) -> DatasetSplits:
     splits, present = listed or annotations.by_folder_split(location, xmls), set(xmls)
     found = {}
     for split in annotations.wanted_splits(location, splits):
-        if split != names.TEST or not present.isdisjoint(splits[split]):  # VOC 2012 keeps those
+        if split != split_names.TEST or not present.isdisjoint(
+            splits[split]
+        ):  # VOC 2012 keeps those
             found[split] = _read_split(location, splits[split], present, finder)
     if location.with_train:
         _warn_of_unused(root, images, found, bool(listed))
@@ -159,9 +160,11 @@ def _listed(location: Location, xmls: list[str]) -> dict[str, list[str]]:
             lists[split] = [
                 own.get(f"{split}/{stem}") or own.get(stem, f"{folder}{stem}.xml") for stem in stems
             ]
-        held = {*lists.get(names.VAL, ()), *lists.get(names.TEST, ())}
+        held = {*lists.get(split_names.VAL, ()), *lists.get(split_names.TEST, ())}
         if lists:
-            lists[names.TRAIN] = [xml for xml in lists.get(names.TRAIN, files) if xml not in held]
+            lists[split_names.TRAIN] = [
+                xml for xml in lists.get(split_names.TRAIN, files) if xml not in held
+            ]
         for split, listed in lists.items():
             found[split] += dict.fromkeys(listed)
     return {split: files for split, files in found.items() if files}
@@ -180,7 +183,7 @@ def _by_ending(xmls: list[str]) -> dict[str, str]:
 def _above_annotations(xml: str) -> str:
     """Return the path, with its slash, of the folder that holds the file's Annotations/."""
     parts = xml.split("/")[:-1]
-    at = next((at for at, part in enumerate(parts) if names.names_masks(part)), 0)
+    at = next((at for at, part in enumerate(parts) if split_names.names_masks(part)), 0)
     return "".join(f"{part}/" for part in parts[:at])
 
 
@@ -191,10 +194,14 @@ def _read_lists(location: Location, folder: Path) -> dict[str, list[str]]:
     if sets:  # also cat_train.txt and the lists of other tasks, which need no mention
         folders = [sets, *walk.subfolders(sets)]
         location.ledger.use(*(file for each in folders for file in walk.other_files(each)))
-    said = {file: names.split_word(file.stem) for file in texts if not names.other_words(file.stem)}
+    said = {
+        file: split_names.split_word(file.stem)
+        for file in texts
+        if not split_names.other_words(file.stem)
+    }
     location.ledger.use(*filter(said.get, said))
     lists: dict[str, list[str]] = {}
-    for file, split in names.resolve_split_names(said).items():
+    for file, split in split_names.resolve_split_names(said).items():
         lines = walk.normalize_nfc(read_text(file, limits.TABLE_BYTES)).split("\n")
         lists.setdefault(split, []).extend(_stem_in(line.strip()) for line in lines if line.strip())
     return lists

@@ -13,7 +13,7 @@ from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import read_text
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.box_formats import annotations
 from launcher.dataflows.datasets.box_formats.annotations import (
     AnnotatedImage,
@@ -23,8 +23,7 @@ from launcher.dataflows.datasets.box_formats.annotations import (
 )
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits, numbered
-from launcher.dataflows.datasets.splitting import names
-from launcher.dataflows.targets import BOXES
+from launcher.dataflows.examples import BOXES
 
 _YAML = (".yaml", ".yml")
 _NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
@@ -115,7 +114,9 @@ def _split_lists(location: Location) -> list[Path]:
     """Return darknet's train.txt, test.txt and the like, but no image's text file."""
     texts = (file for file in location.files if file.suffix.lower() == ".txt")
     return [
-        file for file in texts if names.split_word(file.stem) and not names.other_words(file.stem)
+        file
+        for file in texts
+        if split_names.split_word(file.stem) and not split_names.other_words(file.stem)
     ]
 
 
@@ -164,13 +165,13 @@ def _listed_images(
     """Return the images of each split that `entries` has a key for, from folders or lists."""
     base = entries.get("path")
     bases = [location.folder, *([location.folder / base] if isinstance(base, str) else [])]
-    keys = names.resolve_split_names(
-        {key: names.split_word(key) for key in entries if not names.other_words(key)}
+    keys = split_names.resolve_split_names(
+        {key: split_names.split_word(key) for key in entries if not split_names.other_words(key)}
     )
     found: dict[str, list[str]] = {}
-    for key in sorted(keys, key=lambda key: keys[key] == names.TRAIN):
+    for key in sorted(keys, key=lambda key: keys[key] == split_names.TRAIN):
         split, given = keys[key], entries[key]
-        if split == names.TRAIN and not location.with_train and found.get(names.VAL):
+        if split == split_names.TRAIN and not location.with_train and found.get(split_names.VAL):
             continue
         for entry in given if isinstance(given, list) else [given]:
             if not isinstance(entry, str):
@@ -180,7 +181,7 @@ def _listed_images(
             if path := _found(entry, bases):
                 location.ledger.use(path)
                 found.setdefault(split, []).extend(_images_at(path, bases, split))
-            elif split == names.TRAIN and location.with_train:
+            elif split == split_names.TRAIN and location.with_train:
                 raise InputError(f"{source}: {key} is {entry}, which does not exist. Correct it.")
             else:  # Roboflow names all three, whichever it exports.
                 log.warning("%s: %s is %s, which does not exist.", source, key, entry)
@@ -196,7 +197,7 @@ def _found(entry: str, bases: list[Path]) -> Path | None:
     parts = [part for part in given.parts if part not in ("..", "/")]
     tails = [bases[0].joinpath(*parts[start:]) for start in range(len(parts))]
     # A tail without the split's folder, such as images/, would be all splits together.
-    splits = {*filter(names.split_word, parts[-2:])}
+    splits = {*filter(split_names.split_word, parts[-2:])}
     tails = [tail for start, tail in enumerate(tails) if splits <= {*parts[start:]}]
     tried = [*tails[:1], *(base / given for base in bases[::-1]), *tails[1:]]
     if given.is_absolute():
@@ -209,7 +210,7 @@ def _images_at(path: Path, bases: list[Path], split: str) -> list[str]:
         return [str(path / name) for name, _ in walk.images_below(path)]
     lines = [line.strip() for line in read_text(path, limits.TABLE_BYTES).split("\n")]
     found = {line: _found(line, [path.parent, *bases]) for line in lines if line}
-    if split == names.TEST and not any(found.values()):  # COCO's are a download of their own.
+    if split == split_names.TEST and not any(found.values()):  # COCO's are a download of their own.
         log.warning("%s: none of its images is there, so it is unused.", path)
         return []
     annotations.refuse_missing(path, [line for line in found if not found[line]])

@@ -11,7 +11,7 @@ from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats.arrays import from_arrays
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 
 _CLASSES = (
     "airplane",

@@ -6,7 +6,7 @@ from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.tables import listing
 from launcher.dataflows.datasets.tables.parsing import title_key
 from launcher.dataflows.datasets.tables.sheet import Sheet
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 
 
 def detect(location: Location) -> bool:

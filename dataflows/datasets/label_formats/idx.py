@@ -6,13 +6,12 @@ from pathlib import Path
 
 from launcher.config.schema import DatasetSettings
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats.arrays import Pair, from_arrays
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.examples import LABEL
 from launcher.dataflows.formats.arrays import read_idx
-from launcher.dataflows.targets import LABEL
 
 _IMAGE_FILE = re.compile(r"(?i)(.*)images([-._]idx)[34]([-._]ubyte(?:\.gz)?)")
 
@@ -32,7 +31,9 @@ def open_idx(image_files: list[Path], dataset: DatasetSettings | None = None) ->
     by_stem = {path.name.lower().removesuffix(".gz"): path for path in reversed(image_files)}
     pairs, folder = {}, image_files[0].parent
     for name, path in by_stem.items():
-        split = names.resolve_split_names({name: names.split_word(name)}).get(name, "train")
+        split = split_names.resolve_split_names({name: split_names.split_word(name)}).get(
+            name, "train"
+        )
         if split in pairs:
             raise InputError(
                 f"{folder}: holds the IDX files of several data sets. Give each a folder."

@@ -8,15 +8,14 @@ from pathlib import Path
 
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import folders, imagenet_labels
+from launcher.dataflows.datasets import folders, imagenet_labels, split_names
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.label_formats import idx, tar, tfrecord
 from launcher.dataflows.datasets.mask_formats import pairing
 from launcher.dataflows.datasets.sources.file_index import FileSource
+from launcher.dataflows.datasets.split_names import TEST, TRAIN, VAL
 from launcher.dataflows.datasets.splits import DatasetSplits, evenly_spaced
-from launcher.dataflows.datasets.splitting import names, tree
-from launcher.dataflows.datasets.splitting.names import TEST, TRAIN, VAL
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 
 _SAMPLED = 512
 
@@ -78,7 +77,7 @@ def _index(location: Location, folder: Path, split: str | None) -> dict[str, Fil
         return {split or TRAIN: tfrecord.index_shards(shards)}
     source = folders.index_folder(folder)
     sample = [source.name(row) for row in evenly_spaced(len(source), _SAMPLED)]
-    is_special = (names.split_word, names.is_part, names.is_generic)
+    is_special = (split_names.split_word, split_names.is_part, split_names.is_generic)
     has_more = any(name.count("/") > 1 for name in sample) or any(
         test(name) for name in source.classes for test in is_special
     )
@@ -93,7 +92,7 @@ def _placed(location: Location, source: FileSource, split: str | None) -> dict[s
     masks = pairing.masks_beside_images(files) if location.guessing else set()
     if masks:
         log.info("%d files, such as %s, are masks, and are no examples.", len(masks), min(masks))
-    places = tree.places(map(tree.folder_of, files), split)
+    places = split_names.folder_roles(map(split_names.folder_of, files), split)
     if (
         not location.guessing
         and len(source.classes) > 1
@@ -101,7 +100,7 @@ def _placed(location: Location, source: FileSource, split: str | None) -> dict[s
     ):
         places = {  # the format was named, so folders such as part_1 and part_2 are its classes
             folder: place._replace(classes=(folder.partition("/")[0],))
-            if names.is_part(folder)
+            if split_names.is_part(folder)
             else place
             for folder, place in places.items()
         }
@@ -109,9 +108,9 @@ def _placed(location: Location, source: FileSource, split: str | None) -> dict[s
         places = _checked_depth(location, source.root, places)
     by_split = collections.defaultdict(list)
     for row, file in enumerate(files):
-        if file not in masks and (place := places.get(tree.folder_of(file))):
+        if file not in masks and (place := places.get(split_names.folder_of(file))):
             by_split[place.split or TRAIN].append((row, next(iter(place.classes), None)))
-    for folder in set(map(tree.folder_of, files)):
+    for folder in set(map(split_names.folder_of, files)):
         if folder in places:
             location.ledger.use(source.root / folder)
         else:
@@ -122,8 +121,8 @@ def _placed(location: Location, source: FileSource, split: str | None) -> dict[s
 
 
 def _checked_depth(
-    location: Location, root: Path, places: dict[str, tree.FolderRole]
-) -> dict[str, tree.FolderRole]:
+    location: Location, root: Path, places: dict[str, split_names.FolderRole]
+) -> dict[str, split_names.FolderRole]:
     """Skip a lone folder that tables reach into, and warn if the classes seem to lie deeper."""
     inside = collections.defaultdict(set)
     for _, classes in places.values():

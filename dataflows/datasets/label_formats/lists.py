@@ -3,14 +3,13 @@
 from launcher.core import limits
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats import table
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.splitting import tree
 from launcher.dataflows.datasets.tables import listing
 from launcher.dataflows.datasets.tables.sheet import Sheet
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 
 _NAME_FILES = ("classes.txt", "class_names.txt", "classnames.txt", "labels.txt")
 
@@ -63,11 +62,11 @@ def _listed_names(
 
 def _folder_names(entries: list[listing.TableEntry]) -> dict[int, str]:
     """Return the name of each label if the labels count from 0, and each has its own folder."""
-    places = tree.places(tree.folder_of(entry.file) for entry in entries)
+    places = split_names.folder_roles(split_names.folder_of(entry.file) for entry in entries)
     pairs = {
         (int(entry.label), place.classes[-1])
         for entry in entries
-        if (place := places.get(tree.folder_of(entry.file))) and place.classes
+        if (place := places.get(split_names.folder_of(entry.file))) and place.classes
     }
     names = dict(sorted(pairs))
     is_one_to_one = len(pairs) == len(names) == len(set(names.values()))

@@ -4,13 +4,12 @@ import re
 from pathlib import Path
 
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats.arrays import Pair, from_arrays
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.examples import LABEL
 from launcher.dataflows.formats.arrays import read_npz
-from launcher.dataflows.targets import LABEL
 
 IMAGE_WORDS = ("x", "images", "image", "imgs", "data")
 LABEL_WORDS = ("y", "labels", "label", "targets")
@@ -48,24 +47,24 @@ def open_splits(location: Location) -> DatasetSplits:
 def _pairs(path: Path, location: Location) -> dict[str, Pair]:
     """Return the images and labels in a file, by split."""
     arrays = read_npz(path)
-    splits = names.resolve_split_names({key: names.split_word(key) for key in arrays})
+    splits = split_names.resolve_split_names({key: split_names.split_word(key) for key in arrays})
 
     def find(words: tuple[str, ...], split: str) -> str | None:
         keys = [key for key in arrays if splits.get(key, "") == split]
-        keys = [key for key in keys if split or not names.split_word(key)]
+        keys = [key for key in keys if split or not split_names.split_word(key)]
         return next((key for word in words for key in keys if _subject(key) == word), None)
 
     chosen: dict[str, tuple[str, str | None]] = {}
-    for split in (*names.SPLITS, ""):
+    for split in (*split_names.SPLITS, ""):
         if images := find(IMAGE_WORDS, split):
-            chosen.setdefault(split or names.TRAIN, (images, find(LABEL_WORDS, split)))
+            chosen.setdefault(split or split_names.TRAIN, (images, find(LABEL_WORDS, split)))
     if not chosen:
         if len(arrays) != 1 and set(arrays) != {"arr_0", "arr_1"}:
             raise InputError(
                 f"{path}: has the arrays {', '.join(arrays) or '(none)'}. Name them x_train, "
                 "y_train, x_val and y_val, or images and labels."
             )
-        chosen[names.TRAIN] = min(arrays), "arr_1" if len(arrays) > 1 else None
+        chosen[split_names.TRAIN] = min(arrays), "arr_1" if len(arrays) > 1 else None
     for key in set(arrays) - {key for pair in chosen.values() for key in pair}:
         location.ledger.leave(path / key, "this array is neither images nor labels, by its name")
     return {

@@ -7,7 +7,7 @@ from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats import oxford_pets
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.tables import listing
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 
 
 def open_splits(location: Location) -> DatasetSplits:

@@ -4,17 +4,16 @@ from pathlib import Path
 
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import labels
+from launcher.dataflows.datasets import labels, split_names
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats.tfrecord import warn_of_missing_shards
 from launcher.dataflows.datasets.sources import parquet_source
 from launcher.dataflows.datasets.sources.parquet_source import KEPT_BYTES, ParquetSource
+from launcher.dataflows.datasets.split_names import TEST, TRAIN
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.splitting import names
-from launcher.dataflows.datasets.splitting.names import TEST, TRAIN
-from launcher.dataflows.datasets.tables import columns, parsing
+from launcher.dataflows.datasets.tables import parsing, sheet
 from launcher.dataflows.datasets.tables.sheet import Sheet
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 
 
 def detect(location: Location) -> bool:
@@ -26,7 +25,9 @@ def open_splits(location: Location) -> DatasetSplits:
     """Read the shards' labels. A shard's name, its folder or a column says which split it is in."""
     found, given = image_columns(location), location.dataset.file_column
     images = [
-        column for column in found if column == given or not (given or names.names_masks(column))
+        column
+        for column in found
+        if column == given or not (given or split_names.names_masks(column))
     ]
     if len(images) != 1:
         raise InputError(
@@ -115,7 +116,7 @@ def _other_columns(location: Location, file: Path) -> tuple[Sheet, list[str]]:
             for row, record in enumerate(records)
         ]
         parsed = parsing.whole(header, rows)
-        roles = columns.Roles(str(file), header, parsed.sample, [0], location.dataset)
+        roles = sheet.Roles(str(file), header, parsed.sample, [0], location.dataset)
         is_one = len(roles.labels) == 1
         named = parquet_source.class_names(opened, header.titles[roles.labels[0]]) if is_one else []
     return Sheet(file, "", None, parsed, 0, roles, location.dataset), named

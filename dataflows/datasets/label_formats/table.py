@@ -4,12 +4,12 @@ import collections
 from collections.abc import Callable
 
 from launcher.core.errors import InputError
+from launcher.dataflows.datasets import split_names
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.splitting import tree
 from launcher.dataflows.datasets.tables import listing
 from launcher.dataflows.datasets.tables.sheet import Sheet, is_named_as_table, open_sheet
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 
 
 def detect(location: Location) -> bool:
@@ -67,14 +67,17 @@ def _has_header(sheet: Sheet) -> bool:
 def _classes_by_label(location: Location, sheets: list[Sheet]) -> dict[str, set[tuple[str, ...]]]:
     """Return the class folders that the images of each label are in."""
     found = {
-        (tree.folder_of(file), label)
+        (split_names.folder_of(file), label)
         for sheet in sheets
         for cell, label in zip(sheet.files(), sheet.labels())
         if label and (file := location.finder.find(cell, sheet.folder, sheet.split))
     }
-    places, classes = tree.places(folder for folder, _ in found), collections.defaultdict(set)
+    places, classes = (
+        split_names.folder_roles(folder for folder, _ in found),
+        collections.defaultdict(set),
+    )
     for folder, label in found:
-        classes[label].add(places.get(folder, tree.FolderRole()).classes[:1])
+        classes[label].add(places.get(folder, split_names.FolderRole()).classes[:1])
     return classes
 
 

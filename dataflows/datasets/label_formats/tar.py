@@ -9,18 +9,17 @@ from pathlib import Path
 from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import folders, imagenet_labels, ledger, walk
+from launcher.dataflows.datasets import folders, imagenet_labels, ledger, split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.sources.file_index import FileSource, IndexBuilder, indexed
+from launcher.dataflows.datasets.split_names import TEST, TRAIN, VAL
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.splitting import names, tree
-from launcher.dataflows.datasets.splitting.names import TEST, TRAIN, VAL
 from launcher.dataflows.datasets.tables import listing
 from launcher.dataflows.datasets.tables.finder import Finder
 from launcher.dataflows.datasets.tables.parsing import is_image_name
 from launcher.dataflows.datasets.tables.sheet import SUFFIXES, Sheet, open_sheet
 from launcher.dataflows.datasets.wnids import all_wnids
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 
 _MOST_TABLES = 64  # more are one for each image, such as captions
 
@@ -111,15 +110,15 @@ def _members(archive: tarfile.TarFile, prefix: str, start: int) -> Iterator[tupl
 def _placed(location: Location, members: FileSource, split: str | None) -> dict[str, FileSource]:
     """Return the images by split, each labelled by the innermost folder that is a class."""
     rows, files = image_rows(members), members.names()
-    inside = {tree.folder_of(files[row]) for row in rows}
-    places = tree.places(inside, split)
+    inside = {split_names.folder_of(files[row]) for row in rows}
+    places = split_names.folder_roles(inside, split)
     for folder in inside - set(places):
         location.ledger.leave(_path(members, folder), "its images are in no split or part")
     by_split = collections.defaultdict(list)
     classes = {place.classes for place in places.values()}
     is_one_folder = len(classes) == 1 and not set(*classes) & set(all_wnids())
     for row in rows:
-        if place := places.get(tree.folder_of(files[row])):
+        if place := places.get(split_names.folder_of(files[row])):
             label = place.classes[-1] if place.classes and not is_one_folder else None
             by_split[place.split or TRAIN].append((row, label))
     return {name: members.select(*zip(*found)) for name, found in by_split.items()}
@@ -134,13 +133,15 @@ def _sheets_inside(location: Location, members: FileSource) -> list[Sheet]:
         path, sheet = _path(members, name), None
         if "readme" in path.name.lower():
             continue
-        by_name = names.split_word(path.stem)
+        by_name = split_names.split_word(path.stem)
         split = (
-            by_name or names.split_word(path.parent.name) or names.split_word(members.archives[0])
+            by_name
+            or split_names.split_word(path.parent.name)
+            or split_names.split_word(members.archives[0])
         )
         is_read = path.suffix.lower() in SUFFIXES and (by_name or len(tables) <= _MOST_TABLES)
         if is_read and members.sizes[row] <= limits.TABLE_BYTES:
-            folder, content = tree.folder_of(name), members.encoded(row)
+            folder, content = split_names.folder_of(name), members.encoded(row)
             sheet = open_sheet(path, folder, split, location.dataset, content, bool(by_name))
         location.ledger.leave(path, (sheet and sheet.roles.doubt) or ledger.reason_for(path))
         sheets += [sheet] if sheet else []

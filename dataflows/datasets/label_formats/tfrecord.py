@@ -16,7 +16,7 @@ from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.sources.file_index import FileSource, IndexBuilder, indexed
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.wnids import all_wnids
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 
 SHARD = re.compile(r"(?i).*(-[0-9]{3,}-of-[0-9]{3,}(\.tfrecords?)?|\.tfrecords?)")
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
+from launcher.dataflows.datasets.split_names import VAL
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.splitting.names import VAL
 from launcher.dataflows.datasets.tables import listing
 from launcher.dataflows.datasets.tables.parsing import read_fields
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.examples import LABEL
 
 
 def detect(location: Location) -> bool:

@@ -9,16 +9,15 @@ from typing import Any
 
 from launcher.core import limits
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import labels, ledger, walk
+from launcher.dataflows.datasets import labels, ledger, split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats import tar
 from launcher.dataflows.datasets.sources.file_index import FileSource
+from launcher.dataflows.datasets.split_names import TEST, TRAIN
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.splitting import names, tree
-from launcher.dataflows.datasets.splitting.names import TEST, TRAIN
-from launcher.dataflows.datasets.tables.columns import LABEL_TITLES
 from launcher.dataflows.datasets.tables.parsing import as_cell, is_image_name, title_key
-from launcher.dataflows.targets import LABEL
+from launcher.dataflows.datasets.tables.sheet import LABEL_TITLES
+from launcher.dataflows.examples import LABEL
 
 _LABEL_ENDINGS = ("cls", "cls2", "class", "label", "cls.txt", "class.txt", "label.txt", "index")
 _PEEKED = 16
@@ -76,7 +75,7 @@ def _examples(
         key, ending = _parts(name)
         samples.setdefault((shard, key), {})[ending] = row
     wanted = (location.dataset.file_column or "").lower()
-    places = tree.places((tree.folder_of(key) for _, key in samples), split)
+    places = split_names.folder_roles((split_names.folder_of(key) for _, key in samples), split)
     by_split = collections.defaultdict(list)
     for (_, key), files in samples.items():
         images = [
@@ -89,9 +88,12 @@ def _examples(
             )
         if images:
             record = _record(members, files)
-            said = names.split_word(str(record.get("split", ""))) if not split else None
+            said = split_names.split_word(str(record.get("split", ""))) if not split else None
             said = (
-                said or places.get(tree.folder_of(key), tree.FolderRole()).split or split or TRAIN
+                said
+                or places.get(split_names.folder_of(key), split_names.FolderRole()).split
+                or split
+                or TRAIN
             )
             by_split[said].append((files[images[0]], _label(location, members, files, record)))
     if not by_split:
@@ -99,7 +101,7 @@ def _examples(
             f"{members.root / members.archives[0]}: holds no {wanted or 'image'} files."
         )
     found = {}
-    for word, name in names.resolve_split_names({word: word for word in by_split}).items():
+    for word, name in split_names.resolve_split_names({word: word for word in by_split}).items():
         rows, texts = zip(*by_split[word])
         found[name] = labels.Labelled.all_or_none(members.select(rows), texts)
     return found

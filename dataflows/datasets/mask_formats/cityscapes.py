@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats.images_and_masks import paired
 from launcher.dataflows.datasets.sources.mask_sources import PairedFiles
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
-from launcher.dataflows.datasets.splitting import names
-from launcher.dataflows.targets import MASK
+from launcher.dataflows.examples import MASK
 
 _IGNORED = 255
 _CLASSES = {  # the label id of each class, in the order of the train ids
@@ -51,17 +50,21 @@ def open_splits(location: Location) -> DatasetSplits:
     assert image_root and mask_root
     inside = [folder.name for folder in walk.subfolders(image_root)]
     splits = {}
-    for name, split in (names.splits_among(inside, inside) or {"": names.TRAIN}).items():
+    for name, split in (
+        split_names.splits_among(inside, inside) or {"": split_names.TRAIN}
+    ).items():
         images, masks = image_root / name, mask_root / name
         found = (
-            _open_split(location, images, masks) if masks.is_dir() or split != names.TEST else None
+            _open_split(location, images, masks)
+            if masks.is_dir() or split != split_names.TEST
+            else None
         )
-        if found and (split != names.TEST or _has_labels(found)):
+        if found and (split != split_names.TEST or _has_labels(found)):
             splits[split] = found
             location.ledger.use(images, masks)
     for name in inside:
         location.ledger.leave(image_root / name, "it is no split with published labels")
-    if not splits.keys() - {names.TEST}:
+    if not splits.keys() - {split_names.TEST}:
         raise InputError(f"{image_root}: has no train/ or val/. Unpack those too.")
     return DatasetSplits.of("Cityscapes", splits, () if location.instances else tuple(_CLASSES))
 

@@ -10,14 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.mask_formats import pairing
 from launcher.dataflows.datasets.sources.file_index import index_files
 from launcher.dataflows.datasets.sources.mask_sources import PairedFiles
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
-from launcher.dataflows.datasets.splitting import names, tree
-from launcher.dataflows.targets import MASK
+from launcher.dataflows.examples import MASK
 
 # Names of mask folders that, as one word of a longer name, would say too little (seg_train).
 _MASK_NAME = re.compile(
@@ -26,7 +25,7 @@ _MASK_NAME = re.compile(
 _MOST_TRIED = 16  # folders, each against each
 NO_MASKS = "its images have no masks"
 # A plain `mask` is often the field of view, beside the truth.
-_PREFERENCE = ("manual", "masks", "groundtruth", "gt", *names.MASK_WORDS)
+_PREFERENCE = ("manual", "masks", "groundtruth", "gt", *split_names.MASK_WORDS)
 
 
 class _Folder(NamedTuple):
@@ -47,7 +46,9 @@ class _Pair(NamedTuple):
 
     @property
     def rest(self) -> str:
-        return max(self.images.rest, self.masks.rest, key=lambda rest: bool(names.split_word(rest)))
+        return max(
+            self.images.rest, self.masks.rest, key=lambda rest: bool(split_names.split_word(rest))
+        )
 
 
 def detect(location: Location) -> bool:
@@ -70,11 +71,11 @@ def open_splits(location: Location) -> DatasetSplits:
     if not pairs:
         raise NothingFound(f"{root}: holds no images with masks: no two files are named alike.")
     _check_all_are_paired(location, pairs)
-    places = tree.places(pair.rest for pair in pairs)
+    places = split_names.folder_roles(pair.rest for pair in pairs)
     by_split: dict[str, dict[str, str]] = {}
     for pair in pairs:
         if place := places.get(pair.rest):
-            split = names.TRAIN if location.is_one_split else place.split or names.TRAIN
+            split = split_names.TRAIN if location.is_one_split else place.split or split_names.TRAIN
             by_split.setdefault(split, {}).update(
                 (f"{pair.images.path}/{image}", f"{pair.masks.path}/{mask}")
                 for image, mask in pair.matched.items()
@@ -104,10 +105,10 @@ def _is_of_masks(name: str) -> bool:
 
 
 def _words_for_masks(name: str) -> set[str]:
-    words = " ".join(names.words(name))
+    words = " ".join(split_names.words(name))
     if (match := _MASK_NAME.match(words)) and match[0] in (words, "y"):
         return set(match[0].split())
-    return set(names.MASK_WORDS).intersection(names.words(name))
+    return set(split_names.MASK_WORDS).intersection(split_names.words(name))
 
 
 def _folders(files: Iterable[str]) -> list[_Folder]:
@@ -122,13 +123,13 @@ def _described(path: str, files: list[str]) -> _Folder:
     """Return a folder with its role, which the outermost name that says images or masks gives."""
     holds_masks, rest = None, []
     for name in filter(None, path.split("/")):
-        dropped = names.IMAGE_WORDS
+        dropped = split_names.IMAGE_WORDS
         if holds_masks is None and _is_of_masks(name):
             holds_masks = True
             dropped = dropped | _words_for_masks(name)
-        elif holds_masks is None and names.IMAGE_WORDS.issuperset(names.words(name)):
+        elif holds_masks is None and split_names.IMAGE_WORDS.issuperset(split_names.words(name)):
             holds_masks = False
-        rest.append("_".join(word for word in names.words(name) if word not in dropped))
+        rest.append("_".join(word for word in split_names.words(name) if word not in dropped))
     return _Folder(path, files, bool(holds_masks), "/".join(filter(None, rest)))
 
 
@@ -137,7 +138,7 @@ def _pairs(root: Path, folders: list[_Folder]) -> list[_Pair]:
     masks_by_rest, masks_by_split = collections.defaultdict(list), collections.defaultdict(list)
     for folder in sorted((each for each in folders if each.holds_masks), key=_rank):
         masks_by_rest[_canonical(folder.rest)].append(folder)
-        masks_by_split[names.split_word(folder.rest)].append(folder)
+        masks_by_split[split_names.split_word(folder.rest)].append(folder)
     found = (
         _best(root, folder, masks_by_rest[_canonical(folder.rest)]) or _within(root, folder)
         for folder in of_images
@@ -153,7 +154,7 @@ def _pairs(root: Path, folders: list[_Folder]) -> list[_Pair]:
     # The names differ in more, as ISIC's do, or only one kind is divided into splits.
     pairs = []
     for images in of_images:
-        own = names.split_word(images.rest)
+        own = split_names.split_word(images.rest)
         tried = (own, None) if own else list(masks_by_split)
         found = (_best(root, images, masks_by_split[split], only_one=True) for split in tried)
         pairs += list(filter(None, found))[: 1 if own else None]
@@ -161,11 +162,11 @@ def _pairs(root: Path, folders: list[_Folder]) -> list[_Pair]:
 
 
 def _canonical(rest: str) -> tuple[str, ...]:
-    return tuple(names.split_word(word) or word for word in names.words(rest))
+    return tuple(split_names.split_word(word) or word for word in split_names.words(rest))
 
 
 def _rank(folder: _Folder) -> int:
-    words = names.words(folder.path)
+    words = split_names.words(folder.path)
     return next(
         (place for place, word in enumerate(_PREFERENCE) if word in words), len(_PREFERENCE)
     )
@@ -208,7 +209,9 @@ def _check_all_are_paired(location: Location, pairs: list[_Pair]) -> None:
         stems = set(map(pairing.bare_stem, pair.matched)) if lonely else set()
         for file in lonely:
             stem, _, ending = file.rpartition(".")[0].rpartition("_")
-            if (stem in stems and ending.isalpha()) or names.split_word(file) == names.TEST:
+            if (stem in stems and ending.isalpha()) or split_names.split_word(
+                file
+            ) == split_names.TEST:
                 location.ledger.leave(root / pair.images.path / file, "it has no mask")
             else:
                 unpaired[root / pair.images.path / file] = "mask"
@@ -226,7 +229,7 @@ def paired(root: Path, files: Mapping[str, str], relabel: np.ndarray | None = No
     """Return images with their masks, each named from the folder that holds all of its kind."""
     sources = []
     for paths in ([path.lstrip("/") for path in each] for each in (files, files.values())):
-        shared = os.path.commonpath(list(set(map(tree.folder_of, paths))))
+        shared = os.path.commonpath(list(set(map(split_names.folder_of, paths))))
         sources.append(
             index_files(root / shared, (path[len(shared) :].lstrip("/") for path in paths))
         )

@@ -11,7 +11,7 @@ from launcher.dataflows.datasets.mask_formats import pairing
 from launcher.dataflows.datasets.sources.file_index import index_files
 from launcher.dataflows.datasets.sources.mask_sources import PairedFiles
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
-from launcher.dataflows.targets import MASK
+from launcher.dataflows.examples import MASK
 
 
 def detect(location: Location) -> bool:

@@ -9,7 +9,7 @@ from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats import pairing
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
-from launcher.dataflows.targets import MASK
+from launcher.dataflows.examples import MASK
 
 _CLASSES = ("background", "pet", "border")
 _LABELS = np.array([255, 1, 0, 2, 255], np.int32)  # by a trimap's value

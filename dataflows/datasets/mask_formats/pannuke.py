@@ -9,17 +9,16 @@ import numpy as np
 
 from launcher.core.arrays import Array, digest
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.sources.file_index import version_of
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset, evenly_spaced
-from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.examples import MASK
 from launcher.dataflows.formats.arrays import map_npy
 from launcher.dataflows.formats.images import Header
 from launcher.dataflows.formats.masks import Annotation, whole_numbers
 from launcher.dataflows.formats.samples import Decoding, extent, float_range
-from launcher.dataflows.targets import MASK
 
 _TYPES = ("background", "neoplastic", "inflammatory", "connective", "dead", "epithelial")
 _DEPTH = 3  # Fold 1/images/fold1/images.npy
@@ -121,11 +120,13 @@ def open_splits(location: Location) -> DatasetSplits:
         masks[_key(file.relative_to(root))] = file
     by_split: dict[str, list[tuple[Path, Path]]] = {}
     files = {file: _key(file.relative_to(root)) for file in _arrays(root, "images", _DEPTH)}
-    splits = names.resolve_split_names({file: names.split_word(key) for file, key in files.items()})
+    splits = split_names.resolve_split_names(
+        {file: split_names.split_word(key) for file, key in files.items()}
+    )
     for file, key in files.items():
         if key not in masks:
             raise InputError(f"{file}: has no masks.npy. Put it beside it, or under masks/.")
-        by_split.setdefault(splits.get(file, names.TRAIN), []).append((file, masks[key]))
+        by_split.setdefault(splits.get(file, split_names.TRAIN), []).append((file, masks[key]))
     sources = {split: StackedArrays(pairs, root) for split, pairs in by_split.items()}
     try:
         extents = (extent(image) for source in sources.values() for image in source.sample())
@@ -147,7 +148,7 @@ def _arrays(folder: Path, kind: str, depth: int) -> Iterator[Path]:
     for entry in entries if len(entries) < 100 else ():
         if entry.is_dir():
             yield from _arrays(Path(entry.path), kind, depth - 1) if depth else ()
-        elif entry.name.lower().endswith(".npy") and kind in names.words(entry.name[:-4]):
+        elif entry.name.lower().endswith(".npy") and kind in split_names.words(entry.name[:-4]):
             yield Path(entry.path)
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 
 from launcher.core.errors import InputError
+from launcher.dataflows.datasets import split_names
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats import parquet
 from launcher.dataflows.datasets.sources.mask_sources import PairedFiles
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
-from launcher.dataflows.datasets.splitting import names
-from launcher.dataflows.targets import MASK
+from launcher.dataflows.examples import MASK
 
 
 def detect(location: Location) -> bool:
@@ -36,7 +36,7 @@ def open_splits(location: Location) -> DatasetSplits:
 
 
 def _names_masks(column: str) -> bool:
-    return names.names_masks(column) or "seg" in column.lower()
+    return split_names.names_masks(column) or "seg" in column.lower()
 
 
 FORMAT = DatasetFormat(

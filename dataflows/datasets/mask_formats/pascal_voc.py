@@ -6,12 +6,11 @@ from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import read_text
-from launcher.dataflows.datasets import walk
+from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats import pairing
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
-from launcher.dataflows.datasets.splitting import names
-from launcher.dataflows.targets import MASK
+from launcher.dataflows.examples import MASK
 
 DEVKIT_FOLDERS = ("vocdevkit", "voc2012", "voc2007")
 _HINTS = (*DEVKIT_FOLDERS, "segmentationclass", "segmentationobject")
@@ -85,11 +84,13 @@ def _read_lists(location: Location) -> dict[str, list[str]]:
     files = (
         [file for file in walk.other_files(inner) if file.suffix.lower() == ".txt"] if inner else []
     )
-    by_split = location.by_split(file for file in files if not names.other_words(file.stem))
+    by_split = location.by_split(file for file in files if not split_names.other_words(file.stem))
     paths = {split: each[0] for split, each in by_split.items() if split}
     for file in files:
         location.ledger.leave(file, "it is not train.txt, val.txt or test.txt")
-    location.ledger.use(*(file for file in files if names.split_word(file.stem) == "trainval"))
+    location.ledger.use(
+        *(file for file in files if split_names.split_word(file.stem) == "trainval")
+    )
     location.ledger.use(*paths.values())
     return {
         split: [

@@ -11,7 +11,7 @@ from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats import images_and_masks
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.tables.parsing import find_header, read_table
-from launcher.dataflows.targets import MASK
+from launcher.dataflows.examples import MASK
 
 _COLUMNS = {"value": ("pixelvalue",), "class": ("class",)}
 _MOST_CLASSES = 256

@@ -11,9 +11,9 @@ import numpy as np
 from launcher.core.arrays import Array, digest
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import DatasetSplits, ImageSource, Subset, check_known
+from launcher.dataflows.examples import PLAIN, Objects
 from launcher.dataflows.formats.images import Header
 from launcher.dataflows.formats.samples import Decoding
-from launcher.dataflows.targets import PLAIN, Objects
 
 
 class CocoIds(NamedTuple):

@@ -28,10 +28,10 @@ from launcher.core.environment import cache_folder, usable_cpus
 from launcher.core.errors import Failure, InputError
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import ImageSource, Subset, evenly_spaced
+from launcher.dataflows.examples import by_bands
 from launcher.dataflows.formats.images import Header, UnreadableImage, skip_unreadable
 from launcher.dataflows.formats.masks import Annotation
 from launcher.dataflows.formats.samples import Decoding
-from launcher.dataflows.warp import by_bands
 
 _FORMAT = "2"
 _COLUMNS = 5  # offset, height, width, channels and checksum; all 0 for an unreadable image

@@ -9,9 +9,8 @@ import urllib.parse
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from launcher.dataflows.datasets import walk
-from launcher.dataflows.datasets.splitting import tree
-from launcher.dataflows.datasets.splitting.names import TEST
+from launcher.dataflows.datasets import split_names, walk
+from launcher.dataflows.datasets.split_names import TEST
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before a file's name
 
@@ -75,9 +74,13 @@ class Finder:
         if (
             len(found) > 1 and not split
         ):  # labels.csv beside train/0.jpg and an unlabelled test/0.jpg
-            found = [file for file in found if self._splits.get(tree.folder_of(file)) != TEST]
+            found = [
+                file for file in found if self._splits.get(split_names.folder_of(file)) != TEST
+            ]
         elif len(found) > 1:
-            found = [file for file in found if self._splits.get(tree.folder_of(file)) == split]
+            found = [
+                file for file in found if self._splits.get(split_names.folder_of(file)) == split
+            ]
         return found[0] if len(found) == 1 else None
 
     def _endings(self, count: int) -> dict[str, list[str]]:
@@ -96,7 +99,7 @@ class Finder:
 
     @functools.cached_property
     def _folders(self) -> set[str]:
-        return set(map(tree.folder_of, self._files))
+        return set(map(split_names.folder_of, self._files))
 
     @functools.cached_property
     def _depth(self) -> int:
@@ -108,7 +111,9 @@ class Finder:
 
     @functools.cached_property
     def _splits(self) -> dict[str, str | None]:
-        return {folder: place.split for folder, place in tree.places(self._folders).items()}
+        return {
+            folder: place.split for folder, place in split_names.folder_roles(self._folders).items()
+        }
 
 
 def _folded(name: str) -> str:

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets import folders, labels, walk
+from launcher.dataflows.datasets import folders, labels, split_names, walk
 from launcher.dataflows.datasets.format import Location, sampled_classes
 from launcher.dataflows.datasets.sources.file_index import FileSource, index_files
+from launcher.dataflows.datasets.split_names import SPLITS, TEST, TRAIN
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.splitting import names, tree
-from launcher.dataflows.datasets.splitting.names import SPLITS, TEST, TRAIN
 from launcher.dataflows.datasets.tables.finder import Finder
 from launcher.dataflows.datasets.tables.parsing import LIST_MARK, is_image_name
 from launcher.dataflows.datasets.tables.sheet import Sheet, one_for_each_split
@@ -96,7 +95,7 @@ def open_sheets(location: Location, sheets: Sequence[Sheet], layout: str) -> Dat
 def name_unlisted(location: Location, entries: Sequence[TableEntry]) -> None:
     """Note the images that lie in a folder with listed ones, but are in no row."""
     listed = {entry.file for entry in entries}
-    for folder in set(map(tree.folder_of, listed)) if location.path.is_dir() else ():
+    for folder in set(map(split_names.folder_of, listed)) if location.path.is_dir() else ():
         prefix = f"{folder}/" if folder else ""
         found = (entry.name for entry in walk.entries(location.path / folder))
         if left := [name for name in found if prefix + name not in listed and is_image_name(name)]:
@@ -112,9 +111,10 @@ def with_class_folders(location: Location, entries: list[TableEntry]) -> list[Ta
     for split, folder in location.split_folders.items():
         if folder.name not in touched and split not in listed and sampled_classes(folder, split):
             files = folders.index_folder(folder).names()
-            places = tree.places(map(tree.folder_of, files), split)
+            places = split_names.folder_roles(map(split_names.folder_of, files), split)
             classes = (
-                places.get(tree.folder_of(file), tree.FolderRole()).classes for file in files
+                places.get(split_names.folder_of(file), split_names.FolderRole()).classes
+                for file in files
             )
             added += [
                 TableEntry(f"{folder.name}/{file}", "".join(found[:1]), split, str(folder))
@@ -180,15 +180,19 @@ def from_entries(
 
 def _with_splits(location: Location, entries: Sequence[TableEntry]) -> list[TableEntry]:
     """Return the entries with a split each. Beside a val, trainval is one more word for train."""
-    places = tree.places(tree.folder_of(entry.file) for entry in entries if not entry.split)
+    places = split_names.folder_roles(
+        split_names.folder_of(entry.file) for entry in entries if not entry.split
+    )
     if not location.path.is_dir() and len({place.split for place in places.values()}) == 1:
         places = {}  # a table that is given by itself is all the data
-    meaning = names.resolve_split_names({entry.split: entry.split for entry in entries})
+    meaning = split_names.resolve_split_names({entry.split: entry.split for entry in entries})
 
     def split_of(entry: TableEntry) -> str:
         if entry.split:
             return meaning.get(entry.split, TRAIN)
-        return places.get(tree.folder_of(entry.file), tree.FolderRole()).split or TRAIN
+        return (
+            places.get(split_names.folder_of(entry.file), split_names.FolderRole()).split or TRAIN
+        )
 
     return [entry._replace(split=split_of(entry)) for entry in entries]
 

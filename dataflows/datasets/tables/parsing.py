@@ -13,7 +13,7 @@ import numpy as np
 from launcher.core import limits
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
-from launcher.dataflows.datasets.splitting import names
+from launcher.dataflows.datasets import split_names
 from launcher.dataflows.formats.images import IMAGE_SUFFIXES
 
 LIST_MARK = "\x1f"  # joins the items of a cell that holds a list
@@ -304,7 +304,7 @@ def parse_json_splits(text: str, is_named_as_split: bool) -> Parsed | None:
     except (ValueError, RecursionError):
         return None
     groups = content if isinstance(content, dict) else {"": content}
-    is_by_split = not is_named_as_split and all(map(names.split_word, groups))
+    is_by_split = not is_named_as_split and all(map(split_names.split_word, groups))
     are_names = (
         isinstance(each, list) and all(isinstance(name, str) for name in each)
         for each in groups.values()

@@ -1,5 +1,9 @@
-"""Requests to an object store, with retries, and with errors that hold no credentials."""
+"""Requests to an object store, with retries, and with errors that hold no credentials.
 
+Credentials are found as the cloud's own tools find them, in a form that refreshes.
+"""
+
+import functools
 import importlib.util
 import itertools
 import math
@@ -12,10 +16,12 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, Self
 
-from launcher.checkpoint.bucket import credentials
 from launcher.core.console import log
+from launcher.core.environment import BucketUrl
 from launcher.core.errors import Failure, InputError
-from launcher.core.paths import BucketUrl
+
+_AWS_DEFAULT_ENDPOINT = re.compile(r"https://s3(\.[\w-]+)?\.amazonaws\.com")
+_SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS).*")
 
 Version = dict[str, str]  # an object's ETag and, where the store has one, its generation
 
@@ -27,6 +33,101 @@ _MOST_SLOWNESS = 16  # times LAUNCHER_OUTAGE_SECONDS, for one part of a file
 _MISSING_CODES = {"NoSuchKey", "BlobNotFound"}
 _PASSING = {404, 408, 409, 429}  # and all 5xx but 501
 _LOGIN_SERVICE_IS_AWAY = re.compile(r"(?i)connect|time[d ]*out|transport|\b(429|50[0-9])\b")
+
+
+class _Cloud(NamedTuple):
+    """One kind of URL.
+
+    Attributes:
+        own_variables: With one of these set, obstore takes its credentials from the environment.
+        login: Otherwise, this returns the store's options.
+        advice: What to check if the store refuses.
+    """
+
+    own_variables: str
+    login: Callable[[], dict[str, Any]]
+    advice: str
+
+
+def login_options(scheme: str) -> dict[str, Any]:
+    """Return the arguments with which obstore finds the user's credentials."""
+    if any(re.fullmatch(_CLOUDS[scheme].own_variables, k) for k, v in os.environ.items() if v):
+        return {}
+    return _logged_in(scheme, frozenset(os.environ.items()))
+
+
+def forget_logins() -> None:
+    """Have the next `login_options` read the user's files again, which a tool may have renewed."""
+    _logged_in.cache_clear()
+
+
+def login_advice(scheme: str) -> str:
+    """Return a sentence on where the credentials and the endpoint come from."""
+    return f"Check {_CLOUDS[scheme].advice}."
+
+
+def without_secrets(error: Exception) -> str:
+    """Return an error's first line without its URLs, which may be signed, or any key's value."""
+    text = re.sub(r" ?https?://\S+| in [0-9.]+.?s\b", "", str(error).partition("\n")[0])
+    for name, value in os.environ.items():
+        if len(value) > 3 and _SECRET_VARIABLE.fullmatch(name):
+            text = text.replace(value, "...")
+    return text[:300]
+
+
+@functools.cache
+def _logged_in(scheme: str, _environment: frozenset) -> dict[str, Any]:
+    return _CLOUDS[scheme].login()
+
+
+def _aws() -> dict[str, Any]:
+    import boto3
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    # By default, one lost packet makes a machine's role count as absent.
+    os.environ.setdefault("AWS_METADATA_SERVICE_NUM_ATTEMPTS", "3")
+    session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
+    if not session.get_credentials():
+        raise LookupError("no credentials were found")
+    # boto3 renews credentials ten minutes before they expire, so obstore must ask more often.
+    provider = Boto3CredentialProvider(session, ttl=timedelta(minutes=1))
+    endpoint = session.client("s3").meta.endpoint_url  # A profile may name another server.
+    is_default = _AWS_DEFAULT_ENDPOINT.fullmatch(endpoint)
+    return {"credential_provider": provider} | ({} if is_default else {"endpoint": endpoint})
+
+
+def _google() -> dict[str, Any]:
+    import google.auth
+    from obstore.auth.google import GoogleCredentialProvider
+
+    found, _ = google.auth.default(["https://www.googleapis.com/auth/cloud-platform"])
+    return {"credential_provider": GoogleCredentialProvider(found)}
+
+
+def _azure() -> dict[str, Any]:
+    from obstore.auth.azure import AzureCredentialProvider
+
+    return {"credential_provider": AzureCredentialProvider()}
+
+
+_CLOUDS = {
+    "s3": _Cloud(
+        r"AWS_(ACCESS_KEY_ID|SKIP_SIGNATURE)",
+        _aws,
+        "AWS_PROFILE and `aws sso login`, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; and "
+        "AWS_REGION and AWS_ENDPOINT_URL",
+    ),
+    "gs": _Cloud(
+        r"GOOGLE_(SERVICE_ACCOUNT.*|BEARER_TOKEN|SKIP_SIGNATURE)",
+        _google,
+        "`gcloud auth application-default login`, or GOOGLE_APPLICATION_CREDENTIALS",
+    ),
+    "az": _Cloud(
+        r"AZURE_(STORAGE_.*(KEY|TOKEN|CLIENT_ID|EMULATOR)|SKIP_SIGNATURE|USE_AZURE_CLI)",
+        _azure,
+        "AZURE_STORAGE_ACCOUNT_NAME, and `az login` or AZURE_STORAGE_ACCOUNT_KEY",
+    ),
+}
 
 
 class Outage(Failure):
@@ -144,7 +245,7 @@ class Bucket:
         retries: Any = {"max_retries": 0}
         # Plain HTTP is used only where the user's endpoint asks for it.
         options: Any = {"allow_http": True, "timeout": timedelta(seconds=timeout)}
-        root, login = f"{self._scheme}://{self._name}", credentials.store_options(self._scheme)
+        root, login = f"{self._scheme}://{self._name}", login_options(self._scheme)
         store = from_url(root, client_options=options, retry_config=retries, **login)
         return self._stores.setdefault(timeout, store)
 
@@ -183,7 +284,7 @@ class Bucket:
                 return None
             self._raise_if_final(fault)
             if fault.needs_login:
-                credentials.forget()
+                forget_logins()
                 self._stores.clear()
             is_slow_link = False
             if not is_small and time.monotonic() - started >= timeout and slowness < _MOST_SLOWNESS:
@@ -191,7 +292,7 @@ class Bucket:
                 is_slow_link = self._answered_at > started
             if attempt >= _LEAST_ATTEMPTS and time.monotonic() > deadline and not is_slow_link:
                 is_unknown = fault.needs_login or not self._answered_at
-                cure = f" {credentials.advice(self._scheme)}" if is_unknown else ""
+                cure = f" {login_advice(self._scheme)}" if is_unknown else ""
                 lack = "valid login" if fault.needs_login else "answer"
                 raise Outage(f"{self.url}: no {lack} for {patience:g} s ({fault.reason}).{cure}")
             log.debug("%s: %s. Trying again.", self.url, fault.reason)
@@ -205,7 +306,7 @@ class Bucket:
         self._slow_until = time.monotonic() + 2 * _MOST_SLOWNESS * self._patience
 
     def _raise_if_final(self, fault: "_Fault") -> None:
-        advice = credentials.advice(self._scheme)
+        advice = login_advice(self._scheme)
         if fault.code in ("NoSuchBucket", "ContainerNotFound"):
             raise InputError(f"{self.url}: there is no bucket {self._name}. Create it first.")
         if fault.status == 501 or "not yet implemented" in fault.reason:
@@ -241,7 +342,7 @@ class _Fault(NamedTuple):
             status, code = 404, "BlobNotFound"
         if "redirect without LOCATION" in text:  # S3's answer for a bucket in another region
             status, code = 301, "PermanentRedirect"
-        reason = f"{status} {code}".strip() if status else credentials.without_secrets(error)
+        reason = f"{status} {code}".strip() if status else without_secrets(error)
         reason = reason.rpartition("credential provider: ")[2]
         needs_login = isinstance(error, UnauthenticatedError) or code == "ExpiredToken"
         is_ours = isinstance(error, ValueError | TypeError | NotImplementedError)

@@ -25,8 +25,8 @@ from launcher.checkpoint.folder import COPIED, STATS, STATUS, RunFolder
 from launcher.checkpoint.journal import COMMIT, REMOVALS
 from launcher.checkpoint.names import HUB_FILES, INDEX, MANIFEST, NO_INDEX, OBJECTS, copy_of
 from launcher.core.console import log
+from launcher.core.environment import BucketUrl, Place
 from launcher.core.errors import Failure, InputError
-from launcher.core.paths import BucketUrl, Place
 
 Result = TypeVar("Result")
 

@@ -12,11 +12,11 @@ from launcher.checkpoint.bucket.mirror import Mirror, is_bulky
 from launcher.checkpoint.bucket.reading import is_record, run_files
 from launcher.checkpoint.contents import is_segment
 from launcher.checkpoint.names import INDEX, MANIFEST, OBJECTS, PICTURES
-from launcher.checkpoint.records import Best, Manifest, Snapshot
-from launcher.checkpoint.store import LaunchRecord, LocalStore, ResumeState
+from launcher.checkpoint.records import Best, Manifest, ResumeState, Snapshot
+from launcher.checkpoint.store import LaunchRecord, LocalStore
 from launcher.core.console import log
+from launcher.core.environment import BucketUrl
 from launcher.core.errors import Failure, InputError
-from launcher.core.paths import BucketUrl
 
 _SEGMENT_BYTES = 2 << 20  # small, because each commit uploads the last segment again
 _READERS_SECONDS = 10  # for which a dropped object stays, since `status` may be about to read it

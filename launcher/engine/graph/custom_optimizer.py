@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tfv1
 from tensorpack import ModelDesc
 
 from launcher.compat.keras_internals import as_keras_variable, is_of_keras, variable_maker
-from launcher.compat.tensor_equality import comparing_elements
+from launcher.compat.tensorflow_internals import comparing_elements
 from launcher.compat.tensorpack_internals import computes_own_gradients, forget_optimizer
 from launcher.config.trainer import Phase, Schedule, TrainerSettings
 from launcher.core.console import log

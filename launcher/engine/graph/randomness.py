@@ -16,8 +16,7 @@ from launcher.core.arrays import derive_seed
 from launcher.core.errors import InputError, listing
 from launcher.core.variables import plain_name
 from launcher.distributed.determinism import needed_ops, random_ops
-from launcher.models.base.noise import stateless
-from launcher.models.base.tower import Tower
+from launcher.models.base.tower import Tower, stateless
 
 
 def key_by_step(results: Sequence[tf.Tensor | tf.Operation], tower: Tower) -> None:

@@ -21,7 +21,7 @@ from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.distributed.devices import Devices
 from launcher.inference.export.graph import Calibration, Network, Served, write_saved_model
-from launcher.models.layers.boxes import SUPPRESSION
+from launcher.models.layers.detection import SUPPRESSION
 
 _OPSET = 17
 _KEEPING_VALUES = ("Transpose", "Reshape", "Pad", "MaxPool")

@@ -17,7 +17,7 @@ import tensorpack
 import launcher
 from launcher.assembly.request import Request
 from launcher.inference.trained import open_trained
-from launcher.sweep.search_space import trials
+from launcher.sweep import trials
 from tests.support import TOYS, contents, picture, sets, stats, toy
 from tests.toys import Scripted
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
+from launcher.dataflows.datasets import split_names
 from launcher.dataflows.datasets.format import Location
+from launcher.dataflows.datasets.split_names import SPLITS, TEST, TRAIN, VAL
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
-from launcher.dataflows.datasets.splitting import names
-from launcher.dataflows.datasets.splitting.names import SPLITS, TEST, TRAIN, VAL
 from launcher.dataflows.datasets.tables.finder import Finder
 from launcher.dataflows.datasets.tables.listing import warn_of_overlap
 from launcher.dataflows.datasets.tables.sheet import Sheet, one_for_each_split
@@ -117,7 +117,7 @@ def _listed_splits(
             continue
         indices, splits = (
             matcher.examples(sheet),
-            names.resolve_split_names(dict(enumerate(sheet.splits()))),
+            split_names.resolve_split_names(dict(enumerate(sheet.splits()))),
         )
         wanted = [row for row, split in splits.items() if split in lacking | {TRAIN}]
         if not any(indices[row] for row in wanted) and not matcher.is_ambiguous(sheet.files()[0]):
@@ -129,7 +129,7 @@ def _listed_splits(
             if said.setdefault(index, split) != split:
                 in_two.append(index)
             said[index] = max(said[index], split, key=SPLITS.index)
-    if in_two and not any("trainval" in names.words(sheet.path.stem) for sheet in used):
+    if in_two and not any("trainval" in split_names.words(sheet.path.stem) for sheet in used):
         warn_of_overlap(len(in_two), data.train.name(in_two[0]))
     location.ledger.use(*(sheet.path for sheet in used))
     return said, " and ".join(sheet.path.name for sheet in used)
@@ -151,10 +151,12 @@ def _named_splits(train: Subset) -> dict[int, str]:
     """Return each example's split if all files name one, as train_1.png and 2_test.png do."""
     said = {}
     for index in range(len(train)):
-        if not (word := names.split_word(train.name(index).rpartition("/")[2].partition("#")[0])):
+        if not (
+            word := split_names.split_word(train.name(index).rpartition("/")[2].partition("#")[0])
+        ):
             return {}
         said[index] = word
-    splits = names.resolve_split_names(said)
+    splits = split_names.resolve_split_names(said)
     return splits if TRAIN in splits.values() and len(set(splits.values())) > 1 else {}
 
 

@@ -1,9 +1,13 @@
 """What the name of a folder, a file or a table's cell says: a split, a part, images or masks."""
 
+import collections
 import functools
 import re
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+from launcher.core.errors import InputError
+from launcher.dataflows.datasets.walk import normalize_nfc
 
 TRAIN, VAL, TEST = SPLITS = ("train", "val", "test")
 
@@ -134,3 +138,91 @@ def subject_of(name: str) -> str:
     """Return what a split's name says beside the split and the number of a part."""
     kept = (word for word in other_words(name) if word not in _PART_WORDS)
     return "_".join(word for word in kept if not (word.isdigit() and len(word) < 4))
+
+
+class FolderRole(NamedTuple):
+    """What the path of a folder says about the images directly in it."""
+
+    split: str | None = None
+    classes: tuple[str, ...] = ()  # its folders that are no split, part or wrapper, outermost first
+
+
+def folder_roles(folders: Iterable[str], split: str | None = None) -> dict[str, FolderRole]:
+    """Return the place of each folder. Those that lie beside splits or parts are left out.
+
+    Args:
+        folders: The relative paths of all folders that directly hold images; "" is the top.
+        split: The split that the top is known to be.
+    """
+    found: dict[str, FolderRole] = {}
+    paths = [(folder, folder.split("/") if folder else []) for folder in sorted(set(folders))]
+    _descend(paths, 0, FolderRole(split), found, among_folds=False)
+    return found
+
+
+def _descend(
+    paths: list[tuple[str, list[str]]],
+    depth: int,
+    place: FolderRole,
+    found: dict[str, FolderRole],
+    among_folds: bool,
+) -> None:
+    below = collections.defaultdict(list)
+    for folder, parts in paths:
+        if len(parts) > depth:
+            below[parts[depth]].append((folder, parts))
+    nested = [name for name in below if any(len(parts) > depth + 1 for _, parts in below[name])]
+    splits = _splits_at(list(below), nested, place, [parts[depth + 1 :][:1] for _, parts in paths])
+    folds = {other_words(name) for name in splits if "fold" in words(name)}
+    if len(set(splits.values())) > 1 and (among_folds or len(folds) > 1):
+        raise InputError(
+            f"{paths[0][0]}: is in one of several folds that each have their own splits. Give one "
+            "of them with --data."
+        )
+    if not splits:
+        found.update((folder, place) for folder, parts in paths if len(parts) == depth)
+    skipped = [] if splits else _parts_at(list(below), nested, place)
+    is_repeated = place.split and all(split_word(name) == place.split for name in below)
+    subjects = {name: subject_of(name) for name in splits}
+    by_subject = collections.Counter(subjects.values())
+    has_classes = sum(count > 1 for count in by_subject.values()) > 1  # cats_train, dogs_test
+    for name in splits or skipped or below:
+        split, classes = place
+        if splits:
+            split = splits[name] if split in (None, TRAIN) else split
+            classes += (subjects[name],) * has_classes
+        elif not (skipped or (len(below) == 1 and is_generic(name))):
+            bare = subject_of(name) if is_repeated and len(below) > 1 else name  # train_cat
+            classes += (normalize_nfc(bare or name),)
+        is_fold = len(skipped) > 1 and not {"fold", "split"}.isdisjoint(words(name))
+        _descend(below[name], depth + 1, FolderRole(split, classes), found, among_folds or is_fold)
+
+
+def _splits_at(
+    folders: list[str], nested: list[str], place: FolderRole, next_level: list[list[str]]
+) -> dict[str, str]:
+    """Return the split of those sibling folders that are one, given what is above and below."""
+    splits = splits_among(folders, nested)
+    kinds = set(splits.values())
+    if place.split and len(kinds) == 1 and place.split not in kinds:
+        return {}  # val/train/ holds pictures of trains
+    if all(map(split_word, folders)):
+        return splits
+    if all(inner and split_word(inner[0]) for inner in next_level):
+        return {}  # train/val/ beside bus/val/
+    is_top = not (place.split or place.classes)
+    return splits if is_top or (not place.split and len(kinds) > 1) else {}
+
+
+def _parts_at(folders: list[str], nested: list[str], place: FolderRole) -> list[str]:
+    """Return those sibling folders that only divide the data up. The others are then left out."""
+    parts = list(filter(is_part, folders))
+    if len(parts) > 1 or parts == folders:
+        return parts
+    is_wrapper = len(nested) == 1 and is_generic(nested[0])  # images/cat/ beside samples/
+    return nested if is_wrapper and not (place.split or place.classes) else []
+
+
+def folder_of(path: str) -> str:
+    """Return the folder of a relative path, as `folder_roles` takes it."""
+    return path.rpartition("/")[0]
