@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-slurm lint install
+.PHONY: demo test test-slow test-extended test-slurm lint install
 
 demo: $(VENV)/installed
 	$(BIN)/python -m launcher run vqvae --dir runs/demo --force
@@ -12,7 +12,10 @@ test: install
 	$(BIN)/python -m pytest -n 2 -q
 
 test-slow: install
-	$(BIN)/python -m pytest -n 2 -q -m slow
+	$(BIN)/python -m pytest -n 2 -q -m 'slow and not extended'
+
+test-extended: install
+	$(BIN)/python -m pytest -n 2 -q -m extended
 
 test-slurm: install
 	scripts/with_slurm.sh $(BIN)/python -m pytest -q -m slurm

@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 from typing import NamedTuple
 
+import filelock
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -46,10 +47,12 @@ os.environ.update(buckets.environment(port=1) | trackers.ENVIRONMENT)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    slow = Path(__file__).with_name("slow_cases.txt").read_text().splitlines()
+    """Apply `@pytest.mark.cases(slow=[IDS], extended=[IDS])` to those cases of a test."""
     for item in items:
-        if item.nodeid in slow:
-            item.add_marker(pytest.mark.slow)
+        for marker in item.iter_markers("cases"):
+            for tier, ids in marker.kwargs.items():
+                if item.callspec.id in ids:
+                    item.add_marker(tier)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -205,13 +208,16 @@ def trained(tmp_path_factory):
     import launcher
     from tests.support import tiny_config
 
-    runs = {}
+    root = tmp_path_factory.getbasetemp()
+    root = (root.parent if worker else root) / "trained"  # The workers share it.
+    root.mkdir(exist_ok=True)
 
     def run_of(name):
-        if name not in runs:
-            folder = tmp_path_factory.mktemp(name.replace("/", "-"))
-            launcher.run(name.split("/")[0], config=tiny_config(name, run_of), dir=folder)
-            runs[name] = folder
-        return runs[name]
+        folder = root / name.replace("/", "-")
+        with filelock.FileLock(f"{folder}.lock"):
+            if not Path(f"{folder}.done").exists():
+                launcher.run(name.split("/")[0], config=tiny_config(name, run_of), dir=folder)
+                Path(f"{folder}.done").touch()
+        return folder
 
     return run_of

@@ -117,8 +117,8 @@ _TINY = {
     },
 }
 VARIANTS = ["embedding/triplet", "vqvae/adversarial"]
-VARIANTS += [  # These take minutes together, so only `make test-slow` runs them.
-    pytest.param(name, marks=pytest.mark.slow)
+VARIANTS += [  # These take minutes together, so only `make test-extended` runs them.
+    pytest.param(name, marks=pytest.mark.extended)
     for name in _TINY
     if "/" in name and name not in VARIANTS
 ]
@@ -307,5 +307,5 @@ def kill_at(step, spawn, *arguments, **options):
     return process.output
 
 
-# `make test` kills a run a few times, and `make test-slow` 20 times.
-with_kills = pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
+# CI kills a run a few times, and `make test-extended` 20 times.
+with_kills = pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.extended)])

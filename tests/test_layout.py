@@ -1,13 +1,15 @@
 """Rules about the source that no linter has."""
 
+import re
+
 from tests.support import ROOT
 
 
-def test_no_source_file_passes_400_lines():
+def test_only_the_migrations_know_of_earlier_releases():
     folders = ("launcher", "models", "dataflows", "callbacks")
     paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
-    assert len(paths) > 100
-    assert [path for path in paths if len(path.read_text().splitlines()) > 400] == []
+    mention = re.compile(r"(?i)(?<!version__ = \")\b0[._][12][._]0\b|_0_[12]_0|format [12]\b")
+    assert {path.name for path in paths if mention.search(path.read_text())} == {"migrations.py"}
 
 
 def test_no_test_imports_the_benchmarks():

@@ -53,7 +53,7 @@ def test_folds_cover_the_training_split_once_and_alike_in_each_class():
     "keys", [{"train_val_split": 0.25}, *({"folds": 3, "fold": n} for n in range(3))]
 )
 def test_a_patient_is_on_one_side(keys):
-    of_file, data = patients(), opened(group_column="ProbeModel", **keys)
+    of_file, data = patients(), opened(group_column="Patient", **keys)
     train, val = ({of_file[name] for name in names(split)} for split in data.splits)
     assert (train & val, train | val) == (set(), set(range(8)))
     assert len(val) >= 2

@@ -99,6 +99,7 @@ FLOWS = {
 }
 
 
+@pytest.mark.cases(extended=["a thread runner"])
 @pytest.mark.parametrize("name", FLOWS)
 def test_every_validation_pass_counts_each_example_once_and_no_worker_is_left(name):
     before = set(multiprocessing.active_children())

@@ -132,6 +132,7 @@ def test_workers_have_their_own_file_offsets_and_other_shapes_still_load(capfd):
     assert "trainer.worker_processes=false" in capfd.readouterr().err
 
 
+@pytest.mark.cases(extended=["segmentation"])
 @pytest.mark.parametrize("name", ["resnet", "segmentation"])
 def test_a_run_with_phases_is_the_same_under_threads_and_processes(name, cli, stop_after):
     recipe = {

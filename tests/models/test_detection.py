@@ -267,7 +267,7 @@ def test_the_onnx_export_gives_the_checkpoints_boxes_and_its_map(learned, cli):
     assert_close(dict(zip(wanted, found)), wanted, 1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_onnx_keeps_the_map_in_int8_and_tflite_refuses(learned, cli):
     command = ["export", learned / "run", "--int8", "--out", "x", "--format"]
     before, after = (float(line.split()[3]) for line in cli(*command, "onnx").out.splitlines()[-2:])
@@ -332,7 +332,7 @@ def test_load_takes_a_detector_for_new_classes_and_the_cache_may_reduce_the_imag
     assert [key for key in launcher.evaluate("run") if key.startswith("ap/")] == ["ap/no"]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_detector_survives_20_kills_bit_for_bit(survives_kills):
     layouts.coco(Path("data"), PHOTOS)
     config = write_config(tiny_config("detection", dataset={"path": "data"}))

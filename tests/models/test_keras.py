@@ -163,7 +163,7 @@ class Mobile(launcher.ImageExperiment):
         return tf.reduce_mean(keras.losses.sparse_categorical_crossentropy(labels, probabilities))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_mobilenet_trains_and_exports_to_onnx(cli):
     keys = ["trainer.batch_size=16", "trainer.steps_per_epoch=8", "trainer.max_epochs=2"]
     data = ["dataset.limit_train=16", "dataset.train_val_split=0", "dataset.limit_val=2"]

@@ -108,6 +108,7 @@ def test_the_losses_match_numpy_and_pass_over_ignored_pixels():
     assert losses(logits, labels) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.cases(extended=["network1"])
 @pytest.mark.parametrize(
     "network",
     [
@@ -136,6 +137,7 @@ def test_tiles_give_what_the_whole_image_gives(network):
     )
 
 
+@pytest.mark.cases(extended=["segmentation-model1-object_dice"])
 @pytest.mark.parametrize(
     ("name", "model", "metric"),
     [("hovernet", {}, "pq"), ("segmentation", {"target": "contours"}, "object_dice")],

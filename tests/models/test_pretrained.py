@@ -20,7 +20,7 @@ import launcher
 from launcher.models.backbones.keras_applications import APPLICATIONS
 from tests.support import class_folders, eagerly, picture, save_image, sets, variables
 
-slow = pytest.mark.slow
+extended = pytest.mark.extended
 
 
 def some_photos(public_data, count):
@@ -41,7 +41,7 @@ def rows(path):
     ("name", "stored", "count"),
     [
         ("microsoft/resnet-50", "microsoft-resnet-50", 10),
-        pytest.param("google/vit-base-patch16-224", "vit-base-patch16-224", 200, marks=slow),
+        pytest.param("google/vit-base-patch16-224", "vit-base-patch16-224", 200, marks=extended),
     ],
 )
 def test_a_classifier_of_transformers_gives_its_stored_predictions(
@@ -275,7 +275,8 @@ def test_classifier_and_resnet_load_each_others_network_but_not_the_class_weight
     assert model["class_figures"] is False
 
 
-@pytest.mark.parametrize("backbone", ["vit", pytest.param("mobilenet_v2_0.35", marks=slow)])
+@pytest.mark.cases(extended=["vit"])
+@pytest.mark.parametrize("backbone", ["vit", pytest.param("mobilenet_v2_0.35", marks=extended)])
 def test_a_classifier_of_grey_images_becomes_an_encoder(backbone):
     quick = ["trainer.max_epochs=1", "trainer.steps_per_epoch=1", "dataset.limit_val=2"]
     quick += ["trainer.num_examples_to_generate=0"]
@@ -327,15 +328,15 @@ NO_TOP, TOP = {"include_top": False, "pooling": "avg"}, {"classes": 5}
     ("function", "path", "options"),
     [
         ("MobileNetV3Small", "m.weights.h5", TOP),
-        pytest.param("MobileNetV3Large", "m.keras", NO_TOP, marks=slow),
-        pytest.param("MobileNetV2", "m.h5", NO_TOP | {"alpha": 0.35}, marks=slow),
-        pytest.param("MobileNetV2", "m.keras", TOP, marks=slow),
-        pytest.param("EfficientNetB0", "m.h5", NO_TOP, marks=slow),
-        pytest.param("EfficientNetB1", "m.weights.h5", TOP, marks=slow),
-        pytest.param("EfficientNetV2B0", "m.weights.h5", TOP, marks=slow),
-        pytest.param("EfficientNetV2S", "m.weights.h5", NO_TOP, marks=slow),
-        pytest.param("ConvNeXtTiny", "m.keras", NO_TOP, marks=slow),
-        pytest.param("ConvNeXtTiny", "m.weights.h5", TOP, marks=slow),
+        pytest.param("MobileNetV3Large", "m.keras", NO_TOP, marks=extended),
+        pytest.param("MobileNetV2", "m.h5", NO_TOP | {"alpha": 0.35}, marks=extended),
+        pytest.param("MobileNetV2", "m.keras", TOP, marks=extended),
+        pytest.param("EfficientNetB0", "m.h5", NO_TOP, marks=extended),
+        pytest.param("EfficientNetB1", "m.weights.h5", TOP, marks=extended),
+        pytest.param("EfficientNetV2B0", "m.weights.h5", TOP, marks=extended),
+        pytest.param("EfficientNetV2S", "m.weights.h5", NO_TOP, marks=extended),
+        pytest.param("ConvNeXtTiny", "m.keras", NO_TOP, marks=extended),
+        pytest.param("ConvNeXtTiny", "m.weights.h5", TOP, marks=extended),
     ],
 )
 def test_a_keras_file_gives_keras_own_forward_pass(function, path, options):
@@ -346,7 +347,7 @@ def test_a_keras_file_gives_keras_own_forward_pass(function, path, options):
     np.testing.assert_allclose(found, wanted, atol=1e-4, rtol=0)
 
 
-@slow
+@extended
 @pytest.mark.parametrize("name", APPLICATIONS)
 def test_each_keras_application_is_told_by_its_depthwise_weights(name):
     def count():

@@ -93,6 +93,7 @@ def test_each_residual_stage_quantises_what_the_earlier_ones_left():
     np.testing.assert_allclose(found["vectors"], z - left, atol=1e-5)
 
 
+@pytest.mark.cases(extended=["fsq-pixelcnn-grid0", "normalised-embedding-grid1"])
 @pytest.mark.parametrize(
     ("name", "prior", "grid"),
     [

@@ -175,6 +175,7 @@ def test_load_fine_tunes_with_a_new_head_and_also_starts_a_segmentation_encoder(
         assert json.loads(Path(run, "config.json").read_text())["model"]["channel_order"] == "bgr"
 
 
+@pytest.mark.cases(extended=["se-truncated-normal"])
 @pytest.mark.parametrize(
     ("mode", "initializer"), [("preact", "xavier"), ("se", "truncated-normal")]
 )
@@ -214,7 +215,7 @@ def test_mixup_mixes_images_and_labels_of_neighbours_in_the_same_shares():
     ("depth", "flags"),
     [
         (18, ["trainer.eval_batch_size=7", "trainer.cpu_towers=3"]),
-        pytest.param(50, ["trainer.eval_batch_size=16"], marks=pytest.mark.slow),
+        pytest.param(50, ["trainer.eval_batch_size=16"], marks=pytest.mark.extended),
     ],
 )
 def test_timms_weights_give_timms_predictions(depth, flags, public_data, cli):

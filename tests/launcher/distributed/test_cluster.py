@@ -64,7 +64,7 @@ def assert_end(hosts, *statuses):
         ("resnet", 2, {"cpu_towers": 2, "prefetch_to_device": True}),
         ("resnet", 3, {}),
         ("embedding/triplet", 2, {}),
-        pytest.param("detection", 2, {}, marks=pytest.mark.slow),
+        pytest.param("detection", 2, {}, marks=pytest.mark.extended),
     ],
 )
 def test_several_hosts_agree_with_one_and_count_every_image_once(
@@ -247,7 +247,7 @@ def test_hosts_that_take_the_same_gpu_are_refused(cluster):
     assert all("GPU-slot0" in host.output for host in hosts)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_hosts_wait_for_a_cache_that_takes_longer_than_the_timeout(cluster, cli, monkeypatch):
     monkeypatch.setenv("LAUNCHER_CACHE", str(Path("cache").absolute()))
     config = tiny_config("vqvae", dataset={"cache": True}, trainer={"max_epochs": 1})

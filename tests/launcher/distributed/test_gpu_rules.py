@@ -127,6 +127,9 @@ def test_every_example_builds_for_gpus_under_determinism(path, determinism):
         assert len(built[1].tower_devices) == 2
 
 
+@pytest.mark.cases(
+    extended=["classifier", "hovernet", "segmentation", "transformer", "vqvae/adversarial"]
+)
 @pytest.mark.parametrize("name", [*registry.BUILTIN, *VARIANTS, *EXAMPLES])
 def test_every_model_trains_evaluates_and_builds_for_gpus_under_determinism(
     name, trained, determinism, cli

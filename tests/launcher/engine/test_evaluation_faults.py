@@ -73,7 +73,7 @@ def test_steps_that_cost_less_than_a_save_are_not_saved_twice(cli, monkeypatch):
     assert steps == [4, 4, 8]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_running_out_of_memory_in_evaluation_names_it_and_its_key(cli, monkeypatch):
     monkeypatch.setenv("FAULT", "memory")
     run = [*RUN, *sets("trainer.eval_batch_size=8")]

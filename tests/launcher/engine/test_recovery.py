@@ -87,6 +87,7 @@ def test_a_skipped_step_changes_no_variable(cli):
     assert [name for name in before if np.any(before[name] != after[name])] == ["global_step"]
 
 
+@pytest.mark.cases(extended=["skip"])
 @pytest.mark.parametrize("policy", ["skip", "rollback"])
 def test_kills_around_the_poisoned_batch_change_nothing(policy, cli, spawn, stop_after):
     keys = [*BAD_SEVENTH, f"trainer.on_non_finite={policy}"]
@@ -174,7 +175,7 @@ def cap_memory():
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_real_allocation_failure_is_survived_and_its_decision_outlasts_a_kill(cli, spawn):
     command = toy("Hungry", "trainer.accumulation_steps=auto")
     output = kill_at(6, spawn, *command, env={"TOY_BYTES": str(GIB)}, first=cap_memory)

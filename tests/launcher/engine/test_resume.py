@@ -42,13 +42,8 @@ def status(run="run"):
     return json.loads(Path(run, "status.json").read_text())
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name == "replicated" else pytest.param(name, marks=pytest.mark.slow)
-        for name in SCENARIOS
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SCENARIOS)
 def test_runs_killed_at_random_moments_end_bit_identical(name, tmp_path):
     tally = harass(name, 4, 0, tmp_path)
     assert (tally.stops["SIGKILL"], tally.stops.total(), tally.problems) == (2, 4, [])

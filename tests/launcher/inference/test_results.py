@@ -221,7 +221,7 @@ def test_an_export_that_differs_is_not_written_and_other_folders_are_spared(
     assert not Path("wrong.pb").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_sweep_killed_in_its_third_trial_finishes_with_the_right_ranking_and_retrains_nothing(
     cli, spawn
 ):

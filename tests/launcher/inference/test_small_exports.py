@@ -155,6 +155,7 @@ def test_training_rounds_as_tensorflows_fake_quant_does_and_passes_gradients_ins
     assert not slope[abs(values - 1) > 2.02].any()
 
 
+@pytest.mark.cases(extended=["segmentation/keras-tflite"])
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
@@ -162,7 +163,7 @@ def test_training_rounds_as_tensorflows_fake_quant_does_and_passes_gradients_ins
         ("classifier", "onnx"),
         ("classifier", "tflite"),
         *(
-            pytest.param(name, kind, marks=pytest.mark.slow)
+            pytest.param(name, kind, marks=pytest.mark.extended)
             for name in (
                 "hovernet",
                 "hovernet/vit",

@@ -67,7 +67,7 @@ def resume_and_compare(name, **arguments):
             assert error <= WEIGHT_TOLERANCE * moved + 1e-6, key
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [name for name in RUNS if name != "beside-a-run"])
 def test_a_stopped_run_evaluates_and_resumes_as_it_did(name):
     expected = RUNS[name]
     assert_scores(launcher.evaluate(f"runs/{name}"), expected["eval"])
@@ -77,6 +77,17 @@ def test_a_stopped_run_evaluates_and_resumes_as_it_did(name):
         last = expected["stats"][-1]
         wanted = {key: last.get(f"validation_{key}", value) for key, value in wanted.items()}
     assert_scores(launcher.evaluate(f"runs/{name}"), wanted)
+
+
+def test_a_run_on_misread_data_opens_but_is_neither_resumed_nor_scored_in_silence(cli):
+    """That release took an earlier run's pictures for a class: see CHANGELOG.md."""
+    run, expected = "runs/beside-a-run", RUNS["beside-a-run"]
+    with pytest.raises(launcher.InputError, match="(?s)train data: was .*by other rules"):
+        resume_and_compare("beside-a-run", config=expected["config"], data=expected["data"])
+    assert "by other rules" in cli("eval", run, status=2).err
+    assert "may have trained on" in cli("eval", run, "--data", "data/classes").err
+    cli("predict", run, "data/classes/down/0.png")
+    cli("export", run, "--format", "npz", "--out", "model.npz")
 
 
 @pytest.mark.parametrize("name", ["triplets", "foreground", "phases", "own-optimizer", "own-rate"])
