@@ -150,7 +150,7 @@ def _cannot_write(path: Path, error: OSError) -> Failure:
 
 LOGS = {
     "history": Segments(HISTORY, "launcher-history-{number:04d}.jsonl"),
-    "events": Segments(EVENTS, "out.tfevents.{stamp:010d}.launcher-{number:04d}"),
+    "events": Segments(EVENTS, "events.out.tfevents.{stamp:010d}.launcher-{number:04d}"),
 }
 
 

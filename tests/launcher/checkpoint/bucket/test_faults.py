@@ -16,8 +16,8 @@ import pytest
 import launcher
 from launcher.checkpoint.bucket import store as store_module
 from launcher.checkpoint.bucket.store import BucketStore
+from launcher.checkpoint.checkpoints import Checkpoints
 from launcher.checkpoint.history import RunHistory
-from launcher.checkpoint.records import Snapshot
 from launcher.checkpoint.store import LaunchRecord, LocalStore
 from tests.harness import faulty_proxy
 from tests.harness.buckets import Fault
@@ -34,14 +34,13 @@ def commit_of_step_8(cli):
     cli(*toy("Linear", "trainer.max_to_keep=1", dir="second"))
     before, after = (LocalStore(Path(run)).restore(repair=False) for run in ("first", "second"))
     files, rows = {"images/epoch-0002-a.png": b"a"}, after.state.history.rows
-    state = after.state.replace(history=after.state.history.replace(rows=None))
 
     def start():
         history = RunHistory(before.state)
         history.add_row(rows[-1])
         return LaunchRecord(before.manifest, before.config, 2, before.state, history, force=False)
 
-    return start, Snapshot(after.arrays, state), files
+    return start, Checkpoints(Path("second")).newest(), files
 
 
 @pytest.mark.parametrize("takes_effect", [False, True], ids=["before", "after"])
