@@ -58,7 +58,7 @@ class TrainerContext(Protocol):
     input_wait_seconds: float
 
     def evaluation_is_due(self) -> bool:
-        """Tell whether the current epoch ends with an evaluation."""
+        """Return whether the current epoch ends with an evaluation."""
 
     def variables(self, names: Iterable[str] | None = None) -> dict[str, Array]:
         """Copy the saved variables that have these names, or all of them."""
@@ -67,7 +67,7 @@ class TrainerContext(Protocol):
         """Give variables new values, by name, on every tower."""
 
     def evaluation_weights(self, from_chief: bool = False) -> Weights:
-        """Give the weights that `eval` would load. With `from_chief`, all hosts must call it."""
+        """Return the weights that `eval` would load. With `from_chief`, all hosts must call it."""
 
 
 class Callback(tensorpack.Callback):
@@ -90,7 +90,7 @@ class Stateful(Protocol):
     state_name: str
 
     def get_state(self) -> Any:
-        """Give the state as plain JSON values."""
+        """Return the state as plain JSON values."""
 
     def set_state(self, state: Any) -> None: ...
 
@@ -139,7 +139,7 @@ class WritesFiles(Protocol):
     """A callback whose files appear in the run folder with the next checkpoint, or not at all."""
 
     def take_files(self) -> dict[str, bytes]:
-        """Give the contents, by relative path, of the files that changed since the last call."""
+        """Return the contents, by relative path, of the files that changed since the last call."""
 
 
 class ProvenanceRecord(tensorpack.Callback):

@@ -129,7 +129,7 @@ class ExtraEvaluation(Callback):
 
 
 def stat_name(metric: str) -> str:
-    """Give a metric's name in stats.json."""
+    """Return a metric's name in stats.json."""
     return "validation_" + metric.removeprefix("validation_")
 
 
@@ -141,7 +141,7 @@ def _measure(
     share: tuple[int, int],
     may_stop: bool = True,
 ) -> int:
-    """Show this host's examples to `metrics`, from the start, and give their number."""
+    """Show this host's examples to `metrics`, from the start, and return their number."""
     fetches = [[name.removesuffix(":0") for name in metric.get_fetches()] for metric in metrics]
     wanted = sorted({name for names in fetches for name in names})
     for metric in metrics:

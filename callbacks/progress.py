@@ -49,7 +49,7 @@ class EpochStats(Callback):
         self._sums = dict(state)
 
     def before_setters(self) -> tensorpack.Callback:
-        """Give a callback to run ahead of those that set the variables for the next epoch."""
+        """Return a callback to run ahead of those that set the variables for the next epoch."""
         return _AtLastStep(self._read_variables)
 
     def _read_variables(self) -> None:
@@ -152,14 +152,14 @@ class TerminalReport(Monitor):
 
 
 def read_scalars(trainer: TrainerContext, variables: dict[str, str]) -> dict[str, float]:
-    """Give the values of those scalar `variables` that exist, under their keys."""
+    """Return the values of those scalar `variables` that exist, under their keys."""
     arrays = trainer.variables(variables.values())
     # Through text, so that it is 0.0003, and not the float32's 0.00030000001.
     return {key: float(str(arrays[name])) for key, name in variables.items() if name in arrays}
 
 
 def headline(row: dict[str, Any]) -> dict[str, float]:
-    """Give the main figures of a row of stats.json, without timings or those of single classes."""
+    """Return main figures of a row of stats.json, without timings or those of single classes."""
     shown = ("loss", "updates")
     return {
         name: row[name]

@@ -229,6 +229,6 @@ class MaxSaver(MinSaver, tensorpack.MaxSaver):
 
 
 def current_stat(trainer: TrainerContext, name: str) -> float | None:
-    """Give the scalar that was logged under `name` at this very step, or None."""
+    """Return the scalar that was logged under `name` at this very step, or None."""
     history = trainer.monitors.get_history(name)
     return history[-1][1] if history and history[-1][0] == trainer.global_step else None

@@ -41,7 +41,7 @@ class Collator:
         self._padded: set[str] = set()
 
     def in_order(self, given: Any) -> Sequence[Any]:
-        """Give the values of an example, or of a batch, in the order of the inputs."""
+        """Return the values of an example, or of a batch, in the order of the inputs."""
         if isinstance(given, Mapping):
             if missing := [name for name in self._names if name not in given]:
                 raise InputError(
@@ -59,7 +59,7 @@ class Collator:
         return values[: len(self._names)]
 
     def arrays(self, given: Any) -> Example:
-        """Give an array for each input. Text is kept as objects: NumPy would drop trailing NULs."""
+        """Return an array for each input. Text stays objects, as NumPy drops trailing NULs."""
         return tuple(
             np.asarray(value, object if is_text else None)
             for value, is_text in zip(self.in_order(given), self._is_text)
@@ -70,7 +70,7 @@ class Collator:
         return [self._stack(place, column) for place, column in enumerate(zip(*examples))]
 
     def checked(self, batch: Any, size: int) -> list[Array]:
-        """Give the arrays of a batch of `size` examples that the user has joined."""
+        """Return the arrays of a batch of `size` examples that the user has joined."""
         arrays = list(self.arrays(batch))
         for place, array in enumerate(arrays):
             if array.shape[:1] != (size,):

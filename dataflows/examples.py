@@ -270,7 +270,7 @@ class Examples(abc.ABC):
 
 
 def has_own_collate(examples: Examples) -> bool:
-    """Tell whether the class overrides `collate`."""
+    """Return whether the class overrides `collate`."""
     return type(examples).collate is not Examples.collate
 
 

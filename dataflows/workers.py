@@ -58,7 +58,7 @@ class _SharedBatch:
         self.like, self.tasks_left, self.has_failed = like, 0, False
 
     def columns(self, rows: int) -> list[Array]:
-        """Give new arrays over the memory. Each is the `base` of all views that are made of it."""
+        """Return new arrays over the memory. Each is the `base` of all its views."""
         return [
             np.ndarray((rows, *value.shape), value.dtype, memory)
             for value, memory in zip(self.like, self.memory)
@@ -168,7 +168,7 @@ class WorkerPool:
                 )
 
     def _lend(self, number: int, rows: int) -> Loaded | None:
-        """Give a slot's batch. The slot is used again only when no view of it is left."""
+        """Return a slot's batch. The slot is used again only when no view of it is left."""
         slot = self._slots[number]
         columns, replaced = slot.columns(rows), np.flatnonzero(slot.was_replaced[:rows])
         if not slot.has_failed and len(self._lent_columns) < _MOST_LENT:

@@ -59,7 +59,7 @@ def recomputed(name: str, block: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor)
 
 
 def resnet(name: str, x: tf.Tensor, depth: int = 18, mode: str = "resnet") -> list[tf.Tensor]:
-    """Give a ResNet's feature maps for normalised images, the finest first.
+    """Return a ResNet's feature maps for normalised images, the finest first.
 
     `depth` and `mode` take the values of the `resnet` experiment's keys.
     """
@@ -74,7 +74,7 @@ def resnet(name: str, x: tf.Tensor, depth: int = 18, mode: str = "resnet") -> li
 
 
 def unet_encoder(name: str, x: tf.Tensor, channels: int = 16, levels: int = 4) -> list[tf.Tensor]:
-    """Give a U-Net encoder's feature maps. Each has half the size and twice the channels."""
+    """Return a U-Net encoder's feature maps. Each has half the size and twice the channels."""
     settings = SimpleNamespace(num_hiddens=channels, num_layers=levels, stem_stride=1)
     with scope(name):
         return UNetEncoder(settings).features(x)

@@ -161,19 +161,19 @@ class Slot:
     threads: int | None  # None if it has the whole machine
 
     def flags(self) -> list[str]:
-        """Give the arguments of `run` for this slot. The user's --set comes later, and wins."""
+        """Return the arguments of `run` for this slot. The user's --set comes later, and wins."""
         flags = [f"--gpus={','.join(map(str, range(len(self.gpus))))}"] if self.gpus else []
         if self.threads:
             flags.append(f"--set=trainer.num_threads={self.threads}")
         return flags
 
     def environment(self) -> dict[str, str]:
-        """Give the variable that hides all other GPUs from a trial."""
+        """Return the variable that hides all other GPUs from a trial."""
         return {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
 
 
 def divide_machine(gpu_ids: tuple[int, ...] | None, parallel: int | None) -> list[Slot]:
-    """Give `parallel` slots or, by default, one for each of the GPUs that --gpus allows."""
+    """Return `parallel` slots or, by default, one for each of the GPUs that --gpus allows."""
     start_tensorflow()
     from launcher.config.trainer import TrainerSettings
     from launcher.distributed.devices import choose_gpus

@@ -107,7 +107,7 @@ def restoring_sys_path() -> Iterator[None]:
 
 
 def entries() -> dict[str, RegisteredExperiment]:
-    """Give the built-in experiments, and those that installed packages register."""
+    """Return the built-in experiments, and those that installed packages register."""
     points = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     return BUILTIN | {
         point.name: RegisteredExperiment(point.value, point.value)
@@ -117,7 +117,7 @@ def entries() -> dict[str, RegisteredExperiment]:
 
 
 def canonical(name: str | type) -> str:
-    """Give the name under which a run records its experiment, which holds from any folder."""
+    """Return the name under which a run records its experiment, which holds from any folder."""
     if isinstance(name, type):
         return _register(name)
     if ":" not in name and name not in BUILTIN and name not in entries():
@@ -134,7 +134,7 @@ def canonical(name: str | type) -> str:
 
 
 def short_name(name: str) -> str:
-    """Give the registered name, or the class's."""
+    """Return the registered name, or the class's."""
     return name.rpartition(":")[2]
 
 
@@ -164,7 +164,7 @@ def find_trusted(name: str, named_by: str) -> type["Experiment"]:
 
 
 def _is_custom(name: str) -> bool:
-    """Tell whether an experiment is neither the launcher's nor an entry point."""
+    """Return whether an experiment is neither the launcher's nor an entry point."""
     module = name.rpartition(":")[0]
     if not module or module.startswith("launcher."):
         return False

@@ -173,12 +173,12 @@ class ScalarStatsOfBatches(ScalarStats):
 
 
 def exact(metrics: Sequence[Inferencer]) -> list[Inferencer]:
-    """Give `metrics`, with ours in place of each stock `ScalarStats`."""
+    """Return `metrics`, with ours in place of each stock `ScalarStats`."""
     return [ScalarStats(metric) if is_scalar_stats(metric) else metric for metric in metrics]
 
 
 def is_scalar_stats(metric: Inferencer) -> bool:
-    """Tell whether `metric` is tensorpack's `ScalarStats`, or a subclass that computes the same."""
+    """Return whether `metric` is tensorpack's `ScalarStats`, or a subclass that acts alike."""
     hooks = ("_get_fetches", "_on_fetches", "_after_inference")
     stock = tensorpack.ScalarStats
     return all(getattr(type(metric), hook, None) is getattr(stock, hook) for hook in hooks)

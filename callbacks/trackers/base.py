@@ -33,7 +33,7 @@ class Tracker(Protocol):
     """
 
     def open(self, about: About) -> int:
-        """Find the run or make it, record its config, and give the last step that it has."""
+        """Find the run or make it, record its config, and return the last step that it has."""
 
     def log(self, points: list[Point]) -> str | None:
         """Add points, whose steps rise and follow all that the run has. Name what was left out."""

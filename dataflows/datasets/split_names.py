@@ -201,7 +201,7 @@ def _descend(
 def _splits_at(
     folders: list[str], nested: list[str], place: FolderRole, next_level: list[list[str]]
 ) -> dict[str, str]:
-    """Return the split of those sibling folders that are one, given what is above and below."""
+    """Map each of these sibling folders that is a split, and not a class, to its split."""
     splits = splits_among(folders, nested)
     kinds = set(splits.values())
     if place.split and len(kinds) == 1 and place.split not in kinds:

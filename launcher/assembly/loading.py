@@ -19,7 +19,7 @@ from launcher.models import registry
 from launcher.models.base.capabilities import WeightConverter
 from launcher.models.base.context import Context, Dependency, Frozen, Pretrained
 from launcher.models.base.dataset_experiment import DatasetExperiment
-from launcher.models.base.experiment import TEACHER, TEACHER_KEY, Experiment, has_own_optimizer
+from launcher.models.base.experiment import TEACHER, TEACHER_KEY, Experiment, has_custom_optimizer
 from launcher.models.base.source import edits
 
 # These keys of `model` describe what loaded weights were trained for, and not their network.
@@ -37,7 +37,7 @@ def configure(experiment: type[Experiment], layers: Iterable[Tree]) -> Config:
         The checked config. Keys that follow from the data may still be null.
     """
     schema = config_class(
-        experiment.DatasetSettings, experiment.Settings, has_own_optimizer(experiment)
+        experiment.DatasetSettings, experiment.Settings, has_custom_optimizer(experiment)
     )
     return resolve(schema, [experiment.defaults, *layers])
 

@@ -74,7 +74,7 @@ def assemble(name: str, arrays: Weights, record: ModelRecord) -> Pretrained:
 
 
 def upstream_arrays(upstream: dict[str, Pretrained]) -> dict[str, Array]:
-    """Give frozen models' weights under the names that they have in a checkpoint."""
+    """Return frozen models' weights under the names that they have in a checkpoint."""
     return {
         f"{UPSTREAM}{role}/{name}": array
         for role, model in upstream.items()

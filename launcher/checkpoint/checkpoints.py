@@ -70,7 +70,7 @@ def copy_checkpoint(source: Path, target: Path) -> None:
 
 
 def pointer(steps: list[int]) -> bytes:
-    """Give TensorFlow's `checkpoint` file, with relative paths so that the folder can move."""
+    """Return TensorFlow's `checkpoint` file, with relative paths so that the folder can move."""
     lines = [f'model_checkpoint_path: "model-{max(steps)}"']
     lines += [f'all_model_checkpoint_paths: "model-{step}"' for step in sorted(steps)]
     return "".join(f"{line}\n" for line in lines).encode()
@@ -107,7 +107,7 @@ class Checkpoints:
         return None
 
     def steps(self) -> list[int]:
-        """Give the steps, newest first, also those of which only a part or the name is left."""
+        """Return the steps, newest first, also those of which only a part or the name is left."""
         named = {
             int(match[1])
             for name in journal.names(self.folder)
@@ -119,7 +119,7 @@ class Checkpoints:
         return sorted(named, reverse=True)
 
     def whole_steps(self) -> list[int]:
-        """Give the steps, newest first, of the checkpoints that have all their files."""
+        """Return the steps, newest first, of the checkpoints that have all their files."""
         return [
             step
             for step in self.steps()
@@ -127,7 +127,7 @@ class Checkpoints:
         ]
 
     def best_names(self) -> list[str]:
-        """Give the names of the best copies that the run made, and not a user's copies."""
+        """Return the names of the best copies that the run made, and not a user's copies."""
         found = {
             match[1] for name in journal.names(self.folder) if (match := _BEST.fullmatch(name))
         }
@@ -241,7 +241,7 @@ def write_bundle(prefix: Path, arrays: Weights) -> None:
 
 
 def read_bundle(prefix: Path) -> dict[str, Array]:
-    """Give every numeric variable of a checkpoint. Raises `Damaged` if a checksum is wrong."""
+    """Return every numeric variable of a checkpoint. Raises `Damaged` if a checksum is wrong."""
     start_tensorflow()
     import tensorflow as tf
 
@@ -259,7 +259,7 @@ def read_bundle(prefix: Path) -> dict[str, Array]:
 
 
 def checkpoint_file(prefix: Path, suffix: str) -> Path:
-    """Give the path of one of the files of the checkpoint at `prefix`."""
+    """Return the path of one of the files of the checkpoint at `prefix`."""
     return prefix.with_name(prefix.name + suffix)
 
 

@@ -30,7 +30,7 @@ _PLACES = ("*", f"{SPARE}/*", f"{DAMAGED}/*/*", f"{SUPERSEDED}/*/*", "plugins/pr
 
 
 def own_files(folder: RunFolder) -> set[str]:
-    """Give the relative paths of all that the run has written."""
+    """Return the relative paths of all that the run has written."""
     root = folder.path
     listed = (
         path.relative_to(root).as_posix()
@@ -49,7 +49,7 @@ def own_files(folder: RunFolder) -> set[str]:
 
 
 def is_reserved(name: str) -> bool:
-    """Tell whether a run may write, or take for its own, the file at this relative path."""
+    """Return whether a run may write, or take for its own, the file at this relative path."""
     others = (
         rf"(min|max)-[^/]+{ANY_PART}|{PICTURES}/{PICTURE.pattern}|{re.escape(ZIP)}"
         r"|\.lock|\.progress\.json|\.(commit|staging)(/.*)?"
@@ -74,7 +74,7 @@ def own_pictures(folder: RunFolder) -> list[re.Match[str]]:
 
 
 def has_own_zip(folder: RunFolder) -> bool:
-    """Tell whether images.zip is there and holds nothing but a run's pictures."""
+    """Return whether images.zip is there and holds nothing but a run's pictures."""
     try:
         with zipfile.ZipFile(fetched(folder.path / ZIP)) as archive:
             members = archive.namelist()

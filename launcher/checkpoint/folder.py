@@ -45,7 +45,7 @@ class RunFolder:
         return bool(manifest) or self.is_packed()
 
     def is_packed(self) -> bool:
-        """Tell whether the folder was copied from a bucket, and still has a bucket's layout."""
+        """Return whether the folder was copied from a bucket, and still has a bucket's layout."""
         try:
             return bool(json.loads(journal.read(self.path, INDEX))["files"])
         except OSError:
@@ -87,7 +87,7 @@ class RunFolder:
         return migrations.upgrade_status(status, self.read(MANIFEST, {}))
 
     def read(self, name: str, missing: Any = None) -> Any:
-        """Give one of the folder's JSON files or, if it is given, `missing` for a bad one."""
+        """Return one of the folder's JSON files or, if it is given, `missing` for a bad one."""
         kind = dict if missing is None else type(missing)
         try:
             return self._parsed(copy_of(name) if self.is_lost(name) else name, kind)
@@ -99,7 +99,7 @@ class RunFolder:
             ) from error
 
     def is_lost(self, name: str) -> bool:
-        """Tell whether a file cannot be read, and has a second copy."""
+        """Return whether a file cannot be read, and has a second copy."""
         if name not in COPIED:
             return False
         with contextlib.suppress(OSError, ValueError):
@@ -180,7 +180,7 @@ class RunFolder:
         self._lock = None
 
     def is_live(self) -> bool | None:
-        """Tell whether a process holds the lock, which the system frees however it dies.
+        """Return whether a process holds the lock, which the system frees however it dies.
 
         None where this machine cannot lock files there.
         """

@@ -54,7 +54,7 @@ def inherit(change: journal.Transaction, files: Path, keeps_best: bool) -> None:
 
 
 def run_folder_of(path: Path) -> RunFolder:
-    """Give the run that --fork names, by itself or by a checkpoint."""
+    """Return the run that --fork names, by itself or by a checkpoint."""
     for folder in map(RunFolder, (path, path.parent)):
         if folder.is_run():
             return folder

@@ -47,7 +47,7 @@ class Segments(NamedTuple):
     template: str
 
     def names(self, folder: Path) -> dict[int, str]:
-        """Give the names of the segments in `folder` by number, in order."""
+        """Return the names of the segments in `folder` by number, in order."""
         return dict(sorted((int(match["number"]), match[0]) for match in self._matches(folder)))
 
     def new_name(self, folder: Path, number: int) -> str:
@@ -55,7 +55,7 @@ class Segments(NamedTuple):
         return self.template.format(number=number, stamp=max([int(time.time()), *stamps]))
 
     def beyond(self, folder: Path, mark: Mark) -> dict[int, str]:
-        """Give the segments that hold anything after `mark`."""
+        """Return the segments that hold anything after `mark`."""
         return {
             number: name
             for number, name in self.names(folder).items()
@@ -211,7 +211,7 @@ class RunHistory:
         return HistoryPosition(epochs=len(self.rows), checksum=self._checksum, ends=ends)
 
     def files_for_commit(self, state: CheckpointState) -> dict[str, bytes]:
-        """Make the logs durable, and give stats.json as of `state` if it has a new row."""
+        """Make the logs durable, and return stats.json as of `state` if it has a new row."""
         self._entries.sync()
         self._events.sync()
         count = state.history.epochs
@@ -286,7 +286,7 @@ def with_rows(folder: RunFolder, state: CheckpointState) -> CheckpointState:
 
 
 def goes_beyond(folder: Path, state: CheckpointState) -> bool:
-    """Tell whether anything was logged after the checkpoint with `state`."""
+    """Return whether anything was logged after the checkpoint with `state`."""
     return any(LOGS[name].beyond(folder, mark) for name, mark in _marks(state).items())
 
 
@@ -339,7 +339,7 @@ def _is_a_row(row: Any) -> bool:
 
 
 def event_file_header(after_step: int) -> bytes:
-    """Give the start of a file that holds the steps after `after_step`.
+    """Return the start of a file that holds the steps after `after_step`.
 
     It tells a TensorBoard that is watching to drop what it has of those steps.
     """
@@ -355,7 +355,7 @@ def event_file_header(after_step: int) -> bytes:
 
 
 def event_records(events: Iterable[bytes]) -> bytes:
-    """Give serialised events with the lengths and checksums that they have in a file."""
+    """Return serialised events with the lengths and checksums that they have in a file."""
     start_tensorflow()
     import tensorflow as tf
 

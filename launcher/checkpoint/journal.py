@@ -93,7 +93,7 @@ def recover(folder: Path) -> None:
 
 
 def read(folder: Path, name: str) -> bytes:
-    """Give a file as it will be once a change that was cut short is finished."""
+    """Return a file as it will be once a change that was cut short is finished."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         return fetched(folder / COMMIT / name).read_bytes()
     if name in _pending_removals(folder):
@@ -102,7 +102,7 @@ def read(folder: Path, name: str) -> bytes:
 
 
 def names(folder: Path) -> set[str]:
-    """Give the names in `folder` as they will be once a change that was cut short is finished."""
+    """Return the names in `folder` as they will be once a change that was cut short is finished."""
     found: set[str] = set()
     for place in (folder / COMMIT, folder):
         with contextlib.suppress(OSError):

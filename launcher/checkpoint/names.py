@@ -22,7 +22,7 @@ EVENTS = re.compile(r"events\.out\.tfevents\.(?P<stamp>[0-9]{10})\.launcher-(?P<
 
 
 def picture_path(epoch: int, name: str) -> str:
-    """Give the relative path of a picture, whose last part `PICTURE` matches."""
+    """Return the relative path of a picture, whose last part `PICTURE` matches."""
     return f"{PICTURES}/epoch-{epoch:04d}-{name}.png"
 
 
@@ -32,7 +32,7 @@ def copy_of(name: str) -> str:
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """Give the manifest of the run in `folder`, or None if it holds no run."""
+    """Return the manifest of the run in `folder`, or None if it holds no run."""
     for name in (MANIFEST, copy_of(MANIFEST)):
         with contextlib.suppress(OSError, ValueError, RecursionError):
             manifest = json.loads((folder / name).read_bytes())

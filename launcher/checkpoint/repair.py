@@ -23,7 +23,7 @@ from launcher.core.files import to_json
 
 
 def resume(folder: RunFolder) -> Snapshot | None:
-    """Give the newest good checkpoint, with the folder brought back to it.
+    """Return the newest good checkpoint, with the folder brought back to it.
 
     None if there has never been one.
     """

@@ -58,7 +58,7 @@ class RunStore(Protocol):
         """Hold the run for the block. Raises `InputError` if it is held or is someone's data."""
 
     def holds_a_run(self) -> bool:
-        """Tell whether any start has begun here."""
+        """Return whether any start has begun here."""
 
     def manifest(self) -> Manifest | None:
         """Return the manifest of the run that is here, if there is one."""
@@ -88,13 +88,13 @@ class RunStore(Protocol):
         """Let `status` see `progress` for as long as this start holds the run. It never raises."""
 
     def best(self) -> Best | None:
-        """Give the record of the best score, as `MinSaver` made it."""
+        """Return the record of the best score, as `MinSaver` made it."""
 
     def finish(self, launch: LaunchRecord) -> bool:
-        """Mark the run as finished. Gives False if it already was, and this start did nothing."""
+        """Mark the run as finished. Returns False if it already was, and this start did nothing."""
 
     def abort(self, state: str, reason: str) -> bool:
-        """Mark the run as stopped or failed. Gives False if this start had written nothing."""
+        """Mark the run as stopped or failed. Returns False if this start had written nothing."""
 
 
 @dataclasses.dataclass

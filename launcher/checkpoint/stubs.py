@@ -25,7 +25,7 @@ def fetching(folder: Path, fetch: Callable[[Path], None]) -> Iterator[None]:
 
 
 def fetched(path: Path) -> Path:
-    """Give `path`, with its content in place of any stub. Call it before reading a run's file."""
+    """Return `path`, with its content in place of any stub. Call it before reading a run's file."""
     for folder, fetch in list(_fetchers.items()):
         if path.is_relative_to(folder):
             fetch(path)
@@ -33,7 +33,7 @@ def fetched(path: Path) -> Path:
 
 
 def pinned(path: Path) -> Path | None:
-    """Give a path to the content of `path` that never becomes a stub, or None if there is none."""
+    """Return a path to the same content that never becomes a stub, or None without a file."""
     for folder in filter(path.is_relative_to, list(_fetchers)):
         pin = folder.with_name("pinned") / path.name
         with swapping, contextlib.suppress(FileNotFoundError):

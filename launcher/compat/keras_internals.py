@@ -11,7 +11,7 @@ _GLOBAL_SEED_GENERATOR = "global_seed_generator"
 
 
 def is_of_keras(kind: Any) -> bool:
-    """Tell whether a class or a function is one of Keras 3 or of tf_keras."""
+    """Return whether a class or a function is one of Keras 3 or of tf_keras."""
     return getattr(kind, "__module__", "").partition(".")[0] in _PACKAGES
 
 
@@ -31,7 +31,7 @@ def variable_maker() -> str | None:
 
 
 def failed_in_a_built_layer(error: Exception) -> bool:
-    """Tell whether `error` passed through a call of a Keras layer that has variables of its own."""
+    """Return whether `error` passed through a call of a Keras layer that has variables."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__", "").partition(".")[0] in _PACKAGES:
             layer = next(iter(frame.f_locals.get("args", ())), None)
@@ -55,12 +55,12 @@ def as_global_seed_generator(generator: Any) -> Iterator[None]:
 
 
 def all_layers(model: Any) -> list[Any]:
-    """Give a Keras 3 model and the layers in it, however deeply nested."""
+    """Return a Keras 3 model and the layers in it, however deeply nested."""
     return model._flatten_layers()
 
 
 def with_mask_of(source: Any, tensor: Any) -> Any:
-    """Give `tensor`, with the mask that Keras 3 has attached to `source`."""
+    """Return `tensor`, with the mask that Keras 3 has attached to `source`."""
     from keras.src.backend.common import masking
 
     masking.set_keras_mask(tensor, masking.get_keras_mask(source))
@@ -68,7 +68,7 @@ def with_mask_of(source: Any, tensor: Any) -> Any:
 
 
 def as_keras_variable(variable: Any) -> Any:
-    """Give a Keras 3 variable whose value is the `tf.Variable` itself, under the same path."""
+    """Return a Keras 3 variable whose value is the `tf.Variable` itself, under the same path."""
     import keras
 
     wrapped = keras.Variable(variable, name=variable.op.name.replace("/", "_"))

@@ -18,7 +18,7 @@ _WIDEST_VECTOR = 16  # float32 values
 
 
 def has_avx512() -> bool:
-    """Tell whether this CPU has the instructions of oneDNN's widest kernels."""
+    """Return whether this CPU has the instructions of oneDNN's widest kernels."""
     return bool(__cpu_features__.get("AVX512F"))
 
 
@@ -96,13 +96,13 @@ def _only_reader(op: tf.Operation, kind: str) -> tf.Operation | None:
 
 @functools.cache
 def single_images_are_slow() -> bool:
-    """Tell whether this process's CPU convolutions have that fault."""
+    """Return whether this process's CPU convolutions have that fault."""
     lacks_avx512 = __cpu_features__.get("AVX2") and not has_avx512()
     return bool(_pywrap_util_port.IsMklEnabled() and lacks_avx512)
 
 
 def slow_convolutions(graph: tf.Graph) -> list[tf.Operation]:
-    """Give the convolutions of a graph that would be slow on a single image."""
+    """Return the convolutions of a graph that would be slow on a single image."""
     ops = graph.get_operations() if single_images_are_slow() else ()
     return [op for op in ops if op.type == "Conv2D" and "GPU" not in op.device]
 

@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.2
 
 
 def length(flow: Any) -> int | None:
-    """Give the number of datapoints in a pass, if the DataFlow says."""
+    """Return the number of datapoints in a pass, if the DataFlow says."""
     try:
         return len(flow)
     except (NotImplementedError, TypeError):

@@ -45,7 +45,7 @@ _ARRAYS = (list, tuple, np.ndarray, np.generic, tf.Tensor, tf.Variable)
 
 
 def is_random(op_type: str) -> bool:
-    """Tell whether ops of a type draw from a hidden state. TensorFlow has no such attribute."""
+    """Return whether ops of a type draw from a hidden state. TensorFlow has no such attribute."""
     return op_type in _RANDOM_OPS
 
 
@@ -95,7 +95,7 @@ def fast_callable(
 
 
 def initial_value_input(variable: tf.Variable) -> tf.Tensor:
-    """Give the tensor to feed so that `variable.initializer` assigns another value."""
+    """Return the tensor to feed so that `variable.initializer` assigns another value."""
     return variable.initializer.inputs[1]
 
 
@@ -164,7 +164,7 @@ def replacing_nested_draws(
 
 
 def error_reason(error: tf.errors.OpError) -> str:
-    """Give a kernel's own words, without the Python stacks that a session wraps them in."""
+    """Return a kernel's own words, without the Python stacks that a session wraps them in."""
     original = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
     while isinstance(original.__context__, tf.errors.OpError):
         original = original.__context__
@@ -212,18 +212,18 @@ def set_determinism(on: bool) -> None:
 
 
 def determinism_is_on() -> bool:
-    """Tell whether op determinism is on."""
+    """Return whether op determinism is on."""
     return tf_config.is_op_determinism_enabled()
 
 
 def gpu_descriptions(config: tfv1.ConfigProto) -> list[str]:
-    """Give TensorFlow's line on each GPU of a session, with its name and its PCI address."""
+    """Return TensorFlow's line on each GPU of a session, with its name and its PCI address."""
     devices = device_lib.list_local_devices(config)
     return [device.physical_device_desc for device in devices if device.device_type == "GPU"]
 
 
 def fold_batch_norms(graph: tfv1.GraphDef) -> tfv1.GraphDef:
-    """Give a graph of constants with each BatchNorm folded into the convolution before it."""
+    """Return a graph of constants with each BatchNorm folded into the convolution before it."""
     from tensorflow.python.tools import optimize_for_inference_lib
 
     return optimize_for_inference_lib.fold_batch_norms(graph)

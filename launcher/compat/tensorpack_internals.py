@@ -60,17 +60,17 @@ def logger_dir(folder: str) -> Iterator[None]:
 
 
 def inferencer_scores(inferencer: tensorpack.Inferencer) -> Mapping[str, float]:
-    """Give an inferencer's scores. Its public `trigger_epoch` only sends them to a trainer."""
+    """Return an inferencer's scores. Its public `trigger_epoch` only sends them to a trainer."""
     return inferencer._after_inference() or {}
 
 
 def dataflow_of(runner: tensorpack.InferenceRunner) -> tensorpack.DataFlow | None:
-    """Give the DataFlow that a stock InferenceRunner reads, if its input is one."""
+    """Return the DataFlow that a stock InferenceRunner reads, if its input is one."""
     return getattr(getattr(runner, "_input_source", None), "ds", None)
 
 
 def has_own_tower(runner: tensorpack.InferenceRunner) -> bool:
-    """Tell whether a stock InferenceRunner was given a function to run in place of the model."""
+    """Return whether a stock InferenceRunner was given a function to run in place of the model."""
     return runner._tower_func is not None
 
 
@@ -87,7 +87,7 @@ def forget_optimizer(model: tensorpack.ModelDesc) -> None:
 
 
 def computes_own_gradients(optimizer: tfv1.train.Optimizer) -> bool:
-    """Tell whether `compute_gradients` is more than `tf.gradients`, behind tensorpack's proxies."""
+    """Return whether `compute_gradients`, behind tensorpack's proxies, is overridden."""
 
     def method(of: Any) -> Any:
         return getattr(of.compute_gradients, "__func__", None)
@@ -98,7 +98,7 @@ def computes_own_gradients(optimizer: tfv1.train.Optimizer) -> bool:
 
 
 def _has_hook(callback: tensorpack.Callback) -> bool:
-    """Tell whether a callback takes part in `session.run`. One that does not then costs nothing."""
+    """Return whether a callback takes part in `session.run`. The others cost nothing there."""
     names = ("before_run", "after_run", "_before_run", "_after_run")
     kind = type(callback)
     return any(getattr(kind, name) is not getattr(tensorpack.Callback, name) for name in names)

@@ -13,19 +13,19 @@ Numbered = tuple[Array, Sequence[Array]]  # a batch's example numbers, and an ar
 
 
 def derive_seed(*parts: object) -> int:
-    """Give a 63-bit seed that depends on `parts` alone, in every process."""
+    """Return a 63-bit seed that depends on `parts` alone, in every process."""
     return (
         int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
     )
 
 
 def generator(*parts: object) -> np.random.Generator:
-    """Give a random generator that depends on `parts` alone, which are plain Python values."""
+    """Return a random generator that depends on `parts` alone, which are plain Python values."""
     return np.random.default_rng(derive_seed(*parts))
 
 
 def digest(*parts: Array | bytes | str) -> str:
-    """Give a short fingerprint of arrays, bytes and text."""
+    """Return a short fingerprint of arrays, bytes and text."""
     state = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):
@@ -43,7 +43,7 @@ def weights_digest(weights: Weights) -> str:
 
 
 def first_not_finite(arrays: Weights) -> str | None:
-    """Give the name of an array that holds a NaN or an infinity, if there is one."""
+    """Return the name of an array that holds a NaN or an infinity, if there is one."""
     floats = (name for name, array in arrays.items() if array.dtype.kind == "f")
     return next((name for name in floats if not np.isfinite(arrays[name]).all()), None)
 

@@ -26,12 +26,12 @@ _BEFORE_TENSORFLOW = {
 
 
 def is_url(place: str | Path) -> bool:
-    """Tell whether `place` begins with a scheme, as `s3://bucket` does."""
+    """Return whether `place` begins with a scheme, as `s3://bucket` does."""
     return bool(_URL.match(str(place)))
 
 
 def local_path(place: str | Path, flag: str) -> Path:
-    """Give `place` as a path.
+    """Return `place` as a path.
 
     A URL is refused in the name of `flag`, because it would become a folder such as `s3:`.
     """
@@ -42,7 +42,7 @@ def local_path(place: str | Path, flag: str) -> Path:
 
 
 def place_of(given: str | Path, flag: str) -> Place:
-    """Give a local path, or the URL of a place in a bucket. Errors name `flag`."""
+    """Return a local path, or the URL of a place in a bucket. Errors name `flag`."""
     if not is_url(given):
         return local_path(given, flag)
     if not (match := _BUCKET_URL.fullmatch(str(given))):
@@ -65,12 +65,12 @@ def place_of(given: str | Path, flag: str) -> Place:
 
 
 def below(place: Place, name: str) -> Place:
-    """Give the place called `name` inside a folder, or under a URL."""
+    """Return the place called `name` inside a folder, or under a URL."""
     return place / name if isinstance(place, Path) else BucketUrl(f"{place}/{name}")
 
 
 def _shown(url: str | Path) -> str:
-    """Give a URL without the parts that may hold a secret."""
+    """Return a URL without the parts that may hold a secret."""
     return re.sub(r"(?<=/)[^/@]*@|\?.*", "", str(url))
 
 
@@ -107,7 +107,7 @@ def launcher_command() -> list[str]:
 
 
 def cache_folder() -> Path:
-    """Give the folder for downloads and indexes. Everything in it can be made again."""
+    """Return the folder for downloads and indexes. Everything in it can be made again."""
     if chosen := os.environ.get("LAUNCHER_CACHE"):
         return local_path(chosen, "LAUNCHER_CACHE")
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "launcher"

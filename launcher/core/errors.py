@@ -27,7 +27,7 @@ class Stopped(Exception):
 
 
 def suggestion(wrong: str, choices: Iterable[str]) -> str:
-    """Give a sentence that offers the nearest choice, or all of them when none is near."""
+    """Return a sentence that offers the nearest choice, or all of them when none is near."""
     choices = list(choices)
     if nearest := difflib.get_close_matches(wrong.lower(), choices, n=1):
         return f"Did you mean {nearest[0]}?"
@@ -35,6 +35,6 @@ def suggestion(wrong: str, choices: Iterable[str]) -> str:
 
 
 def listing(items: Sequence[str], most: int = 20) -> str:
-    """Give `items` as indented lines for a message, cut short after `most`."""
+    """Return `items` as indented lines for a message, cut short after `most`."""
     rest = [f"and {len(items) - most} more"] if len(items) > most else []
     return "".join(f"\n  {item}" for item in [*items[:most], *rest])

@@ -32,7 +32,7 @@ _is_forked_from_a_run = False
 
 
 def received() -> int:
-    """Give the number of the signal that asked for a stop, or 0."""
+    """Return the number of the signal that asked for a stop, or 0."""
     return _received
 
 

@@ -7,7 +7,7 @@ from launcher.core.arrays import Array, Weights
 BATCH_NORMS = "launcher_batch_norms"  # the names of the layers that can give their moments
 BATCH_MOMENTS = "launcher_batch_moments"  # (name, [mean, variance]), outside the training step
 MIXED_INPUTS = "launcher_mixed_inputs"  # a tower's inputs as the model altered them, for a teacher
-OPTIMIZER_STATE = "launcher_optimizer_state"  # names of an own optimiser's, outside optimizer/
+OPTIMIZER_STATE = "launcher_optimizer_state"  # names of a custom optimiser's, outside optimizer/
 FIRST_VALUES = "launcher_first_values"  # (variable, function that gives its initial array)
 BATCH_NOISE = "launcher_batch_noise"  # ops by which a Keras layer draws outside training
 
@@ -25,7 +25,7 @@ _TOWER = re.compile(r"^tower[0-9]+/")
 
 
 def plain_name(name: str) -> str:
-    """Give a variable's name without its replica's prefix."""
+    """Return a variable's name without its replica's prefix."""
     return _TOWER.sub("", name).removesuffix(":0")
 
 
@@ -42,7 +42,7 @@ def is_optimizer_state(name: str) -> bool:
 
 
 def with_prefix(arrays: Weights, prefix: str) -> dict[str, Array]:
-    """Give the arrays whose names start with `prefix`, under the rest of their names."""
+    """Return the arrays whose names start with `prefix`, under the rest of their names."""
     return {
         name.removeprefix(prefix): array
         for name, array in arrays.items()
@@ -51,12 +51,12 @@ def with_prefix(arrays: Weights, prefix: str) -> dict[str, Array]:
 
 
 def evaluation_weights(arrays: Weights) -> dict[str, Array]:
-    """Give the model's own variables, or their moving averages where the run keeps them."""
+    """Return the model's own variables, or their moving averages where the run keeps them."""
     return {name: array for name, array in arrays.items() if is_model_variable(name)} | with_prefix(
         arrays, AVERAGE
     )
 
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
-    """Tell whether any of the regular expressions is found in `name`."""
+    """Return whether any of the regular expressions is found in `name`."""
     return any(re.search(pattern, name) for pattern in patterns)

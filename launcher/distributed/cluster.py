@@ -184,7 +184,7 @@ class Cluster(Hosts):
             )
 
     def _failure(self, error: tf.errors.OpError) -> Failure:
-        """Tell the loss of another host from this one's own error, and give TensorFlow's words."""
+        """Tell the loss of another host from this one's own error and return TensorFlow's words."""
         log.debug("%s", error)
         reason = error_reason(error)
         if isinstance(error, _FROM_A_LOST_HOST):

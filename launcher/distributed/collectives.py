@@ -24,7 +24,7 @@ class Group:
     _last: tf.Tensor | None = None
 
     def sum(self, tensor: tf.Tensor, instance_key: tf.Tensor | int) -> tf.Tensor:
-        """Give the sum of all members' `tensor`. It has no gradient.
+        """Return the sum of all members' `tensor`. It has no gradient.
 
         NCCL hangs unless all members start their sums in the same order, so each waits for the one
         that was built before it. A sum inside a cond or a loop cannot, and does without NCCL.
@@ -51,7 +51,7 @@ class Group:
 
 
 def all_reduce(tensors: Sequence[tf.Tensor], group: Group) -> list[tf.Tensor]:
-    """Give the sum over `group` of each of the float32 `tensors`.
+    """Return the sum over `group` of each of the float32 `tensors`.
 
     They travel in packed buckets. A bucket leaves as soon as it is full, during the backward pass.
     """

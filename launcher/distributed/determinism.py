@@ -77,7 +77,7 @@ def explained() -> Iterator[None]:
 
 
 def explain(error: Exception) -> InputError | None:
-    """Give the message for `error` if determinism caused it."""
+    """Return the message for `error` if determinism caused it."""
     reason = error_reason(error) if isinstance(error, tf.errors.OpError) else str(error)
     if not (determinism_is_on() and "determinis" in reason.lower()):
         return None
@@ -88,7 +88,7 @@ def explain(error: Exception) -> InputError | None:
 
 
 def compiles(node: tfv1.NodeDef) -> bool:
-    """Tell whether XLA may take an op.
+    """Return whether XLA may take an op.
 
     Under determinism XLA has no gradient for max-pooling, and would leave all of the cluster
     around it uncompiled. A gradient is compiled only if its forward op is.
@@ -106,7 +106,7 @@ def _problem(node: tfv1.NodeDef) -> str | None:
 
 
 def needed_ops(ends: Iterable[tf.Operation]) -> set[tf.Operation]:
-    """Give `ends`, and all the ops that they wait for."""
+    """Return `ends`, and all the ops that they wait for."""
     seen, waiting = set(), list(ends)
     while waiting:
         if (op := waiting.pop()) not in seen:
@@ -116,7 +116,7 @@ def needed_ops(ends: Iterable[tf.Operation]) -> set[tf.Operation]:
 
 
 def random_ops(ends: Iterable[tf.Operation]) -> list[tf.Operation]:
-    """Give the stateful random ops that `ends` wait for, in the order of their names."""
+    """Return the stateful random ops that `ends` wait for, in the order of their names."""
     return sorted((op for op in needed_ops(ends) if is_random(op.type)), key=lambda op: op.name)
 
 

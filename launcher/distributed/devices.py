@@ -34,7 +34,7 @@ class Devices:
         return [f"/device:{kind}:{number}" for number in range(len(self.gpus) or self.cpu_towers)]
 
     def session_config(self) -> tfv1.ConfigProto:
-        """Give a session's config. On a CPU, one op at a time with all threads is fastest."""
+        """Return a session's config. On a CPU, one op at a time with all threads is fastest."""
         config = tfv1.ConfigProto(
             device_count={"CPU": self.cpu_towers, "GPU": len(self.gpus)},
             intra_op_parallelism_threads=self.threads,
@@ -48,7 +48,7 @@ class Devices:
 
 
 def choose_devices(settings: TrainerSettings, gpu_ids: tuple[int, ...] | None) -> Devices:
-    """Give the devices that the settings and --gpus ask for, and set the process up for them."""
+    """Return the devices that the settings and --gpus ask for, and set the process up for them."""
     gpus, available = choose_gpus(settings, gpu_ids)
     _claim(gpus)
     if gpus:
@@ -72,7 +72,7 @@ def choose_devices(settings: TrainerSettings, gpu_ids: tuple[int, ...] | None) -
 def choose_gpus(
     settings: TrainerSettings, gpu_ids: tuple[int, ...] | None
 ) -> tuple[tuple[int, ...], int]:
-    """Give the GPUs to use, and how many there are to choose from.
+    """Return the GPUs to use, and how many there are to choose from.
 
     Raises `InputError` if one that was asked for is not there.
     """

@@ -157,7 +157,7 @@ def _accept(listener: socket.socket, handle: Callable[[socket.socket], None]) ->
 
 
 def _is_from_the_parent(connection: socket.socket) -> bool:
-    """Tell whether the other end, on loopback, is a socket of the training process."""
+    """Return whether the other end, on loopback, is a socket of the training process."""
     ends = [connection.getpeername(), connection.getsockname()]
     return any(
         [(end.ip.removeprefix("::ffff:"), end.port) for end in (own.laddr, own.raddr)] == ends

@@ -31,7 +31,7 @@ class Hosts:
         """Adapt the `ConfigProto` of a session on `target`."""
 
     def run_options(self) -> Any:
-        """Give the `RunOptions` of a `session.run` that waits for the other hosts."""
+        """Return the `RunOptions` of a `session.run` that waits for the other hosts."""
 
     def collective_timeout(self) -> AbstractContextManager[None]:
         """Mark work that waits for the other hosts, and so must fail in time if one is gone."""
@@ -52,7 +52,7 @@ class Hosts:
         work(signals.check)
 
     def gather(self, arrays: Weights) -> list[Weights]:
-        """Give what each host passed, by rank. All hosts must call it at the same point."""
+        """Return what each host passed, by rank. All hosts must call it at the same point."""
         return [arrays]
 
     def broadcast(self, arrays: Weights) -> Weights:
@@ -84,7 +84,7 @@ def membership() -> Membership:
 
 
 def task_share(gpus: int) -> range:
-    """Give this task's part of the `gpus` that it sees, if Slurm runs several on its node."""
+    """Return this task's part of the `gpus` that it sees, if Slurm runs several on its node."""
     tasks = _tasks_on_this_node()
     if tasks == 1 or not gpus or _is_bound(gpus):
         return range(gpus)
@@ -105,7 +105,7 @@ def _tasks_on_this_node() -> int:
 
 
 def _is_bound(gpus: int) -> bool:
-    """Tell whether Slurm, or a wrapper around the command, has given this task its own GPUs."""
+    """Return whether Slurm, or a wrapper around the command, has given this task its own GPUs."""
     names = ("SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURMD_TRES_BIND")
     binding = " ".join(os.environ.get(name, "") for name in names)
     by_slurm = "none" not in binding and bool(
@@ -163,7 +163,7 @@ class BatchLayout:
         return self.batch_size // (self.accumulation_steps * self.hosts * self.towers)
 
     def batch_indices(self) -> Array:
-        """Give the indices in the total batch that this host loads."""
+        """Return the indices in the total batch that this host loads."""
         return (
             np.arange(self.batch_size)
             .reshape(self.accumulation_steps, self.hosts, -1)[:, self.rank]

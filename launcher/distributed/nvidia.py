@@ -51,7 +51,7 @@ def usage(uuid: str) -> tuple[float, float] | None:
 
 
 def visible_devices() -> list[str] | None:
-    """Give the entries of CUDA_VISIBLE_DEVICES up to the first invalid one, or None if unset."""
+    """Return the entries of CUDA_VISIBLE_DEVICES up to the first invalid one, or None if unset."""
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         return None
     entries = []
@@ -72,7 +72,7 @@ def offered_gpus() -> int:
 
 
 def identify(descriptions: list[str]) -> tuple[GPU, ...]:
-    """Give the GPU for each of TensorFlow's device descriptions.
+    """Return the GPU for each of TensorFlow's device descriptions.
 
     CUDA counts the fastest GPU first and the driver counts by slot, so this goes by PCI address.
     The UUID is empty if the driver does not answer.
@@ -87,7 +87,7 @@ def identify(descriptions: list[str]) -> tuple[GPU, ...]:
 
 
 def library_versions() -> dict[str, str]:
-    """Give the versions of cuDNN and NCCL: those of the cuda extra, or else the system's."""
+    """Return the versions of cuDNN and NCCL: those of the cuda extra, or else the system's."""
     versions = {"cudnn": "unknown", "nccl": "unknown"}
     for name in versions:
         try:

@@ -35,14 +35,14 @@ class Check:
     cure: str = ""
 
     def lines(self) -> list[str]:
-        """Give the check as the terminal shows it."""
+        """Return the check as the terminal shows it."""
         first, *rest = self.detail.splitlines() or [""]
         rest += [f"Cure: {self.cure}"] if self.cure else []
         return [f"{self.status:<8}{self.name}: {first}", *(" " * 8 + line for line in rest)]
 
 
 def versions() -> dict[str, str | None]:
-    """Give the versions of the system and the libraries. None is a package that is missing."""
+    """Return the versions of the system and the libraries. None is a package that is missing."""
     found: dict[str, str | None] = {
         "launcher": launcher.__version__,
         "python": platform.python_version(),
@@ -56,7 +56,7 @@ def versions() -> dict[str, str | None]:
 
 
 def cpus() -> dict[str, Any]:
-    """Give the CPU's model, and how many of the machine's CPUs this process may use."""
+    """Return the CPU's model, and how many of the machine's CPUs this process may use."""
     model = re.search(r"(?m)^model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return {
@@ -68,7 +68,7 @@ def cpus() -> dict[str, Any]:
 
 
 def probe_gpus(gpu_ids: tuple[int, ...] | None) -> dict[str, Any]:
-    """Give the GPUs that a run would use, and the warnings about them. This starts CUDA."""
+    """Return the GPUs that a run would use, and the warnings about them. This starts CUDA."""
     import tensorflow as tf
 
     from launcher.config.trainer import TrainerSettings
@@ -92,7 +92,7 @@ def probe_gpus(gpu_ids: tuple[int, ...] | None) -> dict[str, Any]:
 
 
 def file_system(folder: Path) -> dict[str, Any]:
-    """Give the type of the file system that holds `folder`, and its free space."""
+    """Return the type of the file system that holds `folder`, and its free space."""
     mounts = [line.split() for line in Path("/proc/self/mounts").read_text("latin-1").splitlines()]
     path = folder.resolve()
     kinds = {

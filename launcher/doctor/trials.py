@@ -106,7 +106,7 @@ def _resume_check(scratch: Path, trainer: str, gpus: tuple[int, ...], timeout: i
 def _train(
     folder: Path, settings: dict[str, Any], gpus: tuple[int, ...], kill_step: int
 ) -> tuple[int, dict[str, Any]]:
-    """Give the step that this start began at, and the last variables' digests and the scores."""
+    """Return the step that this start began at, and the last variables' digests and the scores."""
     from launcher.checkpoint.checkpoints import Checkpoints
     from launcher.checkpoint.folder import RunFolder
     from launcher.checkpoint.names import MANIFEST
@@ -138,7 +138,7 @@ class Ended(NamedTuple):
     output: str
 
     def last_words(self) -> str:
-        """Give the status, and the end of what the process printed."""
+        """Return the status, and the end of what the process printed."""
         if self.status is None:
             how = "It hung."
         elif self.status < 0:

@@ -117,7 +117,7 @@ def new_manifest(run: Run, previous: ResumeState, implied: Tree, changes: list[C
 
 
 def rounding_conditions(run: Run) -> dict[str, Any]:
-    """Give the library versions, the hardware and the batch's layout, which decide the rounding."""
+    """Return library versions, the hardware and the batch's layout, which decide the rounding."""
     versions = {"launcher": launcher.__version__, "python": platform.python_version()}
     for name in _LIBRARIES:
         installed = importlib.metadata.distributions(name=name)

@@ -38,7 +38,7 @@ from launcher.engine.trainers.placements import choose_trainer
 from launcher.inference.evaluator import validation_evaluator
 from launcher.models import registry
 from launcher.models.base.context import Context, Pretrained
-from launcher.models.base.experiment import Experiment, has_own_optimizer
+from launcher.models.base.experiment import Experiment, has_custom_optimizer
 
 
 def open_run(name: str, request: Request, store: RunStore, held: contextlib.ExitStack) -> Run:
@@ -141,7 +141,7 @@ def _with_upgraded_rates(
     experiment: type[Experiment], config: Config, previous: ResumeState
 ) -> tuple[Config, ResumeState]:
     """Apply the one migration that needs the model's class to each config of the run."""
-    if not (previous.manifest and has_own_optimizer(experiment)):
+    if not (previous.manifest and has_custom_optimizer(experiment)):
         return config, previous
     if experiment.get_optimizer is not ModelDesc.get_optimizer:
         migrations.warn_of_get_optimizer(previous.manifest)
@@ -188,7 +188,7 @@ def _check_recipe(model: Experiment, train: DataLoader, hosts: Hosts, can_valida
         log.warning("dataset.cache has no effect: the launcher decodes no files in this training.")
     if settings.worker_processes and not train.is_seekable:
         raise InputError("trainer.worker_processes needs a dataflow of launcher.Examples.")
-    if has_own_optimizer(type(model)):
+    if has_custom_optimizer(type(model)):
         refuse_idle_keys(settings, "a model with its own optimizer()")
     if settings.early_stopping.patience and not can_validate:
         raise InputError(
@@ -249,7 +249,7 @@ def inherited_config(
 
 
 def visible_config(experiment: type[Experiment], source: str | Path | None, location: str) -> Tree:
-    """Give the config that a fork in `location` inherits, or {} if this machine cannot see it."""
+    """Return the config that a fork in `location` inherits, or {} if this machine cannot see it."""
     readers = {
         location: lambda run: _config_of_origin(RunFolder(run.path).manifest()),
         source: lambda opened: run_folder_of(opened.path).config(),
@@ -270,6 +270,6 @@ def _resolved(experiment: type[Experiment], stored: Tree) -> Tree:
 
 
 def _names(given: str | Path) -> set[str]:
-    """Give a place as it was written, and as it reads from any working folder."""
+    """Return a place as it was written, and as it reads from any working folder."""
     place = place_of(given, "--fork")
     return {str(place), str(place.resolve() if isinstance(place, Path) else place)}

@@ -167,9 +167,10 @@ def header(run: Run) -> list[str]:
 
 def size_and_plan(run: Run, selects_best: bool) -> list[str]:
     """List the parameters of the model in the default graph, and each phase of the run."""
-    keeps = f"keeps the {run.model.best_mode} of {run.model.best_metric}"
+    extreme = "highest" if run.model.best_mode == "max" else "lowest"
+    keeps = f"best checkpoint: {extreme} validation {run.model.best_metric}"
     if not selects_best:
-        keeps = "has no best checkpoint"
+        keeps = "no best checkpoint"
     return [
         "parameters:",
         *(f"  {scope:<24}{count:>14,}" for scope, count in _parameters().items()),

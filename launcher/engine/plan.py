@@ -33,7 +33,7 @@ class ResolvedPhase:
     sets_learning_rate: bool  # false where a model's own optimiser keeps its own
 
     def value(self, name: str, step: int, factor: float = 1.0) -> float:
-        """Give `factor` times a hyperparameter's value after `step` steps of this phase."""
+        """Return `factor` times a hyperparameter's value after `step` steps of this phase."""
         found, steps = self.hyperparameters[name], self.steps_per_epoch
         scheduled = found.schedule.value(step, found.base, steps, steps * self.epochs)
         return factor * found.scale * scheduled
@@ -66,7 +66,7 @@ class Plan:
         return max(examples, 0)
 
     def last_epoch(self, state: TrainState) -> int:
-        """Give the number of the epoch with which the current phase ends."""
+        """Return the number of the epoch with which the current phase ends."""
         before = state.epochs - state.epochs_in_phase
         return min(before + self.phases[state.phase].epochs, self.max_epochs)
 
@@ -116,7 +116,7 @@ def make_plan(model: Experiment, train_size: int | None, towers: int) -> Plan:
 
 
 def last_phase_epochs(phases: Sequence[Phase], max_epochs: int | None) -> int:
-    """Give the last phase's length, which a larger `max_epochs` extends and a smaller one keeps."""
+    """Return last phase's length, which a larger `max_epochs` extends and a smaller one keeps."""
     if not phases:
         return max_epochs or 1
     return max(phases[-1].epochs, (max_epochs or 0) - sum(phase.epochs for phase in phases[:-1]))

@@ -22,7 +22,7 @@ _OF_BATCH_NORM = re.compile(r"(moving_variance|variance/EMA)$")
 
 
 def train_or_recover(run: Run, trainer: ResumableTrainer, config: TrainConfig) -> Snapshot:
-    """Train until the phase ends or must be built again, and give the snapshot to go on from."""
+    """Train until the phase ends or must be built again, and return the snapshot to go on from."""
     try:
         return trainer.train_phase(config)
     except NeedsRollback as cause:

@@ -94,7 +94,7 @@ def rolled_back(then: CheckpointState, now: CheckpointState) -> CheckpointState:
 
 
 def _rate_keys(config: Tree, phase: ResolvedPhase) -> list[Any]:
-    """Give the values in a stored config that decide the learning rate of `phase`."""
+    """Return the values in a stored config that decide the learning rate of `phase`."""
     own = config["trainer"]["phases"][phase.index : phase.index + 1]
     rates = [config["model"]["learning_rate"], config["trainer"]["schedule"]]
     return rates + [found[key] for found in own for key in ("learning_rate", "schedule")]

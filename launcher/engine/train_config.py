@@ -45,13 +45,13 @@ from launcher.engine.plan import ResolvedPhase
 from launcher.engine.resume import session_init
 from launcher.engine.run import Run
 from launcher.inference.evaluator import stock_evaluator
-from launcher.models.base.experiment import has_own_optimizer
+from launcher.models.base.experiment import has_custom_optimizer
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
 
 
 def build_train_config(run: Run, phase: ResolvedPhase, webhook: Webhook) -> TrainConfig:
-    """Give tensorpack's TrainConfig for what is left of `phase`."""
+    """Return tensorpack's TrainConfig for what is left of `phase`."""
     notifications = run.settings.notifications
     history = History(run.launch.history)
     own = stock.with_runners_replaced(run.model.callbacks(), functools.partial(_in_place_of, run))
@@ -93,7 +93,7 @@ def build_train_config(run: Run, phase: ResolvedPhase, webhook: Webhook) -> Trai
 
 
 def _schedule_setters(run: Run, phase: ResolvedPhase, own: Sequence[Callback]) -> list[Callback]:
-    """Give a setter for each hyperparameter that none of the model's `own` callbacks sets."""
+    """Return a setter for each hyperparameter that none of the model's `own` callbacks sets."""
     theirs = [callback for callback in unwrapped(own) if isinstance(callback, HyperParamSetter)]
     taken = {setter.param.readable_name for setter in theirs}
     setters = []
@@ -110,7 +110,7 @@ def _schedule_setters(run: Run, phase: ResolvedPhase, own: Sequence[Callback]) -
             raise InputError(
                 f"{key} and one of the model's callbacks both set {name}. Remove one of them."
             )
-        elif is_rate and has_own_optimizer(type(run.model)):
+        elif is_rate and has_custom_optimizer(type(run.model)):
             # The model's optimiser made the variable, so the config's rate must be put in, once.
             setters.append(ScheduledHyperParamSetter(variable, {0: hyperparameter.base}.get))
     return setters
@@ -137,7 +137,7 @@ def _is_wanted(callback: Callback, run: Run) -> bool:
 
 
 def _judging(run: Run, history: History, own: Sequence[Callback]) -> list[Callback]:
-    """Give the callbacks that act on the model's best metric."""
+    """Return the callbacks that act on the model's best metric."""
     stat, maximise = stat_name(run.model.best_metric or "loss"), run.model.best_mode == "max"
     stopping = run.settings.early_stopping
     saver = MaxSaver if maximise else MinSaver

@@ -121,7 +121,7 @@ class Evaluator(DataLoader):
         return True
 
     def _eval_batch_size(self, hosts: int) -> int:
-        """Give the number of examples that one device evaluates at once."""
+        """Return the number of examples that one device evaluates at once."""
         model, given = self._model, self._settings.eval_batch_size
         total = given or max(self._settings.batch_size // hosts, 1)
         size = -(-total // len(model.devices.names))
@@ -173,7 +173,7 @@ def stock_evaluator(model: Experiment, runner: InferenceRunner) -> Evaluator:
 
 
 def _plain(value: object, depth: int = 4) -> object:
-    """Give a copy of the numbers, text and arrays in `value`, to compare with a later one."""
+    """Return a copy of the numbers, text and arrays in `value`, to compare with a later one."""
     if isinstance(value, np.ndarray):
         return digest(value) if value.dtype.kind in "biuf" and value.size < 1 << 24 else id(value)
     if isinstance(value, dict | list | tuple) and depth:

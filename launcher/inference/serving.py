@@ -23,7 +23,7 @@ class Serving(NamedTuple):
 
 
 def serving(model: Experiment, weights: Weights) -> Serving:
-    """Give the model's own `serve`, or else its outputs with the inputs that they need.
+    """Return the model's own `serve`, or else its outputs with the inputs that they need.
 
     Without `served_outputs`, those are the reported outputs that need the first input alone or, if
     there are none, the fewest inputs. That leaves out the loss, which needs the labels too.
@@ -55,7 +55,7 @@ def serving(model: Experiment, weights: Weights) -> Serving:
 
 
 def serving_part(model: Experiment, name: str) -> Serving:
-    """Give the part of a model that `export --part` names."""
+    """Return the part of a model that `export --part` names."""
     if not (parts := model.served_parts()):
         raise InputError(f"--part: {type(model).__name__} has no parts. Leave it out.")
     if name not in parts:
@@ -128,5 +128,5 @@ def _fitted(value: Any, spec: tf.TensorSpec) -> Array:
 
 
 def _rows(output: Any, count: int) -> Array:
-    """Give a batch's output. A scalar stands for each of its examples, as in `Mean`."""
+    """Return a batch's output. A scalar stands for each of its examples, as in `Mean`."""
     return output if np.ndim(output) else np.full(count, output)

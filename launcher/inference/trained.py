@@ -328,7 +328,7 @@ def _paths_in(config: Config) -> list[Path]:
 
 
 def _is_headless(loaded: _Loaded) -> bool:
-    """Tell whether the weights are a converted backbone's, with nothing on top."""
+    """Return whether the weights are a converted backbone's, with nothing on top."""
     pretrained, experiment = loaded.pretrained, loaded.experiment
     is_backbone = bool(pretrained.config) and not pretrained.experiment
     has_head = any(matches(name, experiment.head) for name in pretrained.weights)

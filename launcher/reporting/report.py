@@ -139,7 +139,7 @@ def _lineage(summary: Summary) -> str:
 
 
 def _restarts(summary: Summary) -> list[Start]:
-    """Give the starts that resumed the run: all but its first and the first of each fork."""
+    """Return the starts that resumed the run: all but its first and the first of each fork."""
     starts = summary.starts[1:]
     for link in summary.lineage:
         if at_fork := [start for start in starts if start.global_step == link.global_step]:
@@ -220,7 +220,7 @@ def _images(summary: Summary, label: Markup) -> Iterator[Markup]:
 
 
 def epoch_curves(summary: Summary) -> Curves:
-    """Give a curve for each statistic in stats.json."""
+    """Return a curve for each statistic in stats.json."""
     curves: Curves = collections.defaultdict(list)
     for row in summary.rows:
         for name, value in row.items():
@@ -230,7 +230,7 @@ def epoch_curves(summary: Summary) -> Curves:
 
 
 def step_curves(summary: Summary) -> Curves:
-    """Give the finite points of each curve that trainer.log_every_steps has recorded."""
+    """Return the finite points of each curve that trainer.log_every_steps has recorded."""
 
     def read(opened: reading.Opened) -> Curves:
         curves: Curves = collections.defaultdict(list)

@@ -164,7 +164,7 @@ def as_text(value: Any) -> str:
 
 
 def _signs_of_life(place: Place) -> tuple[bool | None, dict[str, Any]]:
-    """Tell whether a process holds the run, if that can be known, and give its progress."""
+    """Return whether a process holds the run, if that can be known, and return its progress."""
     if isinstance(place, Path):
         folder = RunFolder(place)
         return folder.is_live(), folder.read(PROGRESS, {})
@@ -200,7 +200,7 @@ def printable(text: str) -> str:
 
 
 def status_table(summaries: Sequence[Summary], width: int, may_cut_paths: bool) -> str:
-    """Give a row for each run, with the keys that differ between the runs of its experiment.
+    """Return a row for each run, with the keys that differ between the runs of its experiment.
 
     If that is wider than `width`, the keys and the reasons go below their rows.
     """
@@ -254,7 +254,7 @@ def _cells(record: dict[str, Any]) -> list[Any]:
 
 
 def _short(location: str) -> str:
-    """Give a path below the working folder as a relative one."""
+    """Return a path below the working folder as a relative one."""
     return location.removeprefix(f"{Path.cwd()}/")
 
 
@@ -266,7 +266,7 @@ def _duration(seconds: float) -> str:
 
 
 def _fitted(rows: list[list[Any]], width: int) -> str:
-    """Give the table, with the starts of the runs' paths cut off as far as `width` demands."""
+    """Return the table, with the starts of the runs' paths cut off as far as `width` demands."""
     longest = max(len(row[0]) for row in rows)
     room = max(longest - (_width(text_table(rows)) - width), 12)
     return text_table(

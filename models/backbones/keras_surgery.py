@@ -111,7 +111,7 @@ def adapted(model: keras.Model, outputs: list[str], drop: float, prefix: str) ->
 
 
 def _is_residual(step: Any) -> bool:
-    """Tell whether a layer or an op adds two tensors, and not a tensor and a number."""
+    """Return whether a layer or an op adds two tensors, and not a tensor and a number."""
     return type(step).__name__ == "Add" and len(keras.tree.flatten(step.input)) == 2
 
 

@@ -123,7 +123,7 @@ class Experiment(ModelDesc, Generic[S]):
         return self.dependencies_of(self.config)
 
     def dataflow(self, training: bool) -> Examples | DataFlow | None:
-        """Give the examples of one split.
+        """Return the examples of one split.
 
         Args:
             training: True for the training split, and False for validation.
@@ -235,7 +235,7 @@ class Experiment(ModelDesc, Generic[S]):
     # Export
 
     def served_inputs(self) -> list[tf.TensorSpec]:
-        """Return the specs of what an own `serve` takes.
+        """Return the specs of what a custom `serve` takes.
 
         By default they are those of `inputs` that its parameters name, or else the first ones.
         """
@@ -291,7 +291,7 @@ class Experiment(ModelDesc, Generic[S]):
         return outputs, {name: needs[tensor.op] for name, tensor in outputs.items()}
 
 
-def has_own_optimizer(experiment: type[Experiment]) -> bool:
+def has_custom_optimizer(experiment: type[Experiment]) -> bool:
     """Return whether `optimizer()` or `get_optimizer()` replaces the config's optimiser."""
     methods = ("optimizer", "get_optimizer")
     return any(getattr(experiment, name) is not getattr(ModelDesc, name) for name in methods)

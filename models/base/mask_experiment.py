@@ -226,7 +226,7 @@ class MaskExperiment(DatasetExperiment[S], ExportScorer, TiledEvaluator, WeightC
         return tf.TensorSpec([None, None, None, self.settings.image_shape[2]], tf.uint8, "image")
 
     def cropped(self, *inputs: tf.Tensor) -> Sequence[tf.Tensor]:
-        """Give the inputs the crop's static size in training, which makes the graph faster."""
+        """Return the inputs the crop's static size in training, which makes the graph faster."""
         if not self.training:
             return inputs
         size = self.settings.image_shape[:2]

@@ -148,7 +148,7 @@ def refuse_stray_variables() -> None:
 
 
 def _first_halves(found: dict[str, Array], tensors: Mapping[str, tf.Tensor]) -> dict[str, Array]:
-    """Give the outputs for one example from those for two copies of it."""
+    """Return the outputs for one example from those for two copies of it."""
     halves = dict(found)
     for name, array in found.items():
         if np.ndim(array) and not tensors[name].shape[:1].is_fully_defined():  # it has their rows
@@ -205,14 +205,14 @@ def keep_precomputed_filters() -> None:
 
 
 def is_slot(weight: tf.Tensor | tf.Variable) -> bool:
-    """Tell whether `slot_weights` gave this weight, or `precomputed` did from such weights."""
+    """Return whether `slot_weights` gave this weight, or `precomputed` did from such weights."""
     return any(slot.value is weight for slot in tfv1.get_collection(_SLOTS))
 
 
 def precomputed(
     function: Callable[..., Any], *weights: Any, shape: Sequence[int] | None = None
 ) -> Any:
-    """Give `function(*weights)`, computed once by NumPy where the weights cannot change.
+    """Return `function(*weights)`, computed once by NumPy where the weights cannot change.
 
     Args:
         function: Arithmetic that works on arrays and on tensors. Its result has the dtype of its

@@ -33,7 +33,7 @@ _LARGEST_ARRAY = 1 << 20  # elements; a larger one is data, which has its own fi
 
 
 def is_built_in(experiment: type) -> bool:
-    """Tell whether none of the class's code is a user's."""
+    """Return whether none of the class's code is a user's."""
     return not _own_classes(experiment)
 
 
@@ -209,7 +209,7 @@ def _bound_by(statement: ast.stmt) -> set[str]:
 
 
 def _changed_by(statement: ast.stmt) -> set[str]:
-    """Give `x` for each `x.method(...)` whose result is unused, `x.y = ...` and `x[y] = ...`."""
+    """Return `x` for each `x.method(...)` whose result is unused, `x.y = ...` and `x[y] = ...`."""
     names = set()
     for node in () if isinstance(statement, _DEFINITIONS) else ast.walk(statement):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
@@ -226,7 +226,7 @@ def _changed_by(statement: ast.stmt) -> set[str]:
 
 
 def describe(classes: Sequence[type]) -> list[str]:
-    """Give lines that change when `classes`, or what they use of their own modules, is edited."""
+    """Return lines that change when `classes`, or what they use of their own modules, is edited."""
     reader = _ObjectReader({cls.__module__ for cls in classes})
     return [line for cls in classes for line in reader.lines(cls)]
 
@@ -318,7 +318,7 @@ class _ObjectReader:
 
 
 def _syntax_tree(function: types.FunctionType) -> ast.AST | None:
-    """Give a function's source, which IPython keeps for each cell. Plain `exec` keeps none."""
+    """Return a function's source, which IPython keeps for each cell. Plain `exec` keeps none."""
     with contextlib.suppress(OSError, SyntaxError):
         if function.__name__ != "<lambda>":
             return ast.parse(textwrap.dedent(inspect.getsource(function)))
@@ -326,7 +326,7 @@ def _syntax_tree(function: types.FunctionType) -> ast.AST | None:
 
 
 def _changed_in(tree: ast.AST) -> set[str]:
-    """Give the names that a function writes to, such as a log. Their values are not code."""
+    """Return the names that a function writes to, such as a log. Their values are not code."""
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Global | ast.Nonlocal):

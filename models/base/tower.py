@@ -91,7 +91,7 @@ class Tower:
     keras_states: dict[Any, Any] = dataclasses.field(default_factory=dict)  # by KerasModel
 
     def blank(self, **changes: Any) -> "Tower":
-        """Give a copy, with `changes`, to which the model has given nothing yet."""
+        """Return a copy, with `changes`, to which the model has given nothing yet."""
         given: dict[str, Any] = {"outputs": {}, "tracked": {}, "keras_states": {}}
         return dataclasses.replace(self, updates=[], added_losses=[], **given | changes)
 
@@ -130,12 +130,12 @@ class Tower:
         self.updates.append(Update(list(statistics), assignments))
 
     def is_frozen(self, variable: tf.Variable | str) -> bool:
-        """Tell whether the current phase freezes a variable, or the variable of this name."""
+        """Return whether the current phase freezes a variable, or the variable of this name."""
         name = variable if isinstance(variable, str) else variable.op.name
         return matches(plain_name(name), self.frozen)
 
     def step_seed(self, name: str) -> tf.Tensor:
-        """Give a seed for stateless ops that is new at each step, and the same on all towers."""
+        """Return a seed for stateless ops that is new at each step, and the same on all towers."""
         return tf.stack([self._seed_of(name), tf.cast(self.step, tf.int64)])
 
     def noise(
@@ -167,7 +167,7 @@ class Tower:
         return tf.map_fn(draw, self.example_ids, fn_output_signature=signature)
 
     def all_sum(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Give the sum of `tensor` over the towers of all hosts. Gradients flow back to each."""
+        """Return the sum of `tensor` over the towers of all hosts. Gradients flow back to each."""
         group = self.group
         if group.size == 1:
             return tensor
@@ -180,7 +180,7 @@ class Tower:
         return summed(tensor)
 
     def all_gather(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Give the float rows of all towers, in the batch's order. Gradients flow back to each."""
+        """Return float rows of all towers, in the batch's order. Gradients flow back to each."""
         if self.count == 1:
             return tensor
         rows = tensor.shape[0]
@@ -192,7 +192,7 @@ class Tower:
 
 
 def current_tower() -> Tower:
-    """Give the `Tower` whose graph is being built. Call it inside `build_graph`.
+    """Return the `Tower` whose graph is being built. Call it inside `build_graph`.
 
     A stock tensorpack callback that builds a tower of its own gets a plain one, whose reports and
     updates nobody reads.
@@ -230,7 +230,7 @@ class Objective:
         return (self.variables,) if isinstance(self.variables, str) else tuple(self.variables)
 
     def trains(self, variable_name: str) -> bool:
-        """Tell whether `variables` names a variable, of whichever tower."""
+        """Return whether `variables` names a variable, of whichever tower."""
         return matches(plain_name(variable_name), self.patterns)
 
 
@@ -258,7 +258,7 @@ def objectives_of(result: Any, model: object, tower: Tower) -> list[Objective]:
 
 
 def named_losses(objectives: Sequence[Objective]) -> dict[str, tf.Tensor]:
-    """Give `loss`, the sum of all, and NAME_loss for each objective that has a name."""
+    """Return `loss`, the sum of all, and NAME_loss for each objective that has a name."""
     each = {f"{objective.name}_loss": objective.loss for objective in objectives if objective.name}
     return {"loss": _sum([objective.loss for objective in objectives])} | each
 
@@ -315,7 +315,7 @@ def stateless(op: tf.Operation, seed: tf.Tensor) -> Sequence[tf.Tensor]:
 
 
 def draws_by_shape(op: tf.Operation) -> bool:
-    """Tell whether `op` fills a given shape with independent random numbers."""
+    """Return whether `op` fills a given shape with independent random numbers."""
     return op.type in _BY_SHAPE
 
 

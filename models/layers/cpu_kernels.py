@@ -87,12 +87,12 @@ def _is_allowed(x: tf.Tensor) -> bool:
 
 
 def _fewest_channels() -> int:
-    """Give the width from which Winograd's method can win. AVX-512 makes products cheaper."""
+    """Return the width from which Winograd's method can win. AVX-512 makes products cheaper."""
     return 64 if onednn.has_avx512() else 32
 
 
 def _tile(x: tf.Tensor, kernel: tf.Tensor) -> int | None:
-    """Give the side of Winograd's tile for a 3x3 kernel, or None if the plain way is faster."""
+    """Return the side of Winograd's tile for a 3x3 kernel, or None if the plain way is faster."""
     (batch, height, width, _), (inputs, outputs) = x.shape, kernel.shape[2:]
     narrower, fewest = min(inputs, outputs), _fewest_channels()
     if min(height, width) < 4 or narrower < fewest or not current_tower().winograd:
@@ -222,7 +222,7 @@ def _multiply(pixels: tf.Tensor, kernels: tf.Tensor, inward: Array, outward: Arr
 
 
 def _transform_kernel(kernel: tf.Tensor, tile: int) -> tf.Tensor:
-    """Give [point, input channel, output channel]."""
+    """Return [point, input channel, output channel]."""
     size, _, channels, outputs = kernel.shape
     along_axis = _evaluation(tile + size - 1, size)
     to_points = np.kron(along_axis, along_axis).astype(np.float32)

@@ -56,7 +56,7 @@ def build_eagerly(build: Callable[[], Any], name: str | None, seed: int, dtype: 
 
 
 def with_weights_for(built: Built, args: Any, kwargs: Any) -> Built:
-    """Give `built`, after creating any weights that a call with these arguments would."""
+    """Return `built`, after creating any weights that a call with these arguments would."""
     if all(layer.built for layer in all_layers(built.model)):
         return built
     values = keras.tree.flatten((args, kwargs))
@@ -131,7 +131,7 @@ def _name_of(model: keras.Layer, build: Callable[[], Any]) -> str:
 
 
 def _described(built: Built) -> Built:
-    """Give `built` with a name for each weight that has none yet."""
+    """Return `built` with a name for each weight that has none yet."""
     model, weights = built.model, dict(built.weights)
     named = set(map(id, weights.values()))
     for weight in (weight for weight in model.weights if id(weight) not in named):

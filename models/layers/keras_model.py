@@ -115,7 +115,7 @@ class KerasModel:
         )
 
     def _label(self) -> object:
-        """Give what tells this model from the others before it is built."""
+        """Return what tells this model from the others before it is built."""
         build = getattr(self._build, "func", self._build)
         name = getattr(build, "__name__", "")
         if self._name or name != "<lambda>":
@@ -150,7 +150,7 @@ def _first_state(built: "Built", tower: Tower) -> _State:
 def _call(
     state: _State, tower: Tower, args: Any, kwargs: Any
 ) -> tuple[Any, list[tf.Tensor], dict[str, tf.Tensor]]:
-    """Call the Keras model on our values. Give its outputs, losses, and the values it changed."""
+    """Call the Keras model on our values. Return its outputs, losses, and the values it changed."""
     import keras
 
     built, model = state.built, state.built.model
@@ -216,7 +216,7 @@ def _normalising_by_weights(model: Any) -> Iterator[None]:
 
 
 def was_inside_a_keras_model(error: Exception) -> bool:
-    """Tell whether `error` has come out of a call of a `KerasModel`."""
+    """Return whether `error` has come out of a call of a `KerasModel`."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code is KerasModel.__call__.__code__ for frame, _ in frames)
 

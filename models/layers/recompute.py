@@ -84,7 +84,7 @@ def recompute_grad(name: str, block: RecomputedBlock, x: tf.Tensor) -> tf.Tensor
 
 
 def _ops_behind(output: tf.Tensor, ops: Sequence[tf.Operation]) -> list[tf.Operation]:
-    """Give those of `ops`, which are in the order of their making, that compute `output`."""
+    """Return those of `ops`, which are in the order of their making, that compute `output`."""
     needed = {output.op}
     for op in reversed(ops):
         if op in needed:

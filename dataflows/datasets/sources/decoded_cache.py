@@ -172,7 +172,7 @@ class CachedSource(ImageSource):
                 progress.advance(len(rows))
 
     def _decoded(self, row: int) -> Array:
-        """Give no pixels for an unreadable image. It is reported when training asks for it."""
+        """Return no pixels for an unreadable image. It is reported when training asks for it."""
         try:
             return self.image(row, self._decoding)
         except UnreadableImage:
@@ -202,7 +202,7 @@ class _CachedWithMasks(CachedSource, AnnotatedSource):
 
 
 def cached(split: Subset, setting: bool | int) -> Subset:
-    """Give `split` as this value of dataset.cache has it. Images in memory stay as they are."""
+    """Return `split` as this value of dataset.cache has it. Images in memory stay as they are."""
     source = split.image_source
     if source.is_decoded:
         return split

@@ -139,7 +139,7 @@ class Conflict(Exception):
 
 
 def seconds_from(variable: str, default: float) -> float:
-    """Give the positive number in an environment variable."""
+    """Return the positive number in an environment variable."""
     text = os.environ.get(variable) or str(default)
     if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not 0 < float(text) < math.inf:
         raise InputError(f"{variable} is {text!r}. Make it a number of seconds above 0.")
@@ -165,7 +165,7 @@ class Bucket:
         self._stores: dict[float, Any] = {}  # by their timeout
 
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
-        """Give an object, or its bytes from `span[0]` up to `span[1]`. None if it is missing."""
+        """Return an object, or its bytes from `span[0]` up to `span[1]`. None if it is missing."""
         options = {"range": span} if span else None
         return self._request(
             lambda store: bytes(store.get(self._prefix + key, options=options).bytes()),
@@ -173,7 +173,7 @@ class Bucket:
         )
 
     def get_with_version(self, key: str) -> tuple[bytes, Version] | None:
-        """Give a small object, and the version that `put_if` takes. None if it is missing."""
+        """Return a small object, and the version that `put_if` takes. None if it is missing."""
 
         def get(store: Any) -> tuple[bytes, Version]:
             result = store.get(self._prefix + key)
@@ -211,14 +211,14 @@ class Bucket:
         return _version(found)
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        """Give the size of every object below `folder`, by key."""
+        """Return the size of every object below `folder`, by key."""
         place = (self._prefix + folder).rstrip("/") or None
         return self._relative(
             self._request(lambda store: store.list(place, chunk_size=1000).collect())
         )
 
     def top_level(self) -> tuple[dict[str, int], list[str]]:
-        """Give the sizes of the objects directly under the URL, and the names of its folders."""
+        """Return the sizes of the objects directly under the URL, and the names of its folders."""
         place = self._prefix.rstrip("/") or None
         found = self._request(lambda store: store.list_with_delimiter(place))
         folders = [path.removeprefix(self._prefix) for path in found["common_prefixes"]]

@@ -89,13 +89,13 @@ class Index:
             ) from error
 
     def serialise(self) -> bytes:
-        """Give bytes that no other write has had, since S3's ETag is a hash of them."""
+        """Return bytes that no other write has had, since S3's ETag is a hash of them."""
         record = {"format": _FORMAT, "nonce": uuid.uuid4().hex, **vars(self)}
         return json.dumps({"checksum": digest(json.dumps(record))} | record).encode()
 
 
 def new_key(name: str) -> str:
-    """Give a key that is never used again. It begins with the file's name, for people and tools."""
+    """Return a unique key. It begins with the file's name, for people and tools."""
     readable = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-150:]
     return f"{OBJECTS}/{readable}.{uuid.uuid4().hex[-16:]}"
 
@@ -110,7 +110,7 @@ def keys_of(files: Files | None) -> set[str]:
 
 
 def stays_inside(name: str) -> bool:
-    """Tell whether a relative path names a file inside its folder."""
+    """Return whether a relative path names a file inside its folder."""
     path = PurePosixPath(name)
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
@@ -137,7 +137,7 @@ class FolderSource(NamedTuple):
 
 
 def download(source: Source, entry: Entry, target: Path) -> tuple[str, ...] | None:
-    """Write a file's content to `target`, and give its parts' digests. None if it is damaged."""
+    """Write a file's content to `target`, and return its parts' digests. None if it is damaged."""
 
     def get(number: int) -> bytes | None:
         if entry.digests:
@@ -158,7 +158,7 @@ def download(source: Source, entry: Entry, target: Path) -> tuple[str, ...] | No
 def upload(
     bucket: Bucket, paths: Mapping[str, Path], known: Mapping[str, tuple[str, ...]]
 ) -> dict[str, Entry]:
-    """Upload the files whose digests are not the `known` ones, and give their entries by name.
+    """Upload the files whose digests are not the `known` ones, and return their entries by name.
 
     Files of the same content, such as a checkpoint and its copy as the best, share their objects.
     """
@@ -191,7 +191,7 @@ def in_parallel(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[An
 
 
 def _part_readers(path: Path, size: int) -> list[Callable[[], bytes]]:
-    """Give a function for each part. Each gives the same bytes twice, even if the file grows."""
+    """Return a function for each part. Each gives the same bytes twice, even if the file grows."""
     if size <= PART_BYTES:
         content = path.read_bytes()[:size]
         return [lambda: content]

@@ -45,7 +45,7 @@ def read_index(bucket: Bucket, key: str = INDEX) -> Seen:
 
 
 def live_index(bucket: Bucket) -> Index | None:
-    """Give the index if the run has a live holder, by watching it for up to three beats."""
+    """Return the index if the run has a live holder, by watching it for up to three beats."""
     if not (seen := read_index(bucket)).index.holder:
         return None
     later = _next_change(bucket, INDEX, seen, 3 * seen.index.lease_seconds / _BEATS_A_LEASE)
@@ -168,7 +168,7 @@ class Lease:
 
 
 def _next_change(bucket: Bucket, key: str, seen: Seen, seconds: float) -> Seen | None:
-    """Give the index as soon as it differs from `seen`, or None if it does not in `seconds`."""
+    """Return the index as soon as it differs from `seen`, or None if it does not in `seconds`."""
     deadline = time.monotonic() + seconds
     while True:
         is_last_look = time.monotonic() >= deadline

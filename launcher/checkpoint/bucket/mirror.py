@@ -67,7 +67,7 @@ class Mirror:
                 log.removeFilter(self._rename_in_record)
 
     def renamed(self, text: str) -> str:
-        """Give `text` with `location` in place of the folder's path."""
+        """Return `text` with `location` in place of the folder's path."""
         return text.replace(str(self.path), self._location)
 
     def fetch_all(self, wanted: Callable[[str], object]) -> None:
@@ -75,7 +75,7 @@ class Mirror:
         list(in_parallel(self._fetch, [path for name, path in self._walk() if wanted(name)]))
 
     def upload(self, bucket: Bucket) -> Files:
-        """Upload what has changed in the folder, and give all of its files."""
+        """Upload what has changed in the folder, and return all of its files."""
         with stubs.swapping:  # another thread may be fetching for a tracker
             return self._upload(bucket)
 

@@ -71,7 +71,7 @@ def read(place: Place, function: Callable[[Opened], Result]) -> Result:
 
 
 def is_run(place: Place) -> bool:
-    """Tell whether any start has begun at `place`."""
+    """Return whether any start has begun at `place`."""
     if isinstance(place, Path):
         return RunFolder(place).is_run()
     bucket = Bucket(place)
@@ -79,7 +79,7 @@ def is_run(place: Place) -> bool:
 
 
 def run_files(bucket: Bucket, index: Index) -> Files:
-    """Give the files of the run in `bucket`, which has `index`. Empty if it holds no run."""
+    """Return the files of the run in `bucket`, which has `index`. Empty if it holds no run."""
     if index.files is not None:
         return index.files
     for key in (MANIFEST, f"{COMMIT}/{MANIFEST}", copy_of(MANIFEST)):
@@ -89,7 +89,7 @@ def run_files(bucket: Bucket, index: Index) -> Files:
 
 
 def packed_files(folder: Path) -> Files:
-    """Give the files of the run in a folder that was copied from a bucket."""
+    """Return the files of the run in a folder that was copied from a bucket."""
     return Index.parse((folder / INDEX).read_bytes(), str(folder / INDEX)).files or {}
 
 
@@ -146,7 +146,7 @@ def _find(place: Place) -> _Found | None:
 
 
 def _stem(inside: str) -> tuple[str, ...]:
-    """Give the starts of the names of the files that a file's or a checkpoint's name may need."""
+    """Return the starts of the names of the files that a file's or a checkpoint's name may need."""
     if inside == ".":
         return ()
     if inside.lower().endswith((".npz", ".safetensors")):

@@ -17,10 +17,10 @@ from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.variables import OPTIMIZER, OPTIMIZER_STATE, is_model_variable
 from launcher.engine.graph.optimizer import clipped
-from launcher.models.base.experiment import Experiment, has_own_optimizer
+from launcher.models.base.experiment import Experiment, has_custom_optimizer
 
 _RATE = "learning_rate"
-# These keys of `trainer` have no effect on an own optimiser.
+# These keys of `trainer` have no effect on a custom optimiser.
 _IDLE_KEYS = (
     "optimizer",
     "momentum",
@@ -35,7 +35,7 @@ _IDLE_KEYS = (
 _VARIABLE = "learning_rate"
 
 
-class OwnOptimizer:
+class CustomOptimizer:
     """Applies a user's optimiser to the saved copy of the variables.
 
     Args:
@@ -121,7 +121,7 @@ def refuse_idle_keys(settings: TrainerSettings, reason: str) -> None:
 
 
 def model_variables() -> list[tf.Variable]:
-    """Give the default graph's saved variables that are the model's, and no optimiser's."""
+    """Return the default graph's saved variables that are the model's, and no optimiser's."""
     extra = tfv1.get_collection(OPTIMIZER_STATE)
     named = ((variable.op.name, variable) for variable in tfv1.global_variables())
     return [variable for name, variable in named if is_model_variable(name) and name not in extra]
@@ -192,14 +192,14 @@ def _keras_variables_in(
 
 
 def base_rate(model: Experiment, phase: Phase, schedule: Schedule, was_set: bool) -> float | None:
-    """Give the rate that `schedule` varies in `phase`.
+    """Return the rate that `schedule` varies in `phase`.
 
     None if the model's optimiser is left to keep its own.
 
     `was_set` says whether an earlier phase has set the rate, which must then be set back.
     """
     configured = phase.learning_rate or model.settings.learning_rate
-    if not has_own_optimizer(type(model)):
+    if not has_custom_optimizer(type(model)):
         return configured
     is_constant = schedule == Schedule()
     if phase.learning_rate is None and "learning_rate" not in model.settings.model_fields_set:
@@ -229,7 +229,7 @@ def _own_rate(model: Experiment) -> float:
 
 
 def _first_rate(model: Experiment) -> float | None:
-    """Give the first value of the variable learning_rate, if `optimizer()` makes one."""
+    """Return the first value of the variable learning_rate, if `optimizer()` makes one."""
     with tf.Graph().as_default():
         tfv1.train.get_or_create_global_step()
         optimizer_of(model)
@@ -242,7 +242,7 @@ def _first_rate(model: Experiment) -> float | None:
 
 
 def _reads_the_setting(model: Experiment) -> bool:
-    """Tell whether `optimizer()` takes model.learning_rate by itself."""
+    """Return whether `optimizer()` takes model.learning_rate by itself."""
     read: set[str] = set()
 
     class Watched:

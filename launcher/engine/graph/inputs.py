@@ -31,7 +31,7 @@ class TowerInput(InputSource):
         self._session = session
 
     def next_feeds(self) -> tuple[list[FeedDict], int]:
-        """Give the feeds of each micro-step, and the number of replaced examples in them."""
+        """Return the feeds of each micro-step, and the number of replaced examples in them."""
         started = time.perf_counter()
         batch = next(self._batches)
         self.wait_seconds = time.perf_counter() - started
@@ -80,7 +80,7 @@ class StagedTowerInput(TowerInput):
         self._ahead: tuple[list[FeedDict], int] | Exception | None = None
 
     def next_feeds(self) -> tuple[list[FeedDict], int]:
-        """Give feeds that are one micro-step ahead.
+        """Return feeds that are one micro-step ahead.
 
         A batch that cannot be loaded fails its own step, not the one before.
         """

@@ -11,13 +11,13 @@ from tensorpack.tfutils.tower import get_current_tower_context
 from launcher.core.errors import InputError, listing
 from launcher.core.variables import MIXED_INPUTS, OPTIMIZER, matches, plain_name
 from launcher.engine.graph.custom_optimizer import (
-    OwnOptimizer,
+    CustomOptimizer,
     made_by,
     optimizer_of,
     refuse_idle_keys,
 )
 from launcher.engine.graph.optimizer import Optimizer, only_if
-from launcher.models.base.experiment import TEACHER, TEACHER_KEY, Experiment, has_own_optimizer
+from launcher.models.base.experiment import TEACHER, TEACHER_KEY, Experiment, has_custom_optimizer
 from launcher.models.base.tower import Objective, Tower, current_tower
 
 
@@ -31,7 +31,7 @@ class ObjectiveVariables(NamedTuple):
 class Optimizers:
     """The optimisers of a step: one for each objective and each copy of the variables.
 
-    Of an own optimiser there is only one, for the saved copy.
+    Of a custom optimiser there is only one, for the saved copy.
 
     Args:
         model: Has the config, and perhaps an `optimizer()`.
@@ -42,16 +42,16 @@ class Optimizers:
     def __init__(self, model: Experiment, devices: Sequence[str], rate: tf.Tensor | None) -> None:
         self._model, self._devices, self._rate = model, devices, rate
         self._settings = model.config.trainer
-        self._made: dict[tuple[str, int], Optimizer | OwnOptimizer] = {}
+        self._made: dict[tuple[str, int], Optimizer | CustomOptimizer] = {}
         self._models_own = []  # made before the towers, which may read its variables
-        if has_own_optimizer(type(model)):
+        if has_custom_optimizer(type(model)):
             with tf.device(devices[0]):
                 self._models_own.append(optimizer_of(model))
 
     def gradients(
         self, objectives: Sequence[Objective], tower: Tower
     ) -> tuple[list[ObjectiveVariables], list[tf.Tensor]]:
-        """Give the objectives that have variables to change, and the current tower's gradients.
+        """Return the objectives that have variables to change, and the current tower's gradients.
 
         Those are dense, and already divided by the number of micro-batches.
         """
@@ -93,7 +93,7 @@ class Optimizers:
         remaining = iter(gradients)
         for objective, variables in trained:
             own = [next(remaining) for _ in variables]
-            if copy and self.is_own(objective):
+            if copy and self.is_custom(objective):
                 continue
             update = functools.partial(self._of(objective, copy).apply, own, variables)
             if not objective.name:  # an overflow of float16 must skip `afterwards` too
@@ -104,43 +104,43 @@ class Optimizers:
             return afterwards()
 
     def loss_scale(self, objective: Objective, copy: int) -> tf.Variable | float:
-        """Give the factor that the gradients of `objective` carry."""
+        """Return the factor that the gradients of `objective` carry."""
         return self._of(objective, copy).loss_scale
 
-    def is_own(self, objective: Objective) -> bool:
-        """Tell whether a user's optimiser, and not the config's, serves `objective`."""
-        return objective.optimizer is not None or has_own_optimizer(type(self._model))
+    def is_custom(self, objective: Objective) -> bool:
+        """Return whether a user's optimiser, and not the config's, serves `objective`."""
+        return objective.optimizer is not None or has_custom_optimizer(type(self._model))
 
     def _gradients(
         self, objective: Objective, variables: list[tf.Variable], copy: int, parts: int
     ) -> list[tuple[tf.Tensor | None, tf.Variable]]:
         optimizer = self._of(objective, copy)
-        if isinstance(optimizer, OwnOptimizer) and optimizer.compute_gradients:
+        if isinstance(optimizer, CustomOptimizer) and optimizer.compute_gradients:
             # As in tensorpack, it sees each tower's own loss, and its results are averaged.
             pairs = optimizer.compute_gradients(objective.loss, var_list=variables)
             return [(tf.convert_to_tensor(g) / parts, v) for g, v in pairs if g is not None]
         scaled = objective.loss * (optimizer.loss_scale / parts)
         return list(zip(tf.gradients(scaled, variables), variables))
 
-    def _of(self, objective: Objective, copy: int) -> Optimizer | OwnOptimizer:
-        copy = 0 if self.is_own(objective) else copy
+    def _of(self, objective: Objective, copy: int) -> Optimizer | CustomOptimizer:
+        copy = 0 if self.is_custom(objective) else copy
         if (objective.name, copy) not in self._made:
             with tf.init_scope(), tfv1.name_scope(None), tf.device(self._devices[copy]):
                 self._made[objective.name, copy] = self._make(objective, copy)
         return self._made[objective.name, copy]
 
-    def _make(self, objective: Objective, copy: int) -> Optimizer | OwnOptimizer:
+    def _make(self, objective: Objective, copy: int) -> Optimizer | CustomOptimizer:
         scope = f"{OPTIMIZER}{objective.name}/" if objective.name else OPTIMIZER
-        if not self.is_own(objective):
+        if not self.is_custom(objective):
             replica = f"tower{copy}/" if copy else ""
             factor = self._model.rate_factor
             return Optimizer(self._settings, tf.identity(self._rate), replica, scope, factor)
         if (given := objective.optimizer) is not None:
             made = made_by(given, scope) if callable(given) else given
-            return OwnOptimizer(self._settings, made, scope, f"The Objective {objective.name!r}")
+            return CustomOptimizer(self._settings, made, scope, f"The Objective {objective.name!r}")
         made = self._models_own.pop() if self._models_own else optimizer_of(self._model, scope)
         origin = f"{type(self._model).__name__}.optimizer()"
-        return OwnOptimizer(self._settings, made, scope, origin)
+        return CustomOptimizer(self._settings, made, scope, origin)
 
     def _check(self, objectives: Sequence[Objective], names: list[str], tower: Tower) -> None:
         model = type(self._model)
@@ -150,7 +150,7 @@ class Optimizers:
                 "Use bfloat16."
             )
         if all(objective.optimizer is not None for objective in objectives):
-            if has_own_optimizer(model):
+            if has_custom_optimizer(model):
                 raise InputError(
                     f"{model.__name__}.optimizer() would not be used, because each Objective has "
                     "its own. Remove one of them."
@@ -185,7 +185,7 @@ def _at_every(every: int, step: tf.Tensor, update: Callable[[], tf.Operation]) -
 def with_teacher_loss(
     model: Experiment, objectives: list[Objective], inputs: Sequence[tf.Tensor]
 ) -> list[Objective]:
-    """Give the current tower's objective, mixed with the teacher's loss if the model has a teacher.
+    """Return current tower's objective, mixed with the teacher's loss if the model has a teacher.
 
     That is (1 - weight) cost + weight T^2 KL(teacher || student), with the logits divided by T.
     """

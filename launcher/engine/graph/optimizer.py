@@ -200,7 +200,7 @@ def all_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def only_if(condition: tf.Tensor, update: Callable[[], tf.Operation]) -> tf.Tensor:
-    """Run `update` if `condition` holds. Give a tensor that waits for it, and tells if it ran."""
+    """Run `update` if `condition` holds. Return a tensor that waits for it, and tells if it ran."""
 
     def update_and_confirm() -> tf.Tensor:
         with tf.control_dependencies([update()]):
@@ -218,7 +218,7 @@ def clipped(gradients: Sequence[tf.Tensor], settings: TrainerSettings) -> Sequen
 
 
 def _constrained(variable: tf.Variable, update: tf.Operation) -> tf.Operation:
-    """Give `update`, followed by the variable's constraint if it has one."""
+    """Return `update`, followed by the variable's constraint if it has one."""
     if variable.constraint is None:
         return update
     with tf.control_dependencies([update]), tf.device(variable.device):

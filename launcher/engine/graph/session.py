@@ -48,7 +48,7 @@ class FromScratch(SessionInit):
     """Gives each variable its initialiser's value, unless `first_values` has one for it."""
 
     def first_values(self) -> Weights:
-        """Give values by name. Raises `InputError` if they do not fit the default graph's model."""
+        """Return values by name. Raises `InputError` if they do not fit the model."""
         return {}
 
     def _run_init(self, session: tfv1.Session) -> None:
@@ -157,12 +157,12 @@ class FromWeights(FromScratch):
 
 
 def model_shapes() -> Shapes:
-    """Give the shape of each of the model's own variables in the default graph."""
+    """Return the shape of each of the model's own variables in the default graph."""
     return {variable.op.name: tuple(variable.shape) for variable in model_variables()}
 
 
 def initializer_feeds(variables: Sequence[tf.Variable], values: Weights) -> dict[tf.Tensor, Array]:
-    """Give the feeds with which the initialisers of `variables` assign `values`."""
+    """Return the feeds with which the initialisers of `variables` assign `values`."""
     return {
         initial_value_input(variable): np.asarray(
             values[variable.op.name], variable.dtype.as_numpy_dtype

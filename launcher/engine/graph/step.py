@@ -26,7 +26,7 @@ from launcher.engine.graph.inputs import TowerInput
 from launcher.engine.graph.objectives import ObjectiveVariables, Optimizers, with_teacher_loss
 from launcher.engine.graph.optimizer import MovingAverages, all_finite, only_if, state_variable
 from launcher.engine.plan import ResolvedPhase
-from launcher.models.base.experiment import Experiment, has_own_optimizer
+from launcher.models.base.experiment import Experiment, has_custom_optimizer
 from launcher.models.base.source import is_built_in
 from launcher.models.base.tower import Objective, Tower, Update, named_losses, objectives_of
 
@@ -41,7 +41,7 @@ _WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAs
 
 
 def hyperparameter_variable(name: str) -> str:
-    """Give the name of the variable that holds a hyperparameter."""
+    """Return the name of the variable that holds a hyperparameter."""
     return name if name == "learning_rate" else HYPERPARAMETER + name
 
 
@@ -69,10 +69,10 @@ class Placement(Protocol):
     cpu: str
 
     def variable_devices(self) -> list[str]:
-        """Give the device of each copy of the variables. The first copy is saved."""
+        """Return the device of each copy of the variables. The first copy is saved."""
 
     def variable_scope(self) -> contextlib.AbstractContextManager[Any]:
-        """Give the scope in which a tower makes its variables."""
+        """Return the scope in which a tower makes its variables."""
 
     def build_towers(self, build_tower: Callable[[], TowerGraph]) -> list[TowerGraph]:
         """Call `build_tower` in each tower's context, on its device."""
@@ -99,7 +99,7 @@ class Step:
         self._model, self._phase, self._placement = model, phase, placement
         self._source, self._get_cost = source, get_cost
         self._settings = model.config.trainer
-        self._has_own_optimizer = has_own_optimizer(type(model))
+        self._has_custom_optimizer = has_custom_optimizer(type(model))
 
         with tf.device(placement.cpu):
             self._add_inputs()
@@ -130,7 +130,7 @@ class Step:
 
         self._averages = None
         if self._settings.moving_average_decay is not None:
-            # One that a fork may add, with a value of 0, would take long to reach its average.
+            # Skip optional weights: a fork would start their moving average at 0.
             optional = model.optional_weights
             floats = [
                 variable
@@ -141,7 +141,7 @@ class Step:
         with randomness.keying_new_ops(towers[0].tower.blank(offset=0)):  # alike on all hosts
             updates = [self._update(copy, towers[copy], sums[copy]) for copy in range(len(sums))]
         with tf.control_dependencies(updates), tf.device(placement.cpu):
-            resets += self._copy_own_updates(towers[: len(sums)])
+            resets += self._copy_custom_updates(towers[: len(sums)])
             if len(sums) > 1:
                 resets += copies_of_written(determinism.needed_ops(self.ends_of_the_towers))
             counted = self.global_step.assign(self.step + 1)
@@ -166,7 +166,7 @@ class Step:
             self.last_update = state_variable("last_update", dtype=tf.int64, saved=False)
         self._hyperparameters = {}
         for name in self._phase.hyperparameters:
-            if name != "learning_rate" or not self._has_own_optimizer:
+            if name != "learning_rate" or not self._has_custom_optimizer:
                 first = self._phase.value(name, 0)
                 variable = state_variable(hyperparameter_variable(name), value=first)
                 self._hyperparameters[name] = variable.read_value()
@@ -232,12 +232,12 @@ class Step:
         )
 
     def _is_frozen(self, update: tf.Operation) -> bool:
-        """Tell whether one of a stock BatchNorm's UPDATE_OPS would change a frozen variable."""
+        """Return whether one of a stock BatchNorm's UPDATE_OPS would change a frozen variable."""
         names = (plain_name(tensor.name) for tensor in update.inputs if tensor.dtype == tf.resource)
         return any(matches(name, self._phase.freeze) for name in names)
 
     def _accumulate(self, towers: list[TowerGraph]) -> list[tf.Operation]:
-        """Add earlier micro-steps' sums to each tower's tensors. Give the ops that clear those."""
+        """Add earlier micro-steps' sums to each tower's tensors. Return ops that clear those."""
         if self._source.layout.accumulation_steps == 1:
             return []
         additions, resets = [], []
@@ -301,14 +301,14 @@ class Step:
                 is_finite = self.is_finite if is_saved else self._is_finite(copy, built, sums)
                 return only_if(is_finite, update).op
 
-    def _copy_own_updates(self, copies: list[TowerGraph]) -> list[tf.Operation]:
-        """Give the other copies the variables that own optimisers have changed in the saved one."""
+    def _copy_custom_updates(self, copies: list[TowerGraph]) -> list[tf.Operation]:
+        """Return other copies the variables that own optimisers have changed in the saved one."""
         return [
             copy.assign(original, read_value=False)
             for target in copies[1:]
             for (objective, originals), (_, own) in zip(copies[0].trained, target.trained)
             for copy, original in zip(own, originals)
-            if self._optimizers.is_own(objective)
+            if self._optimizers.is_custom(objective)
         ]
 
 
@@ -330,12 +330,12 @@ def _apply_updates(updates: Sequence[Update], statistics: Iterator[tf.Tensor]) -
 
 
 def written_by(ops: Iterable[tf.Operation]) -> set[str]:
-    """Give the names of the variables that `ops` assign to."""
+    """Return the names of the variables that `ops` assign to."""
     return {op.inputs[0].op.name for op in ops if op.type.startswith(_WRITES) and op.inputs}
 
 
 def copies_of_written(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
-    """Give ops that copy, to the other towers, each saved variable that one of `ops` changes."""
+    """Return ops that copy, to the other towers, each saved variable that one of `ops` changes."""
     written = written_by(ops)
     variables = tfv1.global_variables() + tfv1.local_variables()  # the copies are local
     by_name = {variable.op.name: variable for variable in variables}

@@ -113,7 +113,7 @@ class ResumableTrainer(SeekableTrainer):
         self.seek(self.train_state.global_step, self.train_state.epochs, -1)
 
     def train_phase(self, config: tensorpack.TrainConfig) -> Snapshot:
-        """Train until the phase ends, and give the snapshot that the next one starts from."""
+        """Train until the phase ends, and return the snapshot that the next one starts from."""
         state = self.train_state
         with self.sess.as_default(), contextlib.ExitStack() as ending:
             wants_tf32 = self.uses_gpus and self.model.config.trainer.tf32
@@ -216,7 +216,7 @@ class ResumableTrainer(SeekableTrainer):
     def _setup_graph(
         self, source: TowerInput, get_cost: Callable, _get_optimizer: Callable
     ) -> list[tensorpack.Callback]:
-        """Build the step, and give the stock callbacks that the model's summaries need."""
+        """Build the step, and return the stock callbacks that the model's summaries need."""
         self.input = source
         self.step = Step(self.model, self.phase, self, source, get_cost)
         self.train_op = self.step.train_op

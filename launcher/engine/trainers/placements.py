@@ -130,7 +130,7 @@ class TrainerChoice(NamedTuple):
 
 
 def choose_trainer(settings: TrainerSettings, devices: Devices, hosts: int) -> TrainerChoice:
-    """Give the trainer that trainer.type names or, for auto, the one that suits the devices."""
+    """Return the trainer that trainer.type names or, for auto, the one that suits the devices."""
     count = len(devices.names)
     found = f"{count} {'GPU' if devices.gpus else 'CPU tower'}{'s' if count > 1 else ''}"
     if devices.gpus and devices.available_gpus > count:
