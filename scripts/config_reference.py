@@ -77,7 +77,7 @@ def page() -> str:
     sections = {
         "`schedule`, and each of `schedules`": trainer.Schedule,
         "Each of `phases`": trainer.Phase,
-        "`early_stopping`": trainer.EarlyStopping,
+        "`early_stopping`": trainer.EarlyStoppingSettings,
         "`distillation`": trainer.Distillation,
         "`notifications`": trainer.Notifications,
     }

@@ -238,7 +238,8 @@ class Provenance(ModelRecord):
         harmless = {"model.learning_rate", *manifest.free, *manifest.training_only}
         return (
             (self.validation, self.source) == (manifest.data.val, manifest.source)
-            and (self.best, self.dependencies) == (manifest.best, manifest.dependencies)
+            and self.best == manifest.best
+            and manifest.dependencies in (None, self.dependencies)
             and (self.source_files or {}).items() <= (manifest.source_files or {}).items()
             and all(
                 config[section].get(key, value) == value or f"{section}.{key}" in harmless

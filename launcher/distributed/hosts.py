@@ -56,7 +56,7 @@ class Hosts:
         return [arrays]
 
     def broadcast(self, arrays: Weights) -> Weights:
-        """Give what the chief passed. All hosts must call it at the same point."""
+        """Return what the chief passed. All hosts must call it at the same point."""
         return self.gather(arrays if self.is_chief else {})[0]
 
     def gather_json(self, value: Any) -> list[Any]:

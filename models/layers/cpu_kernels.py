@@ -3,7 +3,7 @@
 All give the plain op's result up to rounding. None is used on a GPU, or with
 trainer.fast_cpu_kernels off. The limits come from timing single layers.
 
-Winograd: see winograd.py. It wins where the products saved outweigh its passes through memory.
+Winograd: it wins where the products saved outweigh its passes through memory.
 
 Patches: a transposed convolution to fewer channels than oneDNN's vector width is many times slower
 than need be.

@@ -12,6 +12,7 @@ import pytest
 
 from launcher.assembly.request import Request
 from launcher.doctor import machine, trials
+from launcher.doctor.trials import call
 from tests.harness.bare import bare_step
 from tests.harness.pretend_gpus import driver_with
 
@@ -76,13 +77,13 @@ def test_a_resumed_run_that_differs_and_a_crash_both_fail(monkeypatch, tmp_path)
     def with_another_epsilon_after_the_kill(function, folder, settings, gpus, kill_step, timeout):
         if folder.name.endswith("killed"):
             settings = settings | {"epsilon": 1.1e-8}
-        return trials.call(function, folder, settings, gpus, kill_step)
+        return call(function, folder, settings, gpus, kill_step)
 
     monkeypatch.setattr(trials, "call", with_another_epsilon_after_the_kill)
     check = next(trials.training_checks(tmp_path, ()))
     assert (check.status, "differ after a kill" in check.detail) == ("failed", True)
 
-    monkeypatch.setattr(trials, "call", lambda *_, **__: trials.call(os.abort))
+    monkeypatch.setattr(trials, "call", lambda *_, **__: call(os.abort))
     checks = list(trials.training_checks(tmp_path, ()))
     assert all("SIGABRT" in check.detail and check.cure for check in checks)
     assert {check.status for check in checks} == {"failed"}

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launcher.callbacks.trackers.base import Point
-from launcher.reporting.report import MOST_POINTS, step_curves, thinned
+from launcher.reporting.report import MOST_POINTS, CurvePoint, step_curves, thinned
 from launcher.reporting.summary import summarise
 from tests.harness.compare_runs import differences
 from tests.support import curves, logged_steps, stream_order, toy
@@ -123,7 +122,7 @@ def test_the_report_draws_a_long_curve_with_few_points(cli):
 def test_thinning_keeps_the_ends_and_every_lone_spike():
     values = np.random.default_rng(0).normal(size=100_001)
     values[[777, 54_321]] = 50, -50
-    kept = thinned([Point(*pair) for pair in enumerate(values)])
+    kept = thinned([CurvePoint(*pair) for pair in enumerate(values)])
     assert len(kept) <= MOST_POINTS
     assert {0, 777, 54_321, 100_000} <= {point.step for point in kept}
     assert kept == sorted(kept)

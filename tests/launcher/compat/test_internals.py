@@ -150,7 +150,7 @@ def test_a_quick_exit_runs_the_exit_handlers_and_flushes():
 
 ALLOCATING = """
 import ctypes, mmap, re
-from launcher.compat import allocator
+from launcher.compat import startup
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
 def is_in_the_heap():
@@ -158,11 +158,11 @@ def is_in_the_heap():
     ranges = re.findall(r"(?m)^(\\w+)-(\\w+) .*heap", maps)
     return any(int(start, 16) <= address < int(end, 16) for start, end in ranges)
 print(is_in_the_heap())
-allocator.keep_freed_memory()
+startup.keep_freed_memory()
 print(is_in_the_heap())
 pool = mmap.mmap(-1, 16 << 20, mmap.MAP_PRIVATE)
 print(" hg" in open("/proc/self/smaps").read())
-allocator.use_huge_pages()
+startup.use_huge_pages()
 print(" hg" in open("/proc/self/smaps").read())
 """
 

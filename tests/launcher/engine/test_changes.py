@@ -46,7 +46,10 @@ def test_another_teacher_is_refused_and_the_same_one_elsewhere_is_not(cli):
     cli(*student("teacher1", 1))
     Path("teacher1").rename("moved")
     cli(*student("moved", 2))
-    assert "trainer.distillation.teacher: names other" in cli(*student("teacher2", 3), status=2).err
+    assert (
+        "trainer.distillation.teacher names has changed"
+        in cli(*student("teacher2", 3), status=2).err
+    )
     cli(*student("teacher2", 3), "--allow-changes")
     assert (
         variables("run")["upstream/teacher/linear/W"] == variables("teacher2")["linear/W"]

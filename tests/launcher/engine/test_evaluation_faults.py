@@ -63,10 +63,10 @@ def test_slow_steps_are_saved_before_every_evaluation(cli, monkeypatch):
 def test_steps_that_cost_less_than_a_save_are_not_saved_twice(cli, monkeypatch):
     commit, steps = Checkpoints.commit, []
 
-    def on_a_slow_disk(self, arrays, *rest):
-        steps.append(int(arrays["global_step"]))
+    def on_a_slow_disk(self, snapshot, *rest):
+        steps.append(snapshot.state.step)
         time.sleep(1)
-        commit(self, arrays, *rest)
+        commit(self, snapshot, *rest)
 
     monkeypatch.setattr(Checkpoints, "commit", on_a_slow_disk)
     cli(*toy("Linear"))
