@@ -248,7 +248,7 @@ class PreciseBatchNorm(Callback):
         self.trainer.assign(values)
 
     def _own_sums(self) -> dict[str, Array]:
-        """Return each BatchNorm's [micro-batches, sum of means, sum of mean squares] on this host."""
+        """Return this host's [micro-batches, sum of means, sum of mean squares] by BatchNorm."""
         sums: dict[str, Array] = {}
         weights, position = self.trainer.evaluation_weights(), self.trainer.train_state.examples
         for microbatch in self._moments(weights, position):

@@ -159,7 +159,7 @@ def read_scalars(trainer: TrainerContext, variables: dict[str, str]) -> dict[str
 
 
 def headline(row: dict[str, Any]) -> dict[str, float]:
-    """Return main figures of a row of stats.json, without timings or those of single classes."""
+    """Return the main figures of a row of stats.json: no timings, and none by class."""
     shown = ("loss", "updates")
     return {
         name: row[name]

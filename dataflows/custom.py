@@ -1,7 +1,7 @@
 """A user's dataflow: fitting its examples to the model's inputs, and resuming a plain DataFlow.
 
-Each pass is seeded by the run's seed and its number. A checkpoint marks the pass, the examples
-taken of it, and their checksum. Resuming replays that pass. If the checksum then differs, the
+Each pass of a DataFlow is seeded by the run's seed and its number. A checkpoint marks the pass, the
+examples taken of it, and their checksum. Resuming replays that pass. If the checksum differs, the
 DataFlow carries state from pass to pass, and a new one replays the whole run.
 """
 

@@ -1,6 +1,6 @@
-"""Indexed examples, and the order in which a run takes them.
+"""Indexed examples, the order in which a run takes them, and how their targets follow a warp.
 
-A new type, such as keypoints, is one more class with the members of `TargetType`.
+A new target type, such as keypoints, is one more class with the members of `TargetType`.
 """
 
 import abc

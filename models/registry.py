@@ -1,7 +1,8 @@
 """Which experiments there are. Listing them imports none of them.
 
-The list is in the user's state folder, and holds paths as they were named. Links are not resolved,
-since a file imports its neighbours from the folder of the link.
+A run or an export can have only trusted files imported: those that the user has named before. Their
+list is in the user's state folder. Links are not resolved, since a file imports its neighbours from
+the folder of the link.
 """
 
 import contextlib

@@ -1,8 +1,6 @@
 """Semantic segmentation.
 
 To separate touching objects it predicts interiors and contours (Chen et al., "DCAN", 2016).
-
-These are pure functions of the config and of the values that the masks were found to hold.
 """
 
 import functools

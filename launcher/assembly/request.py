@@ -35,7 +35,7 @@ class Request:
     @functools.cached_property
     def layers(self) -> list[Tree]:
         """The config layers, lowest first: the file, each --set, then the other flags."""
-        # This import is late, so that --help and `status` need not wait for it.
+        # This import is late, so that --help and `status` need not wait for the YAML parser.
         from launcher.config.files import read_assignment, read_config
 
         local_path(self.data or "", "--data")

@@ -83,7 +83,8 @@ def upgrade_state(
     made_under = stored["made_under"]
     if "config" not in made_under:
         made_under = _provenance_in_format_1(stored, arrays, manifest, read) | made_under
-    if _has_first_reader(made_under["config"]):
+    config = made_under["config"]
+    if _has_first_reader(config) and config["dataset"].get("path"):
         made_under = made_under | {"data_notice": _DATA_NOTICE}
     return CheckpointState.model_validate(stored | {"made_under": upgrade_model(made_under)})
 
@@ -107,19 +108,19 @@ def upgrade_custom_rates(manifest: Manifest, config: Tree, default: float) -> Tr
     Release 0.1.0 stored the class's `default` rate as if the user had set it. With a constant
     schedule, that rate meant null: the optimiser kept its own. A schedule started from it.
     """
-    if not getattr(manifest, _BEGUN_BY_0_1_0, None):
+    trainer, rate = config["trainer"], config["model"]["learning_rate"]
+    if not getattr(manifest, _BEGUN_BY_0_1_0, None) or rate not in (None, default):
         return config
-    trainer, rate = config["trainer"], config["model"]["learning_rate"] or default
 
     def explicit(phase: Tree) -> float | None:
-        given = phase.get("learning_rate") or rate
+        given = phase.get("learning_rate") or default
         schedule = phase.get("schedule") or trainer["schedule"]
         is_constant = schedule["type"] == "constant" and not schedule["warmup"]
         return None if given == default and is_constant else given
 
     phases = [phase | {"learning_rate": explicit(phase)} for phase in trainer["phases"]]
-    rate_of_model = None if phases and rate == default else explicit({})
-    return merge(config, {"model": {"learning_rate": rate_of_model}, "trainer": {"phases": phases}})
+    model = {"learning_rate": None if phases else explicit({})}
+    return merge(config, {"model": model, "trainer": {"phases": phases}})
 
 
 def warn_of_get_optimizer(manifest: Manifest) -> None:
@@ -141,6 +142,8 @@ def _kept_keys(config: Tree) -> Tree:
         return {}
     dataset, model = config["dataset"], config.get("model", {})
     kept = {key: dataset[key] for key in ("bit_depth",) if dataset.get(key)}
+    if "mask_orientation" in dataset:
+        kept["mask_values"] = "index"
     if "white_is_foreground" in dataset:  # which only `segmentation` has
         kept["first_label"] = dataset.get("first_label") or 0
         kept["use_ignore_label"] = dataset.get("use_ignore_label", False)

@@ -22,7 +22,7 @@ from launcher.core.errors import Failure, listing
 from launcher.core.files import to_json
 
 
-def resume(folder: RunFolder) -> Snapshot | None:
+def newest_after_repair(folder: RunFolder) -> Snapshot | None:
     """Return the newest good checkpoint, with the folder brought back to it.
 
     None if there has never been one.

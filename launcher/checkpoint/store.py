@@ -24,7 +24,7 @@ from launcher.checkpoint.records import (
     Snapshot,
     Status,
 )
-from launcher.checkpoint.repair import go_back, replace_best, resume
+from launcher.checkpoint.repair import go_back, newest_after_repair, replace_best
 from launcher.config.trees import Tree
 from launcher.core import console, crashes
 from launcher.core.errors import Failure
@@ -187,7 +187,7 @@ class LocalStore:
         if folder.is_packed():  # under the lock it would have been unpacked
             return reading.read(folder.path, lambda run: LocalStore(run.path).restore(False))
         manifest = folder.manifest()
-        saved = resume(folder) if repair else Checkpoints(folder.path).newest()
+        saved = newest_after_repair(folder) if repair else Checkpoints(folder.path).newest()
         if not saved:
             return ResumeState(run_id=manifest.run_id)
         state = with_rows(folder, saved.state)

@@ -95,9 +95,9 @@ def _print_findings(found: dict[str, Any]) -> None:
 
 def _what_to_open(arguments: argparse.Namespace) -> tuple["DatasetSettings", "TargetType", bool]:
     """Return the `dataset` section, the target type, and whether masks of instances are wanted."""
-    from launcher.config.schema import DatasetSettings, MaskDataset
+    from launcher.config.schema import BoxDataset, DatasetSettings, MaskDataset
     from launcher.dataflows.datasets.opening import guess_target
-    from launcher.dataflows.examples import MASK
+    from launcher.dataflows.examples import LABEL, MASK
 
     if arguments.experiment:
         experiment = registry.find(arguments.experiment)
@@ -109,7 +109,9 @@ def _what_to_open(arguments: argparse.Namespace) -> tuple["DatasetSettings", "Ta
             return config.dataset, experiment.target_type, experiment.needs_instances(config.model)
     dataset = _section(DatasetSettings, arguments)
     target = guess_target(dataset)
-    return _section(MaskDataset, arguments) if target is MASK else dataset, target, False
+    if target is not LABEL:
+        dataset = _section(MaskDataset if target is MASK else BoxDataset, arguments)
+    return dataset, target, False
 
 
 def _section(settings: Any, arguments: argparse.Namespace) -> Any:

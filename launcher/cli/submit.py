@@ -102,7 +102,7 @@ def submit(arguments: argparse.Namespace) -> None:
     layers = flags.request_of(arguments).layers
     experiment = registry.find(arguments.experiment)
     from launcher.assembly.loading import configure
-    from launcher.engine.opening import visible_config
+    from launcher.engine.open_run import visible_config
 
     inherited = visible_config(experiment, arguments.fork, arguments.dir or ".")
     # Report errors now, not after a day in the queue.

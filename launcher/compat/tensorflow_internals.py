@@ -1,7 +1,7 @@
 """What the launcher needs from TensorFlow and that has no public name there.
 
-TensorFlow compares the Python objects there, so `tokens != 0` is simply True. Its own code and
-tensorpack's rely on that, and so does `in`; those comparisons are left alone.
+In a graph, TensorFlow compares tensors as Python objects, so `tokens != 0` is simply True.
+`comparing_elements` changes that, except for TensorFlow, tensorpack and `in`, which rely on it.
 """
 
 import contextlib

@@ -62,7 +62,7 @@ def join_cluster(devices: Devices, timeout_seconds: float, alone: bool = False) 
 
 
 def slurm_addresses() -> list[str]:
-    """Return each task's address. The port follows from the job, so jobs on one node do not meet."""
+    """Return each task's address. The port follows from the job, so jobs on a node do not meet."""
     port = int(
         os.environ.get("LAUNCHER_PORT") or 20000 + int(os.environ["SLURM_JOB_ID"]) % 750 * 16
     )

@@ -1,8 +1,9 @@
-"""The ops that TensorFlow refuses to run on a GPU under trainer.deterministic.
+"""What a GPU needs to repeat its results: deterministic ops, and care with TensorFloat-32.
 
-It is one switch for the whole process. TensorFlow also remembers the cuDNN kernel that it chose
-for each shape, and not how the switch stood. So evaluation must never meet a shape of training:
-whichever came first would choose the kernel for both, and after a resume that can be either.
+Training may use TF32, and evaluation never does. It is one switch for the whole process, and
+TensorFlow remembers the cuDNN kernel that it chose for each shape, but not how the switch stood. So
+evaluation must never meet a shape of training: whichever came first would choose the kernel for
+both, and after a resume that can be either.
 """
 
 import contextlib

@@ -1,7 +1,7 @@
 """Comparing this start with the other hosts' and with earlier starts, and recording it."""
 
 import collections
-import importlib
+import importlib.metadata
 import os
 import platform
 import sys
@@ -71,7 +71,9 @@ def check(run: Run, previous: ResumeState, swapped: list[str]) -> list[Change]:
     elif changes and allowed:
         log.warning("Resuming with these changes:%s", lines)
     elif changes:
-        has_other_data = previous.manifest.data != run.data_fingerprint()
+        has_other_data = previous.manifest.data != run.data_fingerprint() or any(
+            change.subject.startswith("dataset.") for change in changes
+        )
         notice = f"{made_under.data_notice} " if has_other_data and made_under.data_notice else ""
         raise InputError(
             f"{location} was started differently, and resuming would alter its result:{lines}\n"

@@ -116,7 +116,7 @@ def make_plan(model: Experiment, train_size: int | None, towers: int) -> Plan:
 
 
 def last_phase_epochs(phases: Sequence[Phase], max_epochs: int | None) -> int:
-    """Return last phase's length, which a larger `max_epochs` extends and a smaller one keeps."""
+    """Return the last phase's length. A larger `max_epochs` extends it, and none cuts it."""
     if not phases:
         return max_epochs or 1
     return max(phases[-1].epochs, (max_epochs or 0) - sum(phase.epochs for phase in phases[:-1]))

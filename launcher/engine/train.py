@@ -19,7 +19,7 @@ from launcher.compat.tensorpack_internals import logger_dir
 from launcher.core.arrays import derive_seed
 from launcher.core.console import log
 from launcher.distributed import determinism
-from launcher.engine.opening import open_run
+from launcher.engine.open_run import open_run
 from launcher.engine.outcome import Outcome, header, size_and_plan
 from launcher.engine.plan import ResolvedPhase
 from launcher.engine.recovery import check_rollback, train_or_recover

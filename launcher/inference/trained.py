@@ -253,7 +253,7 @@ def _open_split(loaded: _Loaded, purpose: Purpose) -> tuple[Trained, Evaluator]:
     is_own = _is_same_place(loaded)
     if purpose is Purpose.VALIDATE and is_own:
         return _own_data_in_place(loaded)
-    if is_own and loaded.pretrained.data_notice:
+    if is_own and loaded.pretrained.data_notice and loaded.pretrained.val_fingerprint:
         _own_data_in_place(loaded)  # If the splits are no longer the run's, this refuses.
     if purpose is not Purpose.VALIDATE and not issubclass(loaded.experiment, DatasetExperiment):
         raise InputError(

@@ -1,4 +1,4 @@
-"""The interface of a backbone, the config keys that choose one, and its learning rates."""
+"""The interface of a backbone, and the config keys that choose one."""
 
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self
 

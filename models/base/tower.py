@@ -180,7 +180,7 @@ class Tower:
         return summed(tensor)
 
     def all_gather(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Return float rows of all towers, in the batch's order. Gradients flow back to each."""
+        """Return all towers' float rows, in the batch's order. Gradients flow back to each."""
         if self.count == 1:
             return tensor
         rows = tensor.shape[0]

@@ -3,7 +3,10 @@
 All give the plain op's result up to rounding. None is used on a GPU, or with
 trainer.fast_cpu_kernels off. The limits come from timing single layers.
 
-Winograd: it wins where the products saved outweigh its passes through memory.
+Winograd (Lavin and Gray 2016): a tile of t x t outputs of a k x k kernel takes (t + k - 1)^2
+products for each pair of channels, in place of (t k)^2. It wins where that outweighs its passes
+through memory. It is made of plain ops, so TensorFlow derives the gradients. All of an input's
+shape but the batch must be known. GPU libraries do this themselves; oneDNN does not.
 
 Patches: a transposed convolution to fewer channels than oneDNN's vector width is many times slower
 than need be.
@@ -13,12 +16,6 @@ map that is smaller than the filter, as ResNet-18's last are for images of up to
 
 The bias apart: TensorFlow fuses a matrix product with its bias, and unless the matrix is a constant
 of the graph, the fused op can take 1.8 times as long as the two.
-
-Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016. A tile of t x t outputs
-of a k x k kernel takes (t + k - 1)^2 products for each pair of channels, in place of (t k)^2. GPU
-libraries do this themselves; oneDNN does not.
-
-All of an input's shape but the batch must be known.
 """
 
 from typing import Any, NamedTuple

@@ -1,7 +1,7 @@
 """A detector's box arithmetic, feature pyramid (Lin et al. 2017), head and losses.
 
-A box is (left, top, right, bottom) along the last axis. Outside suppression's loop, nothing here
-adds floats, clips or multiplies matrices, because an int8 export would round those to 256 levels.
+A box is (left, top, right, bottom) along the last axis. Outside its loop, suppression never adds
+floats, clips or multiplies matrices, because an int8 export would round those to 256 levels.
 
 The assignment is the task-aligned one of Feng et al. 2021 ("TOOD"): an object is learned by the
 cells inside it whose class and box already fit it best. A cell's score is trained towards how well

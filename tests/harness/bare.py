@@ -21,13 +21,13 @@ def built_trainer(name, flags, devices=None, fake=True, store=None):
         contextlib.ExitStack() as held,
     ):
         registry.find(name)
-        from launcher.engine import opening, train
+        from launcher.engine import open_run, train
 
         store = store or LocalStore(Path(folder))
         held.enter_context(store.claim(lock=True))
         if devices:
-            held.enter_context(mock.patch.object(opening, "choose_devices", return_value=devices))
-        run = opening.open_run(name, dataclasses.replace(flags, fake=fake), store, held)
+            held.enter_context(mock.patch.object(open_run, "choose_devices", return_value=devices))
+        run = open_run.open_run(name, dataclasses.replace(flags, fake=fake), store, held)
         store.begin(run.launch)
         with train.built_trainer(run, run.plan.phases[0]) as built:
             yield built

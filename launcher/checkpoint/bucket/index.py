@@ -1,4 +1,4 @@
-"""How a run's files map to objects.
+"""How a run's files map to objects: the index, and uploading and downloading a file.
 
 Each file is uploaded in parts, under keys that are never used again. The index lists the files and
 names the run's holder. It is the only object that a commit replaces.

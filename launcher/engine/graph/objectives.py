@@ -185,7 +185,7 @@ def _at_every(every: int, step: tf.Tensor, update: Callable[[], tf.Operation]) -
 def with_teacher_loss(
     model: Experiment, objectives: list[Objective], inputs: Sequence[tf.Tensor]
 ) -> list[Objective]:
-    """Return current tower's objective, mixed with the teacher's loss if the model has a teacher.
+    """Return the current tower's objective, mixed with the teacher's loss if there is one.
 
     That is (1 - weight) cost + weight T^2 KL(teacher || student), with the logits divided by T.
     """

@@ -302,7 +302,7 @@ class Step:
                 return only_if(is_finite, update).op
 
     def _copy_custom_updates(self, copies: list[TowerGraph]) -> list[tf.Operation]:
-        """Return other copies the variables that own optimisers have changed in the saved one."""
+        """Copy a custom optimiser's updates from replica 0 to the others."""
         return [
             copy.assign(original, read_value=False)
             for target in copies[1:]

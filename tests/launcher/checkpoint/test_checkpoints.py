@@ -21,7 +21,7 @@ from launcher.checkpoint.records import (
     Status,
     TrainState,
 )
-from launcher.checkpoint.repair import resume
+from launcher.checkpoint.repair import newest_after_repair
 from tests.harness.forked import CONTEXT
 
 FILE_OPERATIONS = {
@@ -89,7 +89,7 @@ def test_a_kill_at_each_file_operation_of_a_save_leaves_all_of_it_or_none(step, 
         # Before anything is repaired.
         readers_version = read_stored(folder / "min-x")[1]["version"]
         claimed_version = RunFolder(folder).status().best.value
-        arrays, state = resume(RunFolder(folder))
+        arrays, state = newest_after_repair(RunFolder(folder))
         best = read_stored(folder / "min-x")[0]
         files = [
             json.loads((folder / name).read_bytes())[0]["version"]
@@ -113,7 +113,7 @@ def test_saving_works_on_a_file_system_without_hard_links(tmp_path, monkeypatch)
 
     monkeypatch.setattr(os, "link", refuse)
     commit(tmp_path, 3, 7)
-    assert resume(RunFolder(tmp_path))[0]["w"].tolist() == [7] * 5
+    assert newest_after_repair(RunFolder(tmp_path))[0]["w"].tolist() == [7] * 5
 
 
 def test_a_folder_from_a_newer_release_is_refused(cli):
