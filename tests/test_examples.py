@@ -22,6 +22,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.cases(extended=["style_transfer.py:StyleTransfer"])
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_resumes_bit_for_bit_and_is_loaded(name, resumes_exactly):

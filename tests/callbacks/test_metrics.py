@@ -46,6 +46,7 @@ class Measured(Linear):
 """
 
 
+@pytest.mark.slow
 def test_a_users_own_metric_sees_each_example_once_in_every_evaluation(cli):
     Path("measured.py").write_text(OWN_METRIC)
     cli("run", "measured.py:Measured", "--dir", "run", *sets("trainer.cpu_towers=2"))

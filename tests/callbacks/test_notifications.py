@@ -64,6 +64,7 @@ def test_preemption_statistics_finish_and_failure_are_sent(receiver, cli, stop_a
         assert message.startswith(f"Linear in &lt;!here&gt;: {start}")
 
 
+@pytest.mark.cases(slow=["statuses0-2"])
 @pytest.mark.parametrize(
     ("statuses", "posts"), [([429, 200], 2), ([500], 3), ([404], 1), ([None], 1)]
 )

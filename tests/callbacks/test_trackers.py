@@ -65,6 +65,7 @@ def assert_no_secret(*texts):
     assert not [text for text in written if SECRET.encode() in text]
 
 
+@pytest.mark.slow
 @with_kills
 def test_after_kills_tensorboard_and_mlflow_have_each_step_once(kills, mlflow, cli, spawn):
     keys = ["trainer.steps_per_epoch=101", "trainer.max_epochs=12", "model.learning_rate=0.01"]
@@ -99,6 +100,7 @@ def test_after_kills_tensorboard_and_mlflow_have_each_step_once(kills, mlflow, c
     assert len(pictures) == 12
 
 
+@pytest.mark.slow
 def test_mlflow_gets_the_config_and_scores_and_follows_an_extension_and_a_fork(mlflow, cli):
     cli(*toy("Linear", *TO_MLFLOW))
     cli(*toy("Linear", *TO_MLFLOW, "trainer.max_epochs=3"))
@@ -120,6 +122,7 @@ def test_mlflow_gets_the_config_and_scores_and_follows_an_extension_and_a_fork(m
     assert len(tracked_curves(mlflow, "run")["loss"]) == 3
 
 
+@pytest.mark.cases(slow=["resumed"])
 @pytest.mark.parametrize("epochs", [1, 2], ids=["finished", "resumed"])
 def test_a_tracker_added_to_a_run_of_format_1_gets_its_rows_and_pictures(epochs, mlflow):
     started, run = unpack_released()["vqvae"], Path("runs/vqvae")
@@ -135,6 +138,7 @@ def test_a_tracker_added_to_a_run_of_format_1_gets_its_rows_and_pictures(epochs,
     assert mlflow.pictures(tracked(mlflow, str(run))) == pictures
 
 
+@pytest.mark.slow
 def test_mlflow_keeps_apart_names_that_differ_in_signs_that_it_refuses(mlflow):
     names = ["ap/<5mm", "ap/>5mm", "ap/_5mm", "ap/..", "ap/.", "x" * 300 + "a", "x" * 300 + "b"]
 
@@ -151,6 +155,7 @@ def test_mlflow_keeps_apart_names_that_differ_in_signs_that_it_refuses(mlflow):
     assert last["ap/_5mm"] == 102
 
 
+@pytest.mark.slow
 def test_training_goes_on_through_an_outage_and_mlflow_catches_up(mlflow, spawn):
     mlflow.fault = "down"
     Path("hold").write_text("11")
@@ -199,6 +204,7 @@ def test_mlflow_never_sees_the_steps_that_a_rollback_withdraws(mlflow, bucket, s
     assert [content[:4] for content in pictures] == [b"\x89PNG"] * 2
 
 
+@pytest.mark.slow
 def test_wandb_offline_ends_with_one_folder_that_has_each_step_once(cli, spawn):
     command = toy("Bumpy", "trainer.trackers=[wandb]", "trainer.log_every_steps=3")
     command += sets("trainer.max_epochs=3")

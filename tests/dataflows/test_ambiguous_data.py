@@ -136,6 +136,7 @@ def test_the_pieces_of_a_binary_mask_are_instances():
     assert np.bincount(model.dataflow(False).load(0, None)[1].ravel()).tolist() == [195, 25, 36]
 
 
+@pytest.mark.slow
 def test_a_triplet_embedding_is_evaluated_on_classes_that_it_has_not_seen(cli, trained):
     for number in range(6):
         save_image(f"data/{'ab'[number % 2]}/{number}.png", picture(number, (32, 32)))

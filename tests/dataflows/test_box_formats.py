@@ -300,6 +300,7 @@ def test_the_sheet_has_boxes_in_the_colours_of_the_legend(cli):
         assert (above_legend == colour).all(axis=2).sum() > 200
 
 
+@pytest.mark.slow
 def test_bccd_has_its_official_splits_and_two_boxes_of_no_area(public_data):
     data = opened(public_data / "bccd")
     assert (len(data.train), len(data.val), data.unused) == (205, 87, {})

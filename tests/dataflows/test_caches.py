@@ -19,6 +19,7 @@ def save_long_ago(path, pixels):
     os.utime(save_image(path, pixels), (1e9, 1e9))
 
 
+@pytest.mark.slow
 def test_codes_are_cached_until_a_file_is_edited(trained, monkeypatch):
     for number in range(COUNT):
         save_long_ago(f"data/{number:03d}.bmp", picture(number, (32, 32)))
@@ -39,6 +40,7 @@ def test_codes_are_cached_until_a_file_is_edited(trained, monkeypatch):
     assert before != after == loss("uncached")
 
 
+@pytest.mark.cases(slow=["files written just now"])
 @pytest.mark.parametrize("is_new", [False, True], ids=["old files", "files written just now"])
 def test_the_mask_scan_sees_a_mask_that_was_edited(is_new, cli, monkeypatch):
     monkeypatch.setattr("launcher.dataflows.masks._CACHE_FROM_IMAGES", 1)

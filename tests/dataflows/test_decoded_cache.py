@@ -141,6 +141,7 @@ def die_in_the_third_block():
     os.fsync = counted
 
 
+@pytest.mark.slow
 def test_a_build_that_is_killed_resumes_and_two_runs_share_the_result(cli, spawn, cache):
     config = tiny_config("resnet", dataset={"cache": True, "augmentation": "resized-crop"})
     command = ["run", "resnet", "--config", write_config(config)]

@@ -98,6 +98,7 @@ def test_the_test_split_stays_apart_and_eval_picks_a_split(cli):
     assert "has no test split" in cli("eval", "run", "--split=test", status=2).err
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_the_mean_and_the_deviation_over_the_folds(cli):
     class_folders("data", count=3, splits=[""])
     sweep = ("sweep", "vae", "--data=data", "--dir=sweep", "--json", "--parallel=2", *TINY[1:])

@@ -142,6 +142,7 @@ def test_an_image_without_a_label_is_named():
         validation()
 
 
+@pytest.mark.slow
 def test_the_three_real_label_formats_agree_on_all_50000_images(public_data):
     folder = public_data / "ilsvrc12-labels"
     by_devkit = imagenet_labels.read_devkit(folder)

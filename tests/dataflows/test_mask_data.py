@@ -148,6 +148,7 @@ def test_touching_instances_come_back_from_their_offsets_and_from_their_contours
     assert instance_scores(INSTANCES, from_contours(contour_classes(INSTANCES, 1), 4))["pq"] > 0.99
 
 
+@pytest.mark.slow
 def test_true_offsets_recover_real_nuclei(public_data):
     masks = [np.array(read(path)) for path in sorted((public_data / "nuclei/val/masks").iterdir())]
     assert (

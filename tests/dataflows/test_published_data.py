@@ -289,6 +289,7 @@ def test_numbered_classes_keep_the_order_that_a_run_has_stored():
         assert split.labels.tolist() == [int(folder == "2") for folder in folders]
 
 
+@pytest.mark.slow
 def test_num_labels_may_count_only_the_numbered_folders_that_there_are(cli):
     files(*(f"{label}/{number}.png" for label in (1, 2, 10) for number in range(2)))
     keys = sets("model.num_labels=3", "model.depth=8", "trainer.batch_size=2")

@@ -27,6 +27,7 @@ def cases():
         save_image(f"z{number}/masks/1.png", np.eye(12, dtype=np.uint8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write_data", "experiment", "run"),
     [
@@ -59,6 +60,7 @@ def test_a_run_inside_its_own_data_folder_resumes_on_the_same_data(
     assert cli("check-data", ".", "--json").out == before
 
 
+@pytest.mark.slow
 def test_a_sweep_is_not_data_and_a_data_set_with_a_manifest_of_its_own_is(cli, trained):
     cases()
     Path("z0/manifest.json").write_text('{"images": 1}')

@@ -99,6 +99,18 @@ FLOWS = {
 }
 
 
+@pytest.mark.cases(
+    slow=[
+        "threads",
+        "strict threads, batched",
+        "a map that filters",
+        "mapping processes",
+        "a ZMQ runner",
+        "a local shuffle",
+        "endless, with a length",
+        "batches without their remainder",
+    ]
+)
 @pytest.mark.cases(extended=["a thread runner"])
 @pytest.mark.parametrize("name", FLOWS)
 def test_every_validation_pass_counts_each_example_once_and_no_worker_is_left(name):
@@ -167,6 +179,9 @@ def training_on(flow):
     return Mine
 
 
+@pytest.mark.cases(
+    slow=["augmented batches", "one worker", "a local shuffle", "a generator of its own"]
+)
 @pytest.mark.parametrize("name", TRAINING_FLOWS)
 def test_a_stock_dataflow_resumes_bit_for_bit(name, resumes_exactly, capfd):
     before = np.random.get_state()[1].copy()
@@ -175,6 +190,7 @@ def test_a_stock_dataflow_resumes_bit_for_bit(name, resumes_exactly, capfd):
     assert (np.random.get_state()[1] == before).all()
 
 
+@pytest.mark.slow
 def test_resuming_replays_one_pass_and_the_seed_decides_the_examples(resumes_exactly, capfd):
     model = training_on(lambda: df.MapData(shuffled(), jitter))
     phases = "trainer.phases=[{epochs: 1}, {epochs: 1}]"
@@ -253,6 +269,7 @@ def start_fragile(spawn, flow):
     return process
 
 
+@pytest.mark.cases(slow=["plain", "runner", "ZMQ runner", "map in a runner"])
 @pytest.mark.parametrize("flow", [name for name in FRAGILE_FLOWS if name != "examples"])
 def test_a_run_whose_dataflow_fails_saves_and_exits_with_1(flow, spawn):
     process = start_fragile(spawn, flow)
@@ -262,6 +279,7 @@ def test_a_run_whose_dataflow_fails_saves_and_exits_with_1(flow, spawn):
     assert saved_step("run") > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flow", ["ZMQ runner", "map"])
 def test_a_run_notices_that_one_of_its_workers_was_killed(flow, spawn):
     process = start_fragile(spawn, flow)
@@ -271,6 +289,7 @@ def test_a_run_notices_that_one_of_its_workers_was_killed(flow, spawn):
     assert saved_step("run") > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flow", ["plain", "examples", "ZMQ runner"])
 def test_sigterm_works_while_the_run_waits_for_input(flow, spawn):
     process = start_fragile(spawn, flow)
@@ -281,6 +300,7 @@ def test_sigterm_works_while_the_run_waits_for_input(flow, spawn):
     assert saved_step("run") > 0
 
 
+@pytest.mark.slow
 def test_workers_that_die_while_a_map_sends_to_them_never_take_the_reader_along():
     for _ in range(10):
         points = df.DataFromList([[number] for number in range(1000)], shuffle=False)
@@ -307,6 +327,7 @@ class Forking(Counting):
         return df.MultiProcessRunnerZMQ(df.MultiProcessMapData(slow, 2, same), 2)
 
 
+@pytest.mark.slow
 def test_a_command_with_workers_ends_with_0_and_prints_only_its_result(spawn):
     assert spawn("run", f"{__file__}:Forking", "--dir", "run").wait() == 0
     process = spawn("eval", "run", "--json")
@@ -314,6 +335,7 @@ def test_a_command_with_workers_ends_with_0_and_prints_only_its_result(spawn):
     assert json.loads(process.output[process.output.index("{") :])["count"] == COUNT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_workers_feed_a_run_until_it_has_saved_and_never_outlive_it(number, spawn):
     keys = sets("trainer.max_epochs=1000", "trainer.steps_per_epoch=50")

@@ -72,6 +72,7 @@ def is_alive(pid):
     return False
 
 
+@pytest.mark.cases(slow=["2-37", "5-16"])
 @pytest.mark.parametrize(("workers", "batch_size"), [(1, 5), (2, 37), (5, 16)])
 def test_any_number_of_workers_gives_the_same_bits_from_any_position(workers, batch_size, photos):
     with forked(photos, batch_size, workers) as stream:
@@ -132,6 +133,7 @@ def test_workers_have_their_own_file_offsets_and_other_shapes_still_load(capfd):
     assert "trainer.worker_processes=false" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.cases(extended=["segmentation"])
 @pytest.mark.parametrize("name", ["resnet", "segmentation"])
 def test_a_run_with_phases_is_the_same_under_threads_and_processes(name, cli, stop_after):
@@ -160,6 +162,7 @@ def training(spawn):
     return process, workers
 
 
+@pytest.mark.cases(slow=["killpg-15-143"])
 @pytest.mark.parametrize(
     ("send", "number", "status"),
     [
@@ -191,6 +194,7 @@ def test_a_dead_worker_is_an_error_and_the_run_resumes(training, cli):
     assert differences(Path("run"), Path("undisturbed")) == []
 
 
+@pytest.mark.slow
 def test_a_users_examples_stay_in_threads_unless_asked(spawn):
     process = spawn(*toy("Gated", "trainer.num_parallel=3"))
     process.wait_until(Path("waiting").exists)

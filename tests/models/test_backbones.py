@@ -13,6 +13,7 @@ from launcher.models.layers.encoder_decoder import EncoderDecoderSettings
 from tests.support import picture
 
 
+@pytest.mark.cases(slow=["keys0", "keys2", "keys3"])
 @pytest.mark.parametrize(
     "keys",
     [
@@ -123,6 +124,7 @@ def pytorch_forward(state, rgb):
     return linear("fc", x.mean((1, 2)))
 
 
+@pytest.mark.cases(slow=["se-module."])
 @pytest.mark.parametrize(("mode", "prefix"), [("resnext", ""), ("se", "module.")])
 def test_weights_with_pytorchs_names_match_an_independent_forward_pass(mode, prefix):
     state, image = pytorch_state_dict(mode), picture(0, (64, 64))

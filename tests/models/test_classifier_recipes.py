@@ -104,6 +104,7 @@ def one_step(folder, *assignments):
     return variables(folder)
 
 
+@pytest.mark.slow
 def test_rates_fall_from_the_head_down_and_class_weights_scale_the_loss():
     for number in range(8):
         save_image(f"data/{'ab'[number % 2]}/{number}.png", picture(number))
@@ -124,6 +125,7 @@ def test_rates_fall_from_the_head_down_and_class_weights_scale_the_loss():
     assert stats("scaled", "loss")[0] == pytest.approx(3 * stats("plain", "loss")[0])
 
 
+@pytest.mark.slow
 def test_the_figures_of_each_class_are_scikit_learns_and_the_report_has_the_matrix(trained, cli):
     run = trained("classifier/int8")
     scores = json.loads(cli("eval", run, "--json", "--predictions", "rows.csv").out)

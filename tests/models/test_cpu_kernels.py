@@ -170,6 +170,7 @@ def test_a_frozen_model_follows_the_key_and_never_takes_winograds_method(is_on):
     assert ("Conv2DBackpropInput" not in kinds) == is_on
 
 
+@pytest.mark.slow
 def test_the_key_changes_a_run_by_rounding_alone_and_a_resumed_run_says_so(cli):
     short = ["trainer.steps_per_epoch=1", "trainer.max_epochs=1", "dataset.limit_val=8"]
     command = [
@@ -202,6 +203,7 @@ def test_a_narrow_strided_1x1_convolution_has_the_gradient_of_float64(channels, 
         np.testing.assert_allclose(*session.run(gradients), rtol=1e-4, atol=1e-2)
 
 
+@pytest.mark.slow
 def test_a_narrow_resnet_trains_without_a_crash(spawn):
     config = tiny_config("resnet", model={"resnet_width": 4, "image_shape": [32, 32]})
     process = spawn("run", "resnet", "--config", write_config(config))

@@ -159,6 +159,7 @@ def suppression_graph():
     return Served(graph.as_graph_def(), list(sizes), outputs, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["frozen", "onnx", "tflite"])
 def test_suppression_equals_tensorflows_in_every_runtime(kind, suppression_graph):
     FORMATS[kind].write(suppression_graph, Path("model"))
@@ -189,6 +190,7 @@ def test_a_tiny_object_gets_cells_and_a_crowd_is_no_background_of_its_class():
     assert targets.counts[0].tolist() == [[1, 1], [1, 1], [1, 0], [1, 0]]
 
 
+@pytest.mark.slow
 def test_towers_and_accumulation_do_not_change_the_recipe():
     """The images have from no object to six, so no part of a batch has its share of them."""
     layouts.voc(Path("data"), PHOTOS[:16])
@@ -254,6 +256,7 @@ def test_other_data_is_matched_by_class_names_in_any_format(learned, cli, monkey
     assert "does not know:\n  yak" in cli("eval", learned / "run", "--data", "other", status=2).err
 
 
+@pytest.mark.slow
 def test_the_onnx_export_gives_the_checkpoints_boxes_and_its_map(learned, cli):
     flags = ["--format", "onnx", "--out", "x.onnx", "--data", learned / "data"]
     lines = cli("export", learned / "run", *flags).out.splitlines()
@@ -282,6 +285,7 @@ def grid_of_objects(folder, side):
     return folder
 
 
+@pytest.mark.slow
 def test_the_limit_on_detections_follows_the_data_and_a_run_keeps_its_own(cli):
     model = {"image_shape": [64, 64]}
     config = tiny_config("detection", model=model, trainer={"steps_per_epoch": 1, "max_epochs": 1})
@@ -301,6 +305,7 @@ def test_the_limit_on_detections_follows_the_data_and_a_run_keeps_its_own(cli):
     assert launcher.evaluate("cut", data=more)["map_limit"].startswith("338 detections")
 
 
+@pytest.mark.slow
 def test_a_perfect_detector_of_300_objects_scores_1_unless_cocos_limit_cuts_it():
     boxes = [[5 * number, 0, 5 * number + 4, 4, 0] for number in range(300)]
     truth, found = [[*box, PLAIN] for box in boxes], [[*box, 0.9] for box in boxes]
@@ -313,6 +318,7 @@ def one_step(frozen, **dataset):
     return {"dataset": dataset, "model": {"image_shape": [16, 16]}, "trainer": trainer}
 
 
+@pytest.mark.slow
 def test_load_takes_a_classifier_as_the_backbone(trained):
     source = trained("resnet") / "model-10"
     launcher.run("detection", config=one_step("^conv0/", limit_val=2), dir="run", load=source)

@@ -33,6 +33,20 @@ def experiment(name):
     return name.split("/")[0]
 
 
+@pytest.mark.cases(
+    slow=[
+        "vqvae",
+        "pixelcnn",
+        "transformer",
+        "embedding",
+        "classifier",
+        "resnet",
+        "segmentation",
+        "hovernet",
+        "detection",
+        "embedding/triplet",
+    ]
+)
 @pytest.mark.cases(extended=["vqvae/adversarial"])
 @every
 def test_a_run_stopped_twice_ends_bit_identical_with_any_number_of_loaders(
@@ -96,6 +110,7 @@ def test_trainers_differ_little_more_than_the_last_digit_of_the_pixels_makes_one
         assert stats(trainer, "loss") == pytest.approx(stats("simple", "loss"), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [*BUILTIN, *(case for case in VARIANTS if getattr(case, "values", [case])[0] not in SENSITIVE)],
@@ -127,6 +142,18 @@ def test_all_trainers_agree_to_rounding(name, trained):
         assert_close(variables("simple"), variables(trainer), tolerance)
 
 
+@pytest.mark.cases(
+    slow=[
+        "vqvae",
+        "pixelcnn",
+        "transformer",
+        "vae",
+        "embedding",
+        "classifier",
+        "resnet",
+        "vqvae/adversarial",
+    ]
+)
 @every
 def test_eval_gives_the_runs_own_figures_at_any_batch_size_and_changes_nothing(name, trained, cli):
     run = trained(name)
@@ -151,6 +178,7 @@ def test_eval_gives_the_runs_own_figures_at_any_batch_size_and_changes_nothing(n
     assert contents(run) == before
 
 
+@pytest.mark.cases(slow=["vqvae/adversarial"])
 @pytest.mark.parametrize("name", ["classifier", *VARIANTS[1:]])  # test_results.py has the others
 def test_the_onnx_export_gives_what_the_checkpoint_does(name, trained, cli):
     cli("export", trained(name), "--format", "onnx", "--out", "x.onnx")

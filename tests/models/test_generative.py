@@ -30,6 +30,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.cases(slow=["sigmoid_ce"])
 @pytest.mark.parametrize("loss_func", ["sigmoid_ce", "mse"])
 def test_the_importance_estimate_meets_numerical_integration_and_the_elbo_bounds_it(loss_func):
     images = np.random.default_rng(0).integers(0, 256, (16, 2, 2), np.uint8)
@@ -143,6 +144,7 @@ def test_triplet_losses_equal_brute_force(hard):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pixelcnn", "embedding"])
 def test_a_run_holds_its_vqvae_unchanged_and_outlives_it(name, trained, cli):
     shutil.copytree(trained("vqvae"), "runs/vqvae")

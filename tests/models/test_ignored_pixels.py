@@ -35,6 +35,7 @@ def train(mask, name="segmentation", folders=("images", "masks"), dataset=None, 
     return trained, trained.model.dataflow(False).load(0, generator())
 
 
+@pytest.mark.slow
 def test_foreground_leaves_the_border_out_of_the_scores(cli):
     _, (_, mask) = train(BORDERED, target="foreground")
     assert (mask == np.where(BORDER, -1, BORDERED > 0)).all()
@@ -43,6 +44,7 @@ def test_foreground_leaves_the_border_out_of_the_scores(cli):
     assert launcher.evaluate("run")["pixel_accuracy"] == pytest.approx(right[~BORDER].mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folders", [("images", "masks"), ("JPEGImages", "SegmentationObject")])
 def test_contours_make_no_instance_of_the_border(folders):
     _, (_, classes, instances) = train(BORDERED, folders=folders, target="contours")
@@ -55,6 +57,7 @@ def test_pieces_of_one_value_with_a_border_are_still_separate_instances():
     assert (instances == np.where(BORDER, -1, BORDERED.astype(int))).all()
 
 
+@pytest.mark.cases(slow=["black and white", "399 instances", "as the config says"])
 @pytest.mark.parametrize(
     ("mask", "dataset"),
     [
@@ -70,6 +73,7 @@ def test_255_stays_foreground_where_it_marks_objects(mask, dataset):
     assert (target == (mask > 0)).all()
 
 
+@pytest.mark.slow
 def test_another_ignore_label_holds_too():
     _, (_, target) = train(BORDERED, target="foreground", ignore_label=2)
     assert (target == np.where(BORDERED == 2, -1, BORDERED > 0)).all()
@@ -80,6 +84,7 @@ def test_what_is_predicted_on_ignored_pixels_changes_no_instance_score():
     assert set(instance_scores(truth, np.where(BORDER, 1, BORDERED)).values()) == {1}
 
 
+@pytest.mark.cases(slow=["True"])
 @pytest.mark.parametrize("with_types", [False, True])
 def test_hovernet_ignores_the_label_that_it_is_given(with_types):
     if with_types:
@@ -103,6 +108,7 @@ def test_hovernet_names_a_border_that_it_was_not_told_to_ignore(capfd):
     assert "set model.ignore_label to 255" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_released_run_keeps_its_reading_says_so_and_can_be_corrected(cli):
     Path("x.json").write_text(json.dumps(unpack_released()["foreground"]["config"]))
     command = [

@@ -77,6 +77,7 @@ def test_kid_of_a_large_set_is_the_mean_of_its_blocks(monkeypatch):
     assert distributions.kernel_distance(x, y) == pytest.approx(np.mean(each))
 
 
+@pytest.mark.cases(slow=["vqvae"])
 @pytest.mark.cases(extended=["transformer"])
 @pytest.mark.parametrize("name", ["vqvae", "vae", "transformer"])
 def test_eval_gives_those_figures_at_any_batch_size_and_number_of_towers(name, trained, cli):

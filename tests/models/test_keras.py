@@ -76,6 +76,7 @@ class Loaded(Regression):
         return model
 
 
+@pytest.mark.slow
 def test_one_step_from_loaded_weights_matches_keras_own():
     def in_keras():
         keras.utils.set_random_seed(3)
@@ -95,6 +96,7 @@ def test_one_step_from_loaded_weights_matches_keras_own():
     np.testing.assert_allclose(launcher.load("run")(IMAGES)["outputs"], outputs, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_with_dropout_on_three_towers_it_resumes_bit_for_bit(resumes_exactly):
     resumes_exactly(Regression, 2, set=["trainer.cpu_towers=3"])
 
@@ -113,6 +115,7 @@ class Small(Linear):
         return KerasModel(self.build)(x)
 
 
+@pytest.mark.cases(slow=["replicated", "parameter-server"])
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_batch_norm_sees_the_total_batch_and_initialisers_are_kerass(trainer):
     launcher.run(Small, dir="run", set=[*ONE_STEP, "trainer.batch_size=64", *TRAINERS[trainer]])
@@ -147,6 +150,7 @@ class Masks(Linear):
         return super().network(x)
 
 
+@pytest.mark.slow
 def test_each_step_tower_and_call_has_its_own_dropout():
     keys = ["trainer.steps_per_epoch=1", "trainer.max_epochs=3", "trainer.cpu_towers=2"]
     launcher.run(Masks, dir="run", set=keys)
@@ -176,6 +180,7 @@ def test_mobilenet_trains_and_exports_to_onnx(cli):
     assert probabilities.sum() == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_a_keras_model_computes_in_the_configs_precision(capfd):
     precisions = ("float32", "bfloat16")
     for precision in precisions:
@@ -206,6 +211,7 @@ def with_network(network):
     return type("Mine", (Linear,), {"network": staticmethod(network)})
 
 
+@pytest.mark.slow
 def test_weights_that_a_call_creates_are_trained_and_saved():
     launcher.run(with_network(lambda x: KerasModel(Lazy)(x)), dir="run")
     found = {
@@ -303,6 +309,7 @@ def test_a_batch_norm_that_asks_to_be_synchronized_is_refused_on_several_towers(
         launcher.run(with_network(lambda x: KerasModel(network)(x)), set=["trainer.cpu_towers=2"])
 
 
+@pytest.mark.slow
 def test_a_layers_operators_compare_values():
     class Signs(layers.Layer):
         def call(self, x):

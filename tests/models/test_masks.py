@@ -44,6 +44,7 @@ def test_masks_that_may_hold_instance_ids_get_a_warning(cli):
     assert "model.target" not in cli(*pairs(range(20)), "--dry-run").err
 
 
+@pytest.mark.slow
 def test_masks_of_0_and_255_are_two_classes_and_seven_images_at_batch_six_count_seven(cli):
     cli(*pairs([0, 255, 255]))
     scores = json.loads(cli("eval", "run", "--json", *sets("trainer.eval_batch_size=6")).out)
@@ -108,6 +109,7 @@ def test_the_losses_match_numpy_and_pass_over_ignored_pixels():
     assert losses(logits, labels) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.cases(extended=["network1"])
 @pytest.mark.parametrize(
     "network",
@@ -137,6 +139,7 @@ def test_tiles_give_what_the_whole_image_gives(network):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.cases(extended=["segmentation-model1-object_dice"])
 @pytest.mark.parametrize(
     ("name", "model", "metric"),
@@ -205,6 +208,7 @@ def test_the_papers_hovernet_config_sums_dice_over_the_classes(trained):
     assert found[paper] - found["mean"] == pytest.approx(difference, rel=1e-4)
 
 
+@pytest.mark.cases(slow=["segmentation-model0", "hovernet-model2"])
 @pytest.mark.parametrize(
     ("name", "model"),
     [("segmentation", {}), ("segmentation", {"target": "contours"}), ("hovernet", {})],

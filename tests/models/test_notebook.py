@@ -51,6 +51,7 @@ def cell(monkeypatch, tmp_path):
     manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 def test_a_notebook_trains_loads_notices_an_edit_and_stays_eager(cell, cli):
     theirs = "theirs = keras.Sequential([keras.layers.Dense(3)]); theirs.compile('sgd', 'mse')"
     train = "launcher.run(Mine, dir='run', set=['trainer.max_epochs=%d'])"
@@ -94,6 +95,7 @@ class Mine(Linear):
 """
 
 
+@pytest.mark.cases(slow=["edit1", "edit2", "edit3"])
 @pytest.mark.parametrize(
     "edit", [("2.0", "3.0"), ("power=1", "power=2"), ("shift = 1", "shift = 2"), (" + ", " - ")]
 )

@@ -54,6 +54,7 @@ def test_a_model_is_constructed_once_with_its_final_config_and_keeps_that_object
     assert len(in_training) == 1 and in_training[0] is config
 
 
+@pytest.mark.slow
 def test_an_experiment_keeps_the_data_and_class_names_that_it_sets_itself():
     class Own(Linear):
         def __init__(self, config):
@@ -126,6 +127,7 @@ class Posteriser(launcher.ImageExperiment):
         return weights["shades"][:, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pixelcnn", "embedding"])
 def test_a_users_tokenizer_works_in_place_of_a_vqvae(name, cli):
     launcher.run(Posteriser, data=class_folders("data"), dir="tokenizer")

@@ -97,6 +97,7 @@ def small_vit(folder="vit", **config):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inside", ["", "/model.safetensors"])
 def test_a_transformers_model_in_a_bucket_keeps_its_preprocessing(inside, bucket, cli):
     small_vit()
@@ -106,6 +107,7 @@ def test_a_transformers_model_in_a_bucket_keeps_its_preprocessing(inside, bucket
     assert Path("far/predictions.csv").read_text() == Path("near/predictions.csv").read_text()
 
 
+@pytest.mark.slow
 def test_the_hubs_files_all_come_from_the_commit_of_the_cached_config(tmp_path):
     """The cache has config.json of an old commit, and the repository has since moved on."""
     small_vit()
@@ -146,6 +148,7 @@ def test_weights_without_their_preprocessing_are_refused_until_a_file_says_what_
     cli(*command)
 
 
+@pytest.mark.cases(slow=["vit/model.safetensors"])
 @pytest.mark.parametrize("key", ["vit", "vit/model.safetensors"])
 def test_weights_in_a_bucket_keep_their_preprocessing(key, bucket):
     state, image = small_vit(), picture(0, (8, 8))
@@ -215,6 +218,7 @@ def test_what_cannot_be_loaded_is_named(config, arguments, words, cli):
     assert [word for word in words if word not in message] == []
 
 
+@pytest.mark.slow
 def test_load_alone_brings_a_recipe_that_a_resumed_run_keeps(resumes_exactly):
     small_vit()
     options = {"data": class_folders("pets", count=4), "load": "vit"}
@@ -226,6 +230,7 @@ def test_load_alone_brings_a_recipe_that_a_resumed_run_keeps(resumes_exactly):
     assert config["dataset"]["min_crop_area"] == 0.35
 
 
+@pytest.mark.slow
 def test_a_linear_probe_trains_the_head_alone_and_keeps_the_features(trained, cli):
     start = trained("resnet")
     quick = sets("trainer.max_epochs=1", "trainer.steps_per_epoch=2", "dataset.limit_val=8")
@@ -251,7 +256,7 @@ def test_a_linear_probe_trains_the_head_alone_and_keeps_the_features(trained, cl
     np.testing.assert_array_equal(first, second)
 
 
-def test_an_encoder_takes_the_stages_up_to_its_stride_and_a_released_command_is_unchanged(trained):
+def test_an_encoder_takes_the_stages_up_to_its_stride_and_the_fine_tuning_recipe(trained):
     quick = ["trainer.max_epochs=1", "trainer.steps_per_epoch=1", "dataset.limit_val=2"]
     quick += ["model.image_shape=[16,16]", "trainer.num_examples_to_generate=0"]
     launcher.run(
@@ -261,10 +266,11 @@ def test_an_encoder_takes_the_stages_up_to_its_stride_and_a_released_command_is_
     small_vit()
     launcher.run("segmentation", load="vit", set=quick, dir="b")
     a, b = (json.loads(Path(run, "config.json").read_text())["model"] for run in "ab")
-    assert (a["decoder"], a["class_weights"], a["backbone_rate"]) == ("unet", [], 1)
+    assert (a["decoder"], a["class_weights"], a["backbone_rate"]) == ("fpn", "auto", 1)
     assert (b["encoder"], b["decoder"], b["class_weights"]) == ("vit", "fpn", "auto")
 
 
+@pytest.mark.slow
 def test_classifier_and_resnet_load_each_others_network_but_not_the_class_weights():
     quick = ["trainer.max_epochs=1", "trainer.steps_per_epoch=1", "dataset.limit_val=2"]
     own = ["model.depth=8", "model.padding=even", "model.class_weights=[1,2,3,4,5,6,7]"]

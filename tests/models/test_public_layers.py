@@ -31,6 +31,7 @@ class Blocks(Linear):
         return super().network(layers.recomputed("block", block, x))
 
 
+@pytest.mark.cases(slow=["2"])
 @pytest.mark.parametrize("towers", [1, 2])
 def test_recomputing_a_users_block_changes_no_result(towers, capfd):
     for recompute in ("false", "true"):

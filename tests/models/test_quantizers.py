@@ -93,6 +93,7 @@ def test_each_residual_stage_quantises_what_the_earlier_ones_left():
     np.testing.assert_allclose(found["vectors"], z - left, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.cases(extended=["fsq-pixelcnn-grid0", "normalised-embedding-grid1"])
 @pytest.mark.parametrize(
     ("name", "prior", "grid"),
@@ -117,6 +118,7 @@ def test_each_quantiser_resumes_exactly_at_any_image_size_and_carries_a_prior(
     assert np.isfinite(launcher.run(prior, config=config, dir="prior")[0]["validation_loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fsq", "normalised", "residual"])
 def test_each_quantiser_learns_to_use_its_codes(name):
     trainer = {"steps_per_epoch": 150, "max_epochs": 1, "num_examples_to_generate": 0}
@@ -218,6 +220,7 @@ def test_the_perceptual_loss_is_the_distance_of_the_backbones_unit_features(trai
     np.testing.assert_allclose(found["d"], np.mean(each, axis=0), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_backbone_is_copied_into_the_run_but_not_into_a_prior(trained, cli):
     shutil.copytree(trained("resnet"), "backbone")
     config = tiny_config(

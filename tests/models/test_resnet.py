@@ -31,6 +31,9 @@ def shapes(**settings):
         ]
 
 
+@pytest.mark.cases(
+    slow=["18-resnet-11689512", "34-resnet-21797672", "50-resnet-25557032", "50-resnext-25028904"]
+)
 @pytest.mark.parametrize(
     ("depth", "mode", "count"),
     [
@@ -45,6 +48,7 @@ def test_parameter_counts_equal_the_published_ones(depth, mode, count):
     assert sum(np.prod(shape) for shape in shapes(depth=depth, mode=mode)[0].values()) == count
 
 
+@pytest.mark.slow
 def test_the_depth_of_a_small_resnet_counts_its_3x3_convolutions_and_its_head():
     for depth in (8, 20):
         filters = [shape for shape in shapes(depth=depth)[0].values() if list(shape[:2]) == [3, 3]]
@@ -115,6 +119,7 @@ def numpy_forward(weights, rgb):
     return x.mean((0, 1)) @ weights["linear/W"] + weights["linear/b"]
 
 
+@pytest.mark.slow
 def test_an_npz_with_the_zoos_names_matches_an_independent_forward_pass(cli):
     weights, image = zoo_weights(), picture(0, (256, 256))
     np.savez("zoo.npz", **{f"{name}:0": array for name, array in weights.items()})
@@ -151,6 +156,7 @@ def test_missing_and_misshapen_variables_are_listed_and_never_scored(cli):
     assert result.out == ""
 
 
+@pytest.mark.slow
 def test_load_fine_tunes_with_a_new_head_and_also_starts_a_segmentation_encoder(cli):
     weights = zoo_weights()
     np.savez("zoo.npz", **weights)
@@ -175,6 +181,7 @@ def test_load_fine_tunes_with_a_new_head_and_also_starts_a_segmentation_encoder(
         assert json.loads(Path(run, "config.json").read_text())["model"]["channel_order"] == "bgr"
 
 
+@pytest.mark.slow
 @pytest.mark.cases(extended=["se-truncated-normal"])
 @pytest.mark.parametrize(
     ("mode", "initializer"), [("preact", "xavier"), ("se", "truncated-normal")]
@@ -211,6 +218,7 @@ def test_mixup_mixes_images_and_labels_of_neighbours_in_the_same_shares():
     assert found["y"][:, 0].var() == pytest.approx(1 / (4 * (2 * 0.4 + 1)), rel=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("depth", "flags"),
     [
@@ -289,6 +297,7 @@ def test_a_runs_class_names_label_other_data_in_which_a_class_is_missing(cli):
     )
 
 
+@pytest.mark.slow
 def test_colour_weights_take_grey_images_at_a_new_size(trained, cli):
     for split, name in (("train", "a"), ("train", "b"), ("val", "a")):
         save_image(f"grey/{split}/{name}/0.png", picture(channels=1))

@@ -72,6 +72,7 @@ def test_codes_are_drawn_with_the_probabilities_that_the_options_leave(options, 
     assert np.bincount(drawn, minlength=4) / 1000 == pytest.approx(shares, abs=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["vae", "pixelcnn", "transformer"])
 def test_sample_i_depends_on_the_seed_and_i_alone(name, trained, cli):
     flags = {
@@ -138,6 +139,7 @@ def test_predict_and_the_exported_decoder_turn_codes_into_the_reconstructions(tr
         assert shown in cli("predict", run, "wrong.npz", status=2).err
 
 
+@pytest.mark.cases(slow=["pixelcnn"])
 @pytest.mark.parametrize("prior", ["pixelcnn", "transformer"])
 def test_a_prior_over_residual_codes_draws_each_from_its_stage(prior, cli, trained):
     trainer = {"vqvae_checkpoint_path": str(trained("vqvae/residual")), "max_epochs": 1}
@@ -149,6 +151,7 @@ def test_a_prior_over_residual_codes_draws_each_from_its_stage(prior, cli, train
     assert len(np.unique(codes)) == 32
 
 
+@pytest.mark.slow
 def test_a_prior_has_its_tokenizers_examples_unless_it_is_told_otherwise(trained, capfd):
     config = tiny_config("pixelcnn", trained, trainer={"max_epochs": 1})
     del config["dataset"]

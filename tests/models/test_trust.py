@@ -65,12 +65,30 @@ def assert_refused(process, file):
     assert not Path("executed").exists()
 
 
+@pytest.mark.cases(
+    slow=[
+        "a fork",
+        "eval",
+        "eval of a checkpoint",
+        "eval of an export",
+        "run --eval",
+        "predict",
+        "export",
+        "a prior",
+        "a prior by --load",
+        "a prior's export",
+        "a tokenizer",
+        "a resume",
+        "a teacher",
+    ]
+)
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_planted_file_is_not_executed(command, download, spawn):
     shutil.copytree(download / "prior", "copy")
     assert_refused(spawn(*COMMANDS[command].format(download).split()), download / "planted.py")
 
 
+@pytest.mark.slow
 def test_nor_is_one_that_a_bucket_names_and_what_needs_no_code_works(download, spawn, bucket):
     bucket.copy_in(download / "tokenizer")
     assert_refused(spawn("eval", bucket.url()), download / "planted.py")
@@ -84,6 +102,7 @@ def test_nor_is_one_that_a_bucket_names_and_what_needs_no_code_works(download, s
     assert not Path("executed").exists()
 
 
+@pytest.mark.cases(slow=["a sweep"])
 @pytest.mark.parametrize("command", ["a prior's export", "a sweep"])
 def test_the_flag_allows_it_for_one_command(command, download, spawn):
     arguments = COMMANDS[command].format(download).split()
@@ -100,6 +119,7 @@ def test_python_and_submit_take_the_flag_too(download, cli):
     assert " --trust-code)" in cli("submit", "vqvae", "--trust-code", "--print").out
 
 
+@pytest.mark.slow
 def test_a_file_that_was_named_once_is_trusted_but_no_link_to_it(download, spawn):
     assert spawn("config", f"{download}/planted.py:Planted").wait() == 0
     process = spawn(*COMMANDS["a prior's export"].format(download).split())
@@ -137,6 +157,7 @@ def test_a_module_is_trusted_by_its_file_which_is_found_without_an_import(
     assert not Path("executed").exists()
 
 
+@pytest.mark.slow
 def test_a_sweeps_trials_import_nothing_from_the_current_folder_unless_the_sweep_does(cli):
     Path("pydantic.py").write_text("open('executed', 'w')")
     cli("sweep", f"{TOYS}:Linear", "--grid", "model.gain=1")

@@ -40,6 +40,7 @@ def test_ten_steps_of_adam_and_the_ema_codebook_agree_on_all_trainers_and_repeat
         assert_close(variables(f"{trainer}{towers}-0"), variables("simple1-0"))
 
 
+@pytest.mark.slow
 def test_the_codebook_moves_as_in_the_paper_and_dead_codes_restart_at_the_batchs_vectors():
     # A batch is the whole training set, so the order of the examples plays no part.
     images = np.stack([picture(seed, (32, 32)) for seed in range(8)])
@@ -64,6 +65,7 @@ def test_the_codebook_moves_as_in_the_paper_and_dead_codes_restart_at_the_batchs
     assert np.abs(after["codebook"][~alive][:, None] - z).max(2).min(1).max() < 1e-5
 
 
+@pytest.mark.cases(slow=["True"])
 @pytest.mark.parametrize("use_ema", [True, False])
 def test_training_lowers_the_error_and_keeps_the_lowest_loss(use_ema):
     model = {"use_ema": use_ema, "learning_rate": 5e-3}

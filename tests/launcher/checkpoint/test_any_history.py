@@ -60,6 +60,7 @@ def assert_all_agree(cli, best_is_damaged):
         assert variables(copy.with_suffix(""))["global_step"] == best["global_step"]
 
 
+@pytest.mark.slow
 @pytest.mark.cases(extended=["1", "2", "3"])
 @pytest.mark.parametrize("seed", range(4))
 def test_status_stats_the_best_checkpoint_and_eval_agree_after_any_sequence(seed, cli, spawn):

@@ -35,6 +35,7 @@ def status(cli):
     return lambda run="run": json.loads(cli("status", run, "--json").out)[0]
 
 
+@pytest.mark.slow
 def test_weights_from_before_a_change_are_evaluated_under_their_own_config(cli, status):
     config = write_config(tiny_config("resnet", trainer={"max_epochs": 1, "steps_per_epoch": 12}))
     command = ["run", "resnet", "--dir", "run", "--config", config]
@@ -55,6 +56,7 @@ def test_weights_from_before_a_change_are_evaluated_under_their_own_config(cli, 
     assert launcher.evaluate("resnet", load="best.npz") == first
 
 
+@pytest.mark.slow
 def test_a_score_outlasts_a_change_of_the_augmentation_or_of_a_regulariser(cli, stop_after, status):
     command = ["run", "resnet", "--dir", "run", "--config", write_config(tiny_config("resnet"))]
     stop_after(6, 7)
@@ -63,6 +65,7 @@ def test_a_score_outlasts_a_change_of_the_augmentation_or_of_a_regulariser(cli, 
     assert status()["best_epoch"] == 1
 
 
+@pytest.mark.slow
 def test_an_earlier_checkpoint_follows_the_data_to_its_new_place(cli):
     command = ["run", "vqvae", "--dir", "run", "--config", write_config(tiny_config("vqvae"))]
     cli(*command, "--data", class_folders("data"))
@@ -73,6 +76,7 @@ def test_an_earlier_checkpoint_follows_the_data_to_its_new_place(cli):
     )
 
 
+@pytest.mark.slow
 def test_a_score_of_other_code_is_withdrawn_as_the_start_begins(cli, status, stop_after):
     Path("a.py").write_text(EDITABLE)
     cli("run", "a.py:Mine", "--dir", "run")
@@ -91,6 +95,7 @@ def test_a_score_of_other_code_is_withdrawn_as_the_start_begins(cli, status, sto
     assert status()["best_value"] == losses[2] == pytest.approx(launcher.evaluate("run")["loss"])
 
 
+@pytest.mark.slow
 def test_a_new_teacher_is_not_forgotten_when_its_first_start_saves_nothing(cli):
     for seed in (1, 2):
         cli(*toy("Linear", f"trainer.seed={seed}", dir=f"teacher{seed}"))
@@ -103,6 +108,7 @@ def test_a_new_teacher_is_not_forgotten_when_its_first_start_saves_nothing(cli):
     ).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [2, 5], ids=["its original is dropped", "its original is kept"])
 def test_a_rollback_brings_back_the_best_of_the_steps_that_remain(keep, cli, status):
     recipe = ("model.scores=[0.4, 0.6, 0.7, 0.2]", f"trainer.max_to_keep={keep}")
@@ -135,6 +141,7 @@ def test_a_rollback_takes_the_later_pictures_even_if_the_start_is_then_refused(c
     assert not Path("run/images.zip").exists()
 
 
+@pytest.mark.slow
 def test_eval_takes_the_original_of_a_damaged_best_copy(cli):
     cli(
         *toy(
@@ -158,6 +165,7 @@ def test_a_best_score_whose_weights_are_all_lost_is_no_longer_claimed(cli, statu
     assert status()["best_value"] is None
 
 
+@pytest.mark.cases(slow=["stats.json"])
 @pytest.mark.parametrize("name", ["status.json", "stats.json"])
 def test_a_lost_status_or_stats_file_is_written_again(name, cli, status):
     command = toy("Scripted", "model.scores=[0.4, 0.6]", "trainer.max_epochs=2")
@@ -200,6 +208,7 @@ def test_a_run_that_release_0_1_0_rolled_back_gets_the_best_that_it_claims(cli, 
     assert variables(f"{run}/min-validation_error")["global_step"] == 8
 
 
+@pytest.mark.slow
 def test_a_change_that_release_0_1_0_evaluated_under_is_not_undone(cli, status):
     unpack_released()
     run, manifest = "runs/vae", Path("runs/vae/manifest.json")
@@ -211,6 +220,7 @@ def test_a_change_that_release_0_1_0_evaluated_under_is_not_undone(cli, status):
     assert launcher.evaluate(run)["neg_elbo"] == pytest.approx(status(run)["best_value"], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "still_counts"),
     [("model.gain=100", False), ("model.learning_rate=9", True), ("trainer.seed=1", True)],
@@ -223,6 +233,7 @@ def test_a_score_outlasts_only_a_change_that_cannot_alter_it(key, still_counts, 
     assert status()["best_value"] == (min(earlier) if still_counts else last)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "scores", "best"),
     [("Tied", [0.9, 0.2, 0.5, 0.3], 2), ("Tied", [2, 1, 1, 3], 3), ("Maximised", [1, 2, 2, 1], 3)],
@@ -251,6 +262,15 @@ def test_the_sum_of_a_gans_losses_selects_a_checkpoint_only_if_the_model_says_so
     assert status()["best_value"] == (lowest if declared else None)
 
 
+@pytest.mark.cases(
+    slow=[
+        "None-config.json",
+        '{"launcher_fo-manifest.json',
+        '{"launcher_fo-config.json',
+        "{}-manifest.json",
+        "{}-config.json",
+    ]
+)
 @pytest.mark.parametrize("name", ["manifest.json", "config.json"])
 @pytest.mark.parametrize("content", [None, '{"launcher_fo', "{}"])
 def test_a_run_outlives_the_loss_of_its_manifest_or_its_config(name, content, cli, status):

@@ -75,6 +75,7 @@ def commit_and_die(folder, step, operation):
     os._exit(0)
 
 
+@pytest.mark.slow
 @pytest.mark.cases(extended=["over the same step"])
 @pytest.mark.parametrize("step", [10, 20], ids=["over the same step", "of a new step"])
 def test_a_kill_at_each_file_operation_of_a_save_leaves_all_of_it_or_none(step, tmp_path):

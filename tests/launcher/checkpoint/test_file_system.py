@@ -28,6 +28,7 @@ LACKS = {
 }
 
 
+@pytest.mark.cases(slow=["lock a file with flock", "rename a folder", "rename a file over another"])
 @pytest.mark.parametrize("ability", LACKS)
 def test_a_lack_is_refused_before_the_first_step_of_a_new_or_an_old_run(ability, cli, monkeypatch):
     cli(*toy("Linear", dir="old"))

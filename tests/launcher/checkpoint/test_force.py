@@ -29,6 +29,7 @@ def names(folder):
     return sorted(re.sub(r"tfevents\.[0-9]{10}", "tfevents.TIME", name) for name in found)
 
 
+@pytest.mark.slow
 def test_force_keeps_a_users_files_and_none_of_the_old_runs(cli):
     old = toy(
         "Bumpy", "trainer.max_epochs=6", "trainer.max_to_keep=2", "trainer.profile_steps=[1, 2]"
@@ -53,6 +54,7 @@ def test_force_keeps_a_users_files_and_none_of_the_old_runs(cli):
     ]
 
 
+@pytest.mark.slow
 def test_force_keeps_data_that_lies_in_the_runs_folder_of_pictures(cli):
     command = ["run", "vqvae", "--dir", "run", "--config", write_config(tiny_config("vqvae"))]
     cli(*command)
@@ -69,6 +71,7 @@ def test_restarting_a_run_without_a_checkpoint_keeps_a_users_files(cli):
     assert (mine | {"run/images.zip": b"my archive"}).items() <= contents("run").items()
 
 
+@pytest.mark.cases(slow=["from nothing"])
 @pytest.mark.parametrize(
     "load", [[], ["--load", "run"]], ids=["from nothing", "from its own weights"]
 )
@@ -94,6 +97,7 @@ def test_a_kill_at_any_point_of_starting_over_from_its_own_weights_leaves_those_
     assert seen == {(4, score), (0, None)}
 
 
+@pytest.mark.cases(slow=["missing"])
 @pytest.mark.parametrize("status", [None, "null"], ids=["missing", "not an object"])
 def test_a_run_that_lost_its_status_still_tells_its_pictures_from_a_users(status, cli):
     cli(*toy("Bumpy", "trainer.max_epochs=3"))

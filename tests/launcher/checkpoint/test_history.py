@@ -19,6 +19,7 @@ def history(run):
     return [json.loads(line) for path in paths for line in path.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_more_epochs_leave_no_more_files_and_no_larger_checkpoint(cli):
     def measured(epochs):
         cli(*toy("Linear", "trainer.steps_per_epoch=1", f"trainer.max_epochs={epochs}"))
@@ -35,6 +36,7 @@ def use_small_segments(set_attribute=setattr):
     set_attribute(LocalStore.__init__, "__defaults__", (800,))
 
 
+@pytest.mark.slow
 def test_full_segments_are_followed_by_others_and_withdrawn_whole(cli, spawn, monkeypatch):
     keys = ["trainer.log_every_steps=1", "trainer.steps_per_epoch=12"]
     cli(*toy("Bumpy", *keys, dir="undisturbed"))
@@ -47,6 +49,7 @@ def test_full_segments_are_followed_by_others_and_withdrawn_whole(cli, spawn, mo
     assert [entry["step"] for entry in history("run") if "values" in entry] == list(range(1, 25))
 
 
+@pytest.mark.slow
 def test_a_tensorboard_that_watches_through_a_kill_shows_each_step_once(cli, spawn):
     command = toy("Bumpy", "trainer.log_every_steps=1", "trainer.steps_per_epoch=10")
     kill_at(17, spawn, *command)
@@ -62,6 +65,7 @@ def test_a_tensorboard_that_watches_through_a_kill_shows_each_step_once(cli, spa
     assert shown() == list(range(1, 21))
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_keeps_its_rows_and_events(cli):
     started = unpack_released()["vae"]
     run = Path("runs/vae")
@@ -84,6 +88,15 @@ def edit_a_figure(path):
     path.write_text(json.dumps([row | {"loss": 0.0} for row in json.loads(path.read_text())]))
 
 
+@pytest.mark.cases(
+    slow=[
+        "launcher-history-*-unlink",
+        "launcher-history-*-flip_a_bit",
+        "events.*-unlink",
+        "events.*-cut_short",
+        "stats.json-edit_a_figure",
+    ]
+)
 @pytest.mark.parametrize(
     ("pattern", "damage"),
     [
@@ -117,6 +130,7 @@ def test_the_loss_of_both_copies_is_named_and_the_run_goes_on(cli):
     assert results(Path("run")) == results(Path("undisturbed"))[2:]
 
 
+@pytest.mark.slow
 def test_a_users_own_history_file_is_left_alone(cli):
     cli(*toy("Linear"))
     Path("run/history-2024.jsonl").write_text("{}\n")

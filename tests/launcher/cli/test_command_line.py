@@ -70,6 +70,7 @@ def test_a_run_folder_has_what_tensorpack_users_expect(trained):
     assert json.loads((run / "config.json").read_text())["model"]["image_shape"] == [32, 32, 3]
 
 
+@pytest.mark.slow
 def test_force_restarts_a_run_but_spares_the_users_files_and_folders(cli):
     cli(*toy("Linear"))
     Path("run/notes.txt").write_text("mine")
@@ -105,6 +106,7 @@ def test_dry_run_and_fake_leave_nothing_behind(cli):
     assert [path.name for path in Path().iterdir()] == ["config.json"]
 
 
+@pytest.mark.slow
 def test_without_a_terminal_there_are_only_our_plain_lines_and_with_one_a_bar():
     command = [
         sys.executable,
@@ -149,6 +151,7 @@ def test_help_list_and_status_do_not_import_tensorflow(trained):
     )
 
 
+@pytest.mark.slow
 def test_the_python_api_can_be_called_twice_with_a_class():
     from tests.toys import Linear
 
@@ -167,6 +170,7 @@ def test_an_error_in_the_users_file_shows_its_own_traceback(cli):
     assert 'broken.py", line 2' in cli("run", "broken.py:Model", status=1).err
 
 
+@pytest.mark.slow
 def test_an_entry_point_registers_an_experiment(cli, monkeypatch, tmp_path):
     Path("plugin-1.dist-info").mkdir()
     Path("plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
@@ -179,6 +183,7 @@ def test_an_entry_point_registers_an_experiment(cli, monkeypatch, tmp_path):
     assert json.loads(cli("run", "line", "--eval", "--json").out)["count"] == 13
 
 
+@pytest.mark.cases(slow=["replicated", "parameter-server"])
 @pytest.mark.parametrize("trainer", ["simple", "replicated", "parameter-server"])
 def test_an_existing_model_desc_runs_with_stock_layers_and_callbacks_and_resumes_exactly(
     trainer, cli, stop_after
@@ -228,6 +233,7 @@ def test_a_containers_quota_caps_the_cpus(tmp_path):
     assert usable_cpus(tmp_path) == len(os.sched_getaffinity(0))
 
 
+@pytest.mark.slow
 def test_a_name_that_the_terminal_cannot_show_is_escaped():
     command = [
         sys.executable,

@@ -93,6 +93,7 @@ def test_a_gpu_that_is_not_there_is_bad_input(cli):
     assert "--gpus 99" in cli("doctor", "--gpus", 99, status=2).err
 
 
+@pytest.mark.cases(slow=["raise AttributeError('old NumPy')-old NumPy"])
 @pytest.mark.parametrize(
     ("fault", "said"),
     [("raise AttributeError('old NumPy')", "old NumPy"), ("os.abort()", "crashes")],

@@ -20,6 +20,7 @@ from tests.support import ROOT, saved_step, sets, toy
 FOLDERS = ("launcher", "models", "dataflows", "callbacks")
 
 
+@pytest.mark.slow
 def test_from_a_wheel_beside_a_users_models_folder_the_guides_example_resumes_and_exports(
     cli,
 ):
@@ -82,6 +83,7 @@ def test_from_a_wheel_beside_a_users_models_folder_the_guides_example_resumes_an
     assert '"logits"' in Path("model.pb.json").read_text()
 
 
+@pytest.mark.slow
 def test_the_readmes_quick_start_runs(cli):
     section = (ROOT / "README.md").read_text().partition("## Quick start")[2].partition("\n## ")[0]
     commands = [
@@ -96,6 +98,7 @@ def test_the_readmes_quick_start_runs(cli):
     assert Path("report.html").exists()
 
 
+@pytest.mark.slow
 def test_the_tutorials_commands_run(public_data, cli, spawn):
     for number, photo in enumerate(sorted(public_data.glob("imagenet-200/val/*/*"))[:20]):
         folder = Path("photos", ("cat", "dog")[number % 2])

@@ -24,6 +24,7 @@ def status(cli, run):
     return json.loads(cli("status", run, "--json").out)[0]
 
 
+@pytest.mark.cases(slow=["simple", "replicated"])
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_the_step_curves_hold_that_steps_own_figures(trainer, cli):
     keys = ["trainer.optimizer=momentum", "trainer.momentum=0", "trainer.clip_norm=0.5"]
@@ -99,6 +100,7 @@ def test_status_over_different_experiments_fits_a_terminal(cli, trained, monkeyp
     assert "model.num_hiddens" not in table  # it differs only between experiments
 
 
+@pytest.mark.slow
 def test_a_key_that_an_older_run_lacks_is_no_difference(cli):
     for run in ("old", "new"):
         cli(*toy("Linear", dir=run))
@@ -128,6 +130,13 @@ def test_thinning_keeps_the_ends_and_every_lone_spike():
     assert kept == sorted(kept)
 
 
+@pytest.mark.cases(
+    slow=[
+        "11-failed-crashed: Segmentation fault",
+        "7-failed-crashed: Bus error",
+        "9-stopped-killed",
+    ]
+)
 @pytest.mark.parametrize(
     ("number", "state", "reason"),
     [

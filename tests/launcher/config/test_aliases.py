@@ -89,6 +89,7 @@ def test_a_users_own_key_with_the_name_of_an_alias_stays_theirs():
     assert (model.num_hiddens, model.width, model.num_classes) == (10, 20, 30)
 
 
+@pytest.mark.slow
 def test_a_run_stores_the_keys_own_name_and_resumes_under_either(cli):
     cli(*toy("Linear", "dataset.val_fraction=0.3", "trainer.max_epochs=1"))
     stored = json.loads(Path("run/config.json").read_text())["dataset"]
@@ -98,6 +99,7 @@ def test_a_run_stores_the_keys_own_name_and_resumes_under_either(cli):
     assert "was 0.3, is now 0.4" in cli(*toy("Linear", "dataset.val_fraction=0.4"), status=2).err
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_an_alias_but_not_together_with_its_key(cli):
     command = ["sweep", f"{TOYS}:Linear", "--dir", "sweep", "--grid", "trainer.num_workers=0"]
     assert "is an alias of" in cli(*command, "--grid", "trainer.num_parallel=1,2", status=2).err

@@ -31,6 +31,7 @@ def on_gpus(spawn):
     return call
 
 
+@pytest.mark.slow
 def test_all_of_tensorflow_opens_only_the_chosen_gpu_and_the_run_records_it(on_gpus):
     config = write_config(tiny_config("vae", trainer={"precision": "float16"}))
     output = on_gpus("run", "vae", "--config", config, "--gpus", 1, "--dir", "run")
@@ -46,6 +47,7 @@ def test_all_of_tensorflow_opens_only_the_chosen_gpu_and_the_run_records_it(on_g
     assert {(gpus, grows) for _, gpus, grows in opened()} == {("3", True)}
 
 
+@pytest.mark.slow
 def test_a_run_on_the_cpu_opens_no_gpu(on_gpus):
     on_gpus("run", "vae", "--config", write_config(tiny_config("vae", trainer={"num_gpus": 0})))
     assert opened() == set()
@@ -125,6 +127,7 @@ def test_gpus_that_the_tasks_cannot_share_evenly_are_refused(monkeypatch):
         task_share(4)
 
 
+@pytest.mark.slow
 def test_a_slurm_task_opens_only_its_share(on_gpus):
     on_gpus(*toy("Linear"), "--dry-run", env=slurm(2, "4"))
     assert opened() == {("session", "2", True)}
@@ -176,6 +179,7 @@ def test_a_gpu_that_is_too_old_or_too_new_gets_its_cure(capability, cudnn, cure)
     assert cure in warning if cure else warning is None
 
 
+@pytest.mark.cases(slow=["env0-assignments0-^NVLS,NVLSTree", "env1-assignments1-Ring"])
 @pytest.mark.parametrize(
     ("env", "assignments", "recorded"),
     [
@@ -189,6 +193,7 @@ def test_exact_runs_keep_nccl_from_summing_in_the_switch(env, assignments, recor
     assert json.loads(Path("run/manifest.json").read_text())["starts"][0]["nccl_algo"] == recorded
 
 
+@pytest.mark.slow
 def test_a_run_names_a_gpu_that_must_compile_first(on_gpus):
     output = on_gpus(*toy("Linear"), "--dry-run", count=1, capability="12.0")
     assert output.index("CUDA_CACHE_PATH") < output.index("trainer: simple")

@@ -56,6 +56,7 @@ def assert_end(hosts, *statuses):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count", "recipe"),
     [
@@ -118,6 +119,7 @@ def test_hosts_roll_back_and_skip_together_and_fork_from_mid_epoch(cluster, cli)
     assert differences(Path("fork"), Path("run")) == []
 
 
+@pytest.mark.slow
 def test_after_any_kill_of_any_host_the_run_ends_bit_identical(cluster, cli):
     recipe = (
         "trainer.phases=[{epochs: 2}, {epochs: 3, batch_size: 16}]",
@@ -149,6 +151,7 @@ def test_after_any_kill_of_any_host_the_run_ends_bit_identical(cluster, cli):
     assert "resuming at step 750" in cli(*toy("Normalised", *recipe, "trainer.max_epochs=6")).err
 
 
+@pytest.mark.slow
 def test_hosts_resume_from_a_bucket_to_which_the_chief_alone_writes(cluster, enter, spawn, bucket):
     recipe = ("trainer.steps_per_epoch=150", "trainer.cluster_timeout_seconds=8")
     with listener_in(enter) as listener, Server(listener).running() as server:
@@ -178,6 +181,7 @@ def test_hosts_resume_from_a_bucket_to_which_the_chief_alone_writes(cluster, ent
     assert differences(bucket.as_folder("copy"), Path("run")) == []
 
 
+@pytest.mark.slow
 def test_a_hosts_threads_do_not_grow_with_its_steps(cluster):
     recipe = ("trainer.steps_per_epoch=100", "trainer.max_epochs=1000", "trainer.cpu_towers=2")
     hosts = cluster(2, *toy("Linear", *recipe))
@@ -197,6 +201,7 @@ def test_a_callback_that_stops_the_chief_stops_all(cluster):
     assert stats("run", "epoch_num") == [1]
 
 
+@pytest.mark.cases(slow=["1"])
 @pytest.mark.parametrize("present", [0, 1])
 def test_a_host_that_never_arrives_ends_the_other(present, cluster):
     hosts = cluster(2, *toy("Linear", "trainer.cluster_timeout_seconds=1"), ranks=[present])

@@ -27,6 +27,7 @@ def places(ops, kind):
     return {(op.name.startswith("tower1"), op.device) for op in ops if op.type == kind}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["replicated", "parameter-server"])
 def test_variables_towers_and_reductions_are_placed_as_the_trainer_says(trainer):
     own_gpu = {(False, "/device:GPU:0"), (True, "/device:GPU:1")}
@@ -59,6 +60,7 @@ def test_variables_towers_and_reductions_are_placed_as_the_trainer_says(trainer)
             assert not reductions
 
 
+@pytest.mark.cases(slow=["replicated"])
 @pytest.mark.parametrize("trainer", ["replicated", "parameter-server"])
 def test_synchronised_batch_norm_sums_by_nccl_in_one_order(trainer):
     config = tiny_config("hovernet", trainer={"type": trainer, "sync_batch_norm": True})
@@ -74,6 +76,19 @@ def test_synchronised_batch_norm_sums_by_nccl_in_one_order(trainer):
     assert keys[0] == keys[1]
 
 
+@pytest.mark.cases(
+    slow=[
+        "vqvae",
+        "pixelcnn",
+        "transformer",
+        "vae",
+        "embedding",
+        "resnet",
+        "segmentation",
+        "hovernet",
+        "detection",
+    ]
+)
 @pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this TensorFlow has no GPU kernels")
 @pytest.mark.parametrize("name", [*registry.BUILTIN, *VARIANTS])
 def test_each_op_of_a_tower_has_a_gpu_kernel(name, trained):

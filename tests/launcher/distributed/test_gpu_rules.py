@@ -119,6 +119,7 @@ def experiment_of(name):
     return name if name in EXAMPLES else name.split("/")[0]
 
 
+@pytest.mark.cases(slow=["dcgan", "keras_classifier", "my_model", "ported_tensorpack", "sequences"])
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 @ending_workers()
 def test_every_example_builds_for_gpus_under_determinism(path, determinism):
@@ -127,6 +128,7 @@ def test_every_example_builds_for_gpus_under_determinism(path, determinism):
         assert len(built[1].tower_devices) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.cases(
     extended=["classifier", "hovernet", "segmentation", "transformer", "vqvae/adversarial"]
 )
@@ -161,6 +163,7 @@ def test_an_op_with_no_deterministic_kernel_is_named_before_anything_is_written(
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments", [["mine.py:OnTheCPU"], ["mine.py:Nearest", "--set=trainer.deterministic=false"]]
 )
@@ -174,6 +177,7 @@ def test_an_op_that_fails_only_as_it_runs_is_named_too(on_a_gpu):
     assert "trainer.deterministic=false" in output
 
 
+@pytest.mark.slow
 def test_xla_compiles_around_max_pooling_under_determinism(determinism):
     trace = tf.compat.v1.RunMetadata()
     with bare_step("mine.py:Pooled", Request(set=["trainer.xla=true"])) as (step, _):
@@ -192,6 +196,7 @@ def switches():
     return {tuple(json.loads(line)) for line in Path("switch.jsonl").read_text().splitlines()}
 
 
+@pytest.mark.slow
 def test_only_training_uses_tf32_and_evaluation_meets_none_of_its_shapes(on_a_gpu):
     on_a_gpu("run", "mine.py:Switches", "--dir", "run")
     assert switches() == {(True, 8, True), (False, 4, False), (False, 5, False)}
@@ -201,12 +206,14 @@ def test_only_training_uses_tf32_and_evaluation_meets_none_of_its_shapes(on_a_gp
     assert scores == pytest.approx({"count": 13, "loss": min(stats("run", "validation_loss"))})
 
 
+@pytest.mark.slow
 def test_evaluation_avoids_the_shapes_of_later_phases_too(on_a_gpu):
     phases = "trainer.phases=[{epochs: 1, batch_size: 16}, {epochs: 1, batch_size: 8}]"
     on_a_gpu("run", "mine.py:Switches", *sets(phases, "trainer.eval_batch_size=8"))
     assert {size for training, size, _ in switches() if not training} == {4, 5}
 
 
+@pytest.mark.slow
 def test_a_gpu_run_in_the_same_process_leaves_a_cpus_evaluation_batches_whole():
     with built_trainer("mine.py:Switches", Request(), Devices(gpus=(0,)), fake=False):
         pass
@@ -219,16 +226,19 @@ def after_a_run_at_batch_4():
     launcher.run("mine.py:Linear", set=["trainer.batch_size=4"])
 
 
+@pytest.mark.slow
 def test_an_earlier_run_in_the_process_does_not_change_a_later_ones_evaluation(spawn):
     assert spawn("run", "mine.py:Switches", first=after_a_run_at_batch_4).wait() == 0
     assert {size for training, size, _ in switches() if not training} == {4, 5}
 
 
+@pytest.mark.slow
 def test_the_key_turns_tf32_off(on_a_gpu):
     on_a_gpu("run", "mine.py:Switches", *sets("trainer.tf32=false"))
     assert {on for _, _, on in switches()} == {False}
 
 
+@pytest.mark.slow
 def test_an_export_is_checked_on_the_cpu(cli, monkeypatch):
     from launcher.inference import trained
 
@@ -242,6 +252,7 @@ def test_an_export_is_checked_on_the_cpu(cli, monkeypatch):
     assert seen == [(), ()]
 
 
+@pytest.mark.slow
 def test_the_example_resumes_bit_for_bit_as_a_gpu_run_has_it(determinism, stop_after):
     run = functools.partial(launcher.run, EXAMPLES[0], config=config_of(EXAMPLES[0], None))
     run(dir="undisturbed")

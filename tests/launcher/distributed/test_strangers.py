@@ -76,6 +76,7 @@ def ways_into_a_stock_server():
     return ways_in("127.0.0.1", [PORT])
 
 
+@pytest.mark.slow
 def test_the_strangers_probe_gets_into_a_stock_server(enter):
     assert inside(enter, ways_into_a_stock_server) == [f"graph at {PORT}"]
 
@@ -90,6 +91,7 @@ def ports_of(pid):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="needs root and iproute2")
 def test_two_machines_train_and_resume_exactly_while_strangers_get_nothing(spawn, tmp_path):
     os.chown(tmp_path, USER, USER)

@@ -26,6 +26,7 @@ class Mine(Linear):
 """
 
 
+@pytest.mark.slow
 def test_an_edit_of_the_models_code_is_refused_and_a_comment_or_a_move_is_not(cli):
     Path("a.py").write_text(EDITED)
     cli("run", "a.py:Mine")
@@ -67,6 +68,7 @@ def test_scores_on_other_validation_data_do_not_compete(cli, monkeypatch):
     assert variables("run/min-validation_score")["steps"] == 2
 
 
+@pytest.mark.slow
 def test_a_new_optimiser_starts_fresh_even_if_its_first_start_saved_nothing(cli):
     cli(*toy("Linear"))
     shutil.copytree("run", "undisturbed")
@@ -91,6 +93,7 @@ def test_a_rate_that_a_stock_callback_has_set_outlasts_a_restart(cli, stop_after
     )
 
 
+@pytest.mark.slow
 def test_a_models_own_optimiser_is_made_anew_for_each_phase(cli):
     cli(*toy("Adopted", "trainer.phases=[{epochs: 1, freeze: conv}, {epochs: 1}]"))
     assert stats("run", "epoch_num") == [1, 2]
@@ -107,6 +110,7 @@ def test_a_dry_run_builds_every_phase_and_fake_needs_no_validation(cli):
     cli(*toy("Linear", "trainer.early_stopping.patience=1"), "--fake")
 
 
+@pytest.mark.slow
 def test_one_ctrl_c_that_arrives_twice_still_saves(spawn):
     process = spawn(*toy("Gated"))
     process.wait_until(Path("waiting").exists)
@@ -119,6 +123,7 @@ def test_one_ctrl_c_that_arrives_twice_still_saves(spawn):
     assert variables("run")["global_step"] == 1
 
 
+@pytest.mark.slow
 def test_moved_data_and_an_exported_npz_are_still_evaluated_on_the_held_out_images(cli):
     data = class_folders("data", count=20, splits=[""])
     cli(

@@ -41,6 +41,7 @@ def model(in_tmp_path):
     Path("mine.py").write_text(FAULTY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop_at", "step"), [(-1, 4), (3, 3)], ids=["a whole epoch", "an epoch that is cut short"]
 )
@@ -53,6 +54,7 @@ def test_a_kill_in_evaluation_loses_no_step(stop_at, step, cli, spawn, monkeypat
     assert differences(Path("run"), Path("undisturbed")) == []
 
 
+@pytest.mark.slow
 def test_slow_steps_are_saved_before_every_evaluation(cli, monkeypatch):
     monkeypatch.setenv("STEP_SECONDS", "0.5")
     monkeypatch.setenv("FAULT", "raise in epoch 2")
@@ -84,6 +86,7 @@ def test_running_out_of_memory_in_evaluation_names_it_and_its_key(cli, monkeypat
     assert variables("run")["global_step"] == 4
 
 
+@pytest.mark.slow
 def test_evaluation_builds_its_graph_once_without_the_weights_and_sees_each_epochs(
     cli, monkeypatch
 ):
@@ -109,6 +112,7 @@ def test_evaluation_builds_its_graph_once_without_the_weights_and_sees_each_epoc
         assert json.loads(cli("eval", f"run/model-{step}", "--json").out)["loss"] == loss
 
 
+@pytest.mark.slow
 def test_evaluation_follows_an_attribute_that_a_callback_changes(cli):
     Path("gain.py").write_text("""
 import tensorflow as tf, tensorpack

@@ -36,6 +36,7 @@ def pictures(run):
     return {path.name: path.read_bytes() for path in Path(run, "images").iterdir()}
 
 
+@pytest.mark.cases(slow=["model-3", "model-4", "model-10"])
 @pytest.mark.parametrize("checkpoint", ["model-3", "model-4", "model-10", "min-validation_loss"])
 def test_a_fork_with_no_change_ends_as_its_parent_did(checkpoint, cli):
     cli(*toy("Bumpy", *EVERY_STEP, "model.learning_rate=0.1", "trainer.seed=3"))
@@ -47,6 +48,7 @@ def test_a_fork_with_no_change_ends_as_its_parent_did(checkpoint, cli):
     assert pictures("fork") == pictures("run")
 
 
+@pytest.mark.slow
 def test_a_fork_of_a_vqvae_from_mid_epoch_ends_as_its_parent_did(cli):
     config = write_config(tiny_config("vqvae", trainer={"checkpoint_every_steps": 7}))
     cli("run", "vqvae", "--config", config, "--dir", "run")
@@ -55,6 +57,7 @@ def test_a_fork_of_a_vqvae_from_mid_epoch_ends_as_its_parent_did(cli):
     assert pictures("fork") == pictures("run")
 
 
+@pytest.mark.slow
 def test_a_fork_takes_another_rate_and_resumes_without_its_parent(cli, spawn, stop_after):
     momentum = ["trainer.optimizer=momentum", "trainer.momentum=0.5", "model.learning_rate=0.1"]
     stop_after(6)
@@ -92,6 +95,7 @@ def test_status_and_the_report_show_the_lineage(cli):
     assert child in page
 
 
+@pytest.mark.slow
 def test_the_report_does_not_count_a_fork_as_a_restart(cli):
     cli(*toy("Linear"))
     for restarts, epochs in enumerate((2, 3)):
@@ -100,6 +104,7 @@ def test_the_report_does_not_count_a_fork_as_a_restart(cli):
         assert f"<td>{epochs}/{epochs}</td><td>{restarts}</td>" in Path("report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_fork_goes_into_a_bucket_and_out_of_one(cli, bucket):
     cli(*toy("Bumpy", *EVERY_STEP, "trainer.max_epochs=2"))
     cli(*fork("Bumpy", "run/model-5", dir=bucket.url()))
@@ -130,6 +135,7 @@ def test_a_fork_from_mid_epoch_can_roll_back_to_before_its_own_start(cli):
     np.testing.assert_equal(variables("fork"), variables("b"))
 
 
+@pytest.mark.cases(slow=["model.num_layers=2-model.num_layers"])
 @pytest.mark.parametrize(
     ("change", "named"),
     [("model.num_hiddens=16", "model.num_hiddens"), ("model.num_layers=2", "model.num_layers")],

@@ -59,6 +59,7 @@ def weights(run):
     return {name: variables(run)[name] for name in ("generator/g", "critic/d")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "keys"),
     [
@@ -87,6 +88,7 @@ def test_a_phase_may_freeze_all_of_an_objective():
     assert (weights("run")["critic/d"] != D0).all()
 
 
+@pytest.mark.slow
 @with_kills
 def test_a_gan_survives_kills_bit_for_bit(kills, survives_kills):
     keys = ["trainer.steps_per_epoch=101", "trainer.max_epochs=12", *TRAINERS["replicated"]]

@@ -96,6 +96,7 @@ open("the script went on", "a").write("once")
 """
 
 
+@pytest.mark.slow
 def test_eval_does_not_run_a_script_that_has_no_guard(cli):
     Path("script.py").write_text(UNGUARDED)
     subprocess.run([sys.executable, "script.py"], check=True, capture_output=True)
@@ -197,6 +198,7 @@ def test_a_state_name_that_is_taken_is_refused_before_anything_is_written(callba
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_callback_inside_a_stock_wrapper_keeps_its_state(cli):
     Path("mine.py").write_text(
         COUNTING % "tensorpack.PeriodicTrigger(Counter('mine'), every_k_epochs=2)"
@@ -220,6 +222,7 @@ class Mine(Linear):
 VARIABLE = "tf.get_variable('learning_rate', initializer=0.01, trainable=False)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("assignments", "rates"),
     [
@@ -255,6 +258,7 @@ def test_an_own_optimiser_takes_any_rate_that_is_given_and_otherwise_keeps_its_o
     assert variables("run")["linear/W"] == pytest.approx(variables("plain")["linear/W"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_giving_the_default_rate_to_an_own_optimiser_is_a_change(cli):
     Path("mine.py").write_text(OWN_OPTIMIZER % VARIABLE)
     cli("run", "mine.py:Mine")
@@ -291,6 +295,7 @@ def test_an_own_optimiser_may_read_the_rate_itself(cli):
     assert variables("run")["linear/W"] == pytest.approx(variables("plain")["linear/W"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_given_rate_is_where_a_stock_schedule_of_an_own_optimiser_begins(cli, stop_after):
     stock = "    def callbacks(self):\n        return [Setter('learning_rate', [(2, 0.002)])]\n"
     Path("mine.py").write_text(
@@ -309,6 +314,7 @@ def test_a_given_rate_is_where_a_stock_schedule_of_an_own_optimiser_begins(cli, 
     assert stats("runs/Mine", "learning_rate")[::2] == [0.001, 0.002]
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_after_its_own_optimiser_is_removed(cli):
     source = OWN_OPTIMIZER % VARIABLE
     Path("mine.py").write_text(source)
@@ -318,6 +324,7 @@ def test_a_run_goes_on_after_its_own_optimiser_is_removed(cli):
     assert stats("runs/Mine", "learning_rate") == [0.01, 0.01, 0.001]
 
 
+@pytest.mark.cases(slow=["the rate is removed"])
 @pytest.mark.parametrize(
     ("callbacks", "first", "then", "rates"),
     [

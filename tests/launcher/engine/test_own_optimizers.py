@@ -35,6 +35,7 @@ def sgd(change=lambda rows, w: known_gradient(w, rows), then=lambda w: w):
     return w
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "trainer"),
     [
@@ -52,6 +53,7 @@ def test_a_keras_optimiser_takes_adams_steps_and_its_state_is_no_weight(
     assert launcher.evaluate(Known, load="run")["count"] == 13
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", [keras, tf.keras], ids=["keras 3", "tf_keras"])
 def test_a_keras_optimiser_follows_the_configs_schedule_or_its_own(package):
     halving = "trainer.schedule={type: step, every: 1, factor: 0.5}"
@@ -95,6 +97,7 @@ def test_an_own_compute_gradients_acts_on_each_tower_as_in_tensorpack():
     np.testing.assert_allclose(variables("run")["w"], sgd(votes), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_optimisers_noise_resumes_exactly(resumes_exactly):
     def noisy():
         shake = gradproc.MapGradient(lambda gradient: gradient + tf.random.normal(gradient.shape))
@@ -113,6 +116,7 @@ class Constrained(Known):
             return super().build_graph(x, y)
 
 
+@pytest.mark.slow
 def test_a_constraint_holds_under_the_configs_optimiser_and_under_tensorpacks():
     def assigning():
         plain = tfv1.train.GradientDescentOptimizer(0.1)
@@ -139,6 +143,7 @@ def test_no_variable_of_an_own_optimiser_counts_as_a_weight(cli):
     assert variables("tuned")["beta1_power"] >= np.float32(0.9) ** 2  # and not 0.9 to the 5th
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_accumulated_gradients_are_applied_at_every_third_step_and_no_other(trainer):
     def accumulating():
@@ -172,6 +177,7 @@ def test_an_optimiser_that_cannot_be_honoured_is_refused(make, shown, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.cases(slow=["by epoch", "by step"])
 @pytest.mark.parametrize(
     ("setter", "rates"),
     [
@@ -219,6 +225,7 @@ def test_an_optimiser_that_reads_its_variables_names_takes_kerass_own_steps():
     np.testing.assert_allclose(variables("run")["layer/w"], eagerly(in_keras), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_kerass_gradient_accumulation_updates_every_second_step(resumes_exactly):
     model = with_optimizer(lambda: keras.optimizers.SGD(0.1, gradient_accumulation_steps=2))
     resumes_exactly(model, 3)

@@ -95,6 +95,7 @@ class WithAStockRunner(Plain):
         return [tensorpack.InferenceRunner(batches, tensorpack.ScalarStats("power", "stock"))]
 
 
+@pytest.mark.slow
 def test_scalar_stats_are_exact_at_any_batch_size_under_their_own_names():
     power = pytest.approx(np.mean(X[:13] ** 2))
     launcher.run(WithAStockRunner, dir="run", set=["trainer.max_epochs=2"])
@@ -246,6 +247,7 @@ def test_a_batchs_noise_and_assignments_in_evaluation_are_refused_before_trainin
         launcher.run(Unguarded)
 
 
+@pytest.mark.slow
 def test_operators_compare_the_values_of_tensors_and_variables_wherever_the_model_is_built():
     class Comparing(Known):
         def build_graph(self, x, y):
@@ -266,6 +268,7 @@ def test_operators_compare_the_values_of_tensors_and_variables_wherever_the_mode
     assert launcher.load("run")(X)["same"].tolist() == positive.tolist()
 
 
+@pytest.mark.slow
 def test_a_function_setter_on_an_own_kind_of_param_is_not_applied_again(resumes_exactly):
     class OwnParam(tensorpack.GraphVarParam):
         pass

@@ -82,6 +82,7 @@ class Sampling(keras.layers.Layer):
         return keras.random.normal([keras.ops.shape(x)[0], 500])
 
 
+@pytest.mark.cases(slow=["TensorFlow"])
 @pytest.mark.parametrize(
     "noise",
     [lambda x: tf.random.normal([tf.shape(x)[0], 500]), lambda x: launcher.KerasModel(Sampling)(x)],

@@ -68,6 +68,19 @@ def linear(run="run", prefix=""):
     return {name: variables(run)[prefix + name] for name in ("linear/W", "linear/b")}
 
 
+@pytest.mark.cases(
+    slow=[
+        "momentum-1",
+        "momentum-2",
+        "nesterov-1",
+        "nesterov-2",
+        "adam-1",
+        "adam-2",
+        "adamw-1",
+        "adamw-2",
+        "rmsprop-2",
+    ]
+)
 @pytest.mark.parametrize("towers", [1, 2])
 @pytest.mark.parametrize("optimizer", ["momentum", "nesterov", "adam", "adamw", "rmsprop"])
 def test_optimisers_match_numpy_under_a_schedule_with_weight_decay(optimizer, towers, from_start):
@@ -86,6 +99,7 @@ def test_optimisers_match_numpy_under_a_schedule_with_weight_decay(optimizer, to
     assert_close(linear(), expected[-1])
 
 
+@pytest.mark.cases(slow=["clip_norm"])
 @pytest.mark.parametrize("key", ["clip_value", "clip_norm"])
 def test_clipping_comes_after_the_reduction_and_multipliers_apply_by_pattern(key, from_start):
     def clip(found):
@@ -133,6 +147,7 @@ def test_a_declared_hyperparameter_follows_its_schedule(from_start):
     np.testing.assert_allclose(variables("run")["offset"], -0.05 * 2 * 2, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("towers", [1, 2])
 def test_four_rounds_of_eight_equal_one_batch_of_32(towers, cli):
     cli(*toy("Linear", "trainer.batch_size=32", dir="whole"))
@@ -148,6 +163,7 @@ def test_four_rounds_of_eight_equal_one_batch_of_32(towers, cli):
     assert stats("run", "order") == pytest.approx(stats("whole", "order"), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_moving_average_is_what_gets_evaluated(from_start, cli):
     from_start("trainer.optimizer=momentum", "trainer.moving_average_decay=0.3")
     average = {name: START[name] for name in ("linear/W", "linear/b")}
@@ -162,6 +178,7 @@ def test_the_moving_average_is_what_gets_evaluated(from_start, cli):
     assert stats("run", "validation_loss")[-1] == pytest.approx(loss, rel=1e-5)
 
 
+@pytest.mark.cases(slow=["2"])
 @pytest.mark.parametrize("towers", [1, 2])
 def test_precise_batch_norm_equals_numpys_moments_over_the_same_batches(towers, cli):
     cli(*toy("Normalised", "trainer.precise_batch_norm_steps=3", f"trainer.cpu_towers={towers}"))
@@ -170,6 +187,7 @@ def test_precise_batch_norm_equals_numpys_moments_over_the_same_batches(towers, 
     np.testing.assert_allclose(found["bn/variance/EMA"], X[rows].var(0), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_all_towers_update_batch_norms_statistics(cli):
     cli(
         *toy(
@@ -184,6 +202,7 @@ def test_all_towers_update_batch_norms_statistics(cli):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [(), ("trainer.cpu_towers=2", "trainer.sync_batch_norm=true")])
 def test_recomputation_gives_the_same_weights_and_updates_batch_norm_once(more, cli):
     cli(*toy("Normalised", "trainer.optimizer=momentum", *more, dir="kept"))
@@ -209,6 +228,7 @@ def test_only_a_max_epochs_past_the_phases_is_said_to_stretch_the_schedule(cli):
     assert ["the new length" in output for output in said] == [False, False, True]
 
 
+@pytest.mark.slow
 def test_a_block_is_recomputed_only_when_the_backward_pass_has_reached_it():
     request = Request(set=["model.depth=20", "trainer.batch_size=2", "trainer.recompute=true"])
     trace = tf.compat.v1.RunMetadata()
@@ -220,6 +240,7 @@ def test_a_block_is_recomputed_only_when_the_backward_pass_has_reached_it():
     assert [match.groups() for match in found if match] == blocks + blocks[::-1]
 
 
+@pytest.mark.cases(slow=["replicated"])
 @pytest.mark.parametrize("trainer", ["replicated", "parameter-server"])
 def test_a_float16_overflow_skips_the_update_on_all_towers_and_halves_the_scale(
     trainer, from_start
@@ -254,6 +275,7 @@ def test_other_ways_to_compute_stay_near_float32_and_keep_float32_weights(option
     assert linear()["linear/W"].dtype == np.float32
 
 
+@pytest.mark.slow
 def test_frozen_variables_and_statistics_stay_bit_identical_under_weight_decay(cli):
     cli(*toy("Normalised", dir="source"))
     cli(
@@ -284,6 +306,7 @@ def test_load_is_strict_unless_relaxed_and_starts_with_a_fresh_optimiser(cli):
     assert variables("run")["optimizer/updates"] == variables("run")["global_step"] == 4
 
 
+@pytest.mark.slow
 def test_phases_have_their_own_batch_rate_and_frozen_variables(from_start):
     phases = "[{epochs: 1, freeze: /W$}, {epochs: 2, batch_size: 32, learning_rate: 0.01}]"
     from_start(f"trainer.phases={phases}", "trainer.steps_per_epoch=null", "trainer.max_to_keep=9")
@@ -297,6 +320,7 @@ def test_phases_have_their_own_batch_rate_and_frozen_variables(from_start):
     assert not np.allclose(variables("run")["linear/W"], START["linear/W"])
 
 
+@pytest.mark.slow
 def test_distillation_adds_the_teachers_divergence_and_outlives_the_teacher(from_start, cli):
     def softened(weights):
         logits = (X[batches(1)[0]] @ weights["linear/W"] + weights["linear/b"]) / 4

@@ -41,6 +41,15 @@ def by_hand(rates):
     return w, np.array(losses)
 
 
+@pytest.mark.cases(
+    slow=[
+        "rollback-1-replicated",
+        "rollback-1-parameter-server",
+        "skip-0-simple",
+        "skip-0-replicated",
+        "skip-0-parameter-server",
+    ]
+)
 @pytest.mark.parametrize("trainer", TRAINERS)
 @pytest.mark.parametrize(("policy", "rollbacks"), [("skip", 0), ("rollback", 1)])
 def test_a_poisoned_batch_is_left_out(policy, rollbacks, trainer, cli):
@@ -57,6 +66,7 @@ def test_a_poisoned_batch_is_left_out(policy, rollbacks, trainer, cli):
     assert "at step 7. Its update is skipped" in Path("run/log.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_bad_example_in_every_epoch_costs_no_rate_and_no_rollback_of_the_limit():
     bad = stream_order(64, 64)[-1]
 
@@ -87,6 +97,7 @@ def test_a_skipped_step_changes_no_variable(cli):
     assert [name for name in before if np.any(before[name] != after[name])] == ["global_step"]
 
 
+@pytest.mark.slow
 @pytest.mark.cases(extended=["skip"])
 @pytest.mark.parametrize("policy", ["skip", "rollback"])
 def test_kills_around_the_poisoned_batch_change_nothing(policy, cli, spawn, stop_after):
@@ -107,6 +118,7 @@ def test_kills_around_the_poisoned_batch_change_nothing(policy, cli, spawn, stop
     np.testing.assert_equal(curves("run"), curves("undisturbed"))
 
 
+@pytest.mark.slow
 def test_a_kill_inside_the_commit_of_a_rollback_changes_nothing(cli, spawn, stop_after):
     keys = [*BAD_SEVENTH, "trainer.on_non_finite=rollback", "trainer.checkpoint_every_steps=5"]
     cli(*toy("Poisoned", *keys, dir="undisturbed"))
@@ -134,6 +146,7 @@ def test_rollbacks_lower_a_rate_that_diverges_until_their_limit(cli):
     assert_close(variables("run"), variables("lower"))
 
 
+@pytest.mark.slow
 def test_a_run_that_failed_goes_on_under_another_policy(cli):
     command = toy("Poisoned", *MOMENTUM, *BAD_SEVENTH)
     assert "trainer.on_non_finite" in cli(*command, status=1).err
@@ -143,6 +156,7 @@ def test_a_run_that_failed_goes_on_under_another_policy(cli):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [1, 3])
 def test_a_rollback_goes_no_further_back_than_where_it_became_the_policy(kept, cli):
     keys = ["trainer.checkpoint_every_steps=1", f"trainer.max_to_keep={kept}"]

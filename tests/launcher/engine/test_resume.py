@@ -55,6 +55,7 @@ def test_the_kill_harness_has_every_experiment():
     assert covered >= set(registry.BUILTIN)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "number",
     [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU],
@@ -70,6 +71,7 @@ def test_a_signal_to_the_group_saves_the_very_step_and_leaves_no_process(number,
         os.killpg(process.pid, 0)
 
 
+@pytest.mark.slow
 def test_a_hangup_that_is_ignored_as_under_nohup_stays_ignored(spawn):
     process = spawn(*ENDLESS, first=functools.partial(signal.signal, signal.SIGHUP, signal.SIG_IGN))
     process.wait_until(Path("run/checkpoint").exists)
@@ -96,6 +98,7 @@ def test_a_run_whose_terminal_is_closed_saves(spawn):
     assert f"Saved step {variables('run')['global_step']}." in Path("run/log.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_even_from_inside_tensorflow(spawn):
     process = spawn(*toy("Stuck"))
     process.wait_until(Path("stepped").exists)
@@ -107,6 +110,7 @@ def test_a_second_ctrl_c_leaves_even_from_inside_tensorflow(spawn):
     assert process.wait() == 130
 
 
+@pytest.mark.slow
 def test_a_signal_during_evaluation_neither_skips_nor_doubles_it(cli, monkeypatch):
     cli(*toy("Linear", dir="undisturbed"))
     with monkeypatch.context() as patch:
@@ -119,6 +123,7 @@ def test_a_signal_during_evaluation_neither_skips_nor_doubles_it(cli, monkeypatc
     assert logged_steps("run", "validation_loss") == [4, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "scores", "best_file", "best_step"),
     [
@@ -143,6 +148,7 @@ def test_the_best_score_outlasts_a_restart_and_is_never_nan(
     assert [path.name for path in Path("run").glob("model-*.index")] == ["model-3.index"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [7, 8, 9])
 def test_resuming_around_a_drop_gives_the_undisturbed_rates(step, cli, stop_after):
     recipe = ("trainer.max_epochs=3", "trainer.schedule={type: step, milestones: [2]}")
@@ -154,6 +160,7 @@ def test_resuming_around_a_drop_gives_the_undisturbed_rates(step, cli, stop_afte
     assert same()
 
 
+@pytest.mark.slow
 def test_a_run_resumed_on_two_towers_sees_the_same_examples_in_the_same_order(cli, stop_after):
     cli(*toy("Linear", "trainer.max_epochs=3", dir="undisturbed"))
     stop_after(3)
@@ -163,6 +170,7 @@ def test_a_run_resumed_on_two_towers_sees_the_same_examples_in_the_same_order(cl
     assert_close(variables("run"), variables("undisturbed"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", [".index", ".data-00000-of-00001", ".state.json"])
 @pytest.mark.parametrize(
     "damage", [flip_a_bit, Path.unlink, lambda path: os.truncate(path, path.stat().st_size - 9)]
@@ -177,6 +185,7 @@ def test_a_damaged_newest_checkpoint_is_set_aside_and_the_previous_one_used(dama
     assert logged_steps("run", "loss") == [4, 8]
 
 
+@pytest.mark.slow
 def test_a_newest_checkpoint_that_is_wholly_gone_is_noticed(cli):
     cli(*toy("Linear"))
     for path in Path("run").glob("model-8.*"):
@@ -193,6 +202,7 @@ def test_with_no_readable_checkpoint_the_run_stops_and_deletes_nothing(cli):
     assert contents("run") == before
 
 
+@pytest.mark.slow
 def test_a_damaged_best_checkpoint_is_restored_from_its_twin(cli):
     cli(*toy("Linear"))
     shutil.copytree("run", "undisturbed")
@@ -281,6 +291,7 @@ def test_an_unreadable_image_stops_the_run_by_name_or_is_replaced_and_counted(cl
     assert same()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more",
     [
@@ -311,6 +322,7 @@ def test_prefetching_to_the_device_takes_every_step_before_an_unreadable_image(c
     np.testing.assert_equal(variables("run"), variables("undisturbed"))
 
 
+@pytest.mark.slow
 def test_under_prefetching_a_callback_sees_the_steps_own_input_and_can_take_no_batch(cli, spawn):
     cli(*toy("Peeking", "trainer.prefetch_to_device=true"))
     np.testing.assert_array_equal(*np.load("peeked.npy"))
@@ -340,6 +352,7 @@ def test_a_live_run_refuses_a_second_launch_and_a_killed_one_does_not(cli, spawn
     assert "Finished" in cli(*toy("Linear", *LONG)).err
 
 
+@pytest.mark.slow
 def test_a_finished_run_does_nothing_and_more_epochs_extend_it_even_after_a_move(cli):
     cli(*toy("Linear", "trainer.max_epochs=4", dir="undisturbed"))
     cli(*toy("Linear", dir="old [é] *place"))
@@ -359,6 +372,7 @@ def test_a_finished_run_does_nothing_and_more_epochs_extend_it_even_after_a_move
     assert same()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "shown"),
     [
@@ -384,6 +398,7 @@ def test_a_change_that_alters_the_result_is_refused_unless_it_is_allowed(
     assert "is finished" in cli(*command).err
 
 
+@pytest.mark.slow
 def test_the_runs_own_checkpoint_wins_over_load(cli, stop_after):
     cli(*toy("Linear", "trainer.seed=5", dir="source"))
     cli(*toy("Linear", dir="undisturbed"), "--load", "source")
@@ -394,6 +409,7 @@ def test_the_runs_own_checkpoint_wins_over_load(cli, stop_after):
     assert same()
 
 
+@pytest.mark.slow
 def test_a_run_with_every_recipe_killed_within_and_between_phases_ends_bit_identical(
     cli, spawn, stop_after
 ):

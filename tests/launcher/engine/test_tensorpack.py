@@ -51,6 +51,7 @@ class Recorded(Linear):
         return [Recorder()]
 
 
+@pytest.mark.slow
 def test_a_stateful_callback_sees_each_step_and_epoch_once_across_restarts(stop_after):
     stop_after(1, 2)
     for _ in range(2):

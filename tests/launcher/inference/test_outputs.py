@@ -118,6 +118,7 @@ def test_exported_weights_are_not_replaced_by_their_own_export(cli, trained):
     assert "is one of the inputs" in cli(*command, status=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "ending"), [("vqvae", "reconstruction"), ("segmentation", "overlay")]
 )
@@ -134,6 +135,7 @@ def test_predict_writes_nothing_if_a_later_output_would_replace_an_input(
     assert contents(".") == before
 
 
+@pytest.mark.slow
 def test_earlier_outputs_are_replaced_even_inside_the_data_folder_or_the_run(cli):
     class_folders(".")
     cli("run", "vae", "--data", ".", "--config", write_config(tiny_config("vae")))
@@ -150,6 +152,14 @@ def test_earlier_outputs_are_replaced_even_inside_the_data_folder_or_the_run(cli
         assert "warning" not in cli(*command.split()).err
 
 
+@pytest.mark.cases(
+    slow=[
+        "predict detection photo.png",
+        "predict vqvae photo.png",
+        "export vae --format frozen --out model.pb",
+        "report vae",
+    ]
+)
 @pytest.mark.parametrize(
     "command",
     [
@@ -179,6 +189,7 @@ def test_fewer_samples_are_not_mixed_with_earlier_ones(cli, trained):
     )
 
 
+@pytest.mark.cases(slow=["frozen"])
 @pytest.mark.parametrize("kind", ["frozen", "saved-model", "npz"])
 def test_an_export_to_a_full_disk_says_so_and_keeps_the_earlier_one(kind, cli, spawn, trained):
     flags = ["--format", kind, "--out", "out/model.npz" if kind == "npz" else "out/model"]
@@ -203,6 +214,7 @@ def die_in_the_output_folder(number):
     sys.addaudithook(hook)
 
 
+@pytest.mark.slow
 def test_a_killed_export_leaves_a_whole_model_or_none_and_the_next_leaves_no_draft(
     cli, spawn, trained
 ):
@@ -228,6 +240,7 @@ class Mine(Linear):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.csv", "b.csv"])
 def test_a_file_that_a_models_own_key_names_is_an_input(name, cli):
     Path("mine.py").write_text(READS_A_TABLE)
@@ -237,6 +250,7 @@ def test_a_file_that_a_models_own_key_names_is_an_input(name, cli):
     assert Path(name).read_text() == "1,2,3"
 
 
+@pytest.mark.slow
 def test_earlier_predictions_in_the_data_folder_are_replaced_on_another_machine(cli, monkeypatch):
     class_folders(".")
     cli("run", "vae", "--data", ".", "--config", write_config(tiny_config("vae")))

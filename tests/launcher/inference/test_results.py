@@ -124,6 +124,7 @@ assert "tensorflow" not in sys.modules
 }
 
 
+@pytest.mark.slow
 def test_exports_match_the_checkpoint_in_processes_that_have_only_their_runtime(trained, cli):
     names = ["vqvae", "vae", "embedding", "resnet", "segmentation", "hovernet", "detection"]
     for name in names:
@@ -155,6 +156,7 @@ def test_exports_match_the_checkpoint_in_processes_that_have_only_their_runtime(
         assert done.returncode == 0, done.stderr[-2000:]
 
 
+@pytest.mark.cases(slow=["resnet"])
 @pytest.mark.parametrize("name", ["resnet", "pixelcnn"])
 def test_an_exported_npz_evaluates_as_its_run_does(name, trained, cli):
     cli("export", trained(name), "--format", "npz", "--out", "weights.npz")
@@ -191,12 +193,14 @@ def test_the_benchmark_times_the_export_at_one_image_and_at_32(trained, cli, mon
     assert not Path("model.npz").exists()
 
 
+@pytest.mark.slow
 def test_the_npz_of_a_trusted_custom_model_is_evaluated_as_its_run_is(cli):
     cli(*toy("Linear"))
     cli("export", "run", "--format", "npz", "--out", "weights.npz")
     assert cli("eval", "weights.npz", "--json").out == cli("eval", "run", "--json").out
 
 
+@pytest.mark.slow
 def test_an_export_that_differs_is_not_written_and_other_folders_are_spared(
     trained, cli, monkeypatch
 ):
@@ -267,6 +271,7 @@ def test_a_sweep_killed_in_its_third_trial_finishes_with_the_right_ranking_and_r
         )
 
 
+@pytest.mark.slow
 def test_a_sweep_checks_all_trials_first_and_continues_after_one_fails(cli):
     command = ["sweep", f"{TOYS}:Linear", "--dir", "sweep", "--json", "--parallel", 2]
     assert "nothing" in cli(*command, "--grid", "trainer.freeze=offset,nothing", status=2).err
@@ -292,6 +297,7 @@ def test_random_trials_repeat_with_their_seed_and_more_of_them_keep_the_first():
     ) == pytest.approx(-3, abs=0.4)
 
 
+@pytest.mark.slow
 def test_the_report_shows_the_pictures_of_the_epoch_whose_score_it_gives(cli):
     def draw(callback):
         callback.trainer.monitors.put_image("confusion", np.full((1, 2, 2, 1), callback.epoch_num))

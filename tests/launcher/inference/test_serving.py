@@ -114,6 +114,7 @@ class Drawing(Known):
         return super().build_graph(x, y)
 
 
+@pytest.mark.slow
 def test_a_model_that_draws_noise_is_exported(cli):
     launcher.run(Drawing, dir="run", set=["trainer.seed=4"])
     assert "within" in cli("export", "run", "--format", "frozen", "--out", "model.pb").out

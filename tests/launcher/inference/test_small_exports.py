@@ -37,6 +37,7 @@ def table(printed):
     return {line.split()[0]: line.split()[1:] for line in printed.splitlines()[3:5]}
 
 
+@pytest.mark.cases(slow=["onnx"])
 @pytest.mark.parametrize("kind", ["onnx", "tflite"])
 def test_the_printed_scores_and_sizes_are_those_of_the_files(kind, trained, cli):
     run, names = trained("resnet"), launcher.load(trained("resnet")).class_names
@@ -73,6 +74,7 @@ def activation_scales(path):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["onnx", "tflite"])
 def test_a_quantization_aware_run_is_exported_with_the_ranges_that_it_learned(kind, trained, cli):
     prefix = trained("classifier/int8") / "model-10"
@@ -123,6 +125,7 @@ def test_a_float_run_continues_quantization_aware_and_back(trained, cli):
     cli("eval", "resnet", "--load", "runs/resnet", *sets("model.quantization_aware=false"))
 
 
+@pytest.mark.slow
 def test_a_fork_makes_the_rest_of_a_run_quantization_aware(trained, cli):
     keys = sets(
         "trainer.max_epochs=3",
@@ -190,6 +193,7 @@ def test_other_models_are_quantized_and_scored(name, kind, trained, cli):
     assert {key: found[key].shape for key in found} == {key: wanted[key].shape for key in wanted}
 
 
+@pytest.mark.slow
 def test_a_users_model_is_scored_through_its_own_metric(cli):
     model = f"{ROOT}/examples/my_model.py:MyModel"
     cli(

@@ -67,6 +67,25 @@ def resume_and_compare(name, **arguments):
             assert error <= WEIGHT_TOLERANCE * moved + 1e-6, key
 
 
+@pytest.mark.cases(
+    slow=[
+        "vqvae",
+        "pixelcnn",
+        "vae",
+        "embedding",
+        "triplets",
+        "resnet",
+        "segmentation",
+        "foreground",
+        "contours",
+        "hovernet",
+        "own-model",
+        "phases",
+        "student",
+        "own-rate",
+        "unevaluated",
+    ]
+)
 @pytest.mark.parametrize("name", [name for name in RUNS if name != "beside-a-run"])
 def test_a_stopped_run_evaluates_and_resumes_as_it_did(name):
     expected = RUNS[name]
@@ -90,6 +109,7 @@ def test_a_run_on_misread_data_opens_but_is_neither_resumed_nor_scored_in_silenc
     cli("export", run, "--format", "npz", "--out", "model.npz")
 
 
+@pytest.mark.cases(slow=["triplets", "foreground", "own-rate"])
 @pytest.mark.parametrize("name", ["triplets", "foreground", "phases", "own-optimizer", "own-rate"])
 def test_a_stopped_run_resumes_from_its_own_config(name):
     resume_and_compare(name, config=f"runs/{name}/config.json")
@@ -99,6 +119,7 @@ def test_an_exported_npz_evaluates_as_its_run():
     assert_scores(launcher.evaluate("hovernet", load="hovernet.npz"), RUNS["hovernet"]["eval"])
 
 
+@pytest.mark.slow
 def test_status_reads_every_run():
     command = [sys.executable, "-m", "launcher", "status", "runs", "--json"]
     found = {Path(row["run"]).name: row for row in json.loads(subprocess.check_output(command))}
@@ -108,6 +129,7 @@ def test_status_reads_every_run():
     assert found["vae"]["best_value"] == pytest.approx(RUNS["vae"]["eval"]["neg_elbo"])
 
 
+@pytest.mark.slow
 def test_a_program_that_uses_every_public_name_still_runs():
     done = subprocess.run([sys.executable, HERE / "every_name.py"], capture_output=True, text=True)
     assert done.stdout.endswith("Every name works.\n"), done.stderr[-5000:]

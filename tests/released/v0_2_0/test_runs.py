@@ -54,6 +54,26 @@ def command(*arguments):
     return json.loads(subprocess.check_output([sys.executable, "-m", "launcher", *arguments]))
 
 
+@pytest.mark.cases(
+    slow=[
+        "vqvae",
+        "adversarial",
+        "pixelcnn",
+        "embedding",
+        "vae",
+        "resnet",
+        "classifier",
+        "table",
+        "segmentation",
+        "hovernet",
+        "coco",
+        "yolo",
+        "own-model",
+        "ported",
+        "gan",
+        "rollback",
+    ]
+)
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stopped_run_evaluates_and_resumes_as_it_did(name):
     run, expected = f"runs/{name}", RUNS[name]
@@ -82,6 +102,7 @@ def test_status_reads_every_run():
     assert found["fork"]["forked_at_step"] == RUNS["own-model"]["stop"]
 
 
+@pytest.mark.slow
 def test_a_stopped_sweep_goes_on_to_the_same_ranking():
     sweep = EXPECTED["sweep"]
     for row, wanted in zip(command(*sweep["command"]), sweep["ranking"], strict=True):
@@ -91,6 +112,7 @@ def test_a_stopped_sweep_goes_on_to_the_same_ranking():
     assert [start["global_step"] for start in starts] == [0, 6]
 
 
+@pytest.mark.slow
 def test_a_program_that_uses_the_documented_api_still_runs():
     program = shutil.copy(HERE / "python_api.py", ".")
     done = subprocess.run([sys.executable, program], capture_output=True, text=True)

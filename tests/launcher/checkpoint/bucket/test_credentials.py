@@ -111,6 +111,7 @@ def sso_profile(cloud, hours_left):
     write(f".aws/sso/cache/{hashlib.sha1(start.encode()).hexdigest()}.json", json.dumps(login))
 
 
+@pytest.mark.slow
 def test_an_sso_profile_gives_the_keys_the_region_and_the_endpoint_and_is_renewed(cloud):
     sso_profile(cloud, 1)
     seen = cloud.read("s3://bucket/run", AWS_PROFILE="work", AWS_ENDPOINT_URL_SSO=cloud.url)
@@ -118,6 +119,7 @@ def test_an_sso_profile_gives_the_keys_the_region_and_the_endpoint_and_is_renewe
     assert "/eu-north-1/s3/" in seen[0]
 
 
+@pytest.mark.slow
 def test_keys_that_a_tool_has_renewed_in_their_file_are_read_again(cloud):
     def keys(name):
         write(".aws/credentials", f"[default]\naws_access_key_id={name}\naws_secret_access_key=x\n")
@@ -128,6 +130,7 @@ def test_keys_that_a_tool_has_renewed_in_their_file_are_read_again(cloud):
     assert_renewed(cloud.read("s3://bucket/run", AWS_ENDPOINT_URL=cloud.url))
 
 
+@pytest.mark.slow
 def test_googles_application_default_credentials_are_renewed(cloud):
     login = {"type": "external_account_authorized_user", "token_url": f"{cloud.url}/token"}
     login |= dict.fromkeys(("refresh_token", "client_id", "client_secret"), "dummy")
@@ -139,6 +142,7 @@ def azure_variables(cloud):
     return {"AZURE_STORAGE_ACCOUNT_NAME": "dummy", "AZURE_STORAGE_ENDPOINT": cloud.url}
 
 
+@pytest.mark.slow
 def test_azures_login_is_renewed(cloud):
     answer = r"{\"accessToken\": \"token$(date +%s%N)\", \"expires_on\": $(($(date +%s) + 60))}"
     write("az", f'#!/bin/sh\necho "{answer}"\n')
@@ -163,6 +167,7 @@ def test_a_missing_or_expired_login_is_refused_with_its_cure(url, profile, cure,
         cloud.read(url, **env, **azure_variables(cloud), **profile)
 
 
+@pytest.mark.slow
 def test_a_login_service_that_is_away_is_an_outage_and_no_bad_input(cloud):
     env = {"AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{cloud.url}/role", "AWS_ENDPOINT_URL": cloud.url}
     with pytest.raises(RuntimeError, match="Outage.*no valid login.*503"):

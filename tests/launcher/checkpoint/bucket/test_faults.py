@@ -43,6 +43,7 @@ def commit_of_step_8(cli):
     return start, Checkpoints(Path("second")).newest(), files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("takes_effect", [False, True], ids=["before", "after"])
 @pytest.mark.parametrize("lasts", [False, True], ids=["once", "for good"])
 def test_a_commit_is_whole_or_absent_whichever_request_fails(
@@ -101,6 +102,7 @@ def test_a_run_rides_out_throttling_timeouts_and_lost_replies(bucket, s3, cli, m
     assert differences(bucket.as_folder("run"), Path("undisturbed")) == []
 
 
+@pytest.mark.slow
 def test_seeded_runs_through_a_faulty_proxy_end_bit_identical_or_fail_and_resume(s3, spawn):
     undisturbed = Path("undisturbed").absolute()
     assert spawn(*faulty_proxy.command(undisturbed)).wait() == 0
@@ -155,6 +157,7 @@ def test_an_outage_stops_a_run_that_is_between_saves(bucket, s3, cli, monkeypatc
     assert variables(bucket.as_folder("after"))["linear/W"].tolist() == before["linear/W"].tolist()
 
 
+@pytest.mark.cases(slow=["new"])
 @pytest.mark.parametrize("state", ["new", "free", "killed"])
 def test_of_eight_starts_at_once_one_wins(state, commit_of_step_8, bucket, monkeypatch):
     monkeypatch.setenv("LAUNCHER_LEASE_SECONDS", "3")
@@ -192,6 +195,7 @@ def saved_step(bucket):
     return 0
 
 
+@pytest.mark.slow
 def test_a_live_run_is_not_taken_and_a_frozen_one_never_commits_again(bucket, s3, cli, spawn):
     command = toy("Linear", *ENDLESS, dir=bucket.url())
     frozen = spawn(*command, env={"LAUNCHER_LEASE_SECONDS": "3"})

@@ -37,6 +37,7 @@ def assert_as_undisturbed(folder, cli, *keys, model="Bumpy"):
     assert differences(Path(folder), Path("undisturbed")) == []
 
 
+@pytest.mark.slow
 def test_a_run_resumes_in_a_bucket_with_the_files_of_a_folder_and_no_others(
     bucket, cli, stop_after
 ):
@@ -64,11 +65,13 @@ def test_a_run_resumes_in_a_bucket_with_the_files_of_a_folder_and_no_others(
     assert not any(SECRET.encode() in bucket.get(part) for part in used)
 
 
+@pytest.mark.slow
 def test_runs_killed_at_random_on_new_machines_end_bit_identical(tmp_path):
     tally = harass("bucket", 4, 8, tmp_path)  # This seed aims all four at training.
     assert (tally.stops["SIGKILL"], tally.problems) == (2, [])
 
 
+@pytest.mark.slow
 def test_large_files_go_in_parts_and_the_best_copy_costs_no_upload(bucket, cli, monkeypatch):
     monkeypatch.setattr("launcher.checkpoint.bucket.index.PART_BYTES", 40)
     cli(*toy("Linear", dir=bucket.url()))
@@ -80,6 +83,7 @@ def test_large_files_go_in_parts_and_the_best_copy_costs_no_upload(bucket, cli, 
     assert_as_undisturbed(bucket.as_folder("copy"), cli, "trainer.max_epochs=3", model="Linear")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_missing", [False, True])
 @pytest.mark.parametrize("part", ["data-00000-of-00001", "state.json"])
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(part, is_missing, bucket, cli):
@@ -126,6 +130,7 @@ def test_a_run_moves_from_a_disk_to_a_bucket_and_back_and_again(bucket, cli, sto
     assert "holds a run at step 24, and a bucket's copy of step 19" in error
 
 
+@pytest.mark.slow
 def test_a_run_of_the_first_release_opens_in_a_bucket(bucket, cli):
     unpack_released()
     bucket.copy_in("runs/own-model")
@@ -148,6 +153,7 @@ def test_force_keeps_the_old_run_until_the_new_one_has_taken_a_step(bucket, cli)
     assert_as_undisturbed(bucket.as_folder("copy"), cli, "trainer.seed=1", model="Linear")
 
 
+@pytest.mark.slow
 def test_a_url_goes_wherever_a_run_does(bucket, s3, cli, trained):
     url = bucket.url("runs/vqvae")
     cli("run", "vqvae", "--config", write_config(tiny_config("vqvae")), "--dir", url)
@@ -243,6 +249,7 @@ def ignore_conditions(request):
         request.environ.pop(name, None)
 
 
+@pytest.mark.cases(slow=["<lambda>-rights to", "ignore_conditions-conditional writes"])
 @pytest.mark.parametrize(
     ("interfere", "shown"),
     [
