@@ -8,9 +8,9 @@ from pathlib import Path
 from launcher.config.schema import DatasetSettings
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import split_names, walk
+from launcher.dataflows.datasets.finder import Finder
 from launcher.dataflows.datasets.ledger import Ledger
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.tables.finder import Finder
 from launcher.dataflows.datasets.tables.sheet import Sheet, find_sheets
 from launcher.dataflows.examples import TargetType
 

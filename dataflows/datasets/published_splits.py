@@ -11,10 +11,10 @@ import numpy as np
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.dataflows.datasets import split_names
+from launcher.dataflows.datasets.finder import Finder
 from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.split_names import SPLITS, TEST, TRAIN, VAL
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
-from launcher.dataflows.datasets.tables.finder import Finder
 from launcher.dataflows.datasets.tables.listing import warn_of_overlap
 from launcher.dataflows.datasets.tables.sheet import Sheet, one_for_each_split
 

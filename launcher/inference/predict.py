@@ -8,7 +8,7 @@ import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import ndimage
@@ -38,7 +38,9 @@ from launcher.models.base.dataset_experiment import DatasetExperiment
 from launcher.models.base.image_experiment import ImageExperiment
 from launcher.models.base.mask_experiment import MaskExperiment
 from launcher.models.base.predictor import TowerFunction
-from launcher.models.classifier import Classifier
+
+if TYPE_CHECKING:
+    from launcher.models.classifier import Classifier
 
 OutputFiles = Iterator[tuple[str, bytes]]  # the name and the content of each file
 Work = tuple[
@@ -107,11 +109,11 @@ def _arrays(model: ImageExperiment, weights: Weights, inputs: Subset) -> Work:
     return _npz(model, model.serve, weights, inputs, model.predicted_file)
 
 
-def _features(model: Classifier, weights: Weights, inputs: Subset) -> Work:
+def _features(model: "Classifier", weights: Weights, inputs: Subset) -> Work:
     return _npz(model, lambda x: {"features": model.features(x)}, weights, inputs, "features.npz")
 
 
-def _labels(model: Classifier, weights: Weights, inputs: Subset) -> Work:
+def _labels(model: "Classifier", weights: Weights, inputs: Subset) -> Work:
     """Write a table with a row for each image, and print a line for each."""
     if not model.settings.num_labels:  # weights without a head
         return _features(model, weights, inputs)

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.dataflows.boxes import Size, box_factors
 from launcher.dataflows.datasets import split_names, walk
+from launcher.dataflows.datasets.finder import is_plain_folder, split_of
 from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.sources.box_sources import BoxSource, CocoIds
 from launcher.dataflows.datasets.sources.file_index import index_files
@@ -23,16 +23,6 @@ from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.examples import PLAIN, Objects, areas
 from launcher.dataflows.formats.images import Header, UnreadableImage
 
-_ANNOTATION_WORDS = {
-    *split_names.MASK_WORDS,
-    "annots",
-    "anns",
-    "xml",
-    "xmls",
-    "voc",
-    "coco",
-    "yolo",
-}
 _MOST_FOLDERS = 64  # that `folders_near` gives
 
 # The faults that are named, but do not stop a run.
@@ -45,12 +35,6 @@ TURNED = "images with an EXIF orientation, whose boxes count as upright (dataset
 UNANNOTATED = "images with no annotation file, which count as having no object"
 
 _SLACK = 1.0  # pixels by which rounding, or counting from 0 or 1, may push a box out
-
-
-def is_plain_folder(name: str) -> bool:
-    """Return whether a folder's name says only that it has images or annotations."""
-    said = set(split_names.words(name)) - _ANNOTATION_WORDS
-    return not said or split_names.is_generic(" ".join(said)) or name.lower() == "jpegimages"
 
 
 def folders_near(root: Path) -> Iterator[Path]:
@@ -93,11 +77,6 @@ def ends_of(file: Path, count: int) -> bytes:
         return b""
 
 
-def split_of(relative: str) -> str | None:
-    """Return the split that the innermost folder of a relative path names, if any does."""
-    return next(filter(None, map(split_names.split_word, reversed(relative.split("/")[:-1]))), None)
-
-
 def by_folder_split(location: Location, files: Iterable[str]) -> dict[str, list[str]]:
     """Return relative paths by the split of their folders. With no such folder, all train."""
     said = {file: split_of(file) for file in files}
@@ -131,66 +110,6 @@ def refuse_missing(source: Path, missing: Sequence[str]) -> None:
             f"{source}: these {len(missing):,} images are missing. Add them, or remove their "
             f"entries:{listing(missing, 8)}"
         )
-
-
-class ImageFinder:
-    """The images below a folder, to be found by a name that another machine may have written."""
-
-    def __init__(self, files: Iterable[str]) -> None:
-        self._by_stem = collections.defaultdict(list)
-        self._splits = set()
-        for file in files:
-            self._by_stem[_stem(file)].append(file)
-            self._splits.add(split_of(file))
-
-    def find(self, name: str, annotation: str, source: Path) -> str | None:
-        """Return the relative path of the image that is meant, or None if there is none.
-
-        Args:
-            name: The image's name or path. Its extension may be another, or an annotation's.
-            annotation: The annotation's relative path, whose folders and split break ties.
-            source: The file that names the image, for the error if several fit equally.
-        """
-        name = walk.normalize_nfc(name.replace("\\", "/"))
-        found = self._by_stem.get(_stem(name), [])
-        split = split_of(annotation) or split_of(name)
-        if split and split in self._splits:  # Another split's image of that name is another image.
-            allowed = (None, split, split_of(name))
-            found = [file for file in found if split_of(file) in allowed]
-        if len(found) > 1:
-            found = sorted(found, key=lambda file: _likeness(file, name, annotation), reverse=True)
-            if _likeness(found[0], name, annotation) == _likeness(found[1], name, annotation):
-                raise InputError(
-                    f"{source}: {name} may be {found[0]} or {found[1]}. Rename or move one."
-                )
-        return found[0] if found else None
-
-
-def _stem(file: str) -> str:
-    name = file.rpartition("/")[2]
-    return walk.normalize_nfc(name.rpartition(".")[0] or name).casefold()
-
-
-def _likeness(file: str, name: str, annotation: str) -> tuple:
-    """Rank an image among others of its stem."""
-    parts, near = walk.normalize_nfc(file).split("/"), annotation.split("/")
-    split = split_names.split_word(near[-1]) if annotation.lower().endswith(".json") else None
-    own, theirs = (
-        {part for part in path[:-1] if not is_plain_folder(part)} for path in (parts, near)
-    )
-    return (
-        _shared(parts[::-1], name.split("/")[::-1]),
-        split_of(file) == (split or split_of(annotation)),
-        -len(own ^ theirs),
-        _shared(parts[:-1], near[:-1]),
-        not any(map(split_names.names_masks, parts[:-1])),
-        file.rpartition(".")[0].endswith(name.rpartition("/")[2].rpartition(".")[0]),
-    )
-
-
-def _shared(ours: Sequence[str], theirs: Sequence[str]) -> int:
-    """Return the number of leading parts that are equal."""
-    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs))))
 
 
 class Box(NamedTuple):

@@ -17,6 +17,7 @@ from launcher.dataflows.datasets.box_formats.annotations import (
     assemble,
     number,
 )
+from launcher.dataflows.datasets.finder import Finder, split_of
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.examples import BOXES, CROWD, PLAIN
@@ -48,7 +49,7 @@ def open_splits(location: Location) -> DatasetSplits:
     near = _folders_above(location.path) if location.path.is_file() else [location.path]
     root = next((folder for folder in near if next(walk.images_below(folder), None)), near[0])
     files = _by_split(location)
-    finder = annotations.ImageFinder(name for name, _ in walk.images_below(root))
+    finder = Finder.below(root)
     splits, categories = {}, dict[str, int]()
     for split in annotations.wanted_splits(location, files):
         file = files[split]
@@ -60,7 +61,7 @@ def open_splits(location: Location) -> DatasetSplits:
         categories = categories | own | categories
         relative, missing = file.relative_to(root).as_posix(), []
         for annotated in images:
-            if found := finder.find(annotated.image, relative, file):
+            if found := finder.find_annotated(annotated.image, relative, file):
                 annotated.image = str(root / found)
             else:
                 missing.append(annotated.image)
@@ -201,7 +202,7 @@ def _files(location: Location) -> Iterator[Path]:
 def _by_split(location: Location) -> dict[str, Path]:
     said = {
         file: split_names.split_word(file.stem)
-        or annotations.split_of(file.relative_to(location.folder).as_posix())
+        or split_of(file.relative_to(location.folder).as_posix())
         for file in _files(location)
     }
     splits = split_names.resolve_split_names(said) if location.path.is_dir() else {}

@@ -19,6 +19,7 @@ from launcher.dataflows.datasets.box_formats.annotations import (
     assemble,
     number,
 )
+from launcher.dataflows.datasets.finder import Finder
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.examples import BOXES, DIFFICULT, PLAIN
@@ -48,7 +49,7 @@ def open_splits(location: Location) -> DatasetSplits:
     files = [name for name, _ in walk.images_below(root, also=".xml")]
     xmls = [name for name in files if name.lower().endswith(".xml")]
     images = [name for name in files if not name.lower().endswith(".xml")]
-    finder, listed = annotations.ImageFinder(images), _listed(location, xmls)
+    finder, listed = Finder(images.copy), _listed(location, xmls)
     splits, present = listed or annotations.by_folder_split(location, xmls), set(xmls)
     found = {}
     for split in annotations.wanted_splits(location, splits):
@@ -63,7 +64,7 @@ def open_splits(location: Location) -> DatasetSplits:
 
 
 def _read_split(
-    location: Location, xmls: list[str], present: set[str], finder: annotations.ImageFinder
+    location: Location, xmls: list[str], present: set[str], finder: Finder
 ) -> list[AnnotatedImage]:
     """Read the files that are `present`. An image is found by their name, or by <filename>."""
     found, missing = [], []
@@ -72,7 +73,9 @@ def _read_split(
         annotated = read_xml(file) if xml in present else AnnotatedImage("", None)
         if annotated is None:
             location.ledger.leave(file, "it is no annotation")
-        elif image := finder.find(xml, xml, file) or finder.find(annotated.image, xml, file):
+        elif image := finder.find_annotated(xml, xml, file) or finder.find_annotated(
+            annotated.image, xml, file
+        ):
             found.append(dataclasses.replace(annotated, image=str(location.path / image)))
         else:
             missing.append(xml[:-4])

@@ -10,12 +10,12 @@ from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import folders, imagenet_labels, ledger, split_names, walk
+from launcher.dataflows.datasets.finder import Finder
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
 from launcher.dataflows.datasets.sources.file_index import FileSource, IndexBuilder, indexed
 from launcher.dataflows.datasets.split_names import TEST, TRAIN, VAL
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.tables import listing
-from launcher.dataflows.datasets.tables.finder import Finder
 from launcher.dataflows.datasets.tables.parsing import is_image_name
 from launcher.dataflows.datasets.tables.sheet import SUFFIXES, Sheet, open_sheet
 from launcher.dataflows.datasets.wnids import all_wnids

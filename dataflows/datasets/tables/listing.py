@@ -7,11 +7,11 @@ from typing import NamedTuple
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.dataflows.datasets import folders, labels, split_names, walk
+from launcher.dataflows.datasets.finder import Finder
 from launcher.dataflows.datasets.format import Location, sampled_classes
 from launcher.dataflows.datasets.sources.file_index import FileSource, index_files
 from launcher.dataflows.datasets.split_names import SPLITS, TEST, TRAIN
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.tables.finder import Finder
 from launcher.dataflows.datasets.tables.parsing import LIST_MARK, is_image_name
 from launcher.dataflows.datasets.tables.sheet import Sheet, one_for_each_split
 

@@ -1,17 +1,29 @@
-"""Finds the image that a cell of a table names."""
+"""Finds the image that a table or an annotation names, perhaps by another machine's path."""
 
 import collections
 import functools
+import itertools
 import os
 import posixpath
 import re
 import urllib.parse
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from launcher.core.errors import InputError
 from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.split_names import TEST
 
+_ANNOTATION_WORDS = {
+    *split_names.MASK_WORDS,
+    "annots",
+    "anns",
+    "xml",
+    "xmls",
+    "voc",
+    "coco",
+    "yolo",
+}
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before a file's name
 
 
@@ -55,6 +67,31 @@ class Finder:
             if found := self.ending_like(tried):
                 return self._only(found, folder, split)
         return None
+
+    def find_annotated(self, name: str, annotation: str, source: Path) -> str | None:
+        """Return the image that an annotation names, or None if there is none.
+
+        Args:
+            name: The image's name or path. Its extension may be another, or an annotation's.
+            annotation: The annotation's relative path, whose folders and split break ties.
+            source: The file that names the image, for the error if several fit equally.
+        """
+        name = walk.normalize_nfc(name.replace("\\", "/"))
+        stem = _stem(name)
+        found = [file for file in self._endings(1).get(stem, []) if _stem(file) == stem]
+        split = split_of(annotation) or split_of(name)
+        if (
+            split and split in self._named_splits
+        ):  # Another split's image of that name is another image.
+            allowed = (None, split, split_of(name))
+            found = [file for file in found if split_of(file) in allowed]
+        if len(found) > 1:
+            found = sorted(found, key=lambda file: _likeness(file, name, annotation), reverse=True)
+            if _likeness(found[0], name, annotation) == _likeness(found[1], name, annotation):
+                raise InputError(
+                    f"{source}: {name} may be {found[0]} or {found[1]}. Rename or move one."
+                )
+        return found[0] if found else None
 
     def ending_like(self, path: str) -> list[str]:
         """Return the files that share the longest end with a path."""
@@ -110,6 +147,10 @@ class Finder:
         return {name for folder in self._folders for name in _folded(folder).split("/")}
 
     @functools.cached_property
+    def _named_splits(self) -> set[str | None]:
+        return {split_of(f"{folder}/") for folder in self._folders}
+
+    @functools.cached_property
     def _splits(self) -> dict[str, str | None]:
         return {
             folder: place.split for folder, place in split_names.folder_roles(self._folders).items()
@@ -118,3 +159,41 @@ class Finder:
 
 def _folded(name: str) -> str:
     return walk.normalize_nfc(name).casefold()
+
+
+def is_plain_folder(name: str) -> bool:
+    """Return whether a folder's name says only that it has images or annotations."""
+    said = set(split_names.words(name)) - _ANNOTATION_WORDS
+    return not said or split_names.is_generic(" ".join(said)) or name.lower() == "jpegimages"
+
+
+def split_of(relative: str) -> str | None:
+    """Return the split that the innermost folder of a relative path names, if any does."""
+    return next(filter(None, map(split_names.split_word, reversed(relative.split("/")[:-1]))), None)
+
+
+def _likeness(file: str, name: str, annotation: str) -> tuple:
+    """Rank an image among others of its stem."""
+    parts, near = walk.normalize_nfc(file).split("/"), annotation.split("/")
+    split = split_names.split_word(near[-1]) if annotation.lower().endswith(".json") else None
+    own, theirs = (
+        {part for part in path[:-1] if not is_plain_folder(part)} for path in (parts, near)
+    )
+    return (
+        _shared(parts[::-1], name.split("/")[::-1]),
+        split_of(file) == (split or split_of(annotation)),
+        -len(own ^ theirs),
+        _shared(parts[:-1], near[:-1]),
+        not any(map(split_names.names_masks, parts[:-1])),
+        file.rpartition(".")[0].endswith(name.rpartition("/")[2].rpartition(".")[0]),
+    )
+
+
+def _shared(ours: Sequence[str], theirs: Sequence[str]) -> int:
+    """Return the number of leading parts that are equal."""
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs))))
+
+
+def _stem(file: str) -> str:
+    name = file.rpartition("/")[2]
+    return _folded(name.rpartition(".")[0] or name)
