@@ -161,7 +161,7 @@ def _named_splits(train: Subset) -> dict[int, str]:
 
 
 def with_columns(data: DatasetSplits, location: Location, sheets: Sequence[Sheet]) -> DatasetSplits:
-    """Return the training split the folds and the groups of the sheets."""
+    """Return the data with the sheets' folds and groups on its training split."""
     train = data.train
     grouping = [sheet for sheet in sheets if sheet.roles.group is not None]
     folding = [sheet for sheet in sheets if sheet.roles.fold is not None]
