@@ -180,7 +180,10 @@ def in_fold(train: Subset, dataset: DatasetSettings) -> tuple[Array, str]:
     if train.folds is not None and dataset.folds in (None, len(published)):
         count, folds, whose = len(published), np.searchsorted(published, train.folds), "the data's "
         if train.groups is not None and _spans(train.groups, folds):
-            log.warning("Some groups of dataset.group_column lie in several of the data's folds.")
+            raise InputError(
+                "dataset.group_column: some groups lie in several of the data's folds. Put each "
+                f"group in one fold, or set dataset.folds to a number other than {count}."
+            )
     elif dataset.folds:
         if len(published):
             log.warning("The data's own %d folds are not used: see dataset.folds.", len(published))

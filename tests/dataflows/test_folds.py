@@ -65,6 +65,23 @@ def test_a_column_of_folds_is_honoured():
     assert len(opened(fold=3).train) == 20
 
 
+def test_published_folds_that_divide_a_patient_are_refused():
+    of_file = patients()
+
+    def sides(column, **keys):
+        put_table(
+            "data/about.csv", [("file", "case", "fold"), *zip(of_file, of_file.values(), column)]
+        )
+        data = opened(group_column="case", **keys)
+        return [{of_file[name] for name in names(split)} for split in data.splits]
+
+    assert sides([patient % 2 for patient in of_file.values()]) == [{1, 3, 5, 7}, {0, 2, 4, 6}]
+    with pytest.raises(InputError, match=r"group_column: .* several of the data's folds"):
+        sides([0, 1] * 12)
+    train, val = sides([0, 1] * 12, folds=3)
+    assert (train & val, train | val) == (set(), set(range(8)))
+
+
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
