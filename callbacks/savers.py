@@ -183,7 +183,7 @@ class MinSaver(Callback, tensorpack.MinSaver):
 
     def _before_train(self) -> None:
         if self._expected and not self.trainer.selects_best:
-            log.info("No metric ranks this model's checkpoints, so the run stands for its newest.")
+            log.info("No validation score ranks the checkpoints, so the run stands for its newest.")
 
     def _trigger(self) -> None:
         trainer = self.trainer

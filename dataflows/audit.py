@@ -17,7 +17,7 @@ from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.examples import CROWD, DIFFICULT
 from launcher.dataflows.formats.samples import Decoding
-from launcher.dataflows.masks import MaskContents, warn_of_single_values
+from launcher.dataflows.masks import MaskContents, check_single_values
 
 _AT_ONCE = 1024
 _LEVELS = np.arange(256) / 255
@@ -59,7 +59,7 @@ def audit(data: DatasetSplits, decoding: Decoding) -> dict[str, Any]:
                     if name == next(iter(splits)):
                         channels = len(found.histogram)
                         histograms[channels] = found.histogram + histograms.get(channels, 0)
-    warn_of_single_values(masks)
+    check_single_values(masks)
     doubled = [group for group in places.values() if len(group) > 1]
 
     def files(group: list[tuple[str, int]]) -> list[str]:

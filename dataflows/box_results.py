@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +11,9 @@ from launcher.config.schema import BoxDataset
 from launcher.core.arrays import Array
 from launcher.core.console import quietly
 from launcher.core.errors import InputError
-from launcher.dataflows.boxes import box_source
-from launcher.dataflows.datasets.opening import open_dataset
+from launcher.dataflows.datasets.box_formats import coco
+from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.sources.box_sources import CocoIds
-from launcher.dataflows.examples import BOXES
 
 
 class Detections(NamedTuple):
@@ -45,23 +44,29 @@ def coco_results(
     files: Sequence[str], found: Sequence[Detections], names: Sequence[str], dataset: BoxDataset
 ) -> list[dict[str, Any]]:
     """Return an entry for each detection, as pycocotools' loadRes takes them."""
-    image_ids, categories = _ids_in_the_data(files, dataset) or CocoIds(_numbers(files), {})
+    ids = _ids_in_the_data(files, dataset) or [CocoIds(number, {}) for number in _numbers(files)]
     own = dataset.category_ids or range(1, len(names) + 1)
-    category_ids = [categories.get(name, default) for name, default in zip(names, own)]
     return [
         {
             "image_id": image_id,
-            "category_id": category_ids[label],
+            "category_id": _category_id(names[label], own[label], categories),
             "bbox": [left, top, right - left, bottom - top],
             "score": score,
             "file_name": file,
         }
-        for file, image_id, detections in zip(files, image_ids, found)
+        for file, (image_id, categories), detections in zip(files, ids, found)
         for (left, top, right, bottom), score, label in zip(*(each.tolist() for each in detections))
     ]
 
 
-def _ids_in_the_data(files: Sequence[str], dataset: BoxDataset) -> CocoIds | None:
+def _category_id(name: str, own: int, categories: Mapping[str, int]) -> int:
+    """Return a class's id in the image's file. A class that it lacks gets a free id."""
+    if name in categories:
+        return categories[name]
+    return own + max(categories.values()) + 1 if own in categories.values() else own
+
+
+def _ids_in_the_data(files: Sequence[str], dataset: BoxDataset) -> list[CocoIds] | None:
     """Return the ids that the run's COCO data has, if it has all of these files."""
     if not dataset.path:
         return None
@@ -71,16 +76,19 @@ def _ids_in_the_data(files: Sequence[str], dataset: BoxDataset) -> CocoIds | Non
     wanted = list(map(os.path.realpath, files))
     for with_train in (False, True):  # The training split takes far longer to read.
         with contextlib.suppress(InputError), quietly():
-            data = open_dataset(dataset.path, BOXES, dataset.replace(format="coco"), with_train)
-            images: dict[str, int | str] = {}
-            categories = {}
-            for source in map(box_source, data.by_name.values()):
-                assert source.ids
-                places = (os.path.realpath(source.where(row)) for row in range(len(source)))
-                images |= dict(zip(places, source.ids.images))
-                categories = dict(source.ids.categories)
-            if images.keys() >= set(wanted):
-                return CocoIds([images[path] for path in wanted], categories)
+            location = Location(
+                dataset.path.absolute(),
+                False,
+                with_train,
+                dataset=dataset.replace(accept_missing=True),
+            )
+            ids = {
+                os.path.realpath(each.image): CocoIds(each.id, each.category_ids or {})
+                for images in coco.read_splits(location)[0].values()
+                for each in images
+            }
+            if ids.keys() >= set(wanted):
+                return [ids[path] for path in wanted]
     return None
 
 

@@ -15,6 +15,7 @@ from scipy import ndimage
 from launcher.core.arrays import Array
 from launcher.core.console import Progress, log
 from launcher.core.environment import usable_cpus
+from launcher.dataflows import questions
 from launcher.dataflows.augmentation import Colour
 from launcher.dataflows.cache import cache_path, read_cached, write_cached
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
@@ -31,6 +32,7 @@ BACKGROUND, INTERIOR, CONTOUR = 0, 1, 2
 _CACHE_FROM_IMAGES = 2000
 
 _WHITE = 255
+_MANY_CLASSES = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -221,15 +223,14 @@ def scan_masks(splits: Sequence[Subset]) -> list[MaskContents]:
     return [entry for split in splits for entry in _of_split(split)]
 
 
-def warn_of_single_values(masks: Sequence[MaskContents]) -> None:
-    """Name the masks that hold one value throughout. If all do, nothing can be learnt."""
+def check_single_values(masks: Sequence[MaskContents]) -> None:
+    """Name the masks that hold one value throughout. If all hold the same, that is refused."""
     plain = [mask for mask in masks if len(mask.values) == 1]
     values = " or ".join(map(str, sorted({mask.values[0] for mask in plain})[:5]))
-    if plain and len(plain) == len(masks):
-        log.warning(
-            "Every mask holds only %s, as %s does. Check how they were saved, and "
-            "dataset.mask_values.",
-            *(values, plain[0].where),
+    if len(plain) == len(masks) and len({mask.values[0] for mask in plain}) == 1:
+        questions.ask(
+            f"Every mask holds only {values}, as {plain[0].where} does. Check how they were "
+            "saved, and dataset.mask_values."
         )
     elif plain:
         log.info(
@@ -301,3 +302,16 @@ def look_like_shades_of_grey(values: set[int]) -> bool:
     highest = max(values - {_WHITE}, default=0)
     is_odd = highest > _WHITE - 16 or len(values) < highest / 4
     return _WHITE in values and 64 <= highest < _WHITE and is_odd
+
+
+def look_like_instance_ids(masks: Sequence[set[int]]) -> bool:
+    """Return whether the masks' values, without the background, may number objects and not classes.
+
+    That is so if each mask counts from 1 without a gap and they get differently far. Very many
+    values may be either.
+    """
+    if len(set[int]().union(*masks)) >= _MANY_CLASSES:
+        return True
+    used = [values for values in masks if values]
+    counting = [len(values) for values in used if max(values) == len(values)]
+    return len(set(counting)) >= 3 and len(counting) >= 0.9 * len(used)

@@ -18,6 +18,7 @@ from launcher.config.schema import Config, MaskDataset
 from launcher.config.settings import TRAINING_ONLY, Count, FromData, Natural, NonNegative, Positive
 from launcher.core.arrays import Array
 from launcher.core.console import log
+from launcher.dataflows import questions
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import Purpose, evenly_spaced, numbered
 from launcher.dataflows.examples import IGNORED, Example
@@ -26,6 +27,7 @@ from launcher.dataflows.masks import (
     Masks,
     contour_classes,
     from_contours,
+    look_like_instance_ids,
     look_like_shades_of_grey,
     marks_ignored_pixels,
 )
@@ -53,15 +55,14 @@ _COUNTED_MASKS = 500  # for automatic class weights
 
 MOST_CLASSES = 4096
 
-_WHITE = 255
-_MANY_CLASSES = 32
+_WHITE, _WHITE_OF_16_BITS = 255, 65535
 
 
 class SegmentationDataset(MaskDataset):
     white_is_foreground: bool | None = None
-    """Whether 255 is the foreground of two classes.
+    """Whether white, which is 255 or 65535, is the foreground of two classes.
 
-    null: yes, if the masks hold only 0 and 255.
+    null: yes, if the masks hold only 0 and white.
     """
     first_label: Annotated[int, Field(ge=0, le=1)] | None = None
     """The mask value of the first class. null: 1 if the masks have 1 and 2 but never 0, else 0."""
@@ -361,10 +362,11 @@ def _fill_white_is_foreground(config: Any, info: DatasetInfo) -> Config:
                 "dataset.white_is_foreground: true if both mark the foreground, false if 255 is "
                 "to be ignored."
             )
-    is_black_and_white = _WHITE in values and values <= {0, _WHITE}
+    white = _WHITE_OF_16_BITS if _WHITE_OF_16_BITS in values else _WHITE
+    is_black_and_white = white in values and values <= {0, white}
     config = with_defaults(config, "dataset", white_is_foreground=is_black_and_white)
-    if config.dataset.white_is_foreground and not values <= {0, 1, _WHITE}:
-        where = next(mask.where for mask in masks if not set(mask.values) <= {0, 1, _WHITE})
+    if config.dataset.white_is_foreground and not values <= {0, 1, white}:
+        where = next(mask.where for mask in masks if not set(mask.values) <= {0, 1, white})
         raise InputError(
             f"{where}: should hold only 0 and 255, as dataset.white_is_foreground says."
         )
@@ -391,11 +393,12 @@ def _fill_num_labels(config: Any, info: DatasetInfo) -> Config:
                 "shades of grey, list them in dataset.colours or save the masks with labels. If "
                 "they are labels, set model.num_labels."
             )
-        if highest >= _MANY_CLASSES:
-            log.warning(
-                "The masks give %d classes. If their values number instances, set model.target to "
-                "foreground or contours. If not, say so with model.num_labels.",
-                highest + 1,
+        objects = [set(values) - {0, config.model.ignore_label} for _, values in labels]
+        if not (_have_types(info) or config.dataset.colours) and look_like_instance_ids(objects):
+            questions.ask(
+                f"The masks' values, which run to {highest}, may be instance ids. Set "
+                "model.target to foreground or contours, or use hovernet. If they are classes, "
+                f"set model.num_labels to {highest + 1 - (config.dataset.first_label or 0)}."
             )
     count = named or min(max(highest + 1 - (config.dataset.first_label or 0), 2), MOST_CLASSES)
     config = with_defaults(config, "model", num_labels=count)

@@ -68,7 +68,7 @@ def open_builtin(name: str) -> DatasetSplits:
             f"dataset.name: there is no data set {name}. {suggestion(name, BUILTIN)} For files, "
             "use --data."
         )
-    return dataclasses.replace(BUILTIN[name.lower()]().with_validation(), layout=name.lower())
+    return dataclasses.replace(BUILTIN[name.lower()](), layout=name.lower())
 
 
 def synthetic_shapes() -> DatasetSplits:

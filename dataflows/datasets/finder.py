@@ -12,7 +12,7 @@ from pathlib import Path
 
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import split_names, walk
-from launcher.dataflows.datasets.split_names import TEST
+from launcher.dataflows.datasets.split_names import TEST, VAL
 
 _ANNOTATION_WORDS = {
     *split_names.MASK_WORDS,
@@ -30,8 +30,9 @@ _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before a
 class Finder:
     """Matches written paths to files: exactly, or else by the longest end that they share.
 
-    Ends are compared in any case, with or without the extension. So the paths of another machine
-    work, as long as they lead to one file.
+    Ends are compared in any case, with or without the extension or a number's leading zeros. So
+    the paths of another machine work, as long as they lead to one file, and that is in no folder of
+    another name.
 
     Args:
         list_files: Gives the relative paths of all images. It is called at most once.
@@ -61,10 +62,10 @@ class Finder:
                 if os.path.isfile(posixpath.join(self._root or "", joined)):  # noqa: PTH113
                     return posixpath.normpath(joined)
         head, _, name = urllib.parse.unquote(path.replace("?d=", "/")).rpartition("/")
-        for tried in dict.fromkeys(
-            (path, f"{head}/{name}", f"{head}/{_UPLOAD_PREFIX.sub('', name)}")
-        ):
+        for tried in dict.fromkeys((path, f"{head}/{name}", *_before_upload(head, name))):
             if found := self.ending_like(tried):
+                if "/" not in path and (own := self._split_with_a_folder(folder, split)):
+                    found = [file for file in found if split_of(file) in (None, own)]
                 return self._only(found, folder, split)
         return None
 
@@ -72,19 +73,23 @@ class Finder:
         """Return the image that an annotation names, or None if there is none.
 
         Args:
-            name: The image's name or path. Its extension may be another, or an annotation's.
+            name: The image's name or path. Its extension may be another. It may also be the
+                annotation's own path, which names the image of its stem.
             annotation: The annotation's relative path, whose folders and split break ties.
             source: The file that names the image, for the error if several fit equally.
         """
         name = walk.normalize_nfc(name.replace("\\", "/"))
+        for folder in (split_names.folder_of(annotation), "") if "/" in name else ():
+            if (written := posixpath.normpath(posixpath.join(folder, name))) in self._known:
+                return written
         stem = _stem(name)
         found = [file for file in self._endings(1).get(stem, []) if _stem(file) == stem]
+        found = found or self._by_number(name)
+        if name != annotation or _parent(name) in self._folder_names:
+            found = [file for file in found if not _crosses(name, file)]
         split = split_of(annotation) or split_of(name)
-        if (
-            split and split in self._named_splits
-        ):  # Another split's image of that name is another image.
-            allowed = (None, split, split_of(name))
-            found = [file for file in found if split_of(file) in allowed]
+        if split and split in self._named_splits:  # Another split's image is another image.
+            found = [file for file in found if split_of(file) in (None, split, split_of(name))]
         if len(found) > 1:
             found = sorted(found, key=lambda file: _likeness(file, name, annotation), reverse=True)
             if _likeness(found[0], name, annotation) == _likeness(found[1], name, annotation):
@@ -102,8 +107,29 @@ class Finder:
                 # The path goes on with a folder that is here, and these files are not in it.
                 return [file for file in found if file.count("/") < count]
             if found:
-                return found
-        return []
+                return [file for file in found if not _crosses(path, file)]
+        return [file for file in self._by_number(path) if not _crosses(path, file)]
+
+    def _by_number(self, path: str) -> list[str]:
+        """Return the files that are called 007 or the like, for a name such as 7."""
+        return self._numbered.get(stem.lstrip("0"), []) if (stem := _stem(path)).isdecimal() else []
+
+    @functools.cached_property
+    def _numbered(self) -> dict[str, list[str]]:
+        found = collections.defaultdict(list)
+        for file in self._files:
+            if (stem := _stem(file)).isdecimal():
+                found[stem.lstrip("0")].append(file)
+        return found
+
+    @functools.cached_property
+    def _known(self) -> set[str]:
+        return set(self._files)
+
+    def _split_with_a_folder(self, folder: str, split: str | None) -> str | None:
+        """Return the split whose folder must hold a row's image. A test/ may be another set."""
+        own = split_of(f"{folder}/") or (split if split == VAL else None)
+        return own if own in self._named_splits and split in (None, own) else None
 
     def _only(self, found: list[str], folder: str, split: str | None) -> str | None:
         if len(found) > 1 and folder:
@@ -159,6 +185,30 @@ class Finder:
 
 def _folded(name: str) -> str:
     return walk.normalize_nfc(name).casefold()
+
+
+def _before_upload(folder: str, name: str) -> list[str]:
+    """Return the name that a file had before it went to a server, whose folders say nothing."""
+    bare = _UPLOAD_PREFIX.sub("", name)
+    return [name, bare] if bare != name or "://" in folder or "/upload/" in folder else []
+
+
+def _parent(path: str) -> str:
+    return _folded(posixpath.basename(posixpath.dirname(path)))
+
+
+def _crosses(written: str, file: str) -> bool:
+    """Return whether a file is in another folder than a written path, as b/1.png is for a/1.png.
+
+    A folder such as images/ says nothing, and a split's folder only which split it is.
+    """
+    theirs, ours = _parent(written), _parent(file)
+    if theirs == ours or ours in _folded(written).split("/"):
+        return False
+    splits = [split_names.split_word(folder) for folder in (theirs, ours)]
+    if any(splits):
+        return all(splits) and splits[0] != splits[1]
+    return not (is_plain_folder(theirs) or is_plain_folder(ours))
 
 
 def is_plain_folder(name: str) -> bool:

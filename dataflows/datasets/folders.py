@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import labels, walk
+from launcher.dataflows.datasets import labels, walk, wnids
 from launcher.dataflows.datasets.format import Location, NothingFound
 from launcher.dataflows.datasets.sources.file_index import FileSource, IndexBuilder, indexed
 from launcher.dataflows.datasets.split_names import TEST, TRAIN, VAL
@@ -68,5 +68,6 @@ def _describe(image_source: FileSource, label_file: str) -> str:
     elif image_source.archives[0].lower().endswith(".tar"):
         kind = "tar files"
     else:
-        kind = "ILSVRC12 TFRecord shards"
+        is_ilsvrc12 = set(image_source.classes) <= set(wnids.all_wnids())
+        kind = "ILSVRC12 TFRecord shards" if is_ilsvrc12 else "TFRecord shards"
     return f"ILSVRC12 as {kind} with {label_file}" if label_file else kind

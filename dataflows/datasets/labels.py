@@ -1,6 +1,8 @@
 """Turns the text that labels each image into targets that mean the same in every split."""
 
+import collections
 import dataclasses
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,19 +14,28 @@ from launcher.config.schema import DatasetSettings, Task
 from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.dataflows import questions
 from launcher.dataflows.datasets import wnids
 from launcher.dataflows.datasets.split_names import TEST, TRAIN, VAL
 from launcher.dataflows.datasets.splits import DatasetSplits, ImageSource, Subset, numbered
-from launcher.dataflows.datasets.tables.parsing import LIST_MARK
+from launcher.dataflows.datasets.tables.parsing import LIST_MARK, title_key
 
 _WHOLE_NUMBER = re.compile(r"([0-9]{1,9})([.,]0{1,2}|\.0+)?")
+_IS_WHOLE = re.compile(r"[-+]?[0-9]+([.,]0*)?").fullmatch
+_ZERO_DECIMALS = re.compile(r"(?<=[0-9])[.,]0+$")
+_FEW_CLASSES = 10
+_OF_CLASSES = re.compile("class|categor|(id|idx|index|code)$")  # titles
+_OF_ANY_LABEL = ("", "label", "labels", "target", "y", "rest")  # A list's column is called rest.
 _PLACEHOLDERS = ("-1", "?", "unknown", "unlabeled", "unlabelled", "none", "nan", "na")
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 
 
 class Labelled(NamedTuple):
-    """The images of one split. `texts[indices[row]]` labels a row, if there are any texts."""
+    """The images of one split. `texts[indices[row]]` labels a row, if there are any texts.
+
+    A row with the index -1 is left out.
+    """
 
     source: ImageSource
     texts: Sequence[str]
@@ -38,10 +49,8 @@ class Labelled(NamedTuple):
         return cls(source, list(seen), indices)
 
     @classmethod
-    def all_or_none(cls, source: ImageSource, texts: Sequence[str]) -> "Labelled":
-        """Do what `of` does where an empty text is no label. Either all have one, or none."""
-        if any(texts) and not all(texts):
-            raise InputError(f"{source.where(texts.index(''))}: has no label. Add or remove it.")
+    def of_any(cls, source: ImageSource, texts: Sequence[str]) -> "Labelled":
+        """Do what `of` does, for images that may have no labels at all."""
         return cls.of(source, texts if any(texts) else ())
 
 
@@ -65,7 +74,11 @@ def with_labels(
     """
     splits = _without_placeholders(splits)
     texts = {text for split in splits.values() for text in split.texts}
-    task = dataset.task or (_task_of(texts, columns) if table and not classes else "single-label")
+    absent = _absent(texts, dataset) if table else set()
+    is_guessed = table and not classes
+    task = dataset.task or (_task_of(texts - absent, columns) if is_guessed else "single-label")
+    absent -= {""} if task == "multi-label" else set()
+    splits, texts = _without(splits, absent, table), texts - absent
     if task != "single-label":
         data = by_text(layout, splits, classes)
         return with_task(data, task, dataset.label_separator, table or layout, columns)
@@ -74,9 +87,10 @@ def with_labels(
             f"{table}: has rows with no label or several ({lists[0].replace(LIST_MARK, ' ')}), but "
             "dataset.task is single-label. Set it to multi-label."
         )
-    spelling = _spellings(texts, table) if table and not classes else _as_indices(texts)
-    if table and not dataset.task:
-        _warn_if_several(texts, table)
+    spelling = _spellings(texts, table) if is_guessed else _as_indices(texts)
+    if is_guessed and not dataset.task:
+        _ask_if_several(texts, table)
+        _ask_if_quantities(splits, columns, table)
     if not classes:
         splits = {
             name: split._replace(texts=[spelling[text] for text in split.texts])
@@ -97,7 +111,8 @@ def by_text(layout: str, splits: Mapping[str, Labelled], classes: Sequence[str])
 
     def subset(split: Labelled) -> Subset:
         table = np.array([indices[text] for text in split.texts], np.int32)
-        return Subset.whole(split.source, table[split.indices] if split.texts else None)
+        whole = Subset.whole(split.source, table[split.indices] if split.texts else None)
+        return whole.take(np.flatnonzero(split.indices >= 0)) if split.texts else whole
 
     names = tuple(indices)
     data = DatasetSplits.of(layout, {name: subset(split) for name, split in splits.items()})
@@ -108,6 +123,8 @@ def _single_labels(
     layout: str, splits: Mapping[str, Labelled], classes: Sequence[str]
 ) -> DatasetSplits:
     """Return data with a class for each text. ImageNet's wnids get their true indices."""
+    if (as_wnids := wnids.from_english(classes)) != tuple(classes):
+        return dataclasses.replace(by_text(layout, splits, classes), class_names=as_wnids)
     texts = {text for split in splits.values() for text in split.texts}
     if texts and not classes and texts <= set(wnids.all_wnids()):
         layout = layout.replace("class folders", "ILSVRC12 wnid folders")
@@ -184,14 +201,54 @@ def _without_placeholders(splits: Mapping[str, Labelled]) -> Mapping[str, Labell
     train, test = splits.get(TRAIN), splits.get(TEST)
     if not (train and test and len(test.texts) == 1 < len(train.texts)):
         return splits
-    is_placeholder = test.texts[0].lower() in _PLACEHOLDERS and test.texts[0] not in train.texts
-    if is_placeholder or len(test.source) > len(train.texts):
-        log.warning(
-            "Every test image, such as %s, has the label %s%s",
-            *(test.source.where(0), test.texts[0]),
-            ", so they are unused." if is_placeholder else ". Is that a placeholder?",
+    if (text := test.texts[0]).lower() not in _PLACEHOLDERS or text in train.texts:
+        return splits
+    log.warning(
+        "Every test image, such as %s, has the label %s, so they are unused.",
+        *(test.source.where(0), text),
+    )
+    return {name: split for name, split in splits.items() if name != TEST}
+
+
+def _absent(texts: set[str], dataset: DatasetSettings) -> set[str]:
+    """Return the texts that stand for no label. A row of numbers does if one of them does."""
+    marks = {"", *(text.casefold() for text in dataset.missing_labels)}
+    cells = {text: _plain(text).casefold().split(LIST_MARK) for text in texts}
+    plain = {_ZERO_DECIMALS.sub("", cell) for row in cells.values() for cell in row}
+    others = plain - marks
+    if others == {"1"} or any(cell[0] == "-" and _NUMBER.fullmatch(cell) for cell in others):
+        marks.discard("-1")
+    return {
+        text
+        for text, row in cells.items()
+        if any(_ZERO_DECIMALS.sub("", cell) in marks and (cell or len(row) == 1) for cell in row)
+    }
+
+
+def _without(
+    splits: Mapping[str, Labelled], absent: set[str], table: str
+) -> Mapping[str, Labelled]:
+    """Leave out the examples with these texts."""
+    kept = dict(splits)
+    for name, split in splits.items():
+        is_kept = np.array([text not in absent for text in split.texts], bool)
+        if is_kept.all():
+            continue
+        indices = np.where(is_kept, np.cumsum(is_kept) - 1, -1)[split.indices]
+        example = split.source.where(int(indices.argmin()))
+        if not is_kept.any() and name != TEST:
+            raise InputError(
+                f"{table}: no {name} image, such as {example}, has a label. Fill them in, or see "
+                "dataset.label_column and dataset.missing_labels."
+            )
+        log.info(
+            "%s: %s %s images with no label, such as %s, are left out (dataset.missing_labels).",
+            *(table, f"{(indices < 0).sum():,}", name, example),
         )
-    return {name: split for name, split in splits.items() if name != TEST or not is_placeholder}
+        kept[name] = Labelled(split.source, list(itertools.compress(split.texts, is_kept)), indices)
+        if not is_kept.any():
+            del kept[name]
+    return kept
 
 
 def _task_of(texts: set[str], columns: Sequence[str]) -> Task:
@@ -199,9 +256,10 @@ def _task_of(texts: set[str], columns: Sequence[str]) -> Task:
         return "regression"
     if any(LIST_MARK in text for text in texts):
         return "multi-label"
-    is_whole = re.compile(r"[-+]?[0-9]+([.,]0*)?").fullmatch
+    if _separator(texts) in "|;" and _with_several(texts) and questions.task_is_open():
+        return "multi-label"
     numbers = list(filter(_NUMBER.fullmatch, map(_plain, texts)))
-    if 2 * len(numbers) > len(texts) and not all(map(is_whole, numbers)):
+    if 2 * len(numbers) > len(texts) and not all(map(_IS_WHOLE, numbers)):
         return "regression"  # which refuses the other cells
     return "single-label"
 
@@ -259,18 +317,48 @@ def _separator(texts: Iterable[str], given: str | None = None) -> str:
     return given or next((mark for mark in "|;," if mark in joined), " ")
 
 
-def _warn_if_several(texts: set[str], table: str) -> None:
-    """Warn if a cell is made of words that all occur in other cells too."""
+def _with_several(texts: set[str]) -> list[str]:
+    """Return the cells that are made of words which all occur in other cells too."""
     separator = _separator(texts)
     lists = {text: set(map(str.strip, text.split(separator))) for text in texts}
-    words, counts = np.unique(
-        [word for each in lists.values() for word in each], return_counts=True
+    counts = collections.Counter(word for each in lists.values() for word in each)
+    return [
+        text
+        for text, each in lists.items()
+        if len(each) > 1 and min(map(counts.__getitem__, each)) > 1
+    ]
+
+
+def _ask_if_several(texts: set[str], table: str) -> None:
+    separator = _separator(texts)
+    mixed = (
+        [text for text in texts if separator in text] if separator in "|;" else _with_several(texts)
     )
-    common = set(words[counts > 1].tolist())
-    mixed = [text for text, each in lists.items() if len(each) > 1 and each <= common]
+    # Names such as "red oak" and "white pine" share words too, but have none of them by itself.
+    if separator not in "|;":
+        mixed = [
+            text for text in mixed if not texts.isdisjoint(map(str.strip, text.split(separator)))
+        ]
     if mixed:
-        log.warning(
-            "%s: cells such as %r look like several labels, but each different cell is one class. "
-            "Set dataset.task to multi-label or, if that is right, to single-label.",
-            *(table, min(mixed)),
+        questions.ask_about_labels(
+            f"{table}: a cell such as {min(mixed)!r} may hold several labels, or one class. Set "
+            "dataset.task to multi-label or to single-label."
+        )
+
+
+def _ask_if_quantities(splits: Mapping[str, Labelled], columns: Sequence[str], table: str) -> None:
+    """Ask about many different whole numbers, unless a title or their use makes them classes."""
+    train = splits.get(TRAIN)
+    if not (train and len(train.texts) > _FEW_CLASSES and all(map(_IS_WHOLE, train.texts))):
+        return
+    title = title_key(columns[0]) if columns else ""
+    if _OF_CLASSES.search(title):
+        return
+    lowest = min(float(text.replace(",", ".")) for text in train.texts)
+    is_like_classes = lowest in (0, 1) or len(train.source) >= 3 * len(train.texts)
+    if not (title in _OF_ANY_LABEL and is_like_classes):
+        questions.ask_about_labels(
+            f"{table}: its labels are {len(train.texts):,} different whole numbers, such as "
+            f"{train.texts[0]}. Set dataset.task to regression if they are quantities, or to "
+            "single-label if they are classes."
         )

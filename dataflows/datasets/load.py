@@ -1,25 +1,56 @@
 """Turns the `dataset` section of a config into the splits that a run uses."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from launcher.config.schema import DatasetSettings
-from launcher.core.arrays import Array, generator
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets import builtin, labels, wnids
+from launcher.dataflows import questions
+from launcher.dataflows.datasets import builtin, checksums, labels, record, wnids
 from launcher.dataflows.datasets.opening import open_dataset
+from launcher.dataflows.datasets.record import DataRecord, Selection
+from launcher.dataflows.datasets.sides import TESTS, TRAINS, VALIDATES, divide
 from launcher.dataflows.datasets.sources.box_sources import faults_of
-from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, Subset, hold_out, limited
+from launcher.dataflows.datasets.split_names import SPLITS
+from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, Subset, limited
 from launcher.dataflows.examples import BOXES, LABEL, MASK, TargetType
 
 # The keys that say how to read the data and how to split it, beside dataset.name and dataset.path.
 READING_KEYS = (
     *("format", "file_column", "label_column", "split_column", "group_column", "folds", "fold"),
-    *("pixel_range", "bands", "tiff_pages"),
+    *("pixel_range", "bands", "tiff_pages", "watch_test", "prevent_leaks", "missing_labels"),
+    *("class_folders", "accept_missing"),
 )
+_SIDES = (TRAINS, VALIDATES, TESTS)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunData:
+    """What a run knows about the data that is to be opened.
+
+    Attributes:
+        record: Its list of examples. None for a new run, and for one that has lost or lacks it.
+        is_started: Whether the run has trained already.
+        accepts_changes: Whether examples that differ from the record are taken as they are now.
+        is_fake: Whether no example will be loaded, so that none needs to be read.
+    """
+
+    record: DataRecord | None = None
+    is_started: bool = False
+    accepts_changes: bool = False
+    is_fake: bool = False
+
+    def has_settled_questions(self, purpose: Purpose) -> bool:
+        """Return whether the run has worked with this very data, and so keeps its reading."""
+        takes_new = self.record and self.accepts_changes and purpose is Purpose.TRAIN
+        return self.is_started and not takes_new and purpose is not Purpose.EVAL_EXTERNAL
+
+
+class OtherData(InputError):
+    """The data that is to be evaluated is not the run's own."""
 
 
 def load_dataset(
@@ -28,6 +59,7 @@ def load_dataset(
     purpose: Purpose,
     instances: bool = False,
     class_order: Sequence[str] = (),
+    run: RunData = RunData(),
 ) -> DatasetSplits:
     """Return the splits that `purpose` needs, cut to dataset.limit_train and dataset.limit_val.
 
@@ -37,18 +69,27 @@ def load_dataset(
         purpose: Decides which splits are needed, and whether validation data is held out.
         instances: True for masks of instances, where the data also has masks of classes.
         class_order: The classes as a run has stored them. Numbered classes keep that order.
+        run: What the run knows about its data.
+
+    Raises:
+        OtherData: A run's split is to be evaluated, but the images are not those of its record.
     """
+    known = run.record if dataset.path and not run.is_fake else None
     if purpose is Purpose.EVAL_EXTERNAL:
         dataset = dataset.replace(folds=None, fold=None, group_column=None)
-    wants_folds = dataset.folds is not None or dataset.fold is not None
-    with_train = wants_folds or purpose in (Purpose.TRAIN, Purpose.EVAL_TRAIN)
+    with_train = _needs_train(dataset, purpose, known)
     data = _in_order(whole_dataset(dataset, target, with_train, instances), class_order)
-    if data.val is not None and _is_incomplete_ilsvrc12(data, data.val):
-        log.warning("Found %s validation images; ILSVRC12 has 50,000.", f"{len(data.val):,}")
     if data.unused:
         lines = [f"{path}: {reason}" for path, reason in data.unused.items()]
         log.warning("These are not used:%s", listing(lines, 8))
-    data = _for_purpose(_with_validation(data, dataset, purpose), dataset, purpose)
+    if purpose is Purpose.EVAL_EXTERNAL:
+        data = _external(data, dataset, known)
+    else:
+        data = _for_purpose(_divided(data, dataset, purpose, run, known), dataset, purpose)
+    is_whole = not (dataset.limit_val or "held out" in data.split_note)
+    count = len(data.val or ()) if is_whole and data.class_names == wnids.all_wnids() else 0
+    if count not in (0, wnids.VALIDATION_IMAGES):
+        log.warning("Found %s validation images; ILSVRC12 has 50,000.", f"{count:,}")
     for fault, places in faults_of(data).items() if target is BOXES else ():
         log.warning("%s %s:%s", f"{len(places):,}", fault, listing(places, 5))
     return data
@@ -94,44 +135,171 @@ def _in_order(data: DatasetSplits, order: Sequence[str]) -> DatasetSplits:
     return data.relabelled(order) if are_same else data
 
 
-def _is_incomplete_ilsvrc12(data: DatasetSplits, val: Subset) -> bool:
-    return data.class_names == wnids.all_wnids() and len(val) != wnids.VALIDATION_IMAGES
-
-
-def _with_validation(
-    data: DatasetSplits, dataset: DatasetSettings, purpose: Purpose
-) -> DatasetSplits:
-    """Take the validation split out of the training split: a fold, or a share if it has none."""
-    train = data.train
-    if train is None:
-        return data
+def _needs_train(dataset: DatasetSettings, purpose: Purpose, known: DataRecord | None) -> bool:
     if purpose is Purpose.EVAL_EXTERNAL:
-        if data.val is None and _is_incomplete_ilsvrc12(data, train):
-            log.warning("Found %s images; ILSVRC12's validation set has 50,000.", f"{len(train):,}")
-        return dataclasses.replace(data, val=data.val or train)
-    if dataset.group_column and train.groups is None:
-        raise InputError(
-            f"dataset.group_column: no table of {dataset.path or data.layout} has the column "
-            f"{dataset.group_column}. Put one beside the images, with a column of their files."
+        return False
+    if known and known.holds_out:
+        return True
+    wants_folds = dataset.folds is not None or dataset.fold is not None
+    return wants_folds or purpose in (Purpose.TRAIN, Purpose.EVAL_TRAIN)
+
+
+def _external(
+    data: DatasetSplits, dataset: DatasetSettings, known: DataRecord | None
+) -> DatasetSplits:
+    """Return other data's validation split, or else its test split, or else all of it."""
+    data = data.with_validation()
+    _check_test_labels(data)
+    val = _limited(data.val or data.train, dataset.limit_val)
+    assert val is not None
+    if known and (trained := _trained_among(val, known)):
+        log.warning("%s", trained)
+    return dataclasses.replace(data, train=None, val=val, test=None)
+
+
+def _check_test_labels(data: DatasetSplits) -> None:
+    """Ask before a test split is scored that has one label throughout, as a competition's has."""
+    labels = data.test.labels if data.test and data.validates_on_test else None
+    if labels is None or data.task != "single-label" or not 1 < len(data.class_names) < len(labels):
+        return
+    if (labels == labels[0]).all():
+        questions.ask(
+            f"Every test image has the label {data.class_names[labels[0]]}, like a placeholder. "
+            "If that is their true label, give them as validation data."
         )
-    has_own_folds = train.folds is not None and (data.val is None or data.val is data.test)
-    if dataset.folds or dataset.fold is not None or has_own_folds:
-        is_held, what = in_fold(train, dataset)
-        if data.val is not None and data.val is not data.test:
-            what += ", the data's validation split " + ("unused" if data.test else "as test")
-    elif data.val is None:
-        is_held = held_out(train, dataset.train_val_split)
-        whole = "" if train.groups is None else " of the groups"
-        what = f"{dataset.train_val_split:.0%}{whole} held out"
-    else:
-        return data
-    return dataclasses.replace(
-        data,
-        split_note=what,
-        train=train.take(np.flatnonzero(~is_held)),
-        val=train.take(np.flatnonzero(is_held)) or None,
-        test=data.test or data.val,
+
+
+def _trained_among(split: Subset, known: DataRecord) -> str:
+    """Return a sentence about the images that the run has trained on, if there are any."""
+    seen = np.isin(checksums.of_images(split), known.images_on(TRAINS))
+    return (
+        (
+            f"The run has {seen.sum():,} of these {len(split):,} images in its training split, "
+            f"such as {split.name(int(seen.argmax()))}."
+        )
+        if seen.any()
+        else ""
     )
+
+
+def _divided(
+    data: DatasetSplits,
+    dataset: DatasetSettings,
+    purpose: Purpose,
+    run: RunData,
+    known: DataRecord | None,
+) -> DatasetSplits:
+    """Return the run's own training, validation and test splits."""
+    is_training = purpose is Purpose.TRAIN
+    if not dataset.path or run.is_fake or not (is_training or known):
+        return _without_record(data, dataset, is_read=bool(dataset.path) and not run.is_fake)
+    is_split_alike = known is not None and known.keys == record.splitting_keys(dataset)
+    if known and is_split_alike and not (is_training and run.accepts_changes):
+        alike = record.with_recorded_classes(data, known)
+        if not is_training:
+            return _to_evaluate(alike, known, dataset, purpose, run)
+        found = record.find(known, alike, _SIDES)
+        selections = found.selections.values()
+        if not any(found.missing.values()) and all(s.seems_unchanged(alike) for s in selections):
+            if found.new:
+                log.info(
+                    "The run keeps its own examples, and leaves out %s new ones. "
+                    "--allow-changes takes them in.",
+                    f"{found.new:,}",
+                )
+            return _recorded(alike, known, found.selections, dataset)
+    if known and not is_training:  # The keys ask for other examples, of what must be its own data.
+        _to_evaluate(record.with_recorded_classes(data, known), known, dataset, purpose, run)
+    if known and set(data.class_names) == set(known.classes[0]):
+        data = record.with_recorded_classes(data, known)
+    made, changes = record.make(data, dataset, known)
+    data = dataclasses.replace(data, changes=tuple(changes))
+    return _recorded(data, made, record.find(made, data, _SIDES).selections, dataset)
+
+
+def _without_record(data: DatasetSplits, dataset: DatasetSettings, is_read: bool) -> DatasetSplits:
+    splits, wants_copies = data.by_name, is_read and dataset.prevent_leaks and data.train
+    images = {name: checksums.of_images(splits[name]) for name in splits} if wants_copies else {}
+    sides, note = divide(data, dataset, images)
+    by_side = {
+        side: split.take(indices)
+        for name, split in splits.items()
+        for side in _SIDES
+        if len(indices := np.flatnonzero(sides[name] == side))
+    }
+    return _with_sides(dataclasses.replace(data, split_note=note), by_side, dataset)
+
+
+def _to_evaluate(
+    data: DatasetSplits,
+    known: DataRecord,
+    dataset: DatasetSettings,
+    purpose: Purpose,
+    run: RunData,
+) -> DatasetSplits:
+    """Return the recorded examples that `purpose` scores. They are read now to name any edit."""
+    side = {Purpose.EVAL_TRAIN: TRAINS, Purpose.TEST: TESTS}.get(purpose, VALIDATES)
+    if side == VALIDATES and dataset.watch_test and not known.has(VALIDATES):
+        side = TESTS
+    if not known.has(side):
+        if side == TESTS and data.test and (trained := _trained_among(data.test, known)):
+            raise InputError(f"{trained} Remove them from the test split, which came after it.")
+        return dataclasses.replace(data, train=None, val=None)
+    found = record.find(known, data, [side])
+    selection = found.selections.get(side)
+    if run.accepts_changes and not (selection and selection.share_of_same_images() >= 0.5):
+        raise OtherData(f"{dataset.path}: does not have the run's examples.")
+    is_read = side != TRAINS or run.accepts_changes  # Few callers need all training images.
+    edited = []
+    if selection and (is_read or not selection.seems_unchanged(data)):
+        edited = selection.edited(data)
+    lines = record.named("edited files", edited) + record.named(
+        "missing files", found.missing[side]
+    )
+    if lines and not run.accepts_changes:
+        raise InputError(
+            f"The run's {SPLITS[side]} examples have changed:{listing(lines)}\nRestore them or, to "
+            f"score them as they are now, add --data {dataset.path}"
+        )
+    if lines:
+        log.warning("The run's %s examples have changed:%s", SPLITS[side], listing(lines))
+    if found.new:
+        log.info("%s examples that came after the run's start are left out.", f"{found.new:,}")
+    return _recorded(data, known, found.selections, dataset, is_verified=not lines)
+
+
+def _recorded(
+    data: DatasetSplits,
+    known: DataRecord,
+    selections: Mapping[int, Selection],
+    dataset: DatasetSettings,
+    is_verified: bool = True,
+) -> DatasetSplits:
+    """Return the selected examples, without the classes that only other files have."""
+    by_side = {
+        side: each.verified() if is_verified else each.split for side, each in selections.items()
+    }
+    data = dataclasses.replace(data, record=known, split_note=known.note)
+    classes, test_only = map(tuple, known.classes)
+    if (
+        is_verified
+        and classes
+        and (data.class_names + data.test_only_classes)[: len(classes)] == classes
+    ):
+        data = dataclasses.replace(data, class_names=classes, test_only_classes=test_only)
+        for side, split in by_side.items():
+            if data.task == "multi-label" and split.labels is not None:
+                width = len(classes + test_only * (side == TESTS))
+                by_side[side] = dataclasses.replace(split, labels=split.labels[:, :width])
+    return _with_sides(data, by_side, dataset)
+
+
+def _with_sides(
+    data: DatasetSplits, by_side: Mapping[int, Subset], dataset: DatasetSettings
+) -> DatasetSplits:
+    train, val, test = map(by_side.get, _SIDES)
+    data = dataclasses.replace(data, train=train, val=val, test=test)
+    return data.with_validation() if dataset.watch_test else data
 
 
 def _for_purpose(data: DatasetSplits, dataset: DatasetSettings, purpose: Purpose) -> DatasetSplits:
@@ -143,6 +311,7 @@ def _for_purpose(data: DatasetSplits, dataset: DatasetSettings, purpose: Purpose
         )
     train, val = _limited(data.train, dataset.limit_train), data.val
     if purpose is Purpose.TRAIN:
+        _check_test_labels(data)
         val = _limited(val, dataset.limit_val)
         return dataclasses.replace(
             data, train=train, val=val, test=val if data.test is data.val else data.test
@@ -153,74 +322,19 @@ def _for_purpose(data: DatasetSplits, dataset: DatasetSettings, purpose: Purpose
                 f"--split test: {source} has no test split with labels. Use train or val."
             )
         data = dataclasses.replace(data, val=None).with_validation()
+        with questions.settled(False):
+            _check_test_labels(data)
+    elif purpose is Purpose.VALIDATE and data.train is None and not data.record:
+        data = data.with_validation()
     val = train if purpose is Purpose.EVAL_TRAIN else data.val
     if val is None:
         raise InputError(
             f"{source}: has no validation split, and dataset.train_val_split holds nothing out."
         )
-    return dataclasses.replace(data, train=None, val=_limited(val, dataset.limit_val), test=None)
+    is_watched = purpose is Purpose.VALIDATE and data.validates_on_test
+    val = _limited(val, dataset.limit_val)
+    return dataclasses.replace(data, train=None, val=val, test=val if is_watched else None)
 
 
 def _limited(split: Subset | None, limit: int | None) -> Subset | None:
     return None if split is None else split.take(limited(len(split), limit))
-
-
-def held_out(train: Subset, fraction: float) -> Array:
-    """Return whether each example is held out. Groups are held out whole."""
-    units, strata = _units(train)
-    is_held = np.zeros(units.max() + 1, bool)
-    is_held[hold_out(len(is_held), fraction, strata)[1]] = True
-    return is_held[units]
-
-
-def in_fold(train: Subset, dataset: DatasetSettings) -> tuple[Array, str]:
-    """Return whether each example is in the fold that validates, and that fold in words."""
-    fold, whose = dataset.fold or 0, ""
-    published = np.zeros(0) if train.folds is None else np.unique(train.folds)
-    if train.folds is not None and dataset.folds in (None, len(published)):
-        count, folds, whose = len(published), np.searchsorted(published, train.folds), "the data's "
-        if train.groups is not None and _spans(train.groups, folds):
-            raise InputError(
-                "dataset.group_column: some groups lie in several of the data's folds. Put each "
-                f"group in one fold, or set dataset.folds to a number other than {count}."
-            )
-    elif dataset.folds:
-        if len(published):
-            log.warning("The data's own %d folds are not used: see dataset.folds.", len(published))
-        count, folds = dataset.folds, _folds(train, dataset.folds)
-    else:
-        raise InputError("dataset.fold is set, but the data has no folds. Set dataset.folds too.")
-    if fold >= count:
-        raise InputError(f"dataset.fold is {fold}, but the data's folds are 0 to {count - 1}.")
-    return folds == fold, f"fold {fold} of {whose}0 to {count - 1} held out"
-
-
-def _units(split: Subset) -> tuple[Array, Array | None]:
-    """Return the number of each example's group, and the class of each group's first example."""
-    strata = split.labels
-    if strata is not None and strata.ndim > 1:
-        strata = np.unique(strata, axis=0, return_inverse=True)[1].ravel()
-    if split.groups is None:
-        return np.arange(len(split)), strata
-    _, first, units = np.unique(split.groups, return_index=True, return_inverse=True)
-    return units, None if strata is None else strata[first]
-
-
-def _folds(split: Subset, count: int) -> Array:
-    """Deal out the groups class by class, the largest first, each to the smallest fold."""
-    units, strata = _units(split)
-    sizes = np.bincount(units)
-    if len(sizes) < count:
-        kind = "examples" if split.groups is None else "groups"
-        raise InputError(f"dataset.folds is {count}, but there are only {len(sizes)} {kind}.")
-    order = generator("folds").permutation(len(sizes))
-    order = order[np.lexsort((-sizes[order], order * 0 if strata is None else strata[order]))]
-    totals, folds = [0] * count, np.zeros(len(sizes), np.int32)
-    for unit, size in zip(order.tolist(), sizes[order].tolist()):
-        folds[unit] = smallest = totals.index(min(totals))
-        totals[smallest] += size
-    return folds[units]
-
-
-def _spans(groups: Array, folds: Array) -> bool:
-    return len(set(zip(groups.tolist(), folds.tolist()))) > len(set(groups.tolist()))

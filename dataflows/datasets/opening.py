@@ -1,19 +1,32 @@
 """Opening a path: locating the data, detecting its format, and reporting what is not used."""
 
 import collections
+import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from launcher.config.schema import DatasetSettings, MaskDataset
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets import imagenet_labels, ledger, registry, split_names, walk, wnids
+from launcher.dataflows import questions
+from launcher.dataflows.datasets import (
+    archives,
+    imagenet_labels,
+    ledger,
+    registry,
+    split_names,
+    walk,
+    wnids,
+)
 from launcher.dataflows.datasets.box_formats import annotations
+from launcher.dataflows.datasets.finder import is_plain_folder
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
+from launcher.dataflows.datasets.label_formats import cifar10
 from launcher.dataflows.datasets.mask_formats import (
     cityscapes,
+    class_lists,
     images_and_masks,
     oxford_pets,
     pairing,
@@ -26,11 +39,13 @@ from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.sources.mask_sources import (
     AnnotatedSource,
     PairedFiles,
+    has_colour_masks,
     infer_mask_values,
 )
 from launcher.dataflows.datasets.sources.stacks import with_slices
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.datasets.tables.parsing import is_image_name
+from launcher.dataflows.datasets.tables.sheet import Sheet
 from launcher.dataflows.examples import BOXES, LABEL, MASK, TargetType
 from launcher.dataflows.formats.masks import Colours, MaskValues
 
@@ -67,6 +82,8 @@ def open_dataset(
         raise InputError(
             f"dataset.path: {path} does not exist. Give the data's folder or file with --data."
         )
+    if target is not LABEL or not cifar10.FORMAT.detect(Location(path)):
+        path = archives.unpacked(path, also_plain_tar=target is not LABEL)
     if target is MASK and path.is_file():
         if path.suffix.lower() != ".parquet":
             raise InputError(
@@ -85,8 +102,8 @@ def open_dataset(
         data = _with_published_splits(read(location, formats), location, target)
     except NothingFound as error:
         raise InputError(f"{error}{explain(path, target)}") from None
-    data = dataclasses.replace(data, unused=_unused(data, location, target))
-    return _with_mask_settings(data, dataset, instances) if target is MASK else data
+    data = _with_mask_settings(data, location) if target is MASK else data
+    return dataclasses.replace(data, unused=_unused(data, location, target))
 
 
 def explain(path: Path, target: TargetType = LABEL) -> str:
@@ -104,7 +121,13 @@ def _open_labels(location: Location, formats: Sequence[DatasetFormat]) -> Datase
                 f"{location.path}: holds images with masks. Give their images/ folder, or use "
                 "segmentation."
             )
-        return _opened(found, location)
+        data = _opened(found, location)
+        if is_guess and any(map(is_plain_folder, data.class_names)) and _has_boxes(location.path):
+            questions.ask_about_labels(
+                f"{location.path}: holds images with boxes. Use detection or, if its folders are "
+                "the classes, set dataset.format=folders."
+            )
+        return data
     except NothingFound:
         raise
     except InputError as error:  # A table that could not be used may be the cause.
@@ -186,14 +209,18 @@ def _nothing_fits(location: Location, formats: Sequence[DatasetFormat], what: st
     )
 
 
-def _with_mask_settings(
-    data: DatasetSplits, given: DatasetSettings, instances: bool
-) -> DatasetSplits:
+def _with_mask_settings(data: DatasetSplits, location: Location) -> DatasetSplits:
+    given, instances = location.dataset, location.instances
     dataset = given if isinstance(given, MaskDataset) else MaskDataset()
     sources = (split.image_source for split in data.by_name.values())
     masks = [source.masks for source in sources if isinstance(source, PairedFiles)]
     kind: MaskValues = "index" if dataset.mask_values == "auto" else dataset.mask_values
     colours: Colours = dataset.colours
+    listed = (
+        class_lists.ClassList() if instances or data.class_names else class_lists.read(location)
+    )
+    if listed.colours and not colours and any(map(has_colour_masks, masks)):
+        colours = listed.colours
     if dataset.mask_values == "auto" and not colours:
         kind, colours = infer_mask_values(masks, instances)
 
@@ -208,7 +235,12 @@ def _with_mask_settings(
         )
         return dataclasses.replace(split, image_source=files)
 
-    return data.map(configured)
+    if colours and listed.colours:  # The labels are numbered by the colours that are in use.
+        names = dict(zip(listed.colours, listed.names))
+        listed = class_lists.ClassList(
+            tuple(names.get(each, str(at)) for at, each in enumerate(colours))
+        )
+    return dataclasses.replace(data.map(configured), class_names=data.class_names or listed.names)
 
 
 def _with_published_splits(
@@ -217,19 +249,34 @@ def _with_published_splits(
     """Apply the tables and lists that give splits, folds and groups. Cut TIFFs into slices."""
     dataset = location.dataset
     if target is BOXES:  # These formats read their lists themselves.
-        data = with_columns(data, location, location.sheets) if dataset.group_column else data
+        data = with_columns(data, location, _group_sheets(location))
     else:
         if location.with_train:
             _check_column_keys(data, location)
         data = with_published_splits(data, location)
         data = data.map(lambda split: with_slices(split, dataset.tiff_pages))
-    return data.with_validation()
+    return data
+
+
+def _group_sheets(location: Location) -> list[Sheet]:
+    """Return the tables of groups beside data with boxes, whose other tables are not read."""
+    if location.dataset.group_column:
+        return location.sheets
+    with contextlib.suppress(InputError):
+        return [
+            sheet
+            for sheet in Location(location.path, dataset=location.dataset).sheets
+            if sheet.roles.groups
+        ]
+    return []
 
 
 def _check_column_keys(data: DatasetSplits, location: Location) -> None:
     dataset, sheets = location.dataset, location.sheets
     has_columns = bool(sheets) or data.format in ("parquet", "webdataset")
-    has_splits = any(sheet.roles.split is not None or sheet.roles.flags for sheet in sheets)
+    has_splits = bool(data.split_note) or any(
+        sheet.roles.split is not None or sheet.roles.flags for sheet in sheets
+    )
     found = {"file_column": has_columns, "label_column": has_columns, "split_column": has_splits}
     for key, is_found in found.items():
         if (column := getattr(dataset, key)) and not is_found:
@@ -260,7 +307,8 @@ def _unused(data: DatasetSplits, location: Location, target: TargetType) -> dict
 def locate(path: Path, target: TargetType) -> Path:
     """Return where the data begins in an existing path, past the folders that only wrap it."""
     if target is BOXES:
-        return Path(os.path.abspath(path))  # noqa: PTH100  (without .. and with its links)
+        whole = Path(os.path.abspath(path))  # noqa: PTH100  (without .. and with its links)
+        return next((inner for inner in _wrapped(whole) if _has_yaml(inner)), whole)
     if target is LABEL:
         return _unwrapped(imagenet_labels.skip_kaggle_folders(path))
     return _unwrapped(pascal_voc.skip_devkit_folders(path) if path.is_dir() else path)
@@ -271,6 +319,8 @@ def guess_target(dataset: DatasetSettings) -> TargetType:
     """Return the target type that data seems to have, for a command that names no experiment."""
     if not (path := dataset.path):
         return LABEL
+    if path.exists() and not cifar10.FORMAT.detect(Location(path)):
+        path = archives.unpacked(path)
     formats = registry.formats_named(dataset.format) if dataset.format else registry.FORMATS
     targets = list(dict.fromkeys(entry.target for entry in formats))
     if len(targets) > 1 and BOXES in targets:
@@ -312,11 +362,13 @@ def has_masks(root: Path, beside_images: bool = True, depth: int = 2) -> bool:
 
 
 def _has_only_boxes(path: Path) -> bool:
-    """Return whether data has boxes, and neither masks nor a folder for each class."""
-    location, formats = Location(path.absolute()), registry.candidates(BOXES, None)
-    if not (path.exists() and any(entry.hints(location) for entry in formats)):
-        return False
-    return not (path.is_dir() and (location.has_class_folders or _has_mask_images(path)))
+    """Return whether data has annotation files of boxes, and no masks."""
+    return _has_boxes(path) and not (path.is_dir() and _has_mask_images(path))
+
+
+def _has_boxes(path: Path) -> bool:
+    location, formats = Location(locate(path, BOXES)), registry.candidates(BOXES, None)
+    return path.exists() and any(entry.hints(location) for entry in formats)
 
 
 def _has_mask_images(root: Path) -> bool:
@@ -335,20 +387,36 @@ def _has_mask_images(root: Path) -> bool:
 
 def _unwrapped(path: Path) -> Path:
     """Return the folder inside the one that an archive was unpacked to, if that is all it holds."""
-    inner = path
+    inside = list(_wrapped(path))
+    if whole := next(filter(_is_a_whole_data_set, inside), None):
+        return whole
+    if not inside or any(split_names.split_word(folder.name) for folder in inside):
+        return path
+    has_only_folders = len(walk.entries(inside[-1])) == len(walk.other_files(inside[-1])) + len(
+        folders := walk.subfolders(inside[-1])
+    )
+    return inside[-1] if has_only_folders and len(folders) > 1 else path
+
+
+def _wrapped(path: Path) -> Iterator[Path]:
+    """Yield each folder that is all the data which the one before it holds."""
     for _ in range(4):
-        folders = walk.subfolders(inner) if inner.is_dir() else []
+        folders = walk.subfolders(path) if path.is_dir() else []
         if len(folders) != 1 or (
             split_names.split_word(folders[0].name) and not walk.subfolders(folders[0])
         ):
-            break
-        has_data = any(file.parent == inner for file in ledger.data_files(inner))
-        if has_data or len(walk.entries(inner)) > len(walk.other_files(inner)) + 1:
-            break
-        inner = folders[0]
-        if _is_a_whole_data_set(inner):
-            return inner
-    return path
+            return
+        has_data = any(file.parent == path for file in ledger.data_files(path))
+        if has_data or _has_yaml(path) or len(walk.entries(path)) > len(walk.other_files(path)) + 1:
+            return
+        yield (path := folders[0])
+
+
+def _has_yaml(folder: Path) -> bool:
+    return any(
+        file.name.lower().startswith("data") and file.suffix in (".yaml", ".yml")
+        for file in walk.other_files(folder)
+    )
 
 
 def _is_a_whole_data_set(folder: Path) -> bool:

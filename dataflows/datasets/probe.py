@@ -8,6 +8,7 @@ from typing import NamedTuple
 from launcher.config.schema import Config
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.dataflows import questions
 from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.sources.file_index import IndexBuilder
 from launcher.dataflows.datasets.sources.stacks import with_slices
@@ -22,8 +23,9 @@ from launcher.dataflows.formats.images import (
 from launcher.dataflows.formats.samples import Decoding, Range, StoredPixels
 
 _HEADERS = 512
-_DECODED = 256  # images that decide the scale
+_DECODED = 256  # images of a sample that decide the scale
 _WITH_ALPHA = 8
+_DRAWN = (".png", ".gif", ".webp")  # whose alpha is opacity
 
 
 class ImageInfo(NamedTuple):
@@ -41,10 +43,11 @@ class _Image(NamedTuple):
     header: Header
 
 
-def probe_images(splits: Sequence[Subset], decoding: Decoding) -> ImageInfo:
+def probe_images(splits: Sequence[Subset], decoding: Decoding, in_full: bool = False) -> ImageInfo:
     """Return the size and channels of the first split, and one scale that holds for all splits.
 
-    The parts of the scale that `decoding` already gives are kept.
+    The parts of the scale that `decoding` already gives are kept. The others come from a sample or,
+    with `in_full`, from every image if the sample has one of more than 8 bits.
     """
     first = _sample(splits[0])
     sizes = {(image.header.height, image.header.width) for image in first}
@@ -53,13 +56,19 @@ def probe_images(splits: Sequence[Subset], decoding: Decoding) -> ImageInfo:
     if decoding.bands:
         next(skip_unreadable(with_decoding(splits[0], decoding).image, range(len(splits[0]))), None)
     else:
-        _warn_of_false_alpha(first)
+        _check_alpha(first)
     channels = len(decoding.bands) or _channels(first)
     if isinstance(source := splits[0].image_source, ArraySource):  # scaled when it was opened
         return ImageInfo(
             size, channels, source.scale.bit_depth, source.scale.pixel_range or decoding.pixel_range
         )
-    return ImageInfo(size, channels, *_scale(sample, decoding))
+    deep = [image for image in sample if image.header.deep]
+    deep = [deep[index] for index in evenly_spaced(len(deep), _DECODED)]
+    if deep and in_full and not (decoding.bit_depth or decoding.pixel_range):
+        deep = [
+            image for split in splits for image in _sample(split, len(split)) if image.header.deep
+        ]
+    return ImageInfo(size, channels, *_scale(deep, decoding))
 
 
 def with_decoding(split: Subset, decoding: Decoding) -> Subset:
@@ -75,13 +84,13 @@ def probed_decoding(splits: Sequence[Subset], decoding: Decoding) -> Decoding:
     )
 
 
-def _sample(split: Subset) -> list[_Image]:
+def _sample(split: Subset, most: int = _HEADERS) -> list[_Image]:
     source = split.image_source
 
     def image(row: int) -> _Image:
         return _Image(source, row, source.header(row))
 
-    return list(skip_unreadable(image, split.rows[evenly_spaced(len(split), _HEADERS)].tolist()))
+    return list(skip_unreadable(image, split.rows[evenly_spaced(len(split), most)].tolist()))
 
 
 def _read(
@@ -100,9 +109,7 @@ def _scale(images: list[_Image], decoding: Decoding) -> tuple[int | None, Range 
         return decoding.bit_depth, decoding.pixel_range
     depths, extents, where = [], {}, ""
     try:
-        for where, found in _read(
-            [image for image in images if image.header.deep], _DECODED, decoding
-        ):
+        for where, found in _read(images, len(images), decoding):
             if found.colour.dtype.kind != "f":
                 depths.append(samples.least_depth(found.colour))
             elif not decoding.pixel_range:
@@ -129,9 +136,13 @@ def _channels(images: list[_Image]) -> int:
     return most
 
 
-def _warn_of_false_alpha(images: list[_Image]) -> None:
-    """Warn if alpha is nowhere opaque: programs tag a fourth band, such as infrared, as alpha."""
-    with_alpha = [image for image in images if image.header.has_alpha]
+def _check_alpha(images: list[_Image]) -> None:
+    """Ask if a TIFF's alpha is nowhere opaque: programs tag a band such as infrared as alpha."""
+    with_alpha = [
+        image
+        for image in images
+        if image.header.has_alpha and not image.source.name(image.row).lower().endswith(_DRAWN)
+    ]
     suspect = None
     for where, found in _read(with_alpha, _WITH_ALPHA, Decoding()):
         # A real band saturates here and there, but is not opaque in whole areas.
@@ -139,11 +150,10 @@ def _warn_of_false_alpha(images: list[_Image]) -> None:
             return
         suspect = where, list(range(found.colour.shape[2] + 1))
     if suspect:
-        log.warning(
-            "%s: has an alpha band that is hardly anywhere opaque, so the image is laid over "
-            "white. If that band is data, such as infrared, set dataset.bands to %s to train on "
-            "it, or to %s to drop it.",
-            *(*suspect, suspect[1][:-1]),
+        where, bands = suspect
+        questions.ask(
+            f"{where}: has an alpha band that is hardly anywhere opaque. If it is data, such as "
+            f"infrared, set dataset.bands to {bands} to train on it, or to {bands[:-1]} to drop it."
         )
 
 
@@ -170,4 +180,5 @@ def as_trained_on(inputs: Subset, config: Config) -> Subset:
     if pages == "auto" and not dataset.bands and shape[2:]:
         pages = "slices" if shape[2] == 1 else "bands"
     inputs = with_slices(inputs, pages)
-    return with_decoding(inputs, probed_decoding([inputs], Decoding.of(dataset)))
+    with questions.settled(True):  # The model has answered them.
+        return with_decoding(inputs, probed_decoding([inputs], Decoding.of(dataset)))

@@ -3,19 +3,21 @@
 import collections
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
 
 import numpy as np
 
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
+from launcher.dataflows import questions
 from launcher.dataflows.datasets import split_names
 from launcher.dataflows.datasets.finder import Finder
 from launcher.dataflows.datasets.format import Location
+from launcher.dataflows.datasets.groups import with_groups
 from launcher.dataflows.datasets.split_names import SPLITS, TEST, TRAIN, VAL
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.datasets.tables.listing import warn_of_overlap
+from launcher.dataflows.datasets.tables.parsing import title_key
 from launcher.dataflows.datasets.tables.sheet import Sheet, one_for_each_split
 
 
@@ -55,20 +57,29 @@ def with_published_splits(data: DatasetSplits, location: Location) -> DatasetSpl
 
 
 class _Matcher:
-    """Matches the rows of sheets to the examples of a split."""
+    """Matches the rows of sheets to the examples of all splits, which are numbered end to end."""
 
-    def __init__(self, split: Subset) -> None:
-        places = (split.image_source.where(row) for row in split.rows.tolist())
-        self._indices = {place.replace(": ", "/"): index for index, place in enumerate(places)}
+    def __init__(self, data: DatasetSplits, location: Location) -> None:
+        self._root = f"{location.folder}/"
+        places = [
+            split.image_source.where(row).replace(": ", "/").removeprefix(self._root)
+            for split in data.by_name.values()
+            for row in split.rows.tolist()
+        ]
+        self._indices = {place: index for index, place in reversed(list(enumerate(places)))}
         self._finder = Finder(self._indices.keys)
+        self._found: dict[Sheet, list[int | None]] = {}
 
     def indices(self, sheet: Sheet) -> list[int | None]:
         """Return the example that each row names, or None."""
-        found = []
-        for file, (_, cells) in zip(sheet.files(), sheet.rows):
+        if sheet in self._found:
+            return self._found[sheet]
+        found = self._found[sheet] = list[int | None]()
+        folder = f"{sheet.path.parent}/".removeprefix(self._root).rstrip("/")
+        for file, split, (_, cells) in zip(sheet.files(), sheet.splits(), sheet.rows):
             is_cut = sheet.parsed.is_list and cells[1]  # a name without extension may have spaces
             tried = (" ".join(cells), file) if is_cut else (file,)
-            matches = (self._finder.find(name, str(sheet.path.parent)) for name in tried)
+            matches = (self._finder.find(name, folder, split) for name in tried)
             found.append(self._indices.get(next(filter(None, matches), "")))
         return found
 
@@ -82,9 +93,8 @@ class _Matcher:
     @functools.cached_property
     def _in_folder(self) -> dict[str, list[int]]:
         found = collections.defaultdict(list)
-        shared = len(os.path.commonprefix(list(self._indices)).rpartition("/")[0])  # noqa: RUF071
         for place, index in self._indices.items():
-            for name in set(place[shared:].split("/")[1:-1]):
+            for name in set(place.split("/")[:-1]):
                 found[name].append(index)
         return found
 
@@ -109,7 +119,10 @@ def _listed_splits(
         and (data.val or data.test)
     ):
         return {}, ""
-    matcher, used = _Matcher(data.train), list[Sheet]()
+    matcher, used = (
+        _Matcher(dataclasses.replace(data, val=None, test=None), location),
+        list[Sheet](),
+    )
     said: dict[int, str] = {}
     in_two = []
     for sheet in by_column + by_name:
@@ -120,10 +133,11 @@ def _listed_splits(
             split_names.resolve_split_names(dict(enumerate(sheet.splits()))),
         )
         wanted = [row for row, split in splits.items() if split in lacking | {TRAIN}]
-        if not any(indices[row] for row in wanted) and not matcher.is_ambiguous(sheet.files()[0]):
+        is_foreign = not any(indices[row] for row in wanted)
+        if is_foreign and not matcher.is_ambiguous(sheet.files()[0]) and not _is_needed(sheet):
             continue
         if unmatched := [row for row in wanted if not indices[row]]:
-            _report_unmatched(sheet, unmatched, matcher)
+            _report_unmatched(sheet, unmatched, matcher, location)
         used.append(sheet)
         for index, split in [(index, splits[row]) for row in wanted for index in indices[row]]:
             if said.setdefault(index, split) != split:
@@ -135,16 +149,19 @@ def _listed_splits(
     return said, " and ".join(sheet.path.name for sheet in used)
 
 
-def _report_unmatched(sheet: Sheet, rows: list[int], matcher: _Matcher) -> None:
-    """Warn of listed files that are missing, and refuse those that may be one of several."""
+def _is_needed(sheet: Sheet) -> bool:
+    """Return whether a sheet is plainly the list of validation images, as val.txt is."""
+    return sheet.split == VAL and not split_names.other_words(sheet.path.stem)
+
+
+def _report_unmatched(sheet: Sheet, rows: list[int], matcher: _Matcher, location: Location) -> None:
+    """Refuse listed files that are missing, or that may be one of several."""
     files = sheet.files()
     if doubtful := [files[row] for row in rows if matcher.is_ambiguous(files[row])]:
         raise InputError(
             f"{sheet.path}: these match several images. Give their folders too:{listing(doubtful)}"
         )
-    log.warning(
-        "%s: %d of its images, such as %s, are missing.", sheet.path, len(rows), files[rows[0]]
-    )
+    questions.missing_images(location.dataset, sheet.path, [files[row] for row in rows])
 
 
 def _named_splits(train: Subset) -> dict[int, str]:
@@ -161,47 +178,34 @@ def _named_splits(train: Subset) -> dict[int, str]:
 
 
 def with_columns(data: DatasetSplits, location: Location, sheets: Sequence[Sheet]) -> DatasetSplits:
-    """Return the data with the sheets' folds and groups on its training split."""
-    train = data.train
-    grouping = [sheet for sheet in sheets if sheet.roles.group is not None]
+    """Return the data with the sheets' groups, and with their folds on its training split."""
+    grouping = [sheet for sheet in sheets if sheet.roles.groups]
     folding = [sheet for sheet in sheets if sheet.roles.fold is not None]
-    if train is None or not (grouping or folding):
+    if (train := data.train) is None or not (grouping or folding):
         return data
-    matcher = _Matcher(train)
+    matcher = _Matcher(data, location)
     folds = {
         index: fold
         for sheet in folding
         for index, fold in zip(matcher.indices(sheet), sheet.folds() or ())
     }
-    if folds.keys() >= set(range(len(train))) and len(set(folds.values())) > 1:
-        train = dataclasses.replace(train, folds=np.array([folds[at] for at in range(len(train))]))
+    own = [folds.get(index) for index in range(len(train))]
+    if None not in own and len(set(own)) > 1:
+        data = dataclasses.replace(data, train=dataclasses.replace(train, folds=np.array(own)))
         location.ledger.use(*(sheet.path for sheet in folding))
-    if grouping:
-        groups = _groups(matcher, grouping)
-        if missing := [train.name(index) for index in range(len(train)) if index not in groups]:
-            raise InputError(
-                f"dataset.group_column: {grouping[0].path} has no row for these:{listing(missing)}"
+    columns, titles = dict[str, list[str]](), dict[str, str]()
+    for sheet in sorted(grouping, key=lambda sheet: sheet.split == TRAIN):
+        for column in sheet.roles.groups:
+            title = sheet.parsed.header.titles[column]
+            cells = columns.setdefault(
+                titles.setdefault(title_key(title), title),
+                [""] * sum(map(len, data.by_name.values())),
             )
-        train = dataclasses.replace(
-            train, groups=np.array([groups[at] for at in range(len(train))])
-        )
-        location.ledger.use(*(sheet.path for sheet in grouping))
-        other = data.val or data.test
-        if other and (
-            shared := set(groups.values()) & set(_groups(_Matcher(other), grouping).values())
-        ):
-            log.warning(
-                "%d groups, such as %s, are in training and in validation.",
-                len(shared),
-                min(shared),
-            )
-    return dataclasses.replace(data, train=train)
-
-
-def _groups(matcher: _Matcher, sheets: Sequence[Sheet]) -> dict[int, str]:
-    groups: dict[int, str] = {}
-    for sheet in sorted(sheets, key=lambda sheet: sheet.split == TRAIN):
-        assert sheet.roles.group is not None
-        rows = zip(matcher.indices(sheet), sheet.column(sheet.roles.group, "group"))
-        groups |= {index: group for index, group in rows if index is not None}
-    return groups
+            given = sheet.column(column, "group", may_be_empty=not location.dataset.group_column)
+            for index, cell in zip(matcher.indices(sheet), given):
+                if index is not None:
+                    cells[index] = cell
+    grouped = with_groups(data, columns, location.dataset, str((grouping or sheets)[0].path))
+    used = (sheet for sheet in grouping if set(matcher.indices(sheet)) - {None})
+    location.ledger.use(*(sheet.path for sheet in used if grouped.grouped_by))
+    return grouped

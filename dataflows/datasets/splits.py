@@ -5,15 +5,20 @@ import dataclasses
 import enum
 import io
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, BinaryIO, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 import numpy as np
+import xxhash
 
 from launcher.config.schema import Task
 from launcher.core.arrays import Array, digest, generator
 from launcher.core.errors import InputError, listing
+from launcher.dataflows.datasets import wnids
 from launcher.dataflows.formats.images import Header, decode, read_header, reported
 from launcher.dataflows.formats.samples import Decoding
+
+if TYPE_CHECKING:
+    from launcher.dataflows.datasets.record import DataRecord
 
 
 class Purpose(enum.Enum):
@@ -26,9 +31,36 @@ class Purpose(enum.Enum):
     TEST = "the test split, in the place of validation"
 
 
+class EditedFile(InputError):
+    """An image or a mask is not the one that the run has recorded."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(
+            f"{where}: has changed since the run recorded it. Restore it, or resume with "
+            "--allow-changes, which names and accepts all edits."
+        )
+
+
+def checksum(*parts: bytes | Array) -> int:
+    """Return a checksum of some content. It is at least 2, which leaves 0 and 1 for marks."""
+    state = xxhash.xxh3_64()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            state.update(repr(part.shape).encode())
+        state.update(part if isinstance(part, bytes) else part.tobytes())
+    return max(state.intdigest(), 2)
+
+
+def verify(expected: Array | None, row: int, where: Callable[[int], str], *parts: Any) -> None:
+    """Raise `EditedFile` unless `parts` have the row's checksum. A row with 0 has none."""
+    if expected is not None and (wanted := int(expected[row])) and checksum(*parts) != wanted:
+        raise EditedFile(where(row))
+
+
 class ImageSource(abc.ABC):
     """Gives images by row number."""
 
+    expected: Array | None = None  # the checksum that a run has recorded for each row's `content`
     is_decoded = False  # whether the pixels are at hand as arrays
     # What a format says about its masks
     holds_instances = False  # plain mask files may hold classes or instances
@@ -46,7 +78,16 @@ class ImageSource(abc.ABC):
 
     @abc.abstractmethod
     def fingerprint(self) -> str:
-        """Return a digest that changes with the images, but not with where they are kept."""
+        """Return a quick digest of the names and a sample, which does not depend on their place."""
+
+    @property
+    def pixel_source(self) -> "ImageSource":
+        """The source of the images alone, without masks or boxes."""
+        return self
+
+    def content(self, row: int) -> bytes | Array:
+        """Return an image as it is stored, without checking it against `expected`."""
+        return self.image(row, Decoding())
 
     def version(self) -> str | None:
         """Return a digest that changes with every edit that `fingerprint` may miss.
@@ -72,7 +113,21 @@ class EncodedSource(ImageSource):
     """Images that are the bytes of a file each."""
 
     @abc.abstractmethod
-    def encoded(self, row: int) -> bytes: ...
+    def read(self, row: int) -> bytes:
+        """Return the bytes of the image's file, without checking them against `expected`."""
+
+    def content(self, row: int) -> bytes | Array:
+        return self.content_of(row, self.read(row))
+
+    def content_of(self, row: int, file: bytes) -> bytes | Array:
+        """Return the part of a row's file that its checksum covers."""
+        return file
+
+    def encoded(self, row: int) -> bytes:
+        file = self.read(row)
+        if self.expected is not None:
+            verify(self.expected, row, self.where, self.content_of(row, file))
+        return file
 
     def open(self, row: int) -> BinaryIO:
         """Return an image's file, for reading a part of it."""
@@ -123,6 +178,11 @@ class Subset:
     decoding: Decoding = dataclasses.field(default_factory=Decoding)
     groups: Array | None = None  # examples of one group, such as a patient, stay in one split
     folds: Array | None = None  # the number of the fold that the data puts each example in
+    # From a run's record: what the source's fingerprint and these rows were when it was made, so
+    # that files which came later change no fingerprint; and a digest of the checksums.
+    first_fingerprint: str = ""
+    first_rows: Array | None = None
+    contents: str = ""
 
     @classmethod
     def whole(cls, image_source: ImageSource, labels: Array | None) -> Self:
@@ -146,7 +206,9 @@ class Subset:
 
     def take(self, indices: Array) -> Self:
         """Return the examples at `indices`."""
-        columns = {"labels": self.labels, "groups": self.groups, "folds": self.folds}
+        columns = {
+            name: getattr(self, name) for name in ("labels", "groups", "folds", "first_rows")
+        }
         taken: dict[str, Any] = {
             name: column[indices] for name, column in columns.items() if column is not None
         }
@@ -154,13 +216,15 @@ class Subset:
 
     def fingerprint(self) -> str:
         return digest(
-            self.image_source.fingerprint(), self.rows, "" if self.labels is None else self.labels
+            self.first_fingerprint or self.image_source.fingerprint(),
+            self.rows if self.first_rows is None else self.first_rows,
+            "" if self.labels is None else self.labels,
         )
 
     def cache_key(self) -> str | None:
         """Return a key for results made from these examples, or None if caching is not yet safe."""
         version = self.image_source.version()
-        return None if version is None else digest(self.fingerprint(), version)
+        return None if version is None else digest(self.fingerprint(), self.contents, version)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,7 +235,7 @@ class DatasetSplits:
         layout: What was found, for the log.
         split_note: Where the validation split comes from, for the log.
         train: The training split.
-        val: The validation split. It is `test` itself if the data has no other.
+        val: The validation split. It is `test` itself under dataset.watch_test.
         class_names: What a label indexes or, with several targets, what each column is.
         test: The test split.
         test_only_classes: The classes that only `test` has. Its labels count on through them.
@@ -179,6 +243,9 @@ class DatasetSplits:
             float32 rows.
         format: The value of `dataset.format` that reads it.
         unused: The files and folders beside the data that are not read, each with the reason.
+        grouped_by: What the splits' `groups` stand for, for the log.
+        record: The list of examples that a run on this data keeps.
+        changes: How the data differs from the list that the run had, a line for each kind.
     """
 
     layout: str
@@ -191,6 +258,9 @@ class DatasetSplits:
     format: str = ""
     split_note: str = ""
     unused: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    grouped_by: str = ""
+    record: "DataRecord | None" = None
+    changes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, layout: str, splits: Mapping[str, Subset], class_names: Sequence[str] = ()) -> Self:
@@ -206,6 +276,11 @@ class DatasetSplits:
     def splits(self) -> list[Subset]:
         """The training and the validation split, as far as there are any."""
         return [split for split in (self.train, self.val) if split is not None]
+
+    @property
+    def validates_on_test(self) -> bool:
+        """Whether the test split stands in for validation. Its scores may decide nothing."""
+        return self.val is not None and self.val is self.test
 
     @property
     def by_name(self) -> dict[str, Subset]:
@@ -235,7 +310,8 @@ class DatasetSplits:
         If the data's classes are only numbers, its labels stay as they are.
         """
         own = self.class_names + self.test_only_classes
-        indices = {name: index for index, name in enumerate(class_names)}
+        as_data_has = wnids.from_english(class_names) if own == wnids.all_wnids() else class_names
+        indices = {name: index for index, name in enumerate(as_data_has)}
         if self.task == "regression" and set(own) != set(class_names):
             fits = len(own) == len(class_names)
             return dataclasses.replace(self, class_names=tuple(class_names) if fits else own)
@@ -252,12 +328,20 @@ class DatasetSplits:
             for label in (np.unique(labels) if is_single else np.flatnonzero(labels.any(0)))
         }
         check_known([own[label] for label in sorted(used)], indices, class_names)
+        return self.renumbered(class_names, indices)
+
+    def renumbered(
+        self, class_names: Sequence[str], indices: Mapping[str, int] | None = None
+    ) -> Self:
+        """Return the data with other classes. `indices` has their places by name."""
+        indices = indices or {name: index for index, name in enumerate(class_names)}
+        own = self.class_names + self.test_only_classes
         table = np.array([indices.get(name, -1) for name in own], np.int32)
 
         def relabel(split: Subset) -> Subset:
             if split.labels is None:
                 return split
-            if is_single:
+            if self.task == "single-label":
                 return dataclasses.replace(split, labels=table[split.labels])
             rows = np.zeros((len(split), len(class_names)), split.labels.dtype)
             known = np.flatnonzero(table[: split.labels.shape[1]] >= 0)

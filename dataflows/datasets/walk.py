@@ -100,7 +100,7 @@ def is_image(entry: os.DirEntry[str]) -> bool:
 def images_below(
     folder: Path,
     visit: Callable[[Path], None] | None = None,
-    also: str = "",
+    also: str | tuple[str, ...] = "",
     above: tuple[Path, ...] = (),
 ) -> Iterator[tuple[str, int]]:
     """Yield the relative path and size of each image, or file that ends in `also`, at any depth.

@@ -4,6 +4,7 @@
 """
 
 import gzip
+import io
 import math
 import struct
 import tokenize
@@ -66,6 +67,16 @@ def read_npy(path: Path) -> Array:
         ) from error
 
 
+def decode_npy(content: bytes, name: str) -> Array:
+    """Return the array in the bytes of such a file."""
+    try:
+        return _read_npy(io.BytesIO(content), name)
+    except _DAMAGE as error:
+        raise InputError(
+            f"{name}: cannot be read as a .npy file ({error}). Save it again."
+        ) from error
+
+
 def map_npy(path: Path) -> Array:
     """Return the array in a file written by `numpy.save`, without reading it."""
     try:
@@ -77,7 +88,7 @@ def map_npy(path: Path) -> Array:
         ) from error
 
 
-def read_npz(path: Path) -> dict[str, Array]:
+def read_npz(path: Path | IO[bytes]) -> dict[str, Array]:
     """Return the arrays in a file written by `numpy.savez`, by name."""
     arrays = {}
     try:

@@ -5,16 +5,21 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import cv2
 import numpy as np
 
 from launcher.core import limits
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
 from launcher.dataflows.formats import images, tiff
+from launcher.dataflows.formats.arrays import decode_npy
 
 Colours = Sequence[tuple[int, int, int]]  # the colour of each label
 MaskValues = Literal["index", "grey", "alpha"]
 
+ARRAY_SUFFIXES = (".mat", ".npy")  # of masks that are no images
+
+_JPEG_NOISE = 24
 _HIGHEST_ALPHA_LABEL = 31  # higher opacities are those of a brush
 
 
@@ -36,7 +41,7 @@ class Looks(NamedTuple):
 
 def looks_of(content: bytes, name: str) -> Looks | None:
     """Return how a mask file looks, or None if it has neither a palette nor alpha."""
-    if name.lower().endswith(".mat") or _tiff_values(content, name, read=False) is not None:
+    if name.lower().endswith(ARRAY_SUFFIXES) or _tiff_values(content, name, None) is not None:
         return None
     with images.opened(io.BytesIO(content), name) as image:
         palette = {}
@@ -55,7 +60,7 @@ def looks_of(content: bytes, name: str) -> Looks | None:
 def decode_mask(
     content: bytes, name: str, colours: Colours = (), kind: MaskValues = "index"
 ) -> Annotation:
-    """Decode an index, palette, 1- to 64-bit, colour or .mat mask.
+    """Decode an index, palette, 1- to 64-bit, colour, .mat or .npy mask.
 
     Args:
         content: The file.
@@ -65,14 +70,16 @@ def decode_mask(
     """
     if name.lower().endswith(".mat"):
         return _decode_mat(content, name)
-    if (found := _tiff_values(content, name, read=True)) is not None:
+    if name.lower().endswith(".npy"):
+        values = decode_npy(content, name)
+        return Annotation(whole_numbers(values.squeeze() if values.ndim > 2 else values, name))
+    if (found := _tiff_values(content, name, kind)) is not None:
         return found
     with images.opened(io.BytesIO(content), name) as image:
-        if image.format in ("JPEG", "MPO"):
-            raise InputError(
-                f"{name}: is a JPEG, whose compression alters labels. Save masks as PNG or TIFF."
-            )
         asked, turn = images.orientations(image)
+        if image.format in ("JPEG", "MPO"):
+            values = _black_and_white(np.asarray(image.convert("RGB")), name)
+            return Annotation(images.upright(values, turn), None, asked)
         deep_colour = image.mode[0] not in "IF" and images.is_deep(image, content)
         if deep_colour or image.mode == "CMYK":
             raise InputError(
@@ -115,8 +122,30 @@ def whole_numbers(values: Array, name: str) -> Array:
     return values.astype(np.int32)
 
 
-def _tiff_values(content: bytes, name: str, read: bool) -> Annotation | None:
-    """Return the values of a TIFF that Pillow would invert or cannot read. Pages are refused."""
+def shows_other_bits(content: bytes, name: str) -> bool:
+    """Return whether a mask is a 1-bit TIFF that may mean what it stores or what it shows."""
+    if not content.startswith(tiff.MAGIC):
+        return False
+    with images.reported(name), tiff.opened(io.BytesIO(content)) as stored:
+        return stored.is_bilevel and stored.shows_zero_as_white and not stored.is_from_tifffile
+
+
+def _black_and_white(pixels: Array, name: str) -> Array:
+    """Return a JPEG's 0 and 255 without the noise of its compression."""
+    is_between = (pixels.max(axis=2) > _JPEG_NOISE) & (pixels.min(axis=2) < 255 - _JPEG_NOISE)
+    if cv2.erode(is_between.view(np.uint8), np.ones((5, 5), np.uint8), borderValue=(0,)).any():
+        raise InputError(
+            f"{name}: is a JPEG with more than black and white, and its compression alters labels. "
+            "Save such masks as PNG or TIFF."
+        )
+    return np.where(pixels.mean(axis=2) > 127.5, np.int32(255), np.int32(0))
+
+
+def _tiff_values(content: bytes, name: str, kind: MaskValues | None) -> Annotation | None:
+    """Return the values of a TIFF that Pillow would invert or cannot read. Pages are refused.
+
+    Without a `kind`, no sample is read.
+    """
     if not content.startswith(tiff.MAGIC):
         return None
     with images.reported(name), tiff.opened(io.BytesIO(content)) as stored:
@@ -128,7 +157,9 @@ def _tiff_values(content: bytes, name: str, read: bool) -> Annotation | None:
         is_plain = stored.is_deep and not stored.needs_conversion
         if stored.bands > 1 or not (is_plain or stored.shows_zero_as_white):
             return None
-        values = stored.samples(blanks=False).colour[..., 0] if read else np.zeros((1, 1))
+        values = stored.samples(blanks=False).colour[..., 0] if kind else np.zeros((1, 1))
+        if kind == "grey" and stored.is_bilevel:
+            values = 255 - values
         values = images.upright(whole_numbers(values, name), stored.orientation)
         return Annotation(values, None, stored.orientation)
 

@@ -96,11 +96,29 @@ class Decoding:
 
 
 def least_depth(values: Array) -> int:
-    """Return the least of `BIT_DEPTHS` that holds the highest value, or raise ValueError."""
+    """Return the least of `BIT_DEPTHS` that holds all values but hot pixels, or raise ValueError.
+
+    Those are found only in images, whose last three axes are the height, the width and the bands.
+    """
     low, high = values.min(), values.max()
     if not (low >= (-_UNDERSHOOT if high > 4 * _UNDERSHOOT else 0) and high <= 65535):
         raise _out_of_range(low, high)
-    return next(depth for depth in BIT_DEPTHS if high <= 2**depth - 1)
+    return next(
+        depth
+        for depth in BIT_DEPTHS
+        if high <= 2**depth - 1 or (values.ndim > 2 and _are_hot_pixels(values, 2**depth - 1))
+    )
+
+
+def _are_hot_pixels(values: Array, white: int) -> bool:
+    """Return whether the values above `white` are few, far above it, and stand alone."""
+    is_above = values > white
+    if np.count_nonzero(is_above) > max(values.size * _OUTLIERS, 1):
+        return False
+    has_neighbours = (is_above[..., 1:, :, :] & is_above[..., :-1, :, :]).any() or (
+        is_above[..., 1:, :] & is_above[..., :-1, :]
+    ).any()
+    return not has_neighbours and int(values[is_above].min()) > 3 * white
 
 
 def extent(values: Array) -> Range:

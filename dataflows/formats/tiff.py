@@ -93,6 +93,15 @@ class Tiff:
         return self._page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
 
     @property
+    def is_bilevel(self) -> bool:
+        return self._page.bitspersample == 1
+
+    @property
+    def is_from_tifffile(self) -> bool:
+        """Whether tifffile wrote it, which tags every array of booleans as showing 0 as white."""
+        return self._file.is_shaped or "tifffile" in self._page.software
+
+    @property
     def orientation(self) -> int:
         value = self._page.tags.valueof(_ORIENTATION, 1)
         return int(value) if value in range(1, 9) else 1

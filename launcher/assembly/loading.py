@@ -13,6 +13,7 @@ from launcher.config.trees import Tree, flatten, merge
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.variables import matches
+from launcher.dataflows import questions
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.distributed.devices import Devices
 from launcher.models import registry
@@ -101,11 +102,12 @@ def build_model(
     """
     if purpose is None or not issubclass(experiment, DatasetExperiment):
         return experiment.with_context(config, context)
-    if fake_data:
-        info = experiment.open_fake_data(config, context)
-    else:
-        info = experiment.open_data(config, context, purpose)
-    return experiment.with_data(config, context, info)
+    with questions.settled(context.run_data.has_settled_questions(purpose)):
+        if fake_data:
+            info = experiment.open_fake_data(config, context)
+        else:
+            info = experiment.open_data(config, context, purpose)
+        return experiment.with_data(config, context, info)
 
 
 def convert_weights(name: str, experiment: type[Experiment], source: Any) -> Pretrained:

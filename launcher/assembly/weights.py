@@ -34,6 +34,7 @@ from launcher.core.environment import place_of
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
 from launcher.core.variables import GLOBAL_STEP, UPSTREAM, evaluation_weights, with_prefix
+from launcher.dataflows.datasets.record import DataRecord
 from launcher.dataflows.formats.arrays import read_npz
 from launcher.models.base.context import Pretrained
 
@@ -171,12 +172,14 @@ def _from_checkpoint(folder: RunFolder, name: str, saved: Snapshot) -> Pretraine
         log.info(
             "%s was saved before %s changed, and keeps its own config.", prefix, ", ".join(changed)
         )
+    digest = made_under.data_record
     record = made_under.replace(
         experiment=manifest.experiment, config=used, val_fingerprint=made_under.validation
     )
     return dataclasses.replace(
         assemble(str(prefix), saved.arrays, record),
         call_base_init=manifest.call_base_init,
+        data_record=DataRecord.read(folder.examples(digest), digest) if digest else None,
         data_notice=made_under.data_notice,
     )
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from launcher.checkpoint import migrations
 from launcher.checkpoint.checkpoints import ANY_PART, PARTS, SPARE, Checkpoints
 from launcher.checkpoint.folder import RunFolder
-from launcher.checkpoint.names import EVENTS, HISTORY, INDEX, PICTURE, PICTURES
+from launcher.checkpoint.names import EVENTS, EXAMPLES, HISTORY, INDEX, PICTURE, PICTURES
 from launcher.checkpoint.stubs import fetched
 from launcher.core.console import log
 from launcher.core.errors import Failure
@@ -24,7 +24,7 @@ _FIXED_NAMES = re.compile(
     rf"|({DAMAGED}|{SUPERSEDED})/(?P<name>[^/]+)-\w{{8}}/(?P=name){ANY_PART}"
     r"|\.(manifest|config)\.json\.copy"
     r"|plugins/profile/[0-9_]+/[^/]+\.xplane\.pb|events\.out\.tfevents\.[^/]+\.profile-empty"
-    rf"|{PARTIAL.pattern}"
+    rf"|{PARTIAL.pattern}|{EXAMPLES.pattern}"
 )
 _PLACES = ("*", f"{SPARE}/*", f"{DAMAGED}/*/*", f"{SUPERSEDED}/*/*", "plugins/profile/*/*")
 

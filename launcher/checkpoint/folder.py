@@ -14,7 +14,16 @@ import filelock
 import pydantic
 
 from launcher.checkpoint import journal, migrations
-from launcher.checkpoint.names import INDEX, LOCK, MANIFEST, PROGRESS, copy_of, read_manifest
+from launcher.checkpoint.names import (
+    EXAMPLES,
+    INDEX,
+    LOCK,
+    MANIFEST,
+    PROGRESS,
+    copy_of,
+    examples_file,
+    read_manifest,
+)
 from launcher.checkpoint.records import FORMAT, Manifest, Status
 from launcher.config.trees import Tree
 from launcher.core.console import log
@@ -85,6 +94,13 @@ class RunFolder:
         except pydantic.ValidationError:
             status = Status()
         return migrations.upgrade_status(status, self.read(MANIFEST, {}))
+
+    def examples(self, digest: str | None) -> bytes:
+        """Return the file of a list of examples, or no bytes if it is not there."""
+        if digest and EXAMPLES.fullmatch(name := examples_file(digest)):
+            with contextlib.suppress(OSError):
+                return journal.read(self.path, name)
+        return b""
 
     def read(self, name: str, missing: Any = None) -> Any:
         """Return one of the folder's JSON files or, if it is given, `missing` for a bad one."""

@@ -14,7 +14,7 @@ from launcher.checkpoint.checkpoints import (
     write_checkpoint,
 )
 from launcher.checkpoint.folder import STATS, RunFolder
-from launcher.checkpoint.names import PICTURES
+from launcher.checkpoint.names import EXAMPLES, PICTURES
 from launcher.checkpoint.records import Best, ForkOrigin, ForkPoint, ResumeState, Snapshot
 from launcher.checkpoint.stubs import fetched
 from launcher.config.trees import merge
@@ -91,6 +91,8 @@ def _copy(folder: RunFolder, saved: Snapshot, point: ForkPoint, target: Path) ->
         if first and first.state.step < state.step:
             write_checkpoint(target / f"model-{first.state.step}", first)
     (target / journal.POINTER).write_bytes(pointer([state.step]))
+    for name in filter(EXAMPLES.fullmatch, journal.names(folder.path)):
+        (target / name).write_bytes(journal.read(folder.path, name))
     history.copy_logs(folder.path, state, target)
     state = history.with_rows(folder, state)
     if state.history.rows:
@@ -103,7 +105,8 @@ def _copy(folder: RunFolder, saved: Snapshot, point: ForkPoint, target: Path) ->
     manifest = manifest.replace(
         starts=[manifest.starts[0], *earlier], fork=ForkOrigin(config=inherited, lineage=lineage)
     )
-    return ResumeState(manifest, inherited, state, arrays, is_new_fork=True, inherited=target)
+    examples = folder.examples(manifest.data.record)
+    return ResumeState(manifest, inherited, state, arrays, "", True, target, examples)
 
 
 def _copy_best(folder: RunFolder, best: Best | None, target: Path) -> Best | None:

@@ -31,9 +31,11 @@ _CHANGED_KEY = re.compile(
     r"(dataset|model|trainer(?=\.(?:seed|batch_size):))\.(\w+): was (.*), is now .*"
 )
 _DATA_NOTICE = (
-    "Release 0.1.0 began this run. It read some data by other rules, so the same files may now "
+    "Release {} began this run. It read some data by other rules, so the same files may now "
     "give other examples."
 )
+# The keys that split data as releases up to 0.2.0 did, which had none of them.
+_OLD_SPLITS = {"watch_test": True, "prevent_leaks": False, "missing_labels": []}
 
 
 def upgrade_manifest(stored: dict[str, Any], config: Tree) -> Manifest:
@@ -52,22 +54,25 @@ def upgrade_manifest(stored: dict[str, Any], config: Tree) -> Manifest:
         manifest["upstream"] = upgrade_model(stored)["upstream"]
         if fork := stored.get("fork"):
             manifest["fork"] = fork | {"config": upgrade_config(fork["config"])}
+    if _lacks_a_record(config):
+        manifest["implied"] = merge(manifest["implied"], {"dataset": _OLD_SPLITS})
     return Manifest.model_validate(manifest | {"launcher_format": FORMAT})
 
 
 def upgrade_config(stored: Tree) -> Tree:
     """Return a complete stored config without keys that are gone, and with those that it lacks."""
-    config = merge(stored, _kept_keys(stored))
-    if "dataset" in config:
-        config["dataset"] = {k: v for k, v in config["dataset"].items() if k != "reader_version"}
-    return config
+    config = _as_first_read(stored)
+    return merge(config, {"dataset": _OLD_SPLITS}) if _lacks_a_record(stored) else config
 
 
 def upgrade_config_file(given: Tree) -> Tree:
-    """Return a config that the user gives, which may be the config.json of an older run."""
+    """Return a config that the user gives, which may be the config.json of an older run.
+
+    A new run that starts from such a file gets today's splits.
+    """
     dataset = given.get("dataset")
     is_stored = isinstance(dataset, dict) and "reader_version" in dataset
-    return upgrade_config(given) if is_stored else given
+    return _as_first_read(given) if is_stored else given
 
 
 def upgrade_model(stored: dict[str, Any]) -> dict[str, Any]:
@@ -84,8 +89,9 @@ def upgrade_state(
     if "config" not in made_under:
         made_under = _provenance_in_format_1(stored, arrays, manifest, read) | made_under
     config = made_under["config"]
-    if _has_first_reader(config) and config["dataset"].get("path"):
-        made_under = made_under | {"data_notice": _DATA_NOTICE}
+    if _lacks_a_record(config) and config["dataset"].get("path"):
+        release = "0.1.0" if _has_first_reader(config) else "0.2.0"
+        made_under = made_under | {"data_notice": _DATA_NOTICE.format(release)}
     return CheckpointState.model_validate(stored | {"made_under": upgrade_model(made_under)})
 
 
@@ -127,6 +133,19 @@ def warn_of_get_optimizer(manifest: Manifest) -> None:
     """Call this for a model that overrides `get_optimizer`, which release 0.1.0 ignored."""
     if getattr(manifest, _BEGUN_BY_0_1_0, None):
         log.warning("Release 0.1.0 began this run without get_optimizer(), which is now used.")
+
+
+def _lacks_a_record(config: Tree) -> bool:
+    """Return whether a complete config is of a release whose runs did not list their examples."""
+    dataset = config.get("dataset", {})
+    return "train_val_split" in dataset and "prevent_leaks" not in dataset
+
+
+def _as_first_read(stored: Tree) -> Tree:
+    config = merge(stored, _kept_keys(stored))
+    if "dataset" in config:
+        config["dataset"] = {k: v for k, v in config["dataset"].items() if k != "reader_version"}
+    return config
 
 
 def _has_first_reader(config: Tree) -> bool:

@@ -16,6 +16,7 @@ STEP_CURVE = "step/"  # begins the name of a step curve, to tell it from the epo
 HUB_FILES = ("config.json", "preprocessor_config.json")  # beside a .safetensors
 RANKING = "ranking.csv"  # of a sweep
 PICTURE = re.compile(r"epoch-([0-9]{4,})-([\w.-]+)\.png")  # the epoch, and the picture's name
+EXAMPLES = re.compile(r"examples-[0-9a-f]{16}\.npz")  # a list of the run's examples
 # The segments of the two logs that only grow.
 HISTORY = re.compile(r"launcher-history-(?P<number>[0-9]{4,})\.jsonl")
 EVENTS = re.compile(r"events\.out\.tfevents\.(?P<stamp>[0-9]{10})\.launcher-(?P<number>[0-9]{4,})")
@@ -24,6 +25,11 @@ EVENTS = re.compile(r"events\.out\.tfevents\.(?P<stamp>[0-9]{10})\.launcher-(?P<
 def picture_path(epoch: int, name: str) -> str:
     """Return the relative path of a picture, whose last part `PICTURE` matches."""
     return f"{PICTURES}/epoch-{epoch:04d}-{name}.png"
+
+
+def examples_file(digest: str) -> str:
+    """Return the name of the list of examples that has this digest."""
+    return f"examples-{digest}.npz"
 
 
 def copy_of(name: str) -> str:

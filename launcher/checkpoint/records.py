@@ -52,6 +52,7 @@ class DataFingerprint(Record):
     train_examples: int | None
     val: str | None
     val_examples: int | None
+    record: str | None = None  # the digest of the run's list of examples, if its data is files
 
 
 class ModelRecord(Record):
@@ -74,8 +75,11 @@ class Change(NamedTuple):
     subject: str
     before: Any = None
     after: Any = None
+    is_sentence: bool = False  # whether the subject says it all
 
     def __str__(self) -> str:
+        if self.is_sentence:
+            return self.subject
         if self.before is None and self.after is None:
             return f"{self.subject} has changed since the last start"
         return f"{self.subject}: was {self.before}, is now {self.after}"
@@ -211,6 +215,7 @@ class Provenance(ModelRecord):
 
     optimizer: str | None = None
     validation: str | None = None  # the fingerprint of the validation examples
+    data_record: str | None = None  # as `DataFingerprint.record`
     best: Criterion | None = None
     dependencies: dict[str, str] | None = None
     data_notice: str = ""  # why unchanged files may now give other examples
@@ -222,6 +227,7 @@ class Provenance(ModelRecord):
             config=config,
             optimizer=config["trainer"]["optimizer"],
             validation=manifest.data.val,
+            data_record=manifest.data.record,
             class_names=manifest.class_names,
             upstream=manifest.upstream,
             source=manifest.source,
@@ -292,6 +298,7 @@ class ResumeState:
     run_id: str = ""  # a run has one even before its first checkpoint
     is_new_fork: bool = False
     inherited: Path | None = None  # a new fork's first files, on the chief only
+    examples: bytes = b""  # the file of the manifest's list of examples
 
 
 class Status(Record):

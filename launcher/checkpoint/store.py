@@ -42,6 +42,7 @@ class LaunchRecord:
     history: RunHistory  # the store opens it with its first write
     force: bool  # whether the start replaces the run that the store holds
     inherited: Path | None = None  # as in `ResumeState`
+    files: dict[str, bytes] = dataclasses.field(default_factory=dict)  # that the run lacks so far
 
 
 class RunStore(Protocol):
@@ -191,7 +192,10 @@ class LocalStore:
         if not saved:
             return ResumeState(run_id=manifest.run_id)
         state = with_rows(folder, saved.state)
-        return ResumeState(manifest, folder.config(), state, saved.arrays, manifest.run_id)
+        examples = folder.examples(manifest.data.record)
+        return ResumeState(
+            manifest, folder.config(), state, saved.arrays, manifest.run_id, examples=examples
+        )
 
     def begin(self, launch: LaunchRecord) -> None:
         self._launch = launch
@@ -268,7 +272,7 @@ class LocalStore:
             else:
                 change.remove(contents.own_files(folder))
             files = {MANIFEST: to_json(launch.manifest.stored()), CONFIG: to_json(launch.config)}
-            files |= {copy_of(name): content for name, content in files.items()}
+            files |= {copy_of(name): content for name, content in files.items()} | launch.files
             if self._held:
                 snapshot, held_files = self._held
                 add_checkpoint(change, snapshot, kept=[snapshot.state.step])

@@ -62,13 +62,21 @@ class DatasetSettings(Settings):
     """
     train_val_split: Annotated[Fraction, Alias("val_fraction")] = 0.1
     """The fraction that is held out for validation when the data has no validation split."""
+    watch_test: bool = False
+    """For a benchmark with only a training and a test split: train on all of the first, and show
+    the scores on the second. They choose no best checkpoint and stop no run.
+    """
+    prevent_leaks: bool = True
+    """Keep copies of an image, and rows with one patient_id or the like, on one side of a split.
+    Never train on a copy of a validation or test image, or on its dataset.group_column.
+    """
     folds: Annotated[int, Field(ge=2, le=1000)] | None = None
     """Cross-validate: divide the training split into this many folds. sweep runs them all."""
     fold: Natural | None = None
     """The fold that validates, counted from 0, of dataset.folds or of the data's own. null: 0."""
     group_column: str | None = None
     """A column of a table beside the images, such as patient. Examples with one value stay on one
-    side of a fold or of the held-out part.
+    side of every split. null: columns such as patient_id, for the splits that the launcher makes.
     """
     file_column: str | None = None
     """The table's column of image files. null: found by its name or its content."""
@@ -79,20 +87,30 @@ class DatasetSettings(Settings):
     split_column: str | None = None
     """The table's column of splits. null: found by its name or its content."""
     task: Task | None = None
-    """single-label, multi-label or regression. null: multi-label for lists of labels and for rows
-    of 0 and 1 that have not exactly one 1, regression for fractions, and else single-label.
+    """single-label, multi-label or regression. null: multi-label for lists of labels, for cells
+    such as cat;dog and for rows of 0 and 1 that have not exactly one 1; regression for fractions.
     """
     label_separator: Annotated[str, Field(min_length=1)] | None = None
     """What separates the labels in a cell, for multi-label. null: | ; or a comma, else spaces."""
+    missing_labels: tuple[str, ...] = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "?", "-1")
+    """Cells that stand for no label, in any case. Their rows are left out, like those with an empty
+    label. -1 is a label beside other negative numbers, or if the labels are only -1 and 1.
+    """
+    class_folders: Literal["auto", "outer", "inner"] = "auto"
+    """Which folders are the classes in a layout such as PATIENT/CLASS/N.png. With inner, each outer
+    folder is a group. auto: outer, but data whose folders all hold the same names is refused.
+    """
+    accept_missing: Annotated[bool, MUTABLE_ON_RESUME] = False
+    """Go on without the shards, splits and images that the data names but lacks."""
     limit_train: Annotated[Count | None, TRAINING_ONLY] = None
     """Use only this many training examples, drawn from the whole split."""
     limit_val: Count | None = None
     """Use only this many validation examples, drawn from the whole split."""
     bit_depth: Literal[8, 10, 12, 14, 16] | None = None
-    """How many bits of a 16-bit image are in use. null: inferred from a sample of the files."""
+    """How many bits of a 16-bit image are in use. null: inferred from the files."""
     pixel_range: Annotated[tuple[float, float], AfterValidator(_ascending)] | None = None
     """The values of black and white in float images and, without bit_depth, in all of more than 8
-    bits. Values beyond them are clipped. null: inferred from a sample of the files.
+    bits. Values beyond them are clipped. null: inferred from the files.
     """
     bands: tuple[Natural, ...] = ()
     """The bands to use as channels, counted from 0. Alpha then counts as a band. []: all."""
@@ -191,7 +209,7 @@ class BoxDataset(DatasetSettings):
 
     box_orientation: Literal["auto", "upright", "stored"] = "auto"
     """For an image with an EXIF orientation: whether its boxes were drawn on it upright or as
-    stored. auto: by the width and height in the annotation, and else upright, with a warning.
+    stored. auto refuses the data unless the width and height in the annotations decide it.
     """
     category_ids: Annotated[tuple[Natural, ...], MUTABLE_ON_RESUME] = ()
     """Each class's category_id in the results that predict writes. []: those of COCO's JSON, or

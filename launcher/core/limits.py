@@ -13,3 +13,5 @@ RECORD_BYTES = 256 << 20  # one TFRecord
 TABLE_BYTES = 2 << 30
 TABLE_ROWS = 1 << 27  # of one Parquet file
 ROW_GROUP_BYTES = 2 << 30  # the images of one row group of a Parquet file
+ARCHIVE_BYTES = 256 << 30  # that one .zip or compressed tar unpacks to
+ARCHIVE_FILES = 1 << 22

@@ -12,6 +12,7 @@ from typing import Any
 import launcher
 from launcher.assembly.loading import configure_over, edited_upstream
 from launcher.checkpoint.folder import CONFIG
+from launcher.checkpoint.names import examples_file
 from launcher.checkpoint.records import FORMAT, Change, Criterion, Manifest, ResumeState, Start
 from launcher.config.resolve import (
     differences,
@@ -66,14 +67,18 @@ def check(run: Run, previous: ResumeState, swapped: list[str]) -> list[Change]:
         )
     changes = _changes(run, previous.manifest, previous.config, swapped)
     lines = listing([str(change) for change in changes])
+    if allowed and _may_validate_on_trained(run, previous):
+        raise InputError(
+            f"{location}: has no list of its examples, and other ones would now be held out, which "
+            f"it may have trained on:{lines}\nResume it once on the data as it was, or start a new "
+            "run."
+        )
     if changes and run.is_new_fork:
         log.info("The fork differs from its parent:%s", lines)
     elif changes and allowed:
         log.warning("Resuming with these changes:%s", lines)
     elif changes:
-        has_other_data = previous.manifest.data != run.data_fingerprint() or any(
-            change.subject.startswith("dataset.") for change in changes
-        )
+        has_other_data = any("data" in change.subject for change in changes)
         notice = f"{made_under.data_notice} " if has_other_data and made_under.data_notice else ""
         raise InputError(
             f"{location} was started differently, and resuming would alter its result:{lines}\n"
@@ -140,6 +145,31 @@ def rounding_conditions(run: Run) -> dict[str, Any]:
     return conditions
 
 
+def _may_validate_on_trained(run: Run, previous: ResumeState) -> bool:
+    """Return whether a run that lacks a list of its examples would divide its data anew."""
+    record, dataset, before = (
+        run.data and run.data.record,
+        run.model.config.dataset,
+        previous.config["dataset"],
+    )
+    if (
+        not (record and record.holds_out and previous.manifest)
+        or run.model._launch_context.run_data.record
+    ):
+        return False
+    then, now = previous.manifest.data, run.data_fingerprint()
+    unlimited = ((then.train, now.train, "limit_train"), (then.val, now.val, "limit_val"))
+    differs = [
+        old != new for old, new, key in unlimited if before.get(key) == getattr(dataset, key)
+    ]
+    return (
+        then.train != "fake"
+        and before.get("path") == str(dataset.path)
+        and bool(differs)
+        and all(differs)
+    )
+
+
 def _check_hosts_agree(run: Run) -> None:
     """Refuse hosts whose config or data differ. They would train nonsense, or wait for ever."""
     if run.hosts.count == 1:
@@ -190,10 +220,16 @@ def _changes(run: Run, manifest: Manifest, config: Tree, swapped: list[str]) -> 
     keys = differences(configure_over(type(model), config, []), model.config)
     changes = [Change(*key) for key in keys]
     described = "{} examples with fingerprint {}".format
-    if before.train != now.train:
+    named = run.data.changes if run.data else ()
+    changes += [Change(f"the data has {line}", is_sentence=True) for line in named]
+    if before.record not in (None, now.record) and not (changes or run.request.fake):
+        changes.append(
+            Change(f"the data (its list, {examples_file(str(before.record))}, is damaged)")
+        )
+    if before.train != now.train and not named:
         was = described(before.train_examples, before.train)
         changes.append(Change("train data", was, described(now.train_examples, now.train)))
-    if before.val != now.val:
+    if before.val != now.val and not named:
         was = described(before.val_examples, before.val)
         changes.append(Change("val data", was, described(now.val_examples, now.val)))
     for role in set(manifest.upstream) ^ set(model.upstream):

@@ -18,6 +18,7 @@ from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.fork import copy_parent, run_folder_of
 from launcher.checkpoint.history import RunHistory
+from launcher.checkpoint.names import examples_file
 from launcher.checkpoint.records import Manifest, ResumeState, Snapshot
 from launcher.checkpoint.store import LaunchRecord, RunStore
 from launcher.config.schema import Config
@@ -26,6 +27,8 @@ from launcher.core.console import log
 from launcher.core.environment import place_of
 from launcher.core.errors import Failure, InputError
 from launcher.core.files import temporary_folder
+from launcher.dataflows.datasets.load import RunData
+from launcher.dataflows.datasets.record import DataRecord
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.distributed.cluster import join_cluster
 from launcher.distributed.devices import Devices, choose_devices
@@ -38,7 +41,8 @@ from launcher.engine.trainers.placements import choose_trainer
 from launcher.inference.evaluator import validation_evaluator
 from launcher.models import registry
 from launcher.models.base.context import Context, Pretrained
-from launcher.models.base.experiment import Experiment, has_custom_optimizer
+from launcher.models.base.dataset_experiment import with_defaults
+from launcher.models.base.experiment import Experiment, has_custom_optimizer, watches_test
 
 
 def open_run(name: str, request: Request, store: RunStore, held: contextlib.ExitStack) -> Run:
@@ -69,7 +73,8 @@ def open_run(name: str, request: Request, store: RunStore, held: contextlib.Exit
         implied = _implied_keys(experiment, previous, start_from)
         config = _resolve_config(experiment, implied, previous, request)
         config, previous = _with_upgraded_rates(experiment, config, previous)
-        model, swapped = _build_model(experiment, config, previous, devices, request.fake)
+        run_data = _run_data(previous, request)
+        model, swapped = _build_model(experiment, config, previous, devices, run_data)
         if (train := training_loader(model)) is None:
             raise InputError(
                 f"{experiment.__name__}.dataflow(training=True) returns nothing to train on."
@@ -103,9 +108,24 @@ def open_run(name: str, request: Request, store: RunStore, held: contextlib.Exit
         RunHistory(state),
         request.force,
         previous.inherited,
+        _new_record(run, run_data),
     )
     run.continue_from(Snapshot(previous.arrays, state))
     return run
+
+
+def _run_data(previous: ResumeState, request: Request) -> RunData:
+    digest = previous.manifest and previous.manifest.data.record
+    record = DataRecord.read(previous.examples, digest) if digest else None
+    return RunData(record, bool(previous.manifest), request.allow_changes, request.fake)
+
+
+def _new_record(run: Run, before: RunData) -> dict[str, bytes]:
+    """Return the file of the run's list of examples, unless the run has it already."""
+    record = run.data and run.data.record
+    if not record or (before.record and before.record.digest == record.digest):
+        return {}
+    return {examples_file(record.digest): record.to_bytes()} if run.hosts.is_chief else {}
 
 
 def _implied_keys(
@@ -128,13 +148,23 @@ def _resolve_config(
     4. For a fork, its parent's config.
     5. --config, then each --set, then the other flags.
 
-    `build_model` then fills the keys that are still null from the data.
+    `build_model` then fills the keys that are still null from the data. A resumed run keeps the
+    scale and the task that it found there.
     """
     layers = []
     if manifest := previous.manifest:
         layers.append(loading.derived_values(experiment, previous.config))
         layers.append(manifest.fork.config if manifest.fork else {})
-    return loading.configure_over(experiment, implied, [*layers, *request.layers])
+    config = loading.configure_over(experiment, implied, [*layers, *request.layers])
+    return with_defaults(config, "dataset", **_kept_reading(previous.config))
+
+
+def _kept_reading(stored: Tree) -> Tree:
+    dataset = stored.get("dataset", {})
+    ends, is_multi_label = dataset.get("pixel_range"), dataset.get("task") == "multi-label"
+    kept = {"bit_depth": dataset.get("bit_depth"), "pixel_range": ends and tuple(ends)}
+    kept["task"] = "multi-label" if is_multi_label else None
+    return {key: value for key, value in kept.items() if value}
 
 
 def _with_upgraded_rates(
@@ -159,7 +189,7 @@ def _build_model(
     config: Config,
     previous: ResumeState,
     devices: Devices,
-    fake: bool,
+    run_data: RunData,
 ) -> tuple[Experiment, list[str]]:
     """Return the model with its data, and the keys that now name another teacher or tokenizer."""
     saved = assemble("this run", previous.arrays, previous.state.made_under)
@@ -168,9 +198,14 @@ def _build_model(
     upstream = loading.freeze(loading.load_dependencies(experiment, config, kept), devices)
     call_base_init = not previous.manifest or previous.manifest.call_base_init
     context = Context(
-        devices, upstream, class_order=saved.class_names, call_base_init=call_base_init
+        devices,
+        upstream,
+        class_order=saved.class_names,
+        call_base_init=call_base_init,
+        run_data=run_data,
     )
-    fake_data = fake and config.dataset.path is not None and not config.dataset.path.exists()
+    path = config.dataset.path
+    fake_data = run_data.is_fake and path is not None and not path.exists()
     model = loading.build_model(experiment, config, context, Purpose.TRAIN, fake_data)
     return model, list(swapped.values())
 
@@ -194,6 +229,13 @@ def _check_recipe(model: Experiment, train: DataLoader, hosts: Hosts, can_valida
         raise InputError(
             "trainer.early_stopping needs validation data. Set dataset.train_val_split above 0."
         )
+    if settings.early_stopping.patience and watches_test(model):
+        if not model._launch_context.run_data.is_started:
+            raise InputError(
+                "trainer.early_stopping would stop the run by its test split. Set its patience to "
+                "null, or set dataset.watch_test=false to hold out validation data."
+            )
+        log.warning("trainer.early_stopping has no effect, as test scores stop no run.")
     if settings.precise_batch_norm_steps and not train.is_seekable:
         raise InputError("trainer.precise_batch_norm_steps needs a dataflow of launcher.Examples.")
     if train.plain and train.plain.unordered:

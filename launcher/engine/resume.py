@@ -38,8 +38,16 @@ def shared(previous: ResumeState, hosts: Hosts) -> ResumeState:
     manifest, config, is_new_fork = hosts.gather_json(own)[0]
     arrays, state = shared_snapshot(Snapshot(previous.arrays, previous.state), hosts)
     manifest = manifest and Manifest.model_validate(manifest)
+    examples = hosts.broadcast({"list": np.frombuffer(previous.examples, np.uint8)})["list"]
     return ResumeState(
-        manifest, config, state, arrays, previous.run_id, is_new_fork, previous.inherited
+        manifest,
+        config,
+        state,
+        arrays,
+        previous.run_id,
+        is_new_fork,
+        previous.inherited,
+        bytes(examples),
     )
 
 

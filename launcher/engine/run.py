@@ -11,6 +11,7 @@ from launcher.checkpoint.records import DataFingerprint, Decisions, Row, Snapsho
 from launcher.checkpoint.store import LaunchRecord, RunStore
 from launcher.config.trainer import TrainerSettings
 from launcher.dataflows.datasets.sources.decoded_cache import CachedSource
+from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.distributed.hosts import BatchLayout, Hosts
 from launcher.engine.plan import Plan, ResolvedPhase
 from launcher.engine.trainers.placements import TrainerChoice
@@ -100,12 +101,18 @@ class Run:
             most_rows = max(phase.batch_size for phase in self.plan.phases) // self.hosts.count
             held.enter_context(self.train.worker_processes(most_rows))
 
+    @property
+    def data(self) -> DatasetSplits | None:
+        """The splits that the launcher has opened for the model, if it has."""
+        return self.model.data if isinstance(self.model, DatasetExperiment) else None
+
     def data_fingerprint(self) -> DataFingerprint:
         return DataFingerprint(
             train="fake" if self.request.fake else self.train.fingerprint(),
             train_examples=self.train.size,
             val=self.val.fingerprint() if self.val else None,
             val_examples=self.val.size if self.val else None,
+            record=self.data.record.digest if self.data and self.data.record else None,
         )
 
     def seconds_left(self, state: TrainState, images_per_second: float) -> float:

@@ -45,7 +45,7 @@ from launcher.engine.plan import ResolvedPhase
 from launcher.engine.resume import session_init
 from launcher.engine.run import Run
 from launcher.inference.evaluator import stock_evaluator
-from launcher.models.base.experiment import has_custom_optimizer
+from launcher.models.base.experiment import has_custom_optimizer, watches_test
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
 
@@ -144,7 +144,7 @@ def _judging(run: Run, history: History, own: Sequence[Callback]) -> list[Callba
     # A callback in a wrapper, such as PeriodicTrigger, may log the metric in only some epochs.
     expected = bool(run.val) and not any(isinstance(found, ProxyCallback) for found in own)
     callbacks: list[Callback] = [saver(stat, history.rows, expected)]
-    if stopping.patience:
+    if stopping.patience and not watches_test(run.model):
         callbacks.append(EarlyStopping(stat, maximise, stopping.patience, stopping.min_delta))
     return callbacks
 

@@ -25,6 +25,7 @@ from launcher.core.console import log, quietly
 from launcher.core.environment import is_url, place_of
 from launcher.core.errors import InputError
 from launcher.core.variables import matches
+from launcher.dataflows.datasets.load import OtherData, RunData
 from launcher.dataflows.datasets.split_names import split_word
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.distributed.devices import choose_devices
@@ -34,7 +35,7 @@ from launcher.models import registry
 from launcher.models.base.capabilities import FeatureExtractor, Sampler, WeightConverter
 from launcher.models.base.context import Context, Pretrained
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_values
-from launcher.models.base.experiment import Experiment
+from launcher.models.base.experiment import Experiment, watches_test
 from launcher.models.base.source import is_built_in
 
 # A run's own choice of devices says nothing about the machine on which it is used later.
@@ -167,8 +168,16 @@ class _Loaded:
         layers = [_ANY_MACHINE, *keys, *self.request.layers]
         return loading.configure_over(self.experiment, self.pretrained.config, layers)
 
+    def as_other_data(self) -> "_Loaded":
+        """Return the same, for data whose splits owe nothing to the run."""
+        pretrained = dataclasses.replace(self.pretrained, data_record=None, val_fingerprint=None)
+        return dataclasses.replace(self, pretrained=pretrained)
+
     def build(self, config: Config, purpose: Purpose | None) -> Trained:
-        model = loading.build_model(self.experiment, config, self.context, purpose)
+        record, is_started = self.pretrained.data_record, bool(self.pretrained.val_fingerprint)
+        run_data = RunData(record, is_started, bool(self.request.data) or not _is_same_place(self))
+        context = dataclasses.replace(self.context, run_data=run_data)
+        model = loading.build_model(self.experiment, config, context, purpose)
         return Trained(self.name, model, self.pretrained, self.request)
 
     def build_with_loader(self, config: Config, purpose: Purpose) -> tuple[Trained, Evaluator]:
@@ -233,7 +242,10 @@ def _open_with_data(loaded: _Loaded) -> tuple[Trained, Evaluator]:
     """
     pretrained, config = loaded.pretrained, loaded.config
     if pretrained.val_fingerprint:
-        own = _own_data_in_place(loaded) if _is_same_place(loaded) else _own_data_moved(loaded)
+        if pretrained.data_record:
+            own = _recorded_split(loaded, config, Purpose.VALIDATE)
+        else:
+            own = _own_data_in_place(loaded) if _is_same_place(loaded) else _own_data_moved(loaded)
         if own:
             return own
         if pretrained.data_notice:
@@ -251,19 +263,41 @@ def _open_with_data(loaded: _Loaded) -> tuple[Trained, Evaluator]:
 def _open_split(loaded: _Loaded, purpose: Purpose) -> tuple[Trained, Evaluator]:
     """Open the split that --split names, as a run on this data has it."""
     is_own = _is_same_place(loaded)
+    if loaded.pretrained.data_record:
+        keys = {} if purpose is Purpose.VALIDATE else {"dataset": {"limit_val": None}}
+        if found := _recorded_split(loaded, loaded.with_keys(keys), purpose):
+            return found
+        is_own = False
     if purpose is Purpose.VALIDATE and is_own:
         return _own_data_in_place(loaded)
     if is_own and loaded.pretrained.data_notice and loaded.pretrained.val_fingerprint:
-        _own_data_in_place(loaded)  # If the splits are no longer the run's, this refuses.
+        trained, _ = _own_data_in_place(loaded)  # It refuses splits that are no longer the run's.
+        is_best = Path(loaded.pretrained.name).name.startswith(("min-", "max-"))
+        if purpose is Purpose.TEST and is_best and watches_test(trained.model):
+            raise InputError(
+                f"--split test: its scores chose {loaded.pretrained.name}, so they would flatter "
+                "it. Name the last checkpoint, as RUN/model-STEP."
+            )
     if purpose is not Purpose.VALIDATE and not issubclass(loaded.experiment, DatasetExperiment):
         raise InputError(
             f"--split: {loaded.experiment.__name__} makes its own dataflow, of which only val can "
             "be evaluated."
         )
-    config = (
-        loaded.with_keys({"dataset": {"limit_val": None}}) if is_own else _for_other_data(loaded)
-    )
-    return loaded.build_with_loader(config, purpose)
+    if is_own:
+        return loaded.build_with_loader(loaded.with_keys({"dataset": {"limit_val": None}}), purpose)
+    return loaded.as_other_data().build_with_loader(_for_other_data(loaded), purpose)
+
+
+def _recorded_split(
+    loaded: _Loaded, config: Config, purpose: Purpose
+) -> tuple[Trained, Evaluator] | None:
+    """Return a split as the run has recorded it, or None if the data is other data."""
+    try:
+        return loaded.build_with_loader(config, purpose) if config.dataset.path else None
+    except InputError as error:  # Other data may also lack what the run's keys name.
+        if isinstance(error, OtherData) or not _is_same_place(loaded):
+            return None
+        raise
 
 
 def _for_other_data(loaded: _Loaded) -> Config:
@@ -281,13 +315,25 @@ def _is_same_place(loaded: _Loaded) -> bool:
 def _own_data_in_place(loaded: _Loaded) -> tuple[Trained, Evaluator]:
     trained, loader = loaded.build_with_loader(loaded.config, Purpose.VALIDATE)
     is_same = loader.fingerprint() == loaded.pretrained.val_fingerprint
-    if (notice := loaded.pretrained.data_notice) and not loaded.request.data:
-        is_read_alike = dict(trained.model.config.dataset) == dict(loaded.config.dataset)
+    notice = loaded.pretrained.data_notice
+    if (
+        loaded.config.dataset.path
+        and isinstance(trained.model, DatasetExperiment)
+        and not loaded.request.data
+    ):
+        is_read_alike = not notice or dict(trained.model.config.dataset) == dict(
+            loaded.config.dataset
+        )
         if not (is_read_alike and (is_same or _own_data_moved(loaded))):
             raise InputError(
-                f"These are not the examples that the run was validated on. {notice} It may have "
-                "trained on some of them. Give images that it has not seen with --data."
+                f"These are not the examples that the run was validated on. {notice}".strip()
+                + " It may have trained on some of them. Give images that it has not seen with "
+                "--data."
             )
+    if notice and is_same:
+        log.info(
+            "The run's splits may share copies of an image or a group. check-data finds copies."
+        )
     if not is_same:
         log.warning(
             "%s", f"These are not the examples that the run was validated on. {notice}".strip()

@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.core.arrays import Weights
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.wnids import all_wnids
+from launcher.dataflows.datasets.wnids import from_english
 from launcher.models.base.context import Pretrained
 
 _RESAMPLING = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers
@@ -90,7 +90,5 @@ def _height_and_width(size: Any) -> list[int]:
 
 
 def _class_names(by_id: dict[str, str]) -> tuple[str, ...]:
-    names = tuple(str(by_id[key]) for key in sorted(by_id, key=int))
-    if len(names) == 1000 and names[0].startswith("tench"):
-        return all_wnids()
+    names = from_english([str(by_id[key]) for key in sorted(by_id, key=int)])
     return () if all(re.fullmatch(r"LABEL_[0-9]+", name) for name in names) else names

@@ -28,7 +28,7 @@ from launcher.dataflows.boxes import (
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probe_images
 from launcher.dataflows.datasets.sources.box_sources import with_classes
-from launcher.dataflows.datasets.splits import Purpose, Subset, evenly_spaced
+from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, Subset, evenly_spaced
 from launcher.dataflows.examples import BOXES, CROWD, DIFFICULT, PLAIN
 from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.formats.samples import Decoding
@@ -85,7 +85,7 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer):
 
     @classmethod
     def open_data(cls, config: Config, context: Context, purpose: Purpose) -> DatasetInfo:
-        splits = load_dataset(config.dataset, BOXES, purpose)
+        splits = load_dataset(config.dataset, BOXES, purpose, run=context.run_data)
         if context.class_names and purpose is not Purpose.TRAIN:
             splits = with_classes(splits, context.class_names)
         for name, split in (("training", splits.train), ("validation", splits.val)):
@@ -94,7 +94,7 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer):
                     f"{config.dataset.path}: its {name} images have no object. Add some that do; "
                     "check-data names the boxes that are left out."
                 )
-        images = probe_images(splits.splits, Decoding.of(config.dataset))
+        images = probe_images(splits.splits, Decoding.of(config.dataset), purpose is Purpose.TRAIN)
         return DatasetInfo(splits, images, purpose, context.class_names)
 
     @classmethod
@@ -117,9 +117,8 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer):
             )
         if ids and len(ids) != count:
             raise InputError(f"dataset.category_ids has {len(ids)} ids, for {count} classes.")
-        given = box_source(info.splits.splits[0]).ids
-        if given and not ids and count == len(names) and info.purpose is Purpose.TRAIN:
-            ids = tuple(given.categories[name] for name in names)
+        if not ids and count == len(names) and info.purpose is Purpose.TRAIN:
+            ids = _category_ids(info.splits)
         most = max(map(_most_objects, info.splits.by_name.values()))
         limit = _COCO_LIMIT if most <= _COCO_LIMIT else min(2 * most, MOST_DETECTIONS)
         config = with_defaults(config, "model", max_detections=limit)
@@ -230,6 +229,21 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer):
             f"{self.class_names[label]} {score:.2f}" for label, score in zip(classes, scores)
         ]
         return with_boxes(image, boxes, classes, captions, enlarge)
+
+
+def _category_ids(data: DatasetSplits) -> tuple[int, ...]:
+    """Return each class's id in the first COCO file that has it, or none for other formats."""
+    found: dict[str, int] = {}
+    for split in data.by_name.values():
+        for categories in {
+            id(each.categories): each.categories for each in box_source(split).ids
+        }.values():
+            found = dict(categories) | found
+    return (
+        tuple(found[name] for name in data.class_names)
+        if found.keys() >= set(data.class_names)
+        else ()
+    )
 
 
 def _count_objects(split: Subset) -> int:

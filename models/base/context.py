@@ -11,7 +11,9 @@ from launcher.checkpoint.records import ModelRecord
 from launcher.core.arrays import Array, weights_digest
 from launcher.core.environment import WeightsSource
 from launcher.core.variables import GLOBAL_STEP
+from launcher.dataflows.datasets.load import RunData
 from launcher.dataflows.datasets.probe import ImageInfo
+from launcher.dataflows.datasets.record import DataRecord
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose
 from launcher.dataflows.masks import MaskContents
 from launcher.distributed.devices import Devices
@@ -39,6 +41,7 @@ class Pretrained:
         source: The fingerprint of the user's code that trained them.
         source_files: That of each file or class of that code.
         call_base_init: Whether the run called the `__init__` of an existing ModelDesc.
+        data_record: The run's list of its examples.
         data_notice: Why the run's unchanged files may now give other examples.
         hub_config: The config.json beside a .safetensors.
         hub_preprocessing: The preprocessor_config.json beside it, if there is one.
@@ -58,6 +61,7 @@ class Pretrained:
     source: str | None = None
     source_files: dict[str, str] | None = None
     call_base_init: bool = True
+    data_record: DataRecord | None = None
     data_notice: str = ""
     hub_config: dict[str, Any] = dataclasses.field(default_factory=dict)
     hub_preprocessing: dict[str, Any] | None = None
@@ -153,6 +157,7 @@ class Context:
         trained_settings: The `model` section that trained weights came with.
         class_order: The classes as the run has stored them, also while it trains.
         call_base_init: Whether to call the `__init__` of an existing ModelDesc.
+        run_data: What the run knows about the data that is to be opened.
     """
 
     devices: Devices = dataclasses.field(default_factory=Devices)
@@ -162,6 +167,7 @@ class Context:
     trained_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     class_order: Sequence[str] = ()
     call_base_init: bool = True
+    run_data: RunData = dataclasses.field(default_factory=RunData)
 
     @property
     def data(self) -> DatasetSplits | None:

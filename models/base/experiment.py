@@ -301,10 +301,18 @@ def selects_best(model: Experiment, objectives: int) -> bool:
     """Return whether a metric ranks the checkpoints of a model that has this many objectives.
 
     The sum of opposed losses says nothing about a GAN, so the default metric needs a single loss.
+    Scores on a test split rank nothing.
     """
     owners = (model, *(cls for cls in type(model).__mro__ if cls is not Experiment))
     is_declared = any("best_metric" in vars(owner) for owner in owners)
-    return model.best_metric is not None and (is_declared or objectives == 1)
+    is_ranked = model.best_metric is not None and (is_declared or objectives == 1)
+    return is_ranked and not watches_test(model)
+
+
+def watches_test(model: Experiment) -> bool:
+    """Return whether the model's validation scores are those of a test split."""
+    data = model._launch_context.data
+    return data is not None and data.validates_on_test
 
 
 def construct(model: Any, config: Config, experiment: type, call_base_init: bool) -> None:

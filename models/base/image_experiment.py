@@ -11,6 +11,7 @@ from launcher.config.schema import Config
 from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
+from launcher.dataflows import questions
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.opening import explain
 from launcher.dataflows.datasets.probe import ImageInfo, probe_images
@@ -72,9 +73,10 @@ class ImageExperiment(DatasetExperiment[S]):
     @classmethod
     def open_data(cls, config: Config, context: Context, purpose: Purpose) -> DatasetInfo:
         order, classes = context.class_order, context.class_names
-        splits = load_dataset(config.dataset, LABEL, purpose, class_order=order)
+        with questions.labels_matter(_uses_labels(config) and purpose is Purpose.TRAIN):
+            splits = load_dataset(config.dataset, LABEL, purpose, False, order, context.run_data)
         splits = cls._for_task(config, splits, purpose)
-        images = probe_images(splits.splits, Decoding.of(config.dataset))
+        images = probe_images(splits.splits, Decoding.of(config.dataset), purpose is Purpose.TRAIN)
         if classes and purpose is not Purpose.TRAIN and _uses_labels(config) and _labelled(splits):
             if cls.takes_new_classes(config.model):
                 classes += tuple(name for name in splits.class_names if name not in classes)

@@ -35,10 +35,10 @@ from launcher.dataflows.masks import (
     MaskExamples,
     Masks,
     RandomWarp,
+    check_single_values,
     connected,
     renumbered,
     scan_masks,
-    warn_of_single_values,
 )
 from launcher.models.backbones.registry import as_encoder, backbone_of, rate_factor
 from launcher.models.base.capabilities import ExportScorer, TiledEvaluator, WeightConverter
@@ -145,7 +145,8 @@ class MaskExperiment(DatasetExperiment[S], ExportScorer, TiledEvaluator, WeightC
 
     @classmethod
     def open_data(cls, config: Config, context: Context, purpose: Purpose) -> DatasetInfo:
-        splits = load_dataset(config.dataset, MASK, purpose, cls.needs_instances(config.model))
+        instances = cls.needs_instances(config.model)
+        splits = load_dataset(config.dataset, MASK, purpose, instances, run=context.run_data)
         return _describe(splits, config.dataset, context, purpose)
 
     @classmethod
@@ -331,9 +332,11 @@ class MaskExperiment(DatasetExperiment[S], ExportScorer, TiledEvaluator, WeightC
 def _describe(
     splits: DatasetSplits, dataset: MaskDataset, context: Context, purpose: Purpose
 ) -> DatasetInfo:
-    images = probe_images(splits.splits, Decoding.of(dataset))
+    if splits.class_names and context.class_order:  # A file of names may have come after the run.
+        splits = dataclasses.replace(splits, class_names=tuple(context.class_order))
+    images = probe_images(splits.splits, Decoding.of(dataset), purpose is Purpose.TRAIN)
     masks = scan_masks(splits.splits)
-    warn_of_single_values(masks)
+    check_single_values(masks)
     return DatasetInfo(splits, images, purpose, context.class_names, masks)
 
 

@@ -66,10 +66,9 @@ def test_training_set_and_test_set_are_splits_and_a_wrapper_is_no_class(cli):
         "cat",
         "dog",
     )
-    assert (
-        "only the class pets"
-        in cli("run", "resnet", "--data", class_folders("b", splits=["pets"]), status=2).err
-    )
+    assert opened(class_folders("b", splits=["download/pets"])).class_names == ("cat", "dog")
+    lone = class_folders("c", ["pets"], splits=[""])
+    assert "only the class pets" in cli("run", "resnet", "--data", lone, status=2).err
 
 
 def test_validation_that_shares_no_class_with_training_is_refused():
@@ -89,7 +88,7 @@ def test_an_unlabelled_test_folder_gives_way_to_held_out_images():
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int64, bool])
 def test_images_of_zeros_and_ones_are_black_and_white(dtype):
-    np.savez("data.npz", images=np.array([TWO_SQUARES > 0] * 4, dtype))
+    np.savez("data.npz", images=np.array([TWO_SQUARES > 0], dtype))
     assert np.array_equal(opened("data.npz").train.image(0)[..., 0], TWO_SQUARES)
 
 

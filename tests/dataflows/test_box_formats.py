@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 from launcher.config.schema import BoxDataset
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.load import load_dataset
+from launcher.dataflows.datasets.opening import guess_target
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.examples import BOXES, CROWD, DIFFICULT
 from tests.harness import box_layouts as layouts
@@ -108,12 +109,16 @@ def test_a_missing_image_is_not_replaced_by_another_splits_of_that_name(write):
         opened()
 
 
-def test_a_yolo_set_needs_neither_its_test_images_nor_for_evaluation_its_training_images():
+def test_a_yolo_set_needs_its_test_images_but_for_evaluation_no_training_images():
     layouts.yolo_cvat(DATA, PHOTOS)
     shutil.rmtree(DATA / "images/Test")
-    assert list(opened().by_name) == ["train", "val"]
+    with pytest.raises(InputError, match="Test.txt: 3 of its images are missing.*accept_missing"):
+        opened()
+    assert list(opened(accept_missing=True).by_name) == ["train", "val"]
     shutil.rmtree(DATA / "images/Train")
-    assert boxes_of(opened(purpose=Purpose.EVAL_EXTERNAL), "val") == written("val")
+    assert boxes_of(opened(purpose=Purpose.EVAL_EXTERNAL, accept_missing=True), "val") == written(
+        "val"
+    )
 
 
 @pytest.mark.parametrize(
@@ -126,9 +131,12 @@ def test_a_yolo_set_needs_neither_its_test_images_nor_for_evaluation_its_trainin
     ],
     ids=lambda text: text[:12],
 )
-def test_check_data_still_takes_class_folders_and_masks_beside_such_files(name, content, cli):
+def test_only_annotations_beat_class_folders_in_the_guess_and_masks_beat_those(name, content, cli):
     put(class_folders(DATA) / name, content)
-    assert findings(cli)["format"] == "folders"
+    has_boxes = name in ("instances.json", "train/cat/0.xml")
+    flags = ["--set=dataset.format=folders"] * has_boxes
+    assert findings(cli, *flags)["format"] == "folders"
+    assert (guess_target(BoxDataset(path=DATA)) is BOXES) == has_boxes
     for number in range(2):
         save_image(f"masked/images/{number}.png", picture(number))
         save_image(f"masked/labels/{number}.png", np.eye(12, dtype=np.uint8))
@@ -188,7 +196,7 @@ def test_boxes_of_no_area_or_outside_are_counted_and_named(write, places, cli):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("drawn", ["upright", "stored"])
-def test_boxes_fit_their_objects_in_every_exif_orientation(orientation, drawn, cli):
+def test_boxes_fit_their_objects_in_every_exif_orientation(orientation, drawn):
     stored = np.zeros((20, 30), np.uint8)
     stored[2:7, 4:15] = 255
     exif = Image.Exif()
@@ -198,9 +206,11 @@ def test_boxes_fit_their_objects_in_every_exif_orientation(orientation, drawn, c
     seen = shown if drawn == "upright" else Image.fromarray(stored)
     put(DATA / "a.xml", layouts.xml(Photo("", 0, *seen.size, [(0, *seen.getbbox())])))
     # Where width and height are swapped, the annotation's own size tells how it was drawn.
-    key = "auto" if orientation > 4 or drawn == "upright" else drawn
+    key = drawn if orientation in (2, 3, 4) else "auto"
     assert boxes_of(opened(box_orientation=key), "train") == {"a": [(CLASSES[0], *shown.getbbox())]}
-    assert ("EXIF" in str(findings(cli)["box_faults"])) == (orientation in (2, 3, 4))
+    if key != "auto":
+        with pytest.raises(InputError, match="a.png, have an EXIF.*dataset.box_orientation"):
+            opened()
 
 
 def test_boxes_follow_an_image_that_was_resized_after_it_was_annotated(cli):

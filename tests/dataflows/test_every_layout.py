@@ -51,7 +51,7 @@ def test_labelled_examples_classes_and_splits_come_back(write, data):
     examples, style = data.draw(data_sets(write not in layouts.WITHOUT_TEST_SPLIT))
     root = Path(tempfile.mkdtemp(dir="."), "data").absolute()
     write(root, examples, style)
-    found = load_dataset(DatasetSettings(path=root), LABEL, Purpose.TRAIN)
+    found = load_dataset(DatasetSettings(path=root, watch_test=True), LABEL, Purpose.TRAIN)
     assert (found.format, found.unused) == (layouts.WITH_LABELS[write], {})
     assert list(found.class_names) == sorted({each.label for each in examples})
     assert set(found.by_name) == {each.split for each in examples}
@@ -59,7 +59,7 @@ def test_labelled_examples_classes_and_splits_come_back(write, data):
         labels = [found.class_names[label] for label in split.labels]
         wanted = [(each.number, each.label) for each in in_split(examples, name)]
         assert sorted(zip(numbers(split), labels)) == wanted
-    named = DatasetSettings(path=root, format=found.format)
+    named = DatasetSettings(path=root, format=found.format, watch_test=True)
     for_eval = load_dataset(named, LABEL, Purpose.VALIDATE).relabelled(found.class_names)
     assert for_eval.val.fingerprint() == found.val.fingerprint()
 
@@ -71,7 +71,7 @@ def test_images_masks_and_splits_come_back(write, data):
     examples, style = data.draw(data_sets(write not in layouts.WITHOUT_TEST_SPLIT))
     root = Path(tempfile.mkdtemp(dir="."), "data").absolute()
     write(root, examples, style)
-    found = load_dataset(MaskDataset(path=root), MASK, Purpose.TRAIN)
+    found = load_dataset(MaskDataset(path=root, watch_test=True), MASK, Purpose.TRAIN)
     assert (found.format, found.unused) == (layouts.WITH_MASKS[write], {})
     assert set(found.by_name) == {each.split for each in examples}
     for name, split in found.by_name.items():
@@ -79,9 +79,9 @@ def test_images_masks_and_splits_come_back(write, data):
         wanted = [(each.number, each.mask.tolist()) for each in in_split(examples, name)]
         assert sorted(zip(numbers(split), masks)) == wanted
     assert (
-        whole_dataset(
-            MaskDataset(path=root), guess_target(MaskDataset(path=root))
-        ).val.fingerprint()
+        whole_dataset(MaskDataset(path=root), guess_target(MaskDataset(path=root)))
+        .with_validation()
+        .val.fingerprint()
         == found.val.fingerprint()
     )
 

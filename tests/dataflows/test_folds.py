@@ -13,7 +13,7 @@ from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.examples import LABEL
 from tests.harness.layouts import put_table
-from tests.support import class_folders, sets, stats
+from tests.support import class_folders, picture, save_image, sets, stats
 
 TINY = sets("model.depth=8", "trainer.batch_size=2", "trainer.max_epochs=1")
 TINY += sets("trainer.steps_per_epoch=1")
@@ -99,7 +99,9 @@ def test_folds_that_cannot_be_honoured_are_refused(keys, expected):
 
 def test_the_test_split_stays_apart_and_eval_picks_a_split(cli):
     for count, split in enumerate(("Valid", "Test", "Train"), 1):
-        class_folders("data", count=count, splits=[split])
+        for number in range(2 * count):
+            name = f"data/{split}/{('cat', 'dog')[number % 2]}/{number}.png"
+            save_image(name, picture(10 * count + number))
     lines = cli("run", "resnet", "--data=data", "--dir=run", *TINY).err
     assert "(format folders); 6 training and 2 validation examples; 4 test examples" in lines
     assert "classes (2): cat, dog" in lines
@@ -110,9 +112,11 @@ def test_the_test_split_stays_apart_and_eval_picks_a_split(cli):
     assert [count(split) for split in ("train", "validation", "test")] == [6, 2, 4]
     assert "should be train, val or test" in cli("eval", "run", "--split=all", status=2).err
     Path("data/Valid").rename("elsewhere")
-    assert count("val") == count("test") == 4
-    Path("data/Test").rename("data/val")
-    assert "has no test split" in cli("eval", "run", "--split=test", status=2).err
+    assert count("test") == 4
+    assert "missing files (2): cat/0.png, dog/1.png" in cli("eval", "run", status=2).err
+    assert (
+        "has no test split" in cli("eval", "run", "--split=test", "--data=elsewhere", status=2).err
+    )
 
 
 @pytest.mark.slow

@@ -124,7 +124,8 @@ def test_the_training_tar_of_tars_is_read_in_place():
         for wnid, name in zip(WNIDS, NAMES)
     }
     tar("data/ILSVRC2012_img_train.tar", inner)
-    train = load_dataset(DatasetSettings(path="data"), LABEL, Purpose.TRAIN).train
+    dataset = DatasetSettings(path="data", prevent_leaks=False)  # The splits share their images.
+    train = load_dataset(dataset, LABEL, Purpose.TRAIN).train
     assert train.labels.tolist() == [0, 1, 999]
     assert np.array_equal(train.image(2), picture(1))
 

@@ -29,7 +29,11 @@ IMAGES, LABELS = picture(0, (6, 20), 1).reshape(6, 4, 5), np.uint8([0, 1, 2, 0, 
 
 
 def opened(path, share=0.1):
-    return load_dataset(DatasetSettings(path=path, train_val_split=share), LABEL, Purpose.TRAIN)
+    """Open data with its splits as they are written, though they may share images."""
+    dataset = DatasetSettings(
+        path=path, train_val_split=share, watch_test=True, prevent_leaks=False
+    )
+    return load_dataset(dataset, LABEL, Purpose.TRAIN)
 
 
 def labelled(data, split="train"):
@@ -217,9 +221,7 @@ def test_the_index_is_cached_outside_the_data_and_notices_changes(monkeypatch):
     assert contents("data") == before
     save_image("data/train/cat/0.png", picture(0, (30, 30)))
     assert opened("data").train.image(0).shape == (30, 30, 3)
-    with pytest.raises(
-        InputError, match="0.png.*has changed while the data was in use.*Start again"
-    ):
+    with pytest.raises(InputError, match="0.png: has changed since the run recorded it"):
         first.train.image(0)
     save_image("data/train/cat/new.png")
     assert len(opened("data").train) == 13
@@ -265,7 +267,7 @@ def test_whole_numbers_in_a_table_are_indices():
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        (TABLE.replace("cat", ""), "line 2: the label is empty"),
+        (TABLE.replace("dog,val", ",val"), "no val image, such as .*c.png, has a label"),
         (TABLE.replace("c.png", "z.png"), "line 4: img/z.png"),
         (TABLE + "img/a.png,dog,train", "lines 2 and 5"),
         (TABLE.replace(",val", ",other"), "line 4"),

@@ -112,11 +112,11 @@ def test_labels_that_start_at_1_make_no_empty_class():
     assert model_of(class_names=list("abcd")).config.dataset.first_label is None
 
 
-def test_masks_of_one_value_are_named_before_training(cli):
+def test_masks_of_one_value_are_refused(cli):
     write(*[np.uint8([[4, 4, 4]])] * 4)
-    dry_run = ("run", "segmentation", "--dry-run", "--set=trainer.batch_size=2")
-    assert "Every mask holds only 4" in cli(*dry_run, "--data", "data").err
-    assert "Every mask holds only 4" in cli("check-data", "data", status=1).err  # equal images
+    dry_run = ("run", "segmentation", "--set=dataset.train_val_split=0")
+    assert "Every mask holds only 4" in cli(*dry_run, "--data", "data", status=2).err
+    assert "Every mask holds only 4" in cli("check-data", "data", status=2).err
 
 
 def test_pannukes_channels_become_instances_with_types_and_its_folds_are_kept():
@@ -164,3 +164,8 @@ def test_images_and_masks_are_paired_under_their_usual_names(image, mask):
         save_image(f"data/{image.format(number)}", IMAGE)
         save_image(f"data/{mask.format(number)}", np.uint8([np.arange(3) == number]) * 255)
     assert labels() == np.eye(3).tolist()
+
+
+def test_masks_of_0_and_65535_are_background_and_foreground():
+    write(np.uint16([[0, 65535, 0]]))
+    assert labels() == [[0, 1, 0]]

@@ -44,7 +44,7 @@ def test_splits_may_differ_in_format_unless_one_is_named():
     save_image("data/val/images/a.png")
     save_image("data/val/masks/a.png", np.zeros((12, 12), np.uint8))
     Path("data/train").mkdir()
-    np.save("data/train/b.npy", np.zeros((12, 12, 4), np.int32))
+    np.save("data/train/b.npy", np.ones((12, 12, 4), np.int32))
     assert [split.name(0) for split in masks(None).splits] == ["b.npy", "a.png"]
     with pytest.raises(InputError, match="val does not fit the format hovernet-patches"):
         masks("hovernet-patches")

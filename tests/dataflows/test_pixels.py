@@ -11,6 +11,7 @@ import tifffile
 import launcher
 from launcher import InputError
 from launcher.config.schema import DatasetSettings, MaskDataset
+from launcher.dataflows import questions
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probed_decoding, with_decoding
 from launcher.dataflows.datasets.splits import Purpose
@@ -36,7 +37,7 @@ def first(array):
 
 
 def pixels(path="data", **keys):
-    dataset = DatasetSettings(path=path, train_val_split=0, **keys)
+    dataset = DatasetSettings(path=path, train_val_split=0, prevent_leaks=False, **keys)
     splits = load_dataset(dataset, LABEL, Purpose.TRAIN).splits
     decoding = probed_decoding(splits, Decoding.of(dataset))
     decoded = [with_decoding(split, decoding) for split in splits]
@@ -75,11 +76,12 @@ def test_a_thumbnail_is_no_band():
 
 
 @pytest.mark.parametrize(("kind", "red"), [("unassalpha", 214), ("assocalpha", 254)])
-def test_a_band_that_the_file_calls_alpha_is_laid_over_white_and_named(kind, red, cli):
+def test_a_band_that_the_file_calls_alpha_is_refused_unless_a_run_has_begun_with_it(kind, red, cli):
     stored = np.full((4, 4, 4), (50, 0, 0, 51), np.uint8)
     put("data/a.tif", tiff(stored, photometric="rgb", extrasamples=[kind]))
-    assert pixels()[0][0, 0].tolist() == [red, 204, 204]
-    assert "dataset.bands to [0, 1, 2, 3]" in cli("check-data", "data").err
+    with questions.settled(True):
+        assert pixels()[0][0, 0].tolist() == [red, 204, 204]
+    assert "dataset.bands to [0, 1, 2, 3]" in cli("check-data", "data", status=2).err
     assert np.array_equal(pixels(bands=[0, 1, 2, 3])[0], stored)
 
 
@@ -96,7 +98,7 @@ def test_missing_and_differing_bands_are_refused_by_name():
     ("values", "keys", "expected"),
     [
         ([1.08, 0.2, -0.03, np.nan], {}, [255, 51, 0, 0]),
-        ([263.0, 1.0, 0.2], {}, [255, 1, 0]),
+        ([263.0, 1.0, 0.2, 9.0], {}, [255, 1, 0, 9]),
         ([4000.0, 200.0], {}, [249, 12]),
         ([-1.0, 0.2, 1.0], {"pixel_range": [-1, 1]}, [0, 153, 255]),
         (np.int16([-2000, -100, 3000]), {"pixel_range": [-200, 300]}, [0, 51, 255]),
@@ -114,7 +116,7 @@ def test_one_scale_holds_for_all_files_and_for_all_arrays(values, keys, expected
 
 
 def test_the_scale_of_arrays_is_kept_for_other_data():
-    np.savez("bright.npz", images=np.full((2, 4, 4), 4000, np.uint16))
+    np.savez("bright.npz", images=np.full((1, 4, 4), 4000, np.uint16))
     np.savez("dim.npz", images=np.full((2, 4, 4), 800, np.uint16))
     splits = load_dataset(DatasetSettings(path="bright.npz"), LABEL, Purpose.TRAIN).splits
     depth = probed_decoding(splits, Decoding()).bit_depth

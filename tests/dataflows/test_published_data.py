@@ -26,7 +26,9 @@ def files(*names):
 
 def opened(purpose=Purpose.TRAIN, **keys):
     return load_dataset(
-        DatasetSettings(**{"path": "data", "train_val_split": 0} | keys), LABEL, purpose
+        DatasetSettings(**{"path": "data", "train_val_split": 0, "watch_test": True} | keys),
+        LABEL,
+        purpose,
     )
 
 
@@ -157,9 +159,12 @@ def test_a_header_without_a_title_for_the_files_shifts_no_column():
     assert found(label_column="Male") == {"train": {0: "1", 1: "-1"}}
 
 
-def test_classes_that_seem_to_lie_one_level_deeper_are_named(cli):
+def test_classes_that_seem_to_lie_one_level_deeper_need_the_key(cli):
     files("p1/cat/a.png", "p1/dog/a.png", "p2/cat/a.png")
-    assert "those all hold folders such as cat" in cli("check-data", "data").err
+    assert "dataset.class_folders" in cli("check-data", "data", status=2).err
+    assert found(class_folders="outer") == {"train": {0: "p1", 1: "p1", 2: "p2"}}
+    halves = found(class_folders="inner", folds=2).values()
+    assert sorted(halves, key=len) == [{2: "cat"}, {0: "cat", 1: "dog"}]
 
 
 def test_splits_inside_a_webdataset_shard_are_honoured():

@@ -224,6 +224,25 @@ def yolo_darknet(root, photos):
     _lists(root, photos, "data/JPEGImages/{}.png")
 
 
+def voc_in_class_folders(root, photos):
+    for photo in photos:
+        folder = root / photo.split / f"kind {photo.number % 5}"
+        put(photo.save(folder).with_suffix(".xml"), xml(photo))
+
+
+def yolo_in_class_folders(root, photos):
+    for photo in photos:
+        folder = root / photo.split / f"kind {photo.number % 5}"
+        put(photo.save(folder).with_suffix(".txt"), yolo_text(photo))
+    put(root / "classes.txt", "\n".join(CLASSES))
+
+
+def coco_in_class_folders(root, photos):
+    for photo in photos:
+        folder = photo.save(root / photo.split / f"kind {photo.number}").parent
+        put(folder / "boxes.json", json.dumps(coco_tree([photo])))
+
+
 def _lists(root, photos, pattern, splits=ROBOFLOW):
     for split in splits:
         lines = (pattern.format(photo.stem) for photo in of_split(photos, split))
@@ -231,6 +250,9 @@ def _lists(root, photos, pattern, splits=ROBOFLOW):
 
 
 LAYOUTS = {
+    voc_in_class_folders: "pascal-voc",
+    yolo_in_class_folders: "yolo",
+    coco_in_class_folders: "coco",
     **dict.fromkeys((voc_nested_with_lists, voc_flat_with_lists), "pascal-voc"),
     **dict.fromkeys((yolo_cvat, yolo_darknet), "yolo"),
     **dict.fromkeys((voc, voc_devkit, voc_roboflow, voc_in_split_folders), "pascal-voc"),

@@ -83,8 +83,8 @@ def test_cocos_sample_detections_score_what_cocos_own_evaluation_gives(public_da
         BoxDataset(path=Path("instances.json").absolute()), BOXES, Purpose.EVAL_EXTERNAL
     )
     source = data.val.image_source
-    labels = {source.ids.categories[name]: label for label, name in enumerate(data.class_names)}
-    detections = {key: [] for key in source.ids.images}
+    labels = {source.ids[0].categories[name]: label for label, name in enumerate(data.class_names)}
+    detections = {ids.image: [] for ids in source.ids}
     results = file.with_name("instances_val2014_fakebbox100_results.json")
     for found in json.loads(results.read_text()):
         x, y, width, height = found["bbox"]
@@ -197,7 +197,7 @@ def test_towers_and_accumulation_do_not_change_the_recipe():
     recipe = {"optimizer": "momentum", "freeze": ["/bn/"], "max_epochs": 1, "steps_per_epoch": 2}
     config = tiny_config(
         "detection",
-        dataset={"path": "data", "train_val_split": 0},
+        dataset={"path": "data", "train_val_split": 0, "accept_missing": True},
         model={"learning_rate": 0.1},
         trainer=recipe | {"num_examples_to_generate": 0},
     )

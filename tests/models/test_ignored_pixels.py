@@ -25,7 +25,7 @@ BORDER = BORDERED == 255
 
 def train(mask, name="segmentation", folders=("images", "masks"), dataset=None, **model):
     for number in range(10):
-        save_image(f"data/{folders[0]}/{number}.png", picture(0, mask.shape))
+        save_image(f"data/{folders[0]}/{number}.png", picture(number, mask.shape))
         if folders[1]:
             save_image(f"data/{folders[1]}/{number}.png", mask)
     short = {"max_epochs": 1, "steps_per_epoch": 2}
@@ -37,10 +37,11 @@ def train(mask, name="segmentation", folders=("images", "masks"), dataset=None, 
 
 @pytest.mark.slow
 def test_foreground_leaves_the_border_out_of_the_scores(cli):
-    _, (_, mask) = train(BORDERED, target="foreground")
+    trained, (_, mask) = train(BORDERED, target="foreground")
     assert (mask == np.where(BORDER, -1, BORDERED > 0)).all()
-    cli("predict", "run", "data/images/0.png")
-    right = np.array(Image.open("predictions/0-mask.png")) == (BORDERED > 0)
+    held = trained.model.data.val.name(0)
+    cli("predict", "run", f"data/images/{held}")
+    right = np.array(Image.open(f"predictions/{Path(held).stem}-mask.png")) == (BORDERED > 0)
     assert launcher.evaluate("run")["pixel_accuracy"] == pytest.approx(right[~BORDER].mean())
 
 

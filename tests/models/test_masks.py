@@ -11,6 +11,7 @@ from scipy import ndimage
 import launcher
 from launcher.assembly.request import Request
 from launcher.dataflows.datasets.sources.mask_sources import SyntheticShapes
+from launcher.dataflows.masks import look_like_instance_ids
 from launcher.distributed.devices import Devices
 from launcher.inference.trained import open_trained
 from launcher.models.base.predictor import Predictor
@@ -25,7 +26,7 @@ def pairs(values, count=7, splits=("train", "val")):
     """Images of different sizes, whose masks are stripes of `values`."""
     for split, number in ((split, number) for split in splits for number in range(count)):
         size = (20 + number // 4, 24)
-        save_image(f"data/{split}/images/{number}.jpg", picture(number, size))
+        save_image(f"data/{split}/images/{number}.jpg", picture(number + 50 * len(split), size))
         save_image(f"data/{split}/masks/{number}.png", np.resize(np.uint8(values), size))
     return [
         "run",
@@ -39,9 +40,14 @@ def pairs(values, count=7, splits=("train", "val")):
     ]
 
 
-def test_masks_that_may_hold_instance_ids_get_a_warning(cli):
-    assert "model.target" in cli(*pairs(range(40)), "--dry-run").err
-    assert "model.target" not in cli(*pairs(range(20)), "--dry-run").err
+def test_masks_that_may_hold_instance_ids_are_refused(cli):
+    assert "model.target" in cli(*pairs(range(40)), status=2).err
+    command = pairs([0, 1])
+    for number in range(7):
+        people = np.resize(np.arange(number % 3 + 2, dtype=np.uint8), (20 + number // 4, 24))
+        save_image(f"data/train/masks/{number}.png", people)
+    assert "set model.num_labels to 4" in cli(*command, status=2).err
+    assert not look_like_instance_ids([{1, 3}, {2}, {1, 2, 3}, {1}, {1, 2}])
 
 
 @pytest.mark.slow
@@ -69,7 +75,9 @@ def test_masks_of_0_and_255_are_two_classes_and_seven_images_at_batch_six_count_
         ),
         (lambda: save_image("data/val/masks/3.png", picture(0, (20, 24))), [], "dataset.colours"),
         (
-            lambda: save_image("data/val/masks/3.png", np.zeros((20, 24), np.uint8), format="JPEG"),
+            lambda: save_image(
+                "data/val/masks/3.png", np.full((20, 24), 128, np.uint8), format="JPEG"
+            ),
             [],
             "is a JPEG",
         ),

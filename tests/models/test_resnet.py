@@ -299,8 +299,8 @@ def test_a_runs_class_names_label_other_data_in_which_a_class_is_missing(cli):
 
 @pytest.mark.slow
 def test_colour_weights_take_grey_images_at_a_new_size(trained, cli):
-    for split, name in (("train", "a"), ("train", "b"), ("val", "a")):
-        save_image(f"grey/{split}/{name}/0.png", picture(channels=1))
+    for seed, folder in enumerate(("train/a", "train/b", "val/a")):
+        save_image(f"grey/{folder}/0.png", picture(seed, channels=1))
     flags = sets("model.image_shape=[16,16]", "trainer.batch_size=2", "trainer.max_epochs=1")
     cli("run", "resnet", "--load", trained("resnet"), "--data", "grey", "--dir", "run", *flags)
     assert variables("run")["conv0/W"].shape[2] == 3

@@ -72,7 +72,7 @@ def test_numbers_as_tables_write_them(table, keys, expected):
     ("table", "expected"),
     [
         ("file;y\na;1,234\nb;2\nc;3", "decimals or thousands"),
-        ("file,y\na,1\nb,nan\nc,2", "'nan' is not a plain"),
+        ("file,y\na,1\nb,inf\nc,2", "'inf' is not a plain"),
     ],
 )
 def test_doubtful_numbers_are_refused(table, expected):
@@ -82,15 +82,17 @@ def test_doubtful_numbers_are_refused(table, expected):
 
 def test_one_odd_cell_does_not_turn_numbers_into_classes():
     assert targets("file,y\na,1.5\nb,\u22122\nc,3")[2] == [[1.5], [-2], [3]]
-    with pytest.raises(InputError, match="'n/a' is not a plain number"):
-        targets("file,y\na,1.5\nb,n/a\nc,3")
+    with pytest.raises(InputError, match="'3 kg' is not a plain number"):
+        targets("file,y\na,1.5\nb,3 kg\nc,3")
 
 
-def test_cells_that_look_like_several_labels_are_named_and_two_words_are_not(cli):
-    targets("file,label\na,hot dog\nb,dog\nc,cat")
-    assert "several labels" not in cli("check-data", "data").err
-    targets("file,label\na,cat;dog\nb,dog\nc,cat")
-    assert "'cat;dog' look like several labels" in cli("check-data", "data").err
+def test_cells_with_several_labels_get_their_task_or_a_question():
+    assert targets("file,label\na,hot dog\nb,dog\nc,cat")[0] == "single-label"
+    several = ("multi-label", ("cat", "dog"), [[1, 1], [0, 1], [1, 0]])
+    assert targets("file,label\na,cat;dog\nb,dog\nc,cat") == several
+    for table in ("a,cat dog\nb,dog\nc,cat", "a,cat|ox\nb,dog\nc,dog"):
+        with pytest.raises(InputError, match="may hold several labels.*dataset.task"):
+            targets(f"file,label\n{table}")
 
 
 def test_average_precision_is_scikit_learns_with_ties():

@@ -44,7 +44,7 @@ def test_ten_steps_of_adam_and_the_ema_codebook_agree_on_all_trainers_and_repeat
 def test_the_codebook_moves_as_in_the_paper_and_dead_codes_restart_at_the_batchs_vectors():
     # A batch is the whole training set, so the order of the examples plays no part.
     images = np.stack([picture(seed, (32, 32)) for seed in range(8)])
-    np.savez("data.npz", x_train=images, x_val=images[:2])
+    np.savez("data.npz", x_train=images, x_val=255 - images[:2])
     config = tiny_config(
         "vqvae", trainer={"steps_per_epoch": 1, "cpu_towers": 2}, model={"restart_below": 0.5}
     )

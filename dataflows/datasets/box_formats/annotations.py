@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from launcher.core.arrays import Array
-from launcher.core.console import log
-from launcher.core.errors import InputError, listing
+from launcher.core.errors import InputError
+from launcher.dataflows import questions
 from launcher.dataflows.boxes import Size, box_factors
 from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.finder import is_plain_folder, split_of
@@ -24,6 +24,7 @@ from launcher.dataflows.examples import PLAIN, Objects, areas
 from launcher.dataflows.formats.images import Header, UnreadableImage
 
 _MOST_FOLDERS = 64  # that `folders_near` gives
+_MOST_CLASS_FOLDERS = 3  # that it enters in one place
 
 # The faults that are named, but do not stop a run.
 NO_AREA = "boxes of no area, left out"
@@ -31,8 +32,9 @@ OUTSIDE = "boxes outside their image, left out"
 PARTLY_OUTSIDE = "boxes that stick out of their image, cut to it in training"
 RESIZED = "images annotated at another size, whose boxes are scaled to fit"
 OTHER_SIZE = "images whose annotation gives another shape, which is ignored"
-TURNED = "images with an EXIF orientation, whose boxes count as upright (dataset.box_orientation)"
 UNANNOTATED = "images with no annotation file, which count as having no object"
+
+_TURNED = "images whose EXIF orientation leaves open how their boxes lie"
 
 _SLACK = 1.0  # pixels by which rounding, or counting from 0 or 1, may push a box out
 
@@ -40,7 +42,7 @@ _SLACK = 1.0  # pixels by which rounding, or counting from 0 or 1, may push a bo
 def folders_near(root: Path) -> Iterator[Path]:
     """Yield `root`, and the folders of splits, images and annotations below it.
 
-    It enters no class folder, so it is quick on a large set of labelled images.
+    It enters only the first few class folders, so it is quick on a large set of labelled images.
     """
     waiting = collections.deque([root])
     for _ in range(_MOST_FOLDERS):
@@ -50,8 +52,8 @@ def folders_near(root: Path) -> Iterator[Path]:
         inside = walk.subfolders(folder)
         waiting += (
             each
-            for each in inside
-            if len(inside) == 1
+            for number, each in enumerate(inside)
+            if number < _MOST_CLASS_FOLDERS
             or is_plain_folder(each.name)
             or split_names.split_word(each.name)
             or each.name.lower().startswith("voc")
@@ -103,19 +105,13 @@ def wanted_splits(location: Location, present: Iterable[str]) -> list[str]:
     )
 
 
-def refuse_missing(source: Path, missing: Sequence[str]) -> None:
-    """Raise `InputError` if any of the images that `source` annotates or lists are missing."""
-    if missing:
-        raise InputError(
-            f"{source}: these {len(missing):,} images are missing. Add them, or remove their "
-            f"entries:{listing(missing, 8)}"
-        )
+Corners = tuple[float, float, float, float]  # left, top, right, bottom
 
 
 class Box(NamedTuple):
     """One object, as a file gives it."""
 
-    corners: tuple[float, float, float, float]  # left, top, right, bottom
+    corners: Corners
     name: str  # of its class
     place: str  # in the file, such as "line 3"
     kind: int = PLAIN
@@ -132,6 +128,7 @@ class AnnotatedImage:
         size: The height and width that the annotation gives, if it does.
         in_fractions: Whether the corners are fractions of the width and the height, not pixels.
         id: Its id in COCO's JSON.
+        category_ids: The id that each class has in that file.
     """
 
     image: str
@@ -140,6 +137,7 @@ class AnnotatedImage:
     size: Size | None = None
     in_fractions: bool = False
     id: int | str = 0
+    category_ids: Mapping[str, int] | None = None
 
 
 def number(value: object) -> float:
@@ -158,7 +156,6 @@ def assemble(
     location: Location,
     splits: Mapping[str, Sequence[AnnotatedImage]],
     class_names: Sequence[str],
-    category_ids: Mapping[str, int] | None = None,
 ) -> DatasetSplits:
     """Return the data set, with each split in the order of its images' paths.
 
@@ -167,33 +164,42 @@ def assemble(
         location: Where it is.
         splits: The images of train, val and test.
         class_names: The classes, among which is that of each box.
-        category_ids: COCO's id of each class.
     """
     labels = {name: label for label, name in enumerate(class_names)}
     orientation = getattr(location.dataset, "box_orientation", "auto")
     found = {}
+    is_annotated = any(each.file for images in splits.values() for each in images)
     for split, given in splits.items():
-        images = sorted(given, key=lambda annotated: walk.normalize_nfc(annotated.image))
-        if split != split_names.TRAIN and not any(annotated.file for annotated in images):
+        images = _each_once(sorted(given, key=lambda each: walk.normalize_nfc(each.image)))
+        if not any(annotated.file for annotated in images):
+            if is_annotated and not (split == split_names.TEST and images):
+                lacks = "annotated image" if images else "image"
+                questions.missing(location.dataset, f"{location.path}: {split} has no {lacks}.")
             for folder in {Path(annotated.image).parent for annotated in images}:
                 location.ledger.leave(folder, "its images have no annotations")
-        elif images:
-            source = _source(location.folder, images, labels, orientation)
-            if category_ids:
-                source.ids = CocoIds([annotated.id for annotated in images], category_ids)
-            found[split] = Subset.whole(source, None)
-            location.ledger.use(*{annotated.file for annotated in images if annotated.file})
-            location.ledger.use(*map(Path, {each.image.rpartition("/")[0] for each in images}))
-    uses = collections.Counter(annotated.image for split in found for annotated in splits[split])
-    if repeated := [image for image, count in uses.items() if count > 1]:
-        log.warning(
-            "%d images, such as %s, are annotated twice, or are in two splits.",
-            len(repeated),
-            repeated[0],
-        )
+            continue
+        source = _source(location.folder, images, labels, orientation)
+        if images[0].category_ids:
+            source.ids = [CocoIds(each.id, each.category_ids or {}) for each in images]
+        found[split] = Subset.whole(source, None)
+        location.ledger.use(*{annotated.file for annotated in images if annotated.file})
+        location.ledger.use(*map(Path, {each.image.rpartition("/")[0] for each in images}))
     if not (found and class_names):
         raise InputError(f"{location.path}: has no image with a box. Give annotated images.")
     return DatasetSplits.of(layout, found, class_names)
+
+
+def _each_once(images: list[AnnotatedImage]) -> list[AnnotatedImage]:
+    """Drop an entry that repeats another. Two that give one image different boxes are refused."""
+    first: dict[str, AnnotatedImage] = {}
+    for annotated in images:
+        other = first.setdefault(annotated.image, annotated)
+        if other is not annotated and [box[:2] for box in other.boxes] != [
+            box[:2] for box in annotated.boxes
+        ]:
+            files = " and ".join(map(str, dict.fromkeys((other.file, annotated.file))))
+            raise InputError(f"{annotated.image}: is annotated twice, in {files}. Keep one entry.")
+    return list(first.values())
 
 
 def _source(
@@ -219,7 +225,20 @@ def _source(
         objects.append(own.take(_sound(annotated, corners, header, faults)))
         if not annotated.file:
             faults[UNANNOTATED].append(annotated.image)
-    return dataclasses.replace(BoxSource.of(files, sizes, objects), faults=dict(faults))
+    source = BoxSource.of(files, sizes, objects)
+    if turned := faults.pop(_TURNED, None):
+        questions.ask(
+            f"{len(turned):,} images, such as {turned[0]}, have an EXIF orientation, and their "
+            "annotations do not show which way they were drawn. Set dataset.box_orientation: "
+            "upright if that was on the image as shown, or stored. check-data --sheet draws them."
+        )
+    boxes = source.everything.boxes
+    if len(boxes) and (boxes[:, 2:] - boxes[:, :2] < 1).all(axis=1).mean() > 0.9:
+        raise InputError(
+            f"{next(each.file for each in images if each.boxes)}: its boxes are smaller than a "
+            "pixel. If they are fractions of the image, write them in pixels."
+        )
+    return dataclasses.replace(source, faults=dict(faults))
 
 
 def _upright_corners(
@@ -230,10 +249,11 @@ def _upright_corners(
     upright, exif, given = header[:2], header.orientation, annotated.size
     if not len(corners):
         return corners
+    corners = np.sort(corners.reshape(-1, 2, 2), axis=1).reshape(-1, 4)  # if drawn backwards
     stored = upright[::-1] if exif > 4 else upright
     if orientation == "auto" and exif != 1:
         if stored == upright or not given:
-            faults[TURNED].append(annotated.image)
+            faults[_TURNED].append(annotated.image)
         elif (given[0] > given[1]) == (stored[0] > stored[1]):
             orientation = "stored"
     size = stored if orientation == "stored" else upright

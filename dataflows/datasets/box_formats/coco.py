@@ -1,5 +1,7 @@
 """The `coco` format: a JSON file of images, categories and annotations for each split."""
 
+import collections
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -7,8 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.core import limits
+from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import read_text
+from launcher.dataflows import questions
 from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.box_formats import annotations
 from launcher.dataflows.datasets.box_formats.annotations import (
@@ -17,12 +21,12 @@ from launcher.dataflows.datasets.box_formats.annotations import (
     assemble,
     number,
 )
-from launcher.dataflows.datasets.finder import Finder, split_of
+from launcher.dataflows.datasets.finder import Finder, is_plain_folder, split_of
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.examples import BOXES, CROWD, PLAIN
+from launcher.dataflows.examples import BOXES, CROWD, DIFFICULT, PLAIN
 
-_OTHER_TASKS = re.compile("captions_|person_keypoints_|stuff_|panoptic_|image_info_")
+_OTHER_TASKS = re.compile("captions_|stuff_|panoptic_|.*image_info_")
 _SNIFFED_BYTES = 1 << 20
 _A_LIST = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[\s*[{\]]')
 
@@ -45,29 +49,36 @@ def shows_boxes(location: Location) -> bool:
 
 
 def open_splits(location: Location) -> DatasetSplits:
-    """Read the file of each split, and find its images at any depth."""
+    """Read the files of each split, and find their images at any depth."""
+    splits, classes = read_splits(location)
+    if len(splits) > 1 and not any(each.boxes for each in splits.get(split_names.TEST, ())):
+        for file in {each.file for each in splits.pop(split_names.TEST, ()) if each.file}:
+            location.ledger.drop(file, "it has no annotations")
+    return assemble("COCO's JSON", location, splits, classes)
+
+
+def read_splits(location: Location) -> tuple[dict[str, list[AnnotatedImage]], list[str]]:
+    """Return the images of each split, with their paths, and the classes of all files."""
     near = _folders_above(location.path) if location.path.is_file() else [location.path]
     root = next((folder for folder in near if next(walk.images_below(folder), None)), near[0])
-    files = _by_split(location)
-    finder = Finder.below(root)
-    splits, categories = {}, dict[str, int]()
+    files, finder = _by_split(location), Finder.below(root)
+    splits, classes = collections.defaultdict(list), dict[str, int]()
     for split in annotations.wanted_splits(location, files):
-        file = files[split]
-        images, own = read_coco(file)
-        location.ledger.use(file)
-        if split == split_names.TEST and len(files) > 1 and not any(each.boxes for each in images):
-            location.ledger.drop(file, "it has no annotations")
-            continue
-        categories = categories | own | categories
-        relative, missing = file.relative_to(root).as_posix(), []
-        for annotated in images:
-            if found := finder.find_annotated(annotated.image, relative, file):
-                annotated.image = str(root / found)
-            else:
-                missing.append(annotated.image)
-        annotations.refuse_missing(file, missing)
-        splits[split] = images
-    return assemble("COCO's JSON", location, splits, list(categories), categories)
+        for file in files[split]:
+            images, own = read_coco(file)
+            location.ledger.use(file)
+            is_labelled = split != split_names.TEST or any(each.boxes for each in images)
+            classes |= own if is_labelled else {}
+            relative, missing = file.relative_to(root).as_posix(), []
+            for annotated in images:
+                if found := finder.find_annotated(annotated.image, relative, file):
+                    annotated.image, annotated.category_ids = str(root / found), own
+                    splits[split].append(annotated)
+                else:
+                    missing.append(annotated.image)
+            questions.missing_images(location.dataset, file, missing if is_labelled else [])
+            splits.setdefault(split, [])
+    return splits, list(classes)
 
 
 def _folders_above(file: Path) -> list[Path]:
@@ -95,6 +106,8 @@ def read_coco(file: Path) -> Coco:
                 raise InputError(
                     f"{file}, {key}, {place}: {problem}. Correct or remove it."
                 ) from None
+    if any("neg_category_ids" in entry for entry in tree["images"][:1]):
+        log.info("%s is scored by COCO's rules, and not by LVIS's federated ones.", file.name)
     return Coco(list(reader.images.values()), reader.categories())
 
 
@@ -119,9 +132,9 @@ class _CocoReader:
             raise ValueError("another image has this id")
         height, width = (int(number(entry.get(side) or 0)) for side in ("height", "width"))
         size = (height, width) if min(height, width) > 0 else None
-        self.images[key] = AnnotatedImage(
-            str(entry["file_name"]), self._file, size=size, id=entry["id"]
-        )
+        is_lvis = "file_name" not in entry and "coco_url" in entry
+        name = "/".join(entry["coco_url"].split("/")[-2:]) if is_lvis else str(entry["file_name"])
+        self.images[key] = AnnotatedImage(name, self._file, size=size, id=entry["id"])
 
     def add_box(self, entry: dict, place: str) -> None:
         image, category = _id(entry["image_id"]), _id(entry["category_id"])
@@ -132,7 +145,8 @@ class _CocoReader:
         if not isinstance(bbox := entry["bbox"], list) or len(bbox) not in (0, 4):
             raise ValueError("its bbox should be [x, y, width, height]")
         left, top, width, height = map(number, bbox or [0] * 4)
-        kind = CROWD if entry.get("iscrowd") in (1, "1") else PLAIN
+        is_crowd, is_ignored = (entry.get(key) in (1, "1") for key in ("iscrowd", "ignore"))
+        kind = CROWD if is_crowd else DIFFICULT if is_ignored else PLAIN
         corners = (left, top, left + width, top + height)
         self.images[image].boxes.append(Box(corners, self._names[category], place, kind))
         self._with_boxes.add(category)
@@ -192,31 +206,49 @@ def _files(location: Location) -> Iterator[Path]:
     if location.path.is_file():
         yield from [location.path] if location.path.suffix.lower() == ".json" else ()
         return
-    for file in annotations.files_near(location.path, ".json"):
-        if _OTHER_TASKS.match(file.name):
+    near = list(annotations.files_near(location.path, ".json"))
+    for file in near:
+        boxes = file.with_name(file.name.replace("person_keypoints_", "instances_"))
+        if _OTHER_TASKS.match(file.name) or (boxes != file and boxes in near):
             location.ledger.leave(file, "it is for another of COCO's tasks")
         elif _A_LIST.search(annotations.ends_of(file, _SNIFFED_BYTES)):
             yield file
 
 
-def _by_split(location: Location) -> dict[str, Path]:
+def _by_split(location: Location) -> dict[str, list[Path]]:
+    """Return the file of each split, or the files if its class folders have one each."""
+    files = dict.fromkeys(_files(location))
+    if usual := [file for file in files if not _is_class_folder(location, file.parent)]:
+        for file in files.keys() - usual:
+            location.ledger.leave(file, f"the annotations are those like {usual[0].name}")
+        files = dict.fromkeys(usual)
+    is_class = functools.partial(_is_class_folder, location)
+    for above in dict.fromkeys(file.parent.parent for file in files if is_class(file.parent)):
+        beside = filter(is_class, walk.subfolders(above))
+        files |= dict.fromkeys(found for each in beside for found in _files(Location(each)))
     said = {
         file: split_names.split_word(file.stem)
         or split_of(file.relative_to(location.folder).as_posix())
-        for file in _files(location)
+        for file in files
     }
     splits = split_names.resolve_split_names(said) if location.path.is_dir() else {}
-    if not splits:
-        splits = dict.fromkeys(said, split_names.TRAIN)
-    for split in set(splits.values()):
-        if len(files := [str(file) for file in splits if splits[file] == split]) > 1:
+    by_split = collections.defaultdict(list)
+    for file, split in (splits or dict.fromkeys(said, split_names.TRAIN)).items():
+        by_split[split].append(file)
+    for split, own in by_split.items():
+        if len(own) > max(len({f.parent for f in own if _is_class_folder(location, f.parent)}), 1):
             raise InputError(
                 f"{location.path}: has several files for the split {split}. Keep one, or give it "
-                f"with --data:{listing(files, 8)}"
+                f"with --data:{listing(list(map(str, own)), 8)}"
             )
-    for file in said.keys() - splits.keys():
+    for file in said.keys() - splits.keys() if splits else ():
         location.ledger.leave(file, "other files give the splits")
-    return {split: file for file, split in splits.items()}
+    return by_split
+
+
+def _is_class_folder(location: Location, folder: Path) -> bool:
+    is_special = is_plain_folder(folder.name) or split_names.split_word(folder.name)
+    return folder != location.folder and not is_special
 
 
 FORMAT = DatasetFormat(

@@ -1,8 +1,10 @@
 """The `pascal-voc` format for boxes: an XML file for each image."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
+import re
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
@@ -11,11 +13,13 @@ from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
+from launcher.dataflows import questions
 from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.box_formats import annotations
 from launcher.dataflows.datasets.box_formats.annotations import (
     AnnotatedImage,
     Box,
+    Corners,
     assemble,
     number,
 )
@@ -26,6 +30,7 @@ from launcher.dataflows.examples import BOXES, DIFFICULT, PLAIN
 from launcher.dataflows.formats.images import IMAGE_SUFFIXES
 
 _MOST_BYTES = 16 << 20
+_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""")
 _SNIFFED = 8  # files
 
 
@@ -33,8 +38,7 @@ def detect(location: Location) -> bool:
     """Return whether the location has XML files of annotations, if only in its class folders."""
     if not location.path.is_dir():
         return False
-    inner = (Location(folder) for folder in location.subfolders[:_SNIFFED])
-    return not location.guessing or any(map(shows_boxes, itertools.chain([location], inner)))
+    return not location.guessing or shows_boxes(location)
 
 
 def shows_boxes(location: Location) -> bool:
@@ -79,7 +83,7 @@ def _read_split(
             found.append(dataclasses.replace(annotated, image=str(location.path / image)))
         else:
             missing.append(xml[:-4])
-    annotations.refuse_missing(location.path, missing)
+    questions.missing_images(location.dataset, location.path, missing)
     return found
 
 
@@ -90,7 +94,9 @@ def read_xml(file: Path) -> AnnotatedImage | None:
         return None
     # Roboflow adds 1 to both corners. In VOC, the last pixel's number is the right edge already.
     shift = int("roboflow" in tree.findtext("source/database", ""))
-    boxes = [_box(element, file, shift) for element in tree.iterfind("object")]
+    boxes = [_box(element, file) for element in tree.iterfind("object")]
+    if shift or all(edge.is_integer() for box in boxes for edge in box.corners):
+        boxes = [box._replace(corners=_edges(box.corners, shift)) for box in boxes]
     try:
         height, width = (int(number(tree.findtext(f"size/{side}"))) for side in ("height", "width"))
     except ValueError:
@@ -99,7 +105,7 @@ def read_xml(file: Path) -> AnnotatedImage | None:
     return AnnotatedImage(tree.findtext("filename", "").strip(), file, boxes, size)
 
 
-def _box(element: Element, file: Path, shift: int) -> Box:
+def _box(element: Element, file: Path) -> Box:
     place = f"line {element.get('line')}"
     texts = [element.findtext(f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")]
     name = walk.normalize_nfc(element.findtext("name", "").strip())
@@ -109,12 +115,30 @@ def _box(element: Element, file: Path, shift: int) -> Box:
         left, top, right, bottom = map(number, texts)
     except ValueError as error:
         raise InputError(f"{file}, {place}: {error}. Correct or remove that object.") from None
-    if right <= left or bottom <= top:  # a stray click, and not an object of one pixel
-        right, bottom = left - 1, top - 1
-    # Tools that count from 0 write 0 for the image's edge.
-    corners = (left and left - 1, top and top - 1, right - shift, bottom - shift)
+    if left - 1 == right or top - 1 == bottom:  # no pixel, and not two that were drawn backwards
+        right, bottom = left, top
+    corners = (min(left, right), min(top, bottom), max(left, right), max(top, bottom))
     is_difficult = element.findtext("difficult", "").strip().lower() in ("1", "true", "yes")
     return Box(corners, name, place, DIFFICULT if is_difficult else PLAIN)
+
+
+def _edges(pixels: Corners, shift: int) -> Corners:
+    """Return a box's edges, given its first and last pixels. Corners with fractions are edges."""
+    left, top, right, bottom = pixels
+    if right == left or bottom == top:  # a stray click, and not an object of one pixel
+        return left, top, left, top
+    # Tools that count from 0 write 0 for the image's edge.
+    return left and left - 1, top and top - 1, right - shift, bottom - shift
+
+
+def _text(file: Path) -> str:
+    """Return a file's text. An encoding that it declares holds, unless that is a kind of UTF."""
+    declared = _ENCODING.match(annotations.ends_of(file, 256))
+    encoding = declared[1].decode() if declared else "utf"
+    if not encoding.lower().startswith("utf") and walk.size_of(file) <= _MOST_BYTES:
+        with contextlib.suppress(LookupError, ValueError):  # It was saved again in another.
+            return file.read_bytes().decode(encoding)
+    return read_text(file, _MOST_BYTES)
 
 
 def _parse(file: Path) -> Element:
@@ -133,7 +157,7 @@ def _parse(file: Path) -> Element:
     parser.StartElementHandler, parser.EndElementHandler = start, builder.end
     parser.CharacterDataHandler = builder.data
     parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse_entity
-    text = read_text(file, _MOST_BYTES)
+    text = _text(file)
     try:
         parser.Parse(text.lstrip() if text.lstrip().startswith("<?xml") else text, True)
     except expat.ExpatError as error:
@@ -170,7 +194,7 @@ def _listed(location: Location, xmls: list[str]) -> dict[str, list[str]]:
             ]
         for split, listed in lists.items():
             found[split] += dict.fromkeys(listed)
-    return {split: files for split, files in found.items() if files}
+    return {split: files for split, files in found.items() if files or split == split_names.VAL}
 
 
 def _by_ending(xmls: list[str]) -> dict[str, str]:

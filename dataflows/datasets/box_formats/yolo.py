@@ -1,25 +1,27 @@
 """The `yolo` format: a text file for each image, and data.yaml for the classes and the splits."""
 
 import collections
+import contextlib
+import dataclasses
+import functools
 import itertools
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from launcher.core import limits
-from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import read_text
+from launcher.dataflows import questions
 from launcher.dataflows.datasets import split_names, walk
-from launcher.dataflows.datasets.box_formats import annotations
+from launcher.dataflows.datasets.box_formats import annotations, coco, pascal_voc, yolo_lines
 from launcher.dataflows.datasets.box_formats.annotations import (
     AnnotatedImage,
-    Box,
     assemble,
-    number,
 )
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits, numbered
@@ -31,16 +33,23 @@ _NULLS = ("", "~", "null", "None")
 _MOST_BYTES = 16 << 20
 _A_LINE = re.compile(rb"(?m)^\W*\d+(?=.*\.)([ \t]+[-.e\d]+){4}")
 _IMAGE_FOLDERS = ("images", "jpegimages")
+# Roboflow names all three splits like this, whichever it exports.
+_ROBOFLOWS = re.compile(r"\.\./(valid|test)/images")
 _SNIFFED = 64  # files
 
 
 def detect(location: Location) -> bool:
-    """Return whether there is a data.yaml, or text files of boxes and the names of the classes."""
+    """Return whether there is a data.yaml, or text files of boxes."""
     if _yaml_file(location):
         return True
-    if not (location.path.is_dir() and (_name_list(location) or _yaml_above(location))):
+    if not location.path.is_dir():
         return False
-    return not location.guessing or _has_text_files(location)
+    if not location.guessing:
+        return bool(_name_list(location) or _yaml_above(location)) or _has_text_files(location)
+    is_named = _name_list(location) or _yaml_above(location)
+    return _has_text_files(location) and bool(
+        is_named or not (coco.shows_boxes(location) or pascal_voc.shows_boxes(location))
+    )
 
 
 def shows_boxes(location: Location) -> bool:
@@ -61,28 +70,93 @@ def open_splits(location: Location) -> DatasetSplits:
     own = _yaml_file(location)
     file = own or (None if _name_list(location) else _yaml_above(location))
     settings = _read_yaml(file) if file else {}
-    if file:
-        classes = _classes(settings, file)
-    else:
-        file = _name_list(location)
-        assert file
-        classes = [line.strip() for line in read_text(file, _MOST_BYTES).strip().split("\n")]
-    location.ledger.use(file)
-    classes = [walk.normalize_nfc(name) for name in classes]
-    if repeated := [name for name, count in collections.Counter(classes).items() if count > 1]:
-        raise InputError(f"{file}: these names are given twice. Rename one:{listing(repeated)}")
+    location.ledger.use(*filter(None, [file]))
     entries = settings if own else {path.stem: path.name for path in _split_lists(location)}
     images = _listed_images(location, entries, own or location.path) or _all_images(location)
-    splits = {
-        split: [_annotated(image, classes, "kpt_shape" in settings) for image in images[split]]
+    files = {
+        split: {image: _label_file(image) for image in images[split]}
         for split in annotations.wanted_splits(location, images)
     }
-    if not any(annotated.file for split in splits.values() for annotated in split):
+    lines = {
+        text: yolo_lines.read(text) for each in files.values() for text in each.values() if text
+    }
+    if not lines:
         raise InputError(
             f"{location.path}: no image has a text file of boxes. Put that of images/N.jpg at "
             "labels/N.txt, or beside it."
         )
+    if not location.with_train and yolo_lines.depend_on_the_rest(lines, settings):
+        with contextlib.suppress(InputError):  # The training split may be gone.
+            return open_splits(dataclasses.replace(location, with_train=True))
+    for split_files in files.values():
+        _check_strays(location, split_files)
+    stated = _checked(_classes(settings, file), file) if file else []
+    classes, by_folder = _class_lists(location, stated, lines)
+    are_polygons = yolo_lines.are_polygons(lines, settings)
+
+    def annotated(image: str, text: Path | None) -> AnnotatedImage:
+        boxes = (
+            yolo_lines.boxes(text, lines[text], by_folder[text.parent], are_polygons)
+            if text
+            else []
+        )
+        return AnnotatedImage(image, text, boxes, in_fractions=True)
+
+    splits = {
+        split: list(itertools.starmap(annotated, each.items())) for split, each in files.items()
+    }
     return assemble("YOLO's text files", location, splits, classes)
+
+
+def _class_lists(
+    location: Location, stated: list[str], lines: Mapping[Path, list[yolo_lines.Line]]
+) -> tuple[list[str], dict[Path, list[str]]]:
+    """Return the data's classes, and those that the numbers in each folder of text files mean.
+
+    The nearest list of names counts. data.yaml's `stated` names may be others for the same numbers,
+    so they yield only to a list that has them in another order.
+    """
+
+    @functools.cache
+    def nearest(folder: Path) -> list[str]:
+        if found := next(filter(Path.is_file, (folder / name for name in _NAME_LISTS)), None):
+            return read(found)
+        return nearest(folder.parent) if location.folder in folder.parents else []
+
+    def read(file: Path) -> list[str]:
+        location.ledger.use(file)
+        return _checked(
+            [line.strip() for line in read_text(file, _MOST_BYTES).strip().split("\n")], file
+        )
+
+    own = {folder: nearest(folder) for folder in dict.fromkeys(text.parent for text in lines)}
+    if stated:
+        return stated, {
+            key: names if set(names) == set(stated) else stated for key, names in own.items()
+        }
+    other = _name_list(location)
+    default = read(other) if other else list(numbered(yolo_lines.count_classes(lines)))
+    own = {folder: names or default for folder, names in own.items()}
+    return list(dict.fromkeys(name for names in own.values() for name in names)), own
+
+
+def _checked(classes: list[str], file: Path) -> list[str]:
+    classes = [walk.normalize_nfc(name) for name in classes]
+    if repeated := [name for name, count in collections.Counter(classes).items() if count > 1]:
+        raise InputError(f"{file}: these names are given twice. Rename one:{listing(repeated)}")
+    return classes
+
+
+def _check_strays(location: Location, files: Mapping[str, Path | None]) -> None:
+    """Refuse text files of no image beside images with no text file: their names have parted."""
+    for folder, image in {Path(image).parent: image for image in files if not files[image]}.items():
+        stems = {Path(entry.name).stem for entry in walk.entries(folder) if walk.is_image(entry)}
+        for labels in filter(Path.is_dir, (path.parent for path in _label_paths(Path(image)))):
+            texts = (text for text in walk.other_files(labels) if text.suffix.lower() == ".txt")
+            strays = [str(text) for text in texts if text.stem not in stems and _has_boxes(text)]
+            if strays:
+                what = f"{image} has no text file, and {len(strays):,} in {labels} match no image."
+                questions.missing(location.dataset, what, listing(strays, 3))
 
 
 def _yaml_file(location: Location) -> Path | None:
@@ -124,9 +198,11 @@ def _has_text_files(location: Location) -> bool:
     labels = _label_paths(location.path / "any.jpg")[0].parent  # beside images/val/
     folders = [location.path, *([labels] if labels.is_dir() else [])]
     files = (file for folder in folders for file in annotations.files_near(folder, ".txt"))
-    return any(
-        _A_LINE.search(annotations.ends_of(file, 256)) for file in itertools.islice(files, _SNIFFED)
-    )
+    return any(map(_has_boxes, itertools.islice(files, _SNIFFED)))
+
+
+def _has_boxes(file: Path) -> bool:
+    return bool(_A_LINE.search(annotations.ends_of(file, 256)))
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
@@ -164,11 +240,11 @@ def _listed_images(
 ) -> dict[str, list[str]]:
     """Return the images of each split that `entries` has a key for, from folders or lists."""
     base = entries.get("path")
-    bases = [location.folder, *([location.folder / base] if isinstance(base, str) else [])]
+    root = _root(location.folder, base) if isinstance(base, str) else location.folder
     keys = split_names.resolve_split_names(
         {key: split_names.split_word(key) for key in entries if not split_names.other_words(key)}
     )
-    found: dict[str, list[str]] = {}
+    paths, found = _Paths([root]), dict[str, list[str]]()
     for key in sorted(keys, key=lambda key: keys[key] == split_names.TRAIN):
         split, given = keys[key], entries[key]
         if split == split_names.TRAIN and not location.with_train and found.get(split_names.VAL):
@@ -178,43 +254,64 @@ def _listed_images(
                 raise InputError(f"{source}: {key} should be a path, or a list of paths.")
             if entry in _NULLS:
                 continue
-            if path := _found(entry, bases):
+            if path := paths.find(entry):
                 location.ledger.use(path)
-                found.setdefault(split, []).extend(_images_at(path, bases, split))
+                found.setdefault(split, []).extend(_images_at(location, path, root))
             elif split == split_names.TRAIN and location.with_train:
                 raise InputError(f"{source}: {key} is {entry}, which does not exist. Correct it.")
-            else:  # Roboflow names all three, whichever it exports.
-                log.warning("%s: %s is %s, which does not exist.", source, key, entry)
-    return {split: list(dict.fromkeys(images)) for split, images in found.items() if images}
+            elif split != split_names.TRAIN and not _ROBOFLOWS.fullmatch(entry):
+                what = f"{source}: {key} is {entry}, which does not exist."
+                questions.missing(location.dataset, what)
+    return {split: list(dict.fromkeys(images)) for split, images in found.items()}
 
 
-def _found(entry: str, bases: list[Path]) -> Path | None:
-    """Find a path that may be another machine's, or start with the ../ that Roboflow adds.
-
-    What lies beside data.yaml comes first, so a copy of a data set reads its own files.
-    """
-    given = Path(entry.replace("\\", "/"))
+def _root(folder: Path, written: str) -> Path:
+    """Return the folder that data.yaml's `path` means. Another machine's is found by its end."""
+    given = Path(written.replace("\\", "/"))
     parts = [part for part in given.parts if part not in ("..", "/")]
-    tails = [bases[0].joinpath(*parts[start:]) for start in range(len(parts))]
-    # A tail without the split's folder, such as images/, would be all splits together.
-    splits = {*filter(split_names.split_word, parts[-2:])}
-    tails = [tail for start, tail in enumerate(tails) if splits <= {*parts[start:]}]
-    tried = [*tails[:1], *(base / given for base in bases[::-1]), *tails[1:]]
-    if given.is_absolute():
-        tried = [*tails, given]
-    return next((path for path in tried if os.path.exists(path)), None)  # noqa: PTH110  (Path raises for too long a name)
+    tried = [folder / given, *(folder.joinpath(*parts[start:]) for start in range(len(parts)))]
+    return Path(os.path.normpath(next(filter(os.path.isdir, tried), folder)))
 
 
-def _images_at(path: Path, bases: list[Path], split: str) -> list[str]:
+class _Paths:
+    """Finds the paths in one file: as they are written or, if they do not exist, by their ends.
+
+    An end lies below the first of `bases`, which stands for the folder that is cut off. That folder
+    must not exist here, and unless it has the same name, it must be the only one in the file.
+    """
+
+    def __init__(self, bases: list[Path]) -> None:
+        self._bases = bases
+        self._stands_for: tuple[str, ...] | None = None
+
+    def find(self, entry: str) -> Path | None:
+        given, base = Path(entry.replace("\\", "/")), self._bases[0]
+        # Path.exists raises for too long a name.
+        if found := next(filter(os.path.exists, (each / given for each in self._bases)), None):
+            return Path(os.path.normpath(found))
+        parts = given.parts
+        # An end without the split's folder, such as images/, would be all splits together.
+        splits = {*filter(split_names.split_word, parts[-2:])}
+        for start in range(1, len(parts)):
+            head, tail = parts[:start], parts[start:]
+            if ".." in tail or not (splits <= {*tail} and os.path.exists(base.joinpath(*tail))):  # noqa: PTH110
+                continue
+            if head[-1] not in ("..", "/", base.name):
+                if os.path.isdir(base.joinpath(*head)) or self._stands_for not in (None, head):  # noqa: PTH112
+                    return None
+                self._stands_for = head
+            return base.joinpath(*tail)
+        return None
+
+
+def _images_at(location: Location, path: Path, root: Path) -> list[str]:
     if path.is_dir():
         return [str(path / name) for name, _ in walk.images_below(path)]
     lines = [line.strip() for line in read_text(path, limits.TABLE_BYTES).split("\n")]
-    found = {line: _found(line, [path.parent, *bases]) for line in lines if line}
-    if split == split_names.TEST and not any(found.values()):  # COCO's are a download of their own.
-        log.warning("%s: none of its images is there, so it is unused.", path)
-        return []
-    annotations.refuse_missing(path, [line for line in found if not found[line]])
-    return list(map(str, found.values()))
+    paths = _Paths([path.parent, root, location.folder])
+    found = {line: paths.find(line) for line in lines if line}
+    questions.missing_images(location.dataset, path, [line for line in found if not found[line]])
+    return [str(image) for image in found.values() if image]
 
 
 def _all_images(location: Location) -> dict[str, list[str]]:
@@ -234,42 +331,16 @@ def _label_paths(image: Path) -> list[Path]:
     ]
 
 
-def _annotated(image: str, classes: list[str], has_keypoints: bool) -> AnnotatedImage:
+def _label_file(image: str) -> Path | None:
     paths = _label_paths(Path(image))
-    file = next(
-        filter(Path.is_file, (path.with_suffix(end) for end in (".txt", ".TXT") for path in paths)),
-        None,
-    )
-    annotated = AnnotatedImage(image, file, in_fractions=True)
-    for line, text in enumerate(read_text(file, _MOST_BYTES).split("\n") if file else (), 1):
-        if cells := text.partition("#")[0].split():
-            try:
-                annotated.boxes.append(_box(cells, classes, has_keypoints, f"line {line}"))
-            except ValueError as error:
-                raise InputError(f"{file}, line {line}: {error}. Correct or remove it.") from None
-    return annotated
-
-
-def _box(cells: list[str], classes: list[str], has_keypoints: bool, place: str) -> Box:
-    """Read a class with a polygon, or with a box that a confidence or keypoints may follow."""
-    is_polygon = len(cells) > 6 and not has_keypoints
-    if len(cells) < 5 or (is_polygon and len(cells) % 2 == 0):
-        raise ValueError("should be a class, and a box's centre x, centre y, width and height")
-    if not re.fullmatch(r"[0-9]{1,9}(\.0*)?", cells[0]) or float(cells[0]) >= len(classes):
-        raise ValueError(f"the class is {cells[0][:40]}, but should be 0 to {len(classes) - 1}")
-    values = list(map(number, cells[1:]))
-    if is_polygon:
-        corners = (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
-    else:
-        x, y, width, height = values[:4]
-        corners = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-    return Box(corners, classes[int(float(cells[0]))], place)
+    files = (path.with_suffix(end) for end in (".txt", ".TXT") for path in paths)
+    return next(filter(Path.is_file, files), None)
 
 
 FORMAT = DatasetFormat(
     name="yolo",
     target=BOXES,
-    expects="data.yaml or classes.txt, and a text file for each image, beside it or in labels/",
+    expects="a text file for each image, beside it or in labels/, and perhaps data.yaml",
     detect=detect,
     open=open_splits,
     hints=shows_boxes,

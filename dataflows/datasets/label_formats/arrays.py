@@ -9,6 +9,7 @@ from launcher.config.schema import DatasetSettings, Task
 from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.dataflows import questions
 from launcher.dataflows.datasets.splits import ArraySource, DatasetSplits, Subset, numbered
 from launcher.dataflows.formats import samples
 from launcher.dataflows.formats.samples import Decoding
@@ -27,7 +28,7 @@ def from_arrays(
     dataset = dataset or DatasetSettings()
     images = {split: _as_images(pair[0], name) for split, pair in pairs.items()}
     scale = _scale_of(list(images.values()), name, Decoding.of(dataset))
-    images = _scaled(images, name, scale)
+    images = _scaled(images, name, scale, is_given=bool(dataset.bit_depth or dataset.pixel_range))
     sources = {split: ArraySource(array, scale=scale) for split, array in images.items()}
     given = {split: pair[1] for split, pair in pairs.items() if pair[1] is not None}
     task = dataset.task or _task_of(list(given.values()))
@@ -46,6 +47,11 @@ def from_arrays(
     else:
         class_names = numbered(max((int(each.max()) + 1 for each in labels.values()), default=0))
     splits = {key: Subset.whole(each, labels.get(key)) for key, each in sources.items()}
+    for key in (key for key in splits if key in labels and (labels[key] == -1).any()):
+        log.info(
+            "%s: %d %s images with the label -1 are left out.", name, (labels[key] == -1).sum(), key
+        )
+        splits[key] = splits[key].take(np.flatnonzero(labels[key] >= 0))
     return DatasetSplits.of(layout, splits, class_names)
 
 
@@ -126,7 +132,9 @@ def _scale_of(arrays: list[Array], name: str, given: Decoding) -> Decoding:
     return Decoding(depth, ends)
 
 
-def _scaled(images: Mapping[str, Array], name: str, scale: Decoding) -> dict[str, Array]:
+def _scaled(
+    images: Mapping[str, Array], name: str, scale: Decoding, is_given: bool
+) -> dict[str, Array]:
     """Return the images of all splits as uint8. Only 0 and 1 are black and white."""
     whole = [array for array in images.values() if array.dtype.kind != "f"]
     is_binary = (
@@ -139,8 +147,11 @@ def _scaled(images: Mapping[str, Array], name: str, scale: Decoding) -> dict[str
         elif _is_deep(array):
             parts = np.array_split(array.ravel(), -(-array.size // _AT_ONCE))
             pixels = np.concatenate([scale.to_bytes(part, name) for part in parts])
-            if pixels.max() <= 1 and array.any():
-                log.warning("%s: %s is black on the scale of the data as a whole.", name, split)
+            if pixels.max() <= 1 and array.any() and not is_given:
+                questions.ask(
+                    f"{name}: {split} is black on the scale of the data as a whole. Save all "
+                    "splits on one scale, or set dataset.pixel_range or dataset.bit_depth."
+                )
         else:
             pixels = array.astype(np.uint8, copy=False)
         scaled[split] = np.ascontiguousarray(pixels.reshape(array.shape))
@@ -169,7 +180,8 @@ def _as_labels(array: Array, count: int, name: str) -> Array:
         )
     if labels.dtype.kind in "SU":
         return np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
-    if not is_number or not (labels.min() >= 0 and float(labels.max()) < _MOST_CLASSES):
+    lowest = 0 if set(np.unique(labels).tolist()) == {-1, 1} else -1  # which marks no label
+    if not is_number or not (labels.min() >= lowest and float(labels.max()) < _MOST_CLASSES):
         raise InputError(
             f"{name}: labels should be names, or whole numbers from 0 to {_MOST_CLASSES - 1:,}."
         )

@@ -4,12 +4,14 @@ A flat folder of ILSVRC12's validation images gets its labels from a label file 
 """
 
 import collections
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.dataflows import questions
 from launcher.dataflows.datasets import folders, imagenet_labels, split_names
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
+from launcher.dataflows.datasets.groups import with_groups
 from launcher.dataflows.datasets.label_formats import idx, tar, tfrecord
 from launcher.dataflows.datasets.mask_formats import pairing
 from launcher.dataflows.datasets.sources.file_index import FileSource
@@ -37,7 +39,16 @@ def open_splits(location: Location) -> DatasetSplits:
     elif (split := VAL if VAL in sources else TEST) in sources:
         near = location.split_folders.get(split, location.path)
         sources[split], label_file = imagenet_labels.attach_labels(sources[split], near)
-    return folders.from_sources(location, sources, label_file)
+    data = folders.from_sources(location, sources, label_file)
+    if location.dataset.class_folders != "inner" or not location.dataset.prevent_leaks:
+        return data
+    outer = [
+        PurePosixPath(split.name(index)).parent.parent.name
+        for split in data.by_name.values()
+        for index in range(len(split))
+    ]
+    settings = location.dataset.replace(group_column=None)
+    return with_groups(data, {"their outer folder": outer}, settings, str(location.path))
 
 
 def _check_passed_over_archives(location: Location) -> None:
@@ -61,8 +72,9 @@ def _index_split_folders(location: Location) -> dict[str, FileSource]:
         try:
             found = _index(location, folder, split)
         except NothingFound:
-            if split != TEST:
+            if split == TRAIN or not location.split_folders.keys() - {split}:
                 raise
+            questions.missing(location.dataset, f"{folder}: holds no images.")
             continue
         if list(found) != [split]:
             return {}
@@ -74,7 +86,7 @@ def _index(location: Location, folder: Path, split: str | None) -> dict[str, Fil
     """Index the images below a folder, by split, and labelled by their class folder."""
     if location.guessing and (shards := tfrecord.shards_in(folder)):
         location.ledger.use(folder)
-        return {split or TRAIN: tfrecord.index_shards(shards)}
+        return {split or TRAIN: tfrecord.index_shards(location, shards)}
     source = folders.index_folder(folder)
     sample = [source.name(row) for row in evenly_spaced(len(source), _SAMPLED)]
     is_special = (split_names.split_word, split_names.is_part, split_names.is_generic)
@@ -104,7 +116,9 @@ def _placed(location: Location, source: FileSource, split: str | None) -> dict[s
             else place
             for folder, place in places.items()
         }
-    if location.guessing:
+    if location.dataset.class_folders == "inner":
+        places = {key: place._replace(classes=place.classes[-1:]) for key, place in places.items()}
+    elif location.guessing and location.dataset.class_folders == "auto":
         places = _checked_depth(location, source.root, places)
     by_split = collections.defaultdict(list)
     for row, file in enumerate(files):
@@ -123,7 +137,7 @@ def _placed(location: Location, source: FileSource, split: str | None) -> dict[s
 def _checked_depth(
     location: Location, root: Path, places: dict[str, split_names.FolderRole]
 ) -> dict[str, split_names.FolderRole]:
-    """Skip a lone folder that tables reach into, and warn if the classes seem to lie deeper."""
+    """Skip a lone folder that tables reach into, and ask if the classes seem to lie deeper."""
     inside = collections.defaultdict(set)
     for _, classes in places.values():
         inside[classes[:1]].add(classes[1:2])
@@ -133,10 +147,9 @@ def _checked_depth(
     if not others and location.sheets:
         return {key: place._replace(classes=place.classes[1:]) for key, place in places.items()}
     if others and all(() not in each and each & first for each in others):
-        log.warning(
-            "%s: its classes are taken to be %s and so on, but those all hold folders such as %s. "
-            "If these are the classes, give a table of labels, or one of the outer folders.",
-            *(root, min(inside)[0], min(first)[0]),
+        questions.ask_about_labels(
+            f"{root}: its classes may be folders such as {min(inside)[0]}, or those in them, such "
+            f"as {min(first)[0]}. Set dataset.class_folders to outer or to inner."
         )
     return places
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from launcher.core.console import log
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets import labels, split_names
+from launcher.dataflows.datasets import labels, split_names, wnids
 from launcher.dataflows.datasets.format import DatasetFormat, Location
-from launcher.dataflows.datasets.label_formats.tfrecord import warn_of_missing_shards
+from launcher.dataflows.datasets.label_formats.tfrecord import check_shards
 from launcher.dataflows.datasets.sources import parquet_source
 from launcher.dataflows.datasets.sources.parquet_source import KEPT_BYTES, ParquetSource
 from launcher.dataflows.datasets.split_names import TEST, TRAIN
@@ -39,7 +39,8 @@ def open_splits(location: Location) -> DatasetSplits:
     for split, files in by_split.items():
         source, texts = open_source(location, files, images[0]), []
         for file in files:
-            sheet, named = _other_columns(location, file)
+            sheet, english = _other_columns(location, file)
+            named = list(wnids.from_english(english))
             texts += (
                 _named(sheet.labels(), named, file)
                 if sheet.roles.labels
@@ -47,7 +48,7 @@ def open_splits(location: Location) -> DatasetSplits:
             )
             classes, titles = list(dict.fromkeys(classes + named)), titles or sheet.target_names
             location.sheets.append(sheet)
-        splits[split] = labels.Labelled.all_or_none(source, texts)
+        splits[split] = labels.Labelled.of_any(source, texts)
     if TEST in splits and not splits[TEST].texts and any(split.texts for split in splits.values()):
         for file in by_split[TEST]:
             location.ledger.drop(file, "its test images have no labels")
@@ -81,7 +82,7 @@ def shards(location: Location) -> dict[str, list[Path]]:
                 f"{folders[0]} and {folders[1]} hold different data. Give one with --data."
             )
         location.ledger.use(*each)
-        warn_of_missing_shards(each)
+        check_shards(location, each)
     return by_split
 
 

@@ -12,6 +12,7 @@ from launcher.core.errors import InputError
 from launcher.dataflows.datasets import folders, imagenet_labels, ledger, split_names, walk
 from launcher.dataflows.datasets.finder import Finder
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
+from launcher.dataflows.datasets.label_formats.tfrecord import check_shards
 from launcher.dataflows.datasets.sources.file_index import FileSource, IndexBuilder, indexed
 from launcher.dataflows.datasets.split_names import TEST, TRAIN, VAL
 from launcher.dataflows.datasets.splits import DatasetSplits
@@ -61,6 +62,8 @@ def index_splits(location: Location) -> dict[str, FileSource]:
     location.ledger.use(*(file for each in files.values() for file in each))
     if VAL in files and not location.with_train:
         files.pop(TRAIN, None)
+    for each in files.values():
+        check_shards(location, each)
     return {split: index_members(location.folder, each) for split, each in files.items()}
 
 
@@ -141,7 +144,7 @@ def _sheets_inside(location: Location, members: FileSource) -> list[Sheet]:
         )
         is_read = path.suffix.lower() in SUFFIXES and (by_name or len(tables) <= _MOST_TABLES)
         if is_read and members.sizes[row] <= limits.TABLE_BYTES:
-            folder, content = split_names.folder_of(name), members.encoded(row)
+            folder, content = split_names.folder_of(name), members.read(row)
             sheet = open_sheet(path, folder, split, location.dataset, content, bool(by_name))
         location.ledger.leave(path, (sheet and sheet.roles.doubt) or ledger.reason_for(path))
         sheets += [sheet] if sheet else []
@@ -178,7 +181,7 @@ def _path(members: FileSource, name: str) -> Path:
 FORMAT = DatasetFormat(
     name="tar",
     target=LABEL,
-    expects="uncompressed .tar files; unpack any other archive",
+    expects="uncompressed .tar files",
     detect=detect,
     open=open_splits,
     clues=r"\.(tar|tgz|gz|zip|7z|rar)$",

@@ -1,8 +1,11 @@
-"""The `tfrecord` format: ILSVRC12 as shards, whose images are read in place.
+"""The `tfrecord` format: shards as TensorFlow's converters write them, which are read in place.
 
-A record has `image/encoded` and `image/class/label`, which counts the sorted wnids from 1.
+A record has `image/encoded` and `image/class/label`. In ILSVRC12's, the label counts the sorted
+wnids from 1. In others, `image/class/text` names the class.
 """
 
+import collections
+import functools
 import re
 import struct
 from collections.abc import Iterator
@@ -11,15 +14,17 @@ from pathlib import Path
 from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.dataflows import questions
 from launcher.dataflows.datasets import folders, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.sources.file_index import FileSource, IndexBuilder, indexed
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.datasets.wnids import all_wnids
+from launcher.dataflows.datasets.wnids import all_wnids, english_names
 from launcher.dataflows.examples import LABEL
 
 SHARD = re.compile(r"(?i).*(-[0-9]{3,}-of-[0-9]{3,}(\.tfrecords?)?|\.tfrecords?)")
 
+_NUMBERED = re.compile(r"(.*?[-_])([0-9]{3,})(?:-of-([0-9]+)\D.*|-of-([0-9]+)|\.\w+)")
 _RECORD_HEADER, _RECORD_FOOTER = 12, 4  # the length and its checksum; the content's checksum
 
 
@@ -48,7 +53,7 @@ def open_splits(location: Location) -> DatasetSplits:
     for split, files in shards.items():
         try:
             if split != "train" or location.with_train or "val" not in shards:
-                sources[split] = index_shards(files)
+                sources[split] = index_shards(location, files)
         except InputError as error:
             if split != "test" or "val" not in shards:
                 raise
@@ -61,9 +66,9 @@ def shards_in(folder: Path) -> list[Path]:
     return [Path(entry.path) for entry in walk.entries(folder) if SHARD.fullmatch(entry.name)]
 
 
-def index_shards(shards: list[Path]) -> FileSource:
+def index_shards(location: Location, shards: list[Path]) -> FileSource:
     """Return the index of the images in the shards of one split."""
-    warn_of_missing_shards(shards)
+    check_shards(location, shards)
 
     def fill(index: IndexBuilder) -> None:
         log.info("Indexing %d TFRecord shards in %s", len(shards), shards[0].parent)
@@ -71,22 +76,23 @@ def index_shards(shards: list[Path]) -> FileSource:
             index.watch(shard)
             _add_shard(index, shard)
 
-    kind = "shards " + "/".join(shard.name for shard in shards)
+    kind = "named shards " + "/".join(shard.name for shard in shards)
     image_source = indexed(shards[0].parent, kind, fill)
     if not len(image_source):
         raise InputError(f"{shards[0]}: holds no images.")
     return image_source
 
 
-def warn_of_missing_shards(shards: list[Path]) -> None:
-    """Warn if there are fewer shards than names such as train-00000-of-00003 say."""
-    counts = {
-        int(match[1]) for shard in shards if (match := re.search(r"-of-([0-9]+)", shard.name))
-    }
-    if counts and max(counts) > len(shards):
-        log.warning(
-            "%s: only %d of %d shards are there.", shards[0].parent, len(shards), max(counts)
-        )
+def check_shards(location: Location, shards: list[Path]) -> None:
+    """Refuse gaps in the shards' numbers, and fewer than train-00000-of-00003 says there are."""
+    by_pattern = collections.defaultdict(set)
+    for shard in shards if location.path.is_dir() else ():
+        if match := _NUMBERED.fullmatch(shard.name):
+            by_pattern[match[1], int(match[3] or match[4] or 0)].add(int(match[2]))
+    for (_, count), numbers in by_pattern.items():
+        if (count := count or max(numbers) - min(numbers) + 1) > len(numbers):
+            what = f"{shards[0]}: only {len(numbers)} of {count} such shards are there."
+            questions.missing(location.dataset, what)
 
 
 def _shards(location: Location) -> list[Path]:
@@ -103,26 +109,47 @@ def _add_shard(index: IndexBuilder, shard: Path) -> None:
             zip(starts, tf.compat.v1.io.tf_record_iterator(str(shard)))
         ):
             features = tf.train.Example.FromString(record).features.feature
-            image, name, synset = (
+            image, name, synset, text = (
                 b"".join(features[key].bytes_list.value)
-                for key in ("image/encoded", "image/filename", "image/class/synset")
+                for key in (
+                    "image/encoded",
+                    "image/filename",
+                    "image/class/synset",
+                    "image/class/text",
+                )
             )
             label = list(features["image/class/label"].int64_list.value)
             if not image or len(label) != 1:
                 raise InputError(
                     f"{shard}, record {number}: needs image/encoded and image/class/label."
                 )
-            if not 1 <= label[0] <= 1000 or synset not in (b"", all_wnids()[label[0] - 1].encode()):
+            file = name.decode(errors="replace") or f"{shard.name}#{number}"
+            class_name = _class_of(label[0], synset.decode(errors="replace"), text, file)
+            if not class_name:
                 raise InputError(
                     f"{shard}, record {number}: the label {label[0]} does not count sorted wnids "
                     "from 1."
                 )
-            file = name.decode(errors="replace") or f"{shard.name}#{number}"
-            index.add(
-                file, len(image), all_wnids()[label[0] - 1], shard.name, start + record.find(image)
-            )
+            index.add(file, len(image), class_name, shard.name, start + record.find(image))
     except (tf.errors.OpError, DecodeError) as error:
         raise InputError(f"{shard}: is damaged ({error}). Write it again.") from error
+
+
+def _class_of(label: int, synset: str, text: bytes, file: str) -> str | None:
+    """Return a record's wnid if it shows itself to be ILSVRC12's, or else its text or number."""
+    wnid = all_wnids()[label - 1] if 1 <= label <= 1000 else None
+    if synset:
+        return wnid if synset == wnid else None
+    name = walk.normalize_nfc(text.decode(errors="replace"))
+    is_english = wnid and name.split(",")[0] == _english_names()[label - 1]
+    if is_english or (not name and re.match(r"ILSVRC2012_|n[0-9]{8}_", file)):
+        return wnid
+    return name or str(label)
+
+
+@functools.cache
+def _english_names() -> tuple[str, ...]:
+    return english_names(all_wnids())
 
 
 def _record_starts(shard: Path) -> Iterator[int]:

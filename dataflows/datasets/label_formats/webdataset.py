@@ -11,6 +11,7 @@ from launcher.core import limits
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import labels, ledger, split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
+from launcher.dataflows.datasets.groups import is_group_title, with_groups
 from launcher.dataflows.datasets.label_formats import tar
 from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.split_names import TEST, TRAIN
@@ -48,15 +49,25 @@ def open_splits(location: Location) -> DatasetSplits:
             path = location.folder / archive
             location.ledger.drop(path, ledger.reason_for(path))
     splits: dict[str, labels.Labelled] = {}
+    groups: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for split, source in members.items():
-        for inner, found in _examples(location, source, split or None).items():
+        for inner, found in _examples(location, source, split or None, groups).items():
             if splits.setdefault(inner, found) is not found:
                 raise InputError(f"{location.path}: shards of two splits hold {inner} examples.")
     if TEST in splits and not splits[TEST].texts and any(split.texts for split in splits.values()):
         for archive in members[TEST].archives if TEST in members else ():
             location.ledger.drop(location.folder / archive, "its test images have no labels")
         del splits[TEST]
-    return labels.with_labels("WebDataset shards", splits, location.dataset, str(location.path))
+    data = labels.with_labels("WebDataset shards", splits, location.dataset, str(location.path))
+    columns = {
+        title: [
+            cells.get(split.image_source.where(row), "")
+            for split in data.by_name.values()
+            for row in split.rows.tolist()
+        ]
+        for title, cells in groups.items()
+    }
+    return with_groups(data, columns, location.dataset, str(location.path))
 
 
 def _parts(name: str) -> tuple[str, str]:
@@ -67,9 +78,12 @@ def _parts(name: str) -> tuple[str, str]:
 
 
 def _examples(
-    location: Location, members: FileSource, split: str | None
+    location: Location, members: FileSource, split: str | None, groups: dict[str, dict[str, str]]
 ) -> dict[str, labels.Labelled]:
-    """Return the examples by the split that their .json, their folder or their shard gives."""
+    """Return the examples by the split that their .json, their folder or their shard gives.
+
+    `groups` gets the value of each key such as patient_id, by the image's place.
+    """
     samples: dict[tuple[int, str], dict[str, int]] = {}
     for row, (shard, name) in enumerate(zip(members.archive.tolist(), members.names())):
         key, ending = _parts(name)
@@ -96,6 +110,8 @@ def _examples(
                 or TRAIN
             )
             by_split[said].append((files[images[0]], _label(location, members, files, record)))
+            for title in (title for title in record if is_group_title(title, location.dataset)):
+                groups[title][members.where(files[images[0]])] = as_cell(record[title])
     if not by_split:
         raise InputError(
             f"{members.root / members.archives[0]}: holds no {wanted or 'image'} files."
@@ -103,7 +119,7 @@ def _examples(
     found = {}
     for word, name in split_names.resolve_split_names({word: word for word in by_split}).items():
         rows, texts = zip(*by_split[word])
-        found[name] = labels.Labelled.all_or_none(members.select(rows), texts)
+        found[name] = labels.Labelled.of_any(members.select(rows), texts)
     return found
 
 
@@ -112,7 +128,7 @@ def _record(members: FileSource, files: dict[str, int]) -> dict[str, Any]:
     if "json" not in files:
         return {}
     try:
-        record = json.loads(members.encoded(files["json"], limits.CONFIG_BYTES))
+        record = json.loads(members.read(files["json"], limits.CONFIG_BYTES))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{members.where(files['json'])}: is not valid JSON ({error}).") from error
     if not isinstance(record, dict):
@@ -128,7 +144,7 @@ def _label(
     wanted = [name.lower() for name in ([given] if isinstance(given, str) else given or ())]
     ending = next((each for each in files if (each in wanted if wanted else _is_label(each))), None)
     if ending:
-        text = members.encoded(files[ending], limits.CONFIG_BYTES).decode(errors="replace")
+        text = members.read(files[ending], limits.CONFIG_BYTES).decode(errors="replace")
     else:
         keys = map(title_key, wanted) if wanted else (*LABEL_TITLES, "cls")
         text = next((as_cell(record[key]) for key in keys if key in record), "")

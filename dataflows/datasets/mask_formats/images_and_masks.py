@@ -17,6 +17,7 @@ from launcher.dataflows.datasets.sources.file_index import index_files
 from launcher.dataflows.datasets.sources.mask_sources import PairedFiles
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.examples import MASK
+from launcher.dataflows.formats.masks import ARRAY_SUFFIXES
 
 # Names of mask folders that, as one word of a longer name, would say too little (seg_train).
 _MASK_NAME = re.compile(
@@ -59,14 +60,14 @@ def detect(location: Location) -> bool:
         return False
     return not location.guessing or any(
         pairing.is_named_as_mask(name) or any(map(_is_of_masks, name.split("/")[:-1]))
-        for name, _ in walk.images_below(location.path, also=".mat")
+        for name, _ in walk.images_below(location.path, also=ARRAY_SUFFIXES)
     )
 
 
 def open_splits(location: Location) -> DatasetSplits:
     """Pair each image with its mask. A file without a partner raises `InputError`."""
     root = location.path
-    folders = _folders(name for name, _ in walk.images_below(root, also=".mat"))
+    folders = _folders(name for name, _ in walk.images_below(root, also=ARRAY_SUFFIXES))
     pairs = _pairs(root, folders)
     if not pairs:
         raise NothingFound(f"{root}: holds no images with masks: no two files are named alike.")
@@ -94,8 +95,8 @@ def has_mask_folder(folder: Path) -> bool:
     of_images = {each.rest for each in inside if not each.holds_masks}
     return any(
         each.holds_masks
-        and each.rest in of_images
-        and next(walk.images_below(folder / each.path, also=".mat"), None)
+        and not of_images.isdisjoint((each.rest, ""))
+        and next(walk.images_below(folder / each.path, also=ARRAY_SUFFIXES), None)
         for each in inside
     )
 
@@ -116,7 +117,18 @@ def _folders(files: Iterable[str]) -> list[_Folder]:
     for file in files:
         folder, _, name = file.rpartition("/")
         by_folder[folder].append(name)
-    return [_described(folder, found) for folder, found in by_folder.items()]
+    folders = (
+        _without_other_arrays(_described(folder, found)) for folder, found in by_folder.items()
+    )
+    return [folder for folder in folders if folder.files]
+
+
+def _without_other_arrays(folder: _Folder) -> _Folder:
+    """Take .npy files for masks only where no other masks are, unlike Cellpose's N_seg.npy."""
+    masks = [file for file in folder.files if folder.holds_masks or pairing.is_named_as_mask(file)]
+    kept = set(masks) if all(file.lower().endswith(".npy") for file in masks) else set()
+    files = [file for file in folder.files if file in kept or not file.lower().endswith(".npy")]
+    return folder._replace(files=files)
 
 
 def _described(path: str, files: list[str]) -> _Folder:

@@ -105,6 +105,7 @@ def _keys(images: list[str], masks: list[str]) -> Iterator[tuple[list[str], list
     bare_images, bare_masks = list(map(_bare, images)), list(map(_bare, masks))
     yield bare_images, bare_masks, True
     yield list(map(str.casefold, bare_images)), list(map(str.casefold, bare_masks)), True
+    yield list(map(_without_zeros, bare_images)), list(map(_without_zeros, bare_masks)), False
     yield images, _without_ending(masks), False
     yield _without_ending(images), _without_ending(masks), False
 
@@ -129,6 +130,10 @@ def _stem(file: str) -> str:
 
 def _bare(stem: str) -> str:
     return _IMAGE_AFFIX.sub("", _MASK_AFFIX.sub("", stem))
+
+
+def _without_zeros(stem: str) -> str:
+    return re.sub(r"(?<![0-9])0+(?=[0-9])", "", stem)
 
 
 def _without_ending(stems: list[str]) -> list[str]:

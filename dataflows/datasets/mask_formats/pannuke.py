@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.sources.file_index import version_of
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
-from launcher.dataflows.datasets.splits import DatasetSplits, Subset, evenly_spaced
+from launcher.dataflows.datasets.splits import DatasetSplits, Subset, evenly_spaced, verify
 from launcher.dataflows.examples import MASK
 from launcher.dataflows.formats.arrays import map_npy
 from launcher.dataflows.formats.images import Header
@@ -61,14 +61,24 @@ class StackedArrays(AnnotatedSource):
         return [self._read(row)[0] for row in evenly_spaced(len(self), _SAMPLED)]
 
     def image(self, row: int, decoding: Decoding) -> Array:
-        return self.scale.to_bytes(self._read(row)[0].astype(np.float64), self.where(row))
+        pixels = self.content(row)
+        verify(self.expected, row, self.where, pixels)
+        return self.scale.to_bytes(pixels.astype(np.float64), self.where(row))
+
+    def content(self, row: int) -> Array:
+        return self._read(row)[0]
+
+    def mask_content(self, row: int) -> Sequence[Array]:
+        return [self._read(row)[1]]
 
     def header(self, row: int) -> Header:
         height, width, channels = self._read(row)[0].shape
         return Header(height, width, channels, False)
 
     def annotation(self, row: int) -> Annotation:
-        planes = self._read(row)[1].transpose(2, 0, 1)[: len(_TYPES) - 1]
+        (stored,) = self.mask_content(row)
+        verify(self.expected_masks, row, self.mask_where, stored)
+        planes = stored.transpose(2, 0, 1)[: len(_TYPES) - 1]
         if len(planes) == 1:
             return Annotation(whole_numbers(planes[0], self.mask_where(row)))
         instances, types = np.zeros((2, *planes.shape[1:]), np.int32)

@@ -6,6 +6,7 @@ from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.core.files import read_text
+from launcher.dataflows import questions
 from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.mask_formats import pairing
@@ -54,10 +55,9 @@ def open_splits(location: Location) -> DatasetSplits:
             if stem not in files.names
         ]
         if missing:
-            raise InputError(
-                f"{root}: these are missing. Add them, or take them off the "
-                f"lists:{listing(missing)}"
-            )
+            what = f"{root}: {len(missing):,} listed files are missing."
+            questions.missing(location.dataset, what, listing(missing))
+        stems = [stem for stem in stems if stem in images.names and stem in masks.names]
         if not stems:
             return None
         void = _VOID if location.instances else None
@@ -66,6 +66,8 @@ def open_splits(location: Location) -> DatasetSplits:
     lists = _read_lists(location)
     if not (lists.get("train") or lists.get("val") or "test" in lists):
         lists["train"] = list(masks.names)
+    if "val" in lists and not any(lists["val"]):
+        questions.missing(location.dataset, f"{root}: its list of validation images is empty.")
     held = {*lists.get("val", ()), *lists.get("test", ())} - {""}
     lists["train"] = [stem for stem in lists.get("train", masks.names) if stem not in held]
     if not set(lists.get("test", ())) - {""} <= masks.names.keys():  # VOC 2012 keeps those

@@ -17,9 +17,9 @@ from launcher.dataflows.formats.samples import Decoding
 
 
 class CocoIds(NamedTuple):
-    """The ids that COCO's JSON gives."""
+    """The ids that an image's file of COCO's JSON gives."""
 
-    images: Sequence[int | str]  # by row
+    image: int | str
     categories: Mapping[str, int]  # by class name
 
 
@@ -33,7 +33,7 @@ class BoxSource(ImageSource):
         counts: The number of objects in each image.
         everything: Those objects.
         faults: For each kind of fault in the annotations, the places that have it.
-        ids: Only from COCO's JSON.
+        ids: By row, and only from COCO's JSON.
     """
 
     images: ImageSource
@@ -41,7 +41,7 @@ class BoxSource(ImageSource):
     counts: Array
     everything: Objects
     faults: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
-    ids: CocoIds | None = None
+    ids: Sequence[CocoIds] = ()
 
     def __post_init__(self) -> None:
         self.is_decoded = self.images.is_decoded
@@ -55,6 +55,10 @@ class BoxSource(ImageSource):
 
     def __len__(self) -> int:
         return len(self.images)
+
+    @property
+    def pixel_source(self) -> ImageSource:
+        return self.images
 
     def objects(self, row: int) -> Objects:
         """Return the objects of an image. A box may stick out of it."""

@@ -50,7 +50,7 @@ class CachedSource(ImageSource):
 
     def __init__(self, split: Subset, side: int | None) -> None:
         self.original, self._side = split.image_source, side
-        self._rows, self._decoding = split.rows, split.decoding
+        self._rows, self._decoding, self._contents = split.rows, split.decoding, split.contents
         self._pixels: mmap.mmap | None = None
         self._index = np.zeros((0, _COLUMNS), np.int64)  # by the original's row
         self._stamp: Path | None = None  # the file that says what the cache holds
@@ -137,7 +137,7 @@ class CachedSource(ImageSource):
             raise InputError(
                 "dataset.cache: the data is still being changed. Start when it is done."
             )
-        return digest(_FORMAT, self.fingerprint(), version).encode()
+        return digest(_FORMAT, self.fingerprint(), self._contents, version).encode()
 
     def _build(
         self, folder: Path, pixels: BinaryIO, index: BinaryIO, check: Callable[[], None]

@@ -15,7 +15,7 @@ import numpy as np
 
 from launcher.core.arrays import Array, digest
 from launcher.dataflows.cache import cache_path, read_cached, write_cached
-from launcher.dataflows.datasets.splits import EncodedSource, evenly_spaced
+from launcher.dataflows.datasets.splits import EditedFile, EncodedSource, evenly_spaced
 from launcher.dataflows.datasets.walk import normalize_nfc, size_of
 from launcher.dataflows.formats import images
 
@@ -53,11 +53,13 @@ class FileSource(EncodedSource):
     def where(self, row: int) -> str:
         return f"{self._file(row)}: {self.name(row)}" if self.archive[row] >= 0 else self._file(row)
 
-    def encoded(self, row: int, most: int | None = None) -> bytes:
+    def read(self, row: int, most: int | None = None) -> bytes:
         size = int(self.sizes[row])
         try:
             with open(self._file(row), "rb", buffering=0) as file:  # noqa: PTH123
                 if self.archive[row] < 0 and os.fstat(file.fileno()).st_size != size:
+                    if self.expected is not None:
+                        raise EditedFile(self.where(row))
                     reason = "it has changed while the data was in use"
                     raise images.UnreadableImage(
                         self.where(row), reason, "Start again to rebuild the index."
@@ -97,14 +99,19 @@ class FileSource(EncodedSource):
         """
         if self.archives:
             return True
-        return np.array_equal(
-            np.fromiter(map(size_of, self._paths(self._names())), np.int64), self.sizes
-        )
+        folder = os.open(self.root, os.O_RDONLY)  # Each lookup is then far shorter.
+        try:
+            sizes = (os.stat(name, dir_fd=folder).st_size for name in self._names())
+            return np.array_equal(np.fromiter(sizes, np.int64), self.sizes)
+        except OSError:
+            return False
+        finally:
+            os.close(folder)
 
     def _names(self) -> Iterator[bytes]:
-        text = self.text.data
+        text = self.text.tobytes()
         return (
-            bytes(text[start:end])
+            text[start:end]
             for start, end in itertools.pairwise(itertools.chain([0], self.ends.data))
         )
 
@@ -115,7 +122,7 @@ class FileSource(EncodedSource):
     @functools.cached_property
     def _fingerprint(self) -> str:
         sample = images.skip_unreadable(
-            lambda row: self.encoded(row, _SAMPLED_BYTES), evenly_spaced(len(self), _SAMPLED_FILES)
+            lambda row: self.read(row, _SAMPLED_BYTES), evenly_spaced(len(self), _SAMPLED_FILES)
         )
         return digest(normalize_nfc(os.fsdecode(self.text.tobytes())), self.sizes, *sample)
 

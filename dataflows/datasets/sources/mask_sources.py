@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import io
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -14,11 +15,12 @@ from launcher.core.arrays import Array, digest, generator
 from launcher.core.console import log
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
+from launcher.dataflows import questions
 from launcher.dataflows.cache import cache_path, read_cached, write_cached
 from launcher.dataflows.datasets.sources.file_index import FileSource
-from launcher.dataflows.datasets.splits import EncodedSource, ImageSource, evenly_spaced
+from launcher.dataflows.datasets.splits import EncodedSource, ImageSource, evenly_spaced, verify
 from launcher.dataflows.formats.arrays import read_npy
-from launcher.dataflows.formats.images import Header, upright
+from launcher.dataflows.formats.images import Header, UnreadableImage, opened, upright
 from launcher.dataflows.formats.masks import (
     Annotation,
     Colours,
@@ -26,6 +28,7 @@ from launcher.dataflows.formats.masks import (
     MaskValues,
     decode_mask,
     looks_of,
+    shows_other_bits,
     whole_numbers,
 )
 from launcher.dataflows.formats.samples import Decoding
@@ -40,9 +43,15 @@ _MOST_COLOURS = 256
 class AnnotatedSource(ImageSource):
     """An image source that also gives each image's mask."""
 
+    expected_masks: Array | None = None  # as `expected`, for each row's `mask_content`
+
     @abc.abstractmethod
     def annotation(self, row: int) -> Annotation:
         """Return the mask of an image, with the same size and orientation."""
+
+    def mask_content(self, row: int) -> Sequence[bytes | Array]:
+        """Return an image's masks as they are stored, without checking them."""
+        return [self.annotation(row).values]
 
     def mask_where(self, row: int) -> str:
         """Return where a user finds the mask."""
@@ -92,6 +101,13 @@ class PairedFiles(AnnotatedSource):
     def encoded(self, row: int) -> bytes:
         return self.images.encoded(row)
 
+    @property
+    def pixel_source(self) -> ImageSource:
+        return self.images
+
+    def mask_content(self, row: int) -> Sequence[bytes | Array]:
+        return [self.masks.content(file) for file in self._mask_rows(row)]
+
     def mask_where(self, row: int) -> str:
         return self.masks.where(min(int(self.starts[row]), len(self.masks) - 1))
 
@@ -107,11 +123,12 @@ class PairedFiles(AnnotatedSource):
         return images and masks and images + masks
 
     def annotation(self, row: int) -> Annotation:
-        header = self.header(row)
-        parts = (
-            self._aligned(file, row, header)
-            for file in range(self.starts[row], self.starts[row + 1])
-        )
+        header, files = self.header(row), self._mask_rows(row)
+        encoded = list(map(self.masks.read, files))
+        if self.expected_masks is not None:
+            contents = map(self.masks.content_of, files, encoded)
+            verify(self.expected_masks, row, self.mask_where, *contents)
+        parts = (self._aligned(file, each, row, header) for file, each in zip(files, encoded))
         if not self.file_per_instance:
             return next(parts)
         instances = np.zeros((header.height, header.width), np.int32)
@@ -119,9 +136,12 @@ class PairedFiles(AnnotatedSource):
             instances[part.values > 0] = number
         return Annotation(instances)
 
-    def _aligned(self, file: int, row: int, header: Header) -> Annotation:
+    def _mask_rows(self, row: int) -> range:
+        return range(self.starts[row], self.starts[row + 1])
+
+    def _aligned(self, file: int, encoded: bytes, row: int, header: Header) -> Annotation:
         where, size = self.masks.where(file), (header.height, header.width)
-        mask = decode_mask(self.masks.encoded(file), where, self.colours, self.mask_values)
+        mask = decode_mask(encoded, where, self.colours, self.mask_values)
         if self.relabel is not None:
             mask = mask._replace(values=self.relabel.take(mask.values, mode="clip"))
         if header.orientation != 1 and mask.orientation == 1:
@@ -161,7 +181,15 @@ class Patches(AnnotatedSource):
         return len(self.files)
 
     def image(self, row: int, decoding: Decoding) -> Array:
+        pixels = self.content(row)
+        verify(self.expected, row, self.where, pixels)
+        return pixels
+
+    def content(self, row: int) -> Array:
         return self._read(row)[..., :3].astype(np.uint8)
+
+    def mask_content(self, row: int) -> Sequence[Array]:
+        return [self._read(row)[..., 3:]]
 
     def header(self, row: int) -> Header:
         height, width, _ = self._read(row).shape
@@ -180,9 +208,10 @@ class Patches(AnnotatedSource):
         return self.files.version()
 
     def annotation(self, row: int) -> Annotation:
+        (planes,) = self.mask_content(row)
+        verify(self.expected_masks, row, self.where, planes)
         instances, *types = (
-            whole_numbers(plane, self.where(row))
-            for plane in self._read(row).transpose(2, 0, 1)[3:]
+            whole_numbers(plane, self.where(row)) for plane in planes.transpose(2, 0, 1)
         )
         return Annotation(instances, types[0] if types else None)
 
@@ -262,6 +291,13 @@ def infer_mask_values(
     Raises:
         InputError: The palettes differ, and neither indices nor colours are clearly meant.
     """
+    for source in sources:
+        with contextlib.suppress(UnreadableImage):
+            if shows_other_bits(source.read(0), source.where(0)):
+                questions.ask(
+                    f"{source.where(0)}: is a 1-bit TIFF that shows 0 as white. Set "
+                    "dataset.mask_values: grey if white is the foreground, index if black is."
+                )
     sample = (_looks(each, row) for each in sources for row in evenly_spaced(len(each), _SAMPLED))
     if not any(looks and (looks.palette or looks.is_transparent) for looks in sample):
         return "index", ()
@@ -299,9 +335,21 @@ def infer_mask_values(
     )
 
 
+def has_colour_masks(source: EncodedSource) -> bool:
+    """Return whether a mask of a sample is stored in RGB, and is not grey."""
+    for row in evenly_spaced(len(source), _SAMPLED):
+        with (
+            contextlib.suppress(InputError),
+            opened(io.BytesIO(source.read(row)), source.where(row)) as image,
+        ):
+            if image.mode in ("RGB", "RGBA") and np.ptp(np.asarray(image)[..., :3], axis=2).any():
+                return True
+    return False
+
+
 def _looks(source: EncodedSource, row: int) -> Looks | None:
     with contextlib.suppress(InputError):  # which is raised again when the mask is read
-        return looks_of(source.encoded(row), source.where(row))
+        return looks_of(source.read(row), source.where(row))
     return None
 
 

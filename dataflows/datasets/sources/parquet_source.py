@@ -125,7 +125,7 @@ class ParquetSource(EncodedSource):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def encoded(self, row: int) -> bytes:
+    def read(self, row: int) -> bytes:
         group = self._group_of(row)
         content = self._group(group)[row - int(self._starts[group])].as_py()
         if not content:
@@ -149,7 +149,7 @@ class ParquetSource(EncodedSource):
     @functools.cached_property
     def _fingerprint(self) -> str:
         sizes = np.array([file.stat().st_size for file in self._files])
-        sample = skip_unreadable(self.encoded, evenly_spaced(len(self), _SAMPLED))
+        sample = skip_unreadable(self.read, evenly_spaced(len(self), _SAMPLED))
         return digest(self._column, sizes, self._starts, *sample)
 
     def _group_of(self, row: int) -> int:

@@ -1,9 +1,11 @@
 """Makes an example of each slice of a TIFF stack."""
 
 import dataclasses
+import io
 from collections.abc import Iterable
 
 import numpy as np
+import tifffile
 
 from launcher.core.arrays import Array, digest
 from launcher.core.console import log
@@ -27,16 +29,20 @@ class Slices(EncodedSource):
     def __len__(self) -> int:
         return len(self.slices)
 
-    def encoded(self, row: int) -> bytes:
+    def read(self, row: int) -> bytes:
         file_row, index = int(self.file_rows[row]), int(self.slices[row])
         if index < 0:
-            return self.files.encoded(file_row)
+            return self.files.read(file_row)
         with (
             reported(self.where(row)),
             self.files.open(file_row) as file,
             tiff.opened(file) as stack,
         ):
             return stack.slice_as_file(index)
+
+    def content_of(self, row: int, file: bytes) -> bytes | Array:
+        """Return a slice's samples, as its file's bytes vary with the version of tifffile."""
+        return file if self.slices[row] < 0 else tifffile.imread(io.BytesIO(file))
 
     def name(self, row: int) -> str:
         return self.files.name(int(self.file_rows[row])) + self._number(row)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
+from launcher.dataflows import questions
 from launcher.dataflows.datasets import folders, labels, split_names, walk
 from launcher.dataflows.datasets.finder import Finder
 from launcher.dataflows.datasets.format import Location, sampled_classes
@@ -69,7 +70,7 @@ def is_about(sheet: Sheet, finder: Finder) -> bool:
 
 
 def entries_of(sheet: Sheet, finder: Finder) -> list[TableEntry]:
-    """Return a sheet's rows. A missing file raises `InputError`."""
+    """Return a sheet's rows. A missing file raises `InputError`, unless the config accepts it."""
     entries, missing, table = [], [], str(sheet.path)
     written_as: dict[str, str] = {}
     for (line, _), cell, label, split in zip(
@@ -80,8 +81,11 @@ def entries_of(sheet: Sheet, finder: Finder) -> list[TableEntry]:
             missing.append(f"line {line}: {cell}")
         else:
             entries.append(TableEntry(file, label, split, table, line))
+    what = f"{table}: {len(missing):,} of its images are missing, or match several files."
+    if missing and not entries:
+        raise InputError(f"{what} Correct its paths:{listing(missing)}")
     if missing:
-        raise InputError(f"{table}: these are missing, or match several files:{listing(missing)}")
+        questions.missing(sheet.dataset, what, listing(missing))
     return entries
 
 
@@ -160,11 +164,6 @@ def from_entries(
         )
     splits = {}
     for split, rows in by_split.items():
-        if empty := not is_multi_label and next((row for row in rows if not row.label), None):
-            raise InputError(
-                f"{empty.table}, line {empty.line}: the label is empty. Fill it in, or remove "
-                "the row."
-            )
         files = [row.file for row in rows]
         source = index(files) if index else index_files(location.folder, files)
         splits[str(split)] = labels.Labelled.of(source, (row.label for row in rows))

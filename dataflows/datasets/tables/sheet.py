@@ -12,6 +12,7 @@ from launcher.core import limits
 from launcher.core.errors import InputError
 from launcher.core.files import decode_text, read_first_lines, read_text
 from launcher.dataflows.datasets import imagenet_labels, ledger, split_names, walk
+from launcher.dataflows.datasets.groups import is_group_title
 from launcher.dataflows.datasets.sources import parquet_source
 from launcher.dataflows.datasets.tables import parsing
 from launcher.dataflows.datasets.tables.parsing import (
@@ -34,8 +35,8 @@ LABEL_TITLES = (
 )
 TRUTHS = {"1": True, "1.0": True, "true": True, "yes": True}
 
-_SPLIT_TITLES = ("split", "set", "subset", "partition")
-_FOLD_TITLES = ("fold", "kfold", "cvfold")
+SPLIT_TITLES = ("split", "set", "subset", "partition")
+FOLD_TITLES = ("fold", "kfold", "cvfold")
 _NO_LABEL = re.compile(
     r"|unnamed:?[0-9]*|index|idx|row|width|height|text|captions?|prompt|description|.*url|source"
     r"|(patient|subject|case|study|lesion|user|group|video|slide)(id)?|license|notes?|comments?"
@@ -44,7 +45,7 @@ _NO_LABEL = re.compile(
 SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".parquet")
 
 _START_BYTES = 1 << 17
-_BY_NUMBER = {
+BY_NUMBER = {
     "0": split_names.TRAIN,
     "1": split_names.VAL,
     "2": split_names.TEST,
@@ -68,6 +69,7 @@ class Roles:
         split: The column of splits, if there is one.
         flags: The columns such as is_valid, each with the split that true stands for.
         fold: The column of fold numbers, if there is one.
+        groups: The columns such as patient_id.
         labels: One column of labels, or several of 0 and 1 or of numbers, or none.
         is_certain: Whether a title or a key names the labels, so that they are no guess.
         doubt: Why there are no labels although there are other columns.
@@ -90,14 +92,16 @@ class Roles:
         found = [self._take([title_key(title)]) for title in wanted] or [self._take(LABEL_TITLES)]
         self.labels = [] if None in found else [column for column in found if column is not None]
         self.is_certain = bool(self.labels)
-        self.group = self._take([title_key(dataset.group_column)]) if dataset.group_column else None
+        self.groups = [at for at in self._free if is_group_title(header.titles[at], dataset)]
+        self._free = [at for at in self._free if at not in self.groups or not dataset.group_column]
         self.split = self._split_column(dataset.split_column)
         self.flags = self._flag_columns(dataset.split_column)
-        self.fold = self._take(_FOLD_TITLES)
+        self.fold = self._take(FOLD_TITLES)
         if wanted and not self.labels:
             self.doubt = f"dataset.label_column should be among its columns: {self._titles()}"
         elif not self.labels:
             self.labels = self._guess_labels(dataset)
+            self.groups = [column for column in self.groups if column not in self.labels]
 
     def are_binary(self, columns: Sequence[int]) -> bool:
         """Return whether the first rows of these columns hold only 0 and 1."""
@@ -107,7 +111,7 @@ class Roles:
     def make_one_hot(self, columns: list[int]) -> None:
         """Take each of these columns for a class, whatever its title."""
         self.labels, self.is_certain, self.doubt = columns, True, ""
-        self.split, self.flags, self.fold = None, {}, None
+        self.split, self.flags, self.fold, self.groups = None, {}, None, []
 
     def _take(self, keys: Sequence[str]) -> int | None:
         free = {title_key(self._header.titles[column]) for column in self._free}
@@ -130,7 +134,7 @@ class Roles:
             if is_mixed or (values and all(map(_is_split, values))):
                 self._free.remove(column)
                 return column
-        return self._take(_SPLIT_TITLES)
+        return self._take(SPLIT_TITLES)
 
     def _flag_columns(self, given: str | None) -> dict[int, str]:
         flags = {}
@@ -269,7 +273,7 @@ class Sheet:
         title = (
             self.path.stem if self.parsed.is_list else self.parsed.header.titles[self.roles.split]
         )
-        numbers = _BY_NUMBER if "partition" in title.lower() or self.dataset.split_column else {}
+        numbers = BY_NUMBER if "partition" in title.lower() or self.dataset.split_column else {}
         words = {cell: split_names.split_word(cell) or numbers.get(cell) for cell in set(cells)}
         for (line, _), cell in zip(self.rows, cells):
             if not words[cell]:
@@ -379,7 +383,7 @@ def _parse(
 def _roles_of_a_list(path: Path, parsed: parsing.Parsed, dataset: DatasetSettings) -> Roles:
     """Decide whether what follows the file on each line is a label, a split, or unknown."""
     rests = {rest for _, rest in parsed.sample}
-    is_partition = "partition" in path.stem.lower() and rests <= _BY_NUMBER.keys()
+    is_partition = "partition" in path.stem.lower() and rests <= BY_NUMBER.keys()
     header = parsed.header._replace(titles=["file", "partition" if is_partition else "rest"])
     plain = dataset.replace(label_column=None, split_column=None, group_column=None)
     roles = Roles(str(path), header, parsed.sample, [0], plain)

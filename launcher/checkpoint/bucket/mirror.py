@@ -17,7 +17,7 @@ from launcher.checkpoint import stubs
 from launcher.checkpoint.bucket.client import Bucket
 from launcher.checkpoint.bucket.index import Entry, Files, Source, download, in_parallel, upload
 from launcher.checkpoint.journal import STAGING
-from launcher.checkpoint.names import LOCK, PROGRESS
+from launcher.checkpoint.names import EXAMPLES, LOCK, PROGRESS
 from launcher.core.console import log
 from launcher.core.errors import Failure
 from launcher.core.files import temporary_folder
@@ -26,7 +26,7 @@ _STUB = b"\0launcher stub\0"
 # Written once, and read through `stubs.fetched` or never. These are not kept after their upload.
 _BULKY = re.compile(
     r".*\.data-00000-of-00001|events\.out\.tfevents\.[0-9.]+|images/epoch-.*\.png|images\.zip"
-    r"|(damaged|superseded)/.*"
+    rf"|(damaged|superseded)/.*|{EXAMPLES.pattern}"
 )
 _REHASHED_BYTES = 1 << 20  # a larger file counts as unchanged while its size and time are
 

@@ -31,7 +31,8 @@ def test_a_checkpoint_compares_with_the_run_that_saved_it():
 def test_a_mask_run_of_the_first_release_keeps_reading_indices():
     unpack_released()
     implied = RunFolder(Path("runs/segmentation")).manifest().implied["dataset"]
-    assert implied == {"mask_values": "index", "first_label": 0, "use_ignore_label": False}
+    kept = {"mask_values": "index", "first_label": 0, "use_ignore_label": False}
+    assert kept.items() <= implied.items()
 
 
 @pytest.mark.parametrize(
