@@ -47,6 +47,7 @@ def training_process(arguments: argparse.Namespace, folder: Path) -> None:
 
     data = linked_photos(arguments.photos, folder / "photos", 2000)
     short = [f"trainer.steps_per_epoch={_STEPS}", "trainer.max_epochs=6", "dataset.limit_val=2"]
+    short.append("dataset.prevent_leaks=false")  # The photos are links to a few files.
     for title, assignments in {
         "Threads": ["trainer.worker_processes=false"],
         "Worker processes": [],

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks.measuring import interleaved, ratio
-from launcher.dataflows.datasets.load import load_dataset
+from launcher.dataflows.datasets.load import RunData, load_dataset
 from launcher.dataflows.examples import LABEL, MASK
 from tests.harness import layouts
 
@@ -20,7 +20,7 @@ _SIZES = (10_000, 100_000)
 
 
 def measure(path: Path, has_masks: bool) -> dict[str, float]:
-    """Open the data once, and read the last training example and then the first."""
+    """Open the data, without checksums, and read the last training example and the first."""
     import pyarrow.parquet  # noqa: F401  (imports are not part of the time)
 
     from launcher.config.schema import DatasetSettings, MaskDataset
@@ -29,9 +29,9 @@ def measure(path: Path, has_masks: bool) -> dict[str, float]:
     dataset = (MaskDataset if has_masks else DatasetSettings)(path=path)
     started = time.perf_counter()
     data = (
-        load_dataset(dataset, MASK, Purpose.TRAIN)
+        load_dataset(dataset, MASK, Purpose.TRAIN, run=RunData(is_fake=True))
         if has_masks
-        else load_dataset(dataset, LABEL, Purpose.TRAIN)
+        else load_dataset(dataset, LABEL, Purpose.TRAIN, run=RunData(is_fake=True))
     )
     found = {"seconds": time.perf_counter() - started, "count": sum(map(len, data.splits))}
     data.train.image(len(data.train) // 3)  # loads the decoder

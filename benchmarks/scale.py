@@ -1,25 +1,36 @@
 """Time and memory as data, images and runs grow."""
 
 import argparse
+import io
 import os
 import shutil
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from benchmarks.measuring import LAUNCHER, linked_photos, run_chosen, sets, usage
+from benchmarks.measuring import (
+    LAUNCHER,
+    interleaved,
+    linked_photos,
+    ratio,
+    run_chosen,
+    sets,
+    usage,
+)
 
 _OPEN = """
 import sys
-from launcher.dataflows.datasets.load import load_dataset
+from launcher.dataflows.datasets.load import RunData, load_dataset
 from launcher.dataflows.examples import LABEL
 from launcher.config.schema import DatasetSettings
 from launcher.dataflows.datasets.splits import Purpose
-data = load_dataset(DatasetSettings(path=sys.argv[1], train_val_split=0.04), LABEL, Purpose.TRAIN)
+dataset = DatasetSettings(path=sys.argv[1], train_val_split=0.04)
+data = load_dataset(dataset, LABEL, Purpose.TRAIN, run=RunData(is_fake=True))
 assert sum(map(len, data.splits)) == int(sys.argv[2]) and data.train.fingerprint()
 """
 _ONE_STEP = sets(
@@ -52,6 +63,53 @@ def index(_: argparse.Namespace, folder: Path) -> None:
             end="",
         )
         print(f"reopened in {again.seconds:.1f} s and {again.megabytes:.0f} MB")
+
+
+def record(_: argparse.Namespace, folder: Path) -> None:
+    """A run on as many files as ImageNet has, which are named like its own and all differ."""
+    os.environ["LAUNCHER_CACHE"] = str(folder / "cache")
+    Image.new("RGB", (8, 8)).save(file := io.BytesIO(), "JPEG")
+    rng = np.random.default_rng(0)
+    for label, count in enumerate(map(len, np.array_split(range(1_281_167), 1000))):
+        (own := folder / f"data/n{label:08d}").mkdir(parents=True)
+        for number in rng.choice(100_000, count, replace=False).tolist():
+            content = file.getvalue() + rng.bytes(8 + number % 3000)
+            (own / f"{own.name}_{number}.JPEG").write_bytes(content)
+    time.sleep(2.1)
+    command = [*LAUNCHER, "run", "resnet", "--data", folder / "data", "--dir", folder / "run"]
+    command += [*_ONE_STEP, *sets("model.depth=8")]
+    first, again = usage(*command), usage(*command, *sets("trainer.max_epochs=2"))
+    (listed,) = (folder / "run").glob("examples-*.npz")
+    print(f"The list has {listed.stat().st_size / 1e6:.1f} MB. ", end="")
+    print(f"A run of one step takes {first.seconds:.0f} s, and resumed {again.seconds:.0f} s.")
+
+
+def checksums(arguments: argparse.Namespace, folder: Path) -> None:
+    """The speed of loading with each file checked against the run's list, over that without."""
+    from launcher.config.schema import DatasetSettings
+    from launcher.dataflows.augmentation import Colour, RandomResizedCrop
+    from launcher.dataflows.datasets.load import RunData, load_dataset
+    from launcher.dataflows.datasets.splits import Purpose
+    from launcher.dataflows.examples import LABEL
+
+    dataset = DatasetSettings(path=linked_photos(arguments.photos, folder, 200), train_val_split=0)
+    crop = RandomResizedCrop((224, 224, 3), 0.08, True, Colour())
+
+    def measure(is_checked: bool) -> Callable[[], float]:
+        run = RunData(is_fake=not is_checked)
+        train = load_dataset(dataset, LABEL, Purpose.TRAIN, run=run).splits[0]
+
+        def speed() -> float:
+            rng, started = np.random.default_rng(0), time.perf_counter()
+            for index in range(len(train)):
+                crop(train, index, rng)
+            return len(train) / (time.perf_counter() - started)
+
+        speed()
+        return speed
+
+    speeds = interleaved({"checked": measure(True), "plain": measure(False)}, 25)
+    print(f"Loading with checksums, over without: {ratio(speeds['checked'], speeds['plain'])}")
 
 
 def evaluation(arguments: argparse.Namespace, folder: Path) -> None:
@@ -137,7 +195,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--photos",
         type=Path,
-        help="for evaluation and towers: ImageNet's JPEG files in wnid folders",
+        help="for checksums, evaluation and towers: ImageNet's JPEG files in wnid folders",
     )
     parser.add_argument(
         "--run", type=Path, help="for large_image: a trained segmentation or hovernet run"
@@ -145,4 +203,6 @@ if __name__ == "__main__":
     parser.add_argument(
         "--picture", type=Path, help="for large_image: one of its images, of at least 160 x 160"
     )
-    run_chosen([index, evaluation, towers, recompute, large_image, status], parser)
+    run_chosen(
+        [index, record, checksums, evaluation, towers, recompute, large_image, status], parser
+    )

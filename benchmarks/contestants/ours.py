@@ -43,7 +43,12 @@ def train(
         "eval_every_epochs": 1000,
     }
     with tempfile.TemporaryDirectory() as folder:
-        launcher.run(experiment, config={"model": model, "trainer": trainer}, data=data, dir=folder)
+        launcher.run(
+            experiment,
+            config={"dataset": {"prevent_leaks": False}, "model": model, "trainer": trainer},
+            data=data,
+            dir=folder,
+        )
 
 
 def forever(batches: Iterator[Any], count: int, size: Callable[[Any], int]) -> None:
