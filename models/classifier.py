@@ -152,10 +152,11 @@ class ClassificationSettings(BackboneSettings):
     def _can_be_quantized(self) -> Self:
         if not self.quantization_aware:
             return self
-        if self.backbone != "resnet" or self.mode not in ("resnet", "resnext"):  # type: ignore[attr-defined]
+        if self.backbone != "resnet" or self.mode not in ("resnet", "resnext") or self.resnet_d:  # type: ignore[attr-defined]
             raise ValueError(
                 "model.quantization_aware needs the backbone resnet, with model.mode resnet or "
-                "resnext. For others, export --int8 calibrates after training"
+                "resnext and without model.resnet_d. For others, export --int8 calibrates after "
+                "training"
             )
         if self.linear_probe:
             raise ValueError("model.linear_probe needs model.quantization_aware set to false")

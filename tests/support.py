@@ -1,5 +1,6 @@
 """Tiny configs, and ways to read a run folder that do not go through the launcher."""
 
+import csv
 import fcntl
 import hashlib
 import itertools
@@ -309,3 +310,17 @@ def kill_at(step, spawn, *arguments, **options):
 
 # CI kills a run a few times, and `make test-extended` 20 times.
 with_kills = pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.extended)])
+
+
+def some_photos(public_data, count):
+    """Link every nth class of imagenet-200 into photos/."""
+    for folder in sorted((public_data / "imagenet-200/val").iterdir())[:: 200 // count]:
+        for path in folder.iterdir():
+            Path("photos/val", folder.name).mkdir(parents=True)
+            Path("photos/val", folder.name, path.name).symlink_to(path)
+    return "photos"
+
+
+def rows_by_file(path):
+    with Path(path).open() as file:
+        return {row["file"]: row for row in csv.DictReader(file)}

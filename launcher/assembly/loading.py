@@ -115,7 +115,7 @@ def convert_weights(name: str, experiment: type[Experiment], source: Any) -> Pre
 
     Those of another experiment's run come without its config, which says nothing about this one.
     """
-    pretrained = load_weights(source)
+    pretrained = load_weights(source, as_backbone=issubclass(experiment, WeightConverter))
     if issubclass(experiment, WeightConverter):
         pretrained = experiment.convert_weights(pretrained)
     elif pretrained.format == "keras":
@@ -237,7 +237,7 @@ def _dependencies(experiment: type[Experiment], config: Config) -> dict[str, Dep
 def _read(dependency: Dependency) -> Pretrained:
     if not (name := dependency.loaded_by):
         return load_weights(dependency.path)
-    experiment, pretrained = registry.find(name), load_weights(dependency.path)
+    experiment, pretrained = registry.find(name), load_weights(dependency.path, as_backbone=True)
     assert issubclass(experiment, WeightConverter)
     converted = experiment.convert_weights(pretrained)
     if converted.experiment not in (None, name):

@@ -12,10 +12,11 @@ import tensorflow as tf
 from launcher.models.backbones.settings import Block
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.keras_model import KerasModel
-from launcher.models.layers.linear import to_float
+from launcher.models.layers.linear import Padding, to_float
 
 if TYPE_CHECKING:
     from launcher.models.backbones.keras_surgery import Layout
+    from launcher.models.layers.keras_build import Built
 
 SCOPE = "backbone"
 
@@ -80,6 +81,22 @@ def keras_application(name: str, shape: tuple[int | None, ...], **options: Any) 
     return function(weights=None, input_shape=shape, classifier_activation=None, **options)
 
 
+def built_application(name: str, side: int, channels: int = 3, **options: Any) -> "Built":
+    """Return `keras_application` for square images, with the names of its variables."""
+    from launcher.models.layers.keras_build import build_eagerly
+
+    build = functools.partial(keras_application, name, (side, side, channels), **options)
+    return build_eagerly(build, SCOPE, 0, tf.float32)
+
+
+class Variant(NamedTuple):
+    """The keys of `model` by which a network departs from Keras's."""
+
+    stochastic_depth: float
+    padding: Padding
+    batch_norm_epsilon: float | None
+
+
 class KerasBackbone:
     """A `Backbone` whose feature maps are the last of each stride. Its variables are backbone/."""
 
@@ -87,7 +104,8 @@ class KerasBackbone:
     pretrained_on_colour: ClassVar[bool] = True
 
     def __init__(self, settings: Any) -> None:
-        self._name, self._drop = settings.backbone, settings.stochastic_depth
+        self._name = settings.backbone
+        self._variant = Variant(*(getattr(settings, key) for key in Variant._fields))
         self._has_top = getattr(settings, "pre_logits", True)
 
     @property
@@ -120,12 +138,12 @@ class KerasBackbone:
     def features(self, x: tf.Tensor, count: int | None = None) -> list[tf.Tensor]:
         """Return the feature maps of images whose sides are multiples of the last stride."""
         shape, strides = (None, None, x.shape[3]), tuple(self.strides[:count])
-        maps = _network(self._name, shape, strides, self._drop, True)(x)
+        maps = _network(self._name, shape, strides, self._variant, True)(x)
         return [tf.cast(found, current_tower().dtype) for found in tf.nest.flatten(maps)]
 
     def pooled(self, x: tf.Tensor) -> tf.Tensor:
         """Return what Keras's last layer takes."""
-        network = _network(self._name, tuple(x.shape[1:]), (), self._drop, self._has_top)
+        network = _network(self._name, tuple(x.shape[1:]), (), self._variant, self._has_top)
         pooled = to_float(tf.nest.flatten(network(x))[0])
         return tf.reshape(pooled, [-1, pooled.shape[-1]])
 
@@ -133,15 +151,17 @@ class KerasBackbone:
 @functools.cache
 def _layout(name: str) -> "Layout":
     from launcher.models.backbones.keras_surgery import PROBE_SIDE, layout_of
-    from launcher.models.layers.keras_build import build_eagerly
 
-    build = functools.partial(keras_application, name, (PROBE_SIDE, PROBE_SIDE, 3), classes=2)
-    return layout_of(build_eagerly(build, SCOPE, 0, tf.float32).model)
+    return layout_of(built_application(name, PROBE_SIDE, classes=2).model)
 
 
 @functools.lru_cache(maxsize=2)  # All towers and graphs share one, since it is slow to make.
 def _network(
-    name: str, shape: tuple[int | None, ...], strides: tuple[int, ...], drop: float, has_top: bool
+    name: str,
+    shape: tuple[int | None, ...],
+    strides: tuple[int, ...],
+    variant: Variant,
+    has_top: bool,
 ) -> KerasModel:
     """Return the model with the feature maps of `strides` or, if there are none, pooled."""
     from launcher.models.backbones.keras_surgery import PROBE_SIDE, adapted
@@ -153,6 +173,6 @@ def _network(
     size = shape[:2] if min(side or 0 for side in shape[:2]) >= _LEAST_SIDE else (PROBE_SIDE,) * 2
 
     def build() -> Any:
-        return adapted(keras_application(name, (*size, shape[2]), classes=2), places, drop, SCOPE)
+        return adapted(keras_application(name, (*size, shape[2]), classes=2), places, variant)
 
     return KerasModel(build, SCOPE)

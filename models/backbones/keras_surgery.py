@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras import layers
 
 from launcher.compat.keras_internals import all_layers
+from launcher.models.backbones.keras_applications import SCOPE, Variant
 from launcher.models.layers.batch_norm import batch_norm
 from launcher.models.layers.regularization import drop_path, drop_probabilities
 from launcher.models.layers.variables import scope
@@ -74,26 +75,29 @@ def last_layer(model: keras.Model) -> keras.Layer:
     return [layer for layer in model.layers if layer.weights][-1]
 
 
-def adapted(model: keras.Model, outputs: list[str], drop: float, prefix: str) -> keras.Model:
+def adapted(model: keras.Model, outputs: list[str], variant: Variant) -> keras.Model:
     """Return the model up to some of its layers, without its preprocessing, and with our layers.
 
     Args:
         model: One of keras.applications.
         outputs: The names of the layers whose outputs are wanted.
-        drop: model.stochastic_depth.
-        prefix: The scope of the model's variables, which those of our layers share.
+        variant: How to change it further.
     """
     steps = {step.name: step for step in model.operations}
     residuals = [name for name, step in steps.items() if _is_residual(step)]
-    drops = dict(zip(residuals, drop_probabilities(drop, len(residuals))))
+    drops = dict(zip(residuals, drop_probabilities(variant.stochastic_depth, len(residuals))))
     made: list[int] = []
 
     def replaced(step: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(step, _LEFT_OUT):
+        is_even = variant.padding == "even"
+        if isinstance(step, _LEFT_OUT) or (is_even and isinstance(step, layers.ZeroPadding2D)):
             return args[0]
+        if is_even and isinstance(step, _CONVOLUTIONS) and step.strides[0] > 1:
+            step.padding = "valid"
+            return step(layers.ZeroPadding2D(step.kernel_size[0] // 2)(args[0]))
         if isinstance(step, layers.BatchNormalization):
-            name = f"{prefix}/{step.name}"
-            return _Ours(functools.partial(_batch_norm, name, step.epsilon))(args[0])
+            name, epsilon = f"{SCOPE}/{step.name}", variant.batch_norm_epsilon or step.epsilon
+            return _Ours(functools.partial(_batch_norm, name, epsilon))(args[0])
         if isinstance(step, layers.Conv2D) and step.groups > 1:
             return _Depthwise(step)(args[0])
         if drops.get(step.name):

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import math
 import zipfile
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from launcher.compat.tensorflow_internals import eager_value
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.wnids import all_wnids
-from launcher.models.backbones.keras_applications import APPLICATIONS, SCOPE, keras_application
+from launcher.models.backbones.keras_applications import APPLICATIONS, SCOPE, built_application
 from launcher.models.base.context import Pretrained
 
 LayerShapes = dict[str, tuple[int, ...]]
@@ -31,8 +32,6 @@ def convert_keras_weights(pretrained: Pretrained) -> Pretrained | None:
     """Convert a Keras file, or return None if it is none or holds another architecture."""
     if pretrained.format != "keras":
         return None
-    from launcher.models.backbones.keras_surgery import last_layer
-
     shapes, groups = _contents(pretrained.name)
     kernels = [shape for shape in shapes.values() if len(shape) == 4 and shape[0] > 1]
     depthwise = sum(math.prod(shape) for shape in kernels if 1 in shape[2:])
@@ -42,23 +41,11 @@ def convert_keras_weights(pretrained: Pretrained) -> Pretrained | None:
     name, application = names[0], APPLICATIONS[names[0]]
     built, classes = _loaded(name, pretrained.name, shapes)
 
-    paths = {id(weight): f"{SCOPE}/{path}" for path, weight in built.weights.items()}
-    weights: dict[str, Array] = {}
+    weights = named_weights(built, eager_value, has_head=bool(classes))
     mean, std = application.pixels
-    head = last_layer(built.model) if classes else None
     for layer in built.model.layers:
-        arrays, kind = [eager_value(weight) for weight in layer.weights], type(layer).__name__
-        if layer is head:
-            weights |= {"linear/W": arrays[0].reshape(-1, classes), "linear/b": arrays[1]}
-        elif kind == "BatchNormalization":
-            weights |= {f"{SCOPE}/{layer.name}/bn/{k}": v for k, v in zip(_BATCH_NORM, arrays)}
-        elif kind == "Normalization" and arrays:
-            mean, std = _efficientnets_pixels(arrays, groups, std)
-        elif kind == "LayerNormalization" and layer is built.model.layers[-1]:  # without its top
-            place = f"{SCOPE}/{built.model.name}_head_layernorm"
-            weights |= {f"{place}/gamma": arrays[0], f"{place}/beta": arrays[1]}
-        else:
-            weights |= {paths[id(weight)]: array for weight, array in zip(layer.weights, arrays)}
+        if type(layer).__name__ == "Normalization" and layer.weights:
+            mean, std = _efficientnets_pixels(list(map(eager_value, layer.weights)), groups, std)
     model = {
         "backbone": name,
         "num_labels": classes,
@@ -73,6 +60,29 @@ def convert_keras_weights(pretrained: Pretrained) -> Pretrained | None:
     return dataclasses.replace(
         pretrained, weights=weights, config={"model": model}, class_names=class_names
     )
+
+
+def named_weights(built: Any, value: Callable[[Any], Array], has_head: bool) -> dict[str, Array]:
+    """Return `value` of each weight of a built application, under the name of our variable."""
+    from launcher.models.backbones.keras_surgery import last_layer
+
+    paths = {id(weight): f"{SCOPE}/{path}" for path, weight in built.weights.items()}
+    weights: dict[str, Array] = {}
+    head = last_layer(built.model) if has_head else None
+    for layer in built.model.layers:
+        if (kind := type(layer).__name__) == "Normalization":  # EfficientNet's preprocessing
+            continue
+        arrays = list(map(value, layer.weights))
+        if layer is head:
+            weights |= {"linear/W": arrays[0].reshape(-1, len(arrays[1])), "linear/b": arrays[1]}
+        elif kind == "BatchNormalization":
+            weights |= {f"{SCOPE}/{layer.name}/bn/{k}": v for k, v in zip(_BATCH_NORM, arrays)}
+        elif kind == "LayerNormalization" and layer is built.model.layers[-1]:  # without its top
+            place = f"{SCOPE}/{built.model.name}_head_layernorm"
+            weights |= {f"{place}/gamma": arrays[0], f"{place}/beta": arrays[1]}
+        else:
+            weights |= {paths[id(weight)]: array for weight, array in zip(layer.weights, arrays)}
+    return weights
 
 
 def _contents(path: str) -> tuple[LayerShapes, set[str]]:
@@ -106,18 +116,12 @@ def _loaded(name: str, path: str, shapes: LayerShapes) -> tuple[Any, int | None]
     """Return the built model with a file's weights, and its number of classes if it has a top."""
     from launcher.models.layers.keras_build import build_eagerly
 
-    def made(**options: Any) -> Any:
-        shape = (APPLICATIONS[name].side, APPLICATIONS[name].side, 3)
-        return build_eagerly(
-            lambda: keras_application(name, shape, **options), SCOPE, 0, tf.float32
-        )
-
-    built = made(include_top=False)
+    built = built_application(name, APPLICATIONS[name].side, include_top=False)
     own = collections.Counter(tuple(weight.shape) for weight in built.model.weights)
     top = [shape for shape in collections.Counter(shapes.values()) - own if len(shape) > 1]
     last = [shape for shape in top if shape[-2] != built.model.output.shape[-1]] or top  # of two
     if classes := last[0][-1] if last else None:
-        built = made(classes=classes)
+        built = built_application(name, APPLICATIONS[name].side, classes=classes)
 
     def load() -> Any:
         built.model.load_weights(path)

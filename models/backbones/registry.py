@@ -11,8 +11,10 @@ from launcher.config.schema import ModelSettings
 from launcher.core.errors import InputError
 from launcher.models.backbones.keras_applications import APPLICATIONS, KerasBackbone
 from launcher.models.backbones.keras_weights import convert_keras_weights
+from launcher.models.backbones.published import check_architecture
 from launcher.models.backbones.resnet import ResNetBackbone, convert_resnet_weights
 from launcher.models.backbones.settings import Backbone
+from launcher.models.backbones.timm_weights import convert_timm_weights
 from launcher.models.backbones.unet import UNetEncoder
 from launcher.models.backbones.vit import DINOv2, ViT, convert_vit_weights
 from launcher.models.base.context import Pretrained
@@ -27,14 +29,17 @@ BACKBONES: dict[str, type[Backbone]] = {
 }
 
 # Each returns None for weights of another architecture.
-_CONVERTERS = (convert_keras_weights, convert_vit_weights, convert_resnet_weights)
-_LOADABLE = (
-    "These load: ResNet, SE-ResNet and ResNeXt (32x4d) from timm, torchvision or tensorpack; "
-    "ResNet, ViT and DINOv2 from transformers; and MobileNetV2, MobileNetV3, EfficientNet, "
-    "EfficientNetV2 and ConvNeXt from the files of keras.applications."
+_CONVERTERS = (
+    convert_keras_weights,
+    convert_timm_weights,
+    convert_vit_weights,
+    convert_resnet_weights,
 )
 
-_BACKBONE_KEYS = ("depth", "resnet_width", "stem_pool", "mode", "padding", "vit")
+_BACKBONE_KEYS = (
+    *("depth", "resnet_width", "stem_pool", "mode", "widen_factor", "resnet_d"),
+    *("padding", "batch_norm_epsilon", "vit"),
+)
 _PIXEL_KEYS = ("channel_order", "pixel_mean", "pixel_std")
 _STEM = re.compile(r"conv0/W|vit/patches/W|backbone/(Conv1|conv|.*stem_conv)/kernel")
 _FINE_TUNING = {"optimizer": "adamw", "schedule": {"type": "cosine", "warmup": 0.5}}
@@ -52,13 +57,11 @@ def convert_backbone_weights(pretrained: Pretrained) -> Pretrained:
     """
     if pretrained.experiment:
         return pretrained
+    check_architecture(pretrained.name, pretrained.hub_config)
     for convert in _CONVERTERS:
         if converted := convert(pretrained):
             return converted
-    config = pretrained.hub_config
-    if architecture := config.get("architecture") or config.get("model_type"):
-        problem = f"is a {architecture}, which is not supported"
-    elif pretrained.format == "keras":
+    if pretrained.format == "keras":
         problem = "holds none of the supported models of keras.applications"
     else:
         some = ", ".join(list(pretrained.weights)[:5]) or "(none)"
@@ -66,7 +69,9 @@ def convert_backbone_weights(pretrained: Pretrained) -> Pretrained:
             "holds no ResNet, and has no config.json beside it that names another architecture. "
             f"Its variables begin with {some}"
         )
-    raise InputError(f"{pretrained.name}: {problem}. {_LOADABLE}")
+    raise InputError(
+        f"{pretrained.name}: {problem}. To see what loads: python -m launcher list --weights"
+    )
 
 
 def _known(name: str) -> str:

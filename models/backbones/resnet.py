@@ -1,9 +1,9 @@
 """The ResNet family as a backbone, and its weights from other libraries.
 
-He et al. 2015 and 2016 (resnet, preact), Hu et al. 2018 (se), Xie et al. 2017 (resnext).
+He et al. 2015 and 2016 (resnet, preact), Hu et al. 2018 (se), Xie et al. 2017 (resnext), Zagoruyko
+and Komodakis 2016 (wide), He et al. 2019 (ResNet-D).
 """
 
-import dataclasses
 import functools
 import itertools
 import re
@@ -13,10 +13,8 @@ from typing import Any, ClassVar, NamedTuple
 import tensorflow as tf
 
 from launcher.core.arrays import Array, Weights
-from launcher.dataflows.datasets.splits import numbered
-from launcher.dataflows.datasets.wnids import all_wnids
+from launcher.models.backbones.hub_files import from_pytorch_layout, require, with_hub_files
 from launcher.models.backbones.settings import BLOCKS, BOTTLENECK_DEPTHS, BackboneSettings, Block
-from launcher.models.backbones.transformers_files import from_transformers, require
 from launcher.models.base.context import Pretrained
 from launcher.models.layers.batch_norm import batch_norm, conv_bn
 from launcher.models.layers.linear import Padding, convolve, dense, to_float
@@ -33,13 +31,21 @@ _NORM = {
 }
 _LAYER = {"weight": "W", "bias": "b"}
 _PYTORCH_NAME = re.compile(
-    r"(?:layer([1-4])\.([0-9]+)\.)?(conv[1-3]|bn[1-3]|downsample\.[01]|se\.fc[12]|fc)\.(\w+)"
+    r"(?:layer([1-4])\.([0-9]+)\.)?(conv[1-3]|bn[1-3]|downsample\.[0-2]|se\.fc[12]|fc)\.(\w+)"
 )
 _TRANSFORMERS_NAME = re.compile(
     r"(?:embedder\.embedder|encoder\.stages\.(\d+)\.layers\.(\d+)\.(?:layer\.(\d)|shortcut))"
     r"\.(convolution|normalization)\.(\w+)"
 )
-_TIMM_ARCHITECTURE = re.compile(r"(tv_|gluon_|ssl_|swsl_)?(se)?(resnet[0-9]+|resnext[0-9]+_32x4d)")
+# The modules of timm's ResNet-D stem.
+_DEEP_STEM = {
+    "conv1.0": "conv0",
+    "conv1.1": "conv0/bn",
+    "conv1.3": "conv0/middle",
+    "conv1.4": "conv0/middle/bn",
+    "conv1.6": "conv0/last",
+    "bn1": "conv0/last/bn",
+}
 
 _ZOO = {
     "padding": "same",
@@ -87,10 +93,10 @@ class ResNetBackbone:
     def features(self, x: tf.Tensor, count: int | None = None) -> list[tf.Tensor]:
         """Return the feature maps. The variables start with conv0/ and groupN/."""
         settings, features = self._settings, []
-        size, stride = (3, 1) if settings.for_small_images else (7, 2)
         x = _rounded("input", x, settings)
-        x = tf.nn.relu(_conv_bn(settings)("conv0", x, self._width, size, stride))
-        x = _rounded("conv0", x, settings)
+        for conv in _stem(settings, self._width):
+            x = tf.nn.relu(_conv_bn(settings)(conv.name, x, conv.channels, conv.size, conv.stride))
+            x = _rounded(conv.name, x, settings)
         if not settings.for_small_images:
             features.append(x)
         if settings.stem_pool or not settings.for_small_images:
@@ -118,6 +124,19 @@ class _Conv(NamedTuple):
     size: int
     stride: int = 1
     groups: int = 1
+
+
+def _stem(settings: BackboneSettings, width: int) -> list[_Conv]:
+    if settings.for_small_images:
+        return [_Conv("conv0", width, 3)]
+    if not settings.resnet_d:
+        return [_Conv("conv0", width, 7, 2)]
+    half = max(width // 2, 1)
+    return [
+        _Conv("conv0", half, 3, 2),
+        _Conv("conv0/middle", half, 3),
+        _Conv("conv0/last", width, 3),
+    ]
 
 
 def _is_quantized(settings: BackboneSettings) -> bool:
@@ -168,8 +187,8 @@ def _convolutions(settings: BackboneSettings, width: int, stride: int) -> list[_
         return [_Conv("conv1", width, 3, stride), _Conv("conv2", width, 3)]
     inner, groups = (2 * width, 32) if settings.mode == "resnext" else (width, 1)
     return [
-        _Conv("conv1", inner, 1),
-        _Conv("conv2", inner, 3, stride, groups),
+        _Conv("conv1", inner * settings.widen_factor, 1),
+        _Conv("conv2", inner * settings.widen_factor, 3, stride, groups),
         _Conv("conv3", 4 * width, 1),
     ]
 
@@ -190,6 +209,8 @@ def _block(
         squeezed = tf.nn.relu(dense("fc1", tf.reduce_mean(y, [1, 2]), max(last.channels // 16, 4)))
         y *= tf.sigmoid(dense("fc2", squeezed, last.channels))[:, None, None]
     if x.shape[-1] != last.channels:
+        if settings.resnet_d and stride > 1:
+            x, stride = tf.nn.avg_pool2d(x, stride, stride, "SAME"), 1
         x = _rounded("convshortcut", layer("convshortcut", x, last.channels, 1, stride), settings)
     return _rounded("output", tf.nn.relu(drop_path("branch", y, drop) + x), settings)
 
@@ -226,37 +247,25 @@ def convert_resnet_weights(pretrained: Pretrained) -> Pretrained | None:
     An .npz or a bare checkpoint is read as tensorpack's zoo's, and a .safetensors as timm's,
     torchvision's or transformers'.
     """
-    weights, model, config = pretrained.weights, dict(_ZOO), pretrained.hub_config
-    if config.get("model_type", "resnet") != "resnet":
-        return None
-    if not _TIMM_ARCHITECTURE.fullmatch(str(config.get("architecture") or "resnet18")):
-        return None
+    weights, model = pretrained.weights, _ZOO
     if pretrained.format == "safetensors":
+        bare = {name.removeprefix("module."): array for name, array in weights.items()}
+        is_d = "conv1.0.weight" in bare
         weights = dict(
-            _from_pytorch(_as_in_torchvision(name), array)
-            for name, array in weights.items()
+            _from_pytorch(_as_in_torchvision(name), array, is_d)
+            for name, array in bare.items()
             if "num_batches" not in name
         )
-        model = _TORCHVISION | _from_timm(pretrained)
+        model = _TORCHVISION
     if not (architecture := _architecture(weights)):
         return None
-    model = architecture | model
-    if "model_type" in config:
-        require(
-            pretrained,
-            hidden_act="relu",
-            downsample_in_first_stage=False,
-            downsample_in_bottleneck=False,
-        )
-        return from_transformers(pretrained, weights, model, architecture["image_shape"][2])
-    count = model.get("num_labels")
-    names = pretrained.hub_config.get("label_names")
-    if not (isinstance(names, list) and len(names) == count):
-        names = all_wnids() if count == 1000 else ()
-    class_names = tuple(map(str, names)) if tuple(names) != numbered(len(names)) else ()
-    return dataclasses.replace(
-        pretrained, weights=weights, config={"model": model}, class_names=class_names
+    require(
+        pretrained,
+        hidden_act="relu",
+        downsample_in_first_stage=False,
+        downsample_in_bottleneck=False,
     )
+    return with_hub_files(pretrained, weights, architecture | model, architecture["image_shape"][2])
 
 
 def _as_in_torchvision(name: str) -> str:
@@ -272,13 +281,16 @@ def _as_in_torchvision(name: str) -> str:
     return f"layer{int(stage) + 1}.{block}.{inner}.{kind}"
 
 
-def _from_pytorch(name: str, array: Array) -> tuple[str, Array]:
+def _from_pytorch(name: str, array: Array, is_d: bool) -> tuple[str, Array]:
     """Return our name for a PyTorch parameter, and its array in TensorFlow's layout."""
-    match = _PYTORCH_NAME.fullmatch(name.removeprefix("module."))
-    if not match:
+    module, _, kind = name.rpartition(".")
+    if is_d and (place := _DEEP_STEM.get(module)):
+        kinds = _NORM if place.endswith("bn") else _LAYER
+        return f"{place}/{kinds.get(kind, kind)}", from_pytorch_layout(array)
+    if not (match := _PYTORCH_NAME.fullmatch(name)):
         return name, array
     group, block, layer, kind = match.groups()
-    is_norm = layer.startswith("bn") or layer == "downsample.1"
+    is_norm = layer.startswith("bn") or layer == f"downsample.{1 + is_d}"  # after the pooling
     if group:
         inner = (
             "convshortcut"
@@ -288,31 +300,11 @@ def _from_pytorch(name: str, array: Array) -> tuple[str, Array]:
         place = f"group{int(group) - 1}/block{block}/{inner}"
     else:
         place = "linear" if layer == "fc" else "conv0"
-    if array.ndim == 4 and not layer.startswith("se."):
-        array = array.transpose(2, 3, 1, 0)
-    elif array.ndim > 1:
-        array = array.reshape(len(array), -1).T
+    is_dense = layer.startswith("se.") and array.ndim > 1
+    array = from_pytorch_layout(array.reshape(len(array), -1) if is_dense else array)
     if is_norm:
         return f"{place}/bn/{_NORM.get(kind, kind)}", array
     return f"{place}/{_LAYER.get(kind, kind)}", array
-
-
-def _from_timm(pretrained: Pretrained) -> dict[str, Any]:
-    """Return the preprocessing keys that timm's config.json gives, if there is one."""
-    given = pretrained.hub_config.get("pretrained_cfg")
-    if not isinstance(given, dict):
-        return {}
-    names = {
-        "crop_pct": "crop_share",
-        "interpolation": "interpolation",
-        "mean": "pixel_mean",
-        "std": "pixel_std",
-    }
-    model = {ours: given[theirs] for theirs, ours in names.items() if theirs in given}
-    size = given.get("input_size")
-    if isinstance(size, list):
-        model["image_shape"] = [*size[1:], *size[:1]]
-    return model
 
 
 def _architecture(weights: Weights) -> dict[str, Any]:
@@ -330,9 +322,7 @@ def _architecture(weights: Weights) -> dict[str, Any]:
         (depth for depth in BLOCKS if (depth in BOTTLENECK_DEPTHS) == bottleneck),
         key=lambda depth: sum(abs(have - need) for have, need in zip(counts, (*BLOCKS[depth], 0))),
     )
-    middle, first, head = (
-        weights.get(key) for key in ("group0/block0/conv2/W", "conv0/W", "linear/W")
-    )
+    middle, first = (weights.get(key) for key in ("group0/block0/conv2/W", "conv0/W"))
     marks = {
         "preact": any("/bnlast/" in key for key in weights),
         "se": any("/fc1/" in key for key in weights),
@@ -342,6 +332,8 @@ def _architecture(weights: Weights) -> dict[str, Any]:
     channels = 1 if first is not None and first.shape[2:3] == (1,) else 3
     mode = next((mode for mode in marks if marks[mode]), "resnet")
     model = {"depth": depth, "mode": mode, "image_shape": [side, side, channels]}
-    if head is not None and head.ndim:
-        model["num_labels"] = head.shape[-1]
+    if "conv0/last/W" in weights:
+        model["resnet_d"] = True
+    if bottleneck and middle is not None and middle.ndim:
+        model["widen_factor"] = max(middle.shape[-1] // (128 if mode == "resnext" else 64), 1)
     return model

@@ -7,7 +7,7 @@ import tensorflow as tf
 from pydantic import Field, model_validator
 
 from launcher.config.schema import ModelSettings
-from launcher.config.settings import TRAINING_ONLY, Count, Fraction, Positive, Settings
+from launcher.config.settings import TRAINING_ONLY, Count, Fraction, Natural, Positive, Settings
 from launcher.core.errors import InputError
 from launcher.models.layers.linear import Padding, to_float
 
@@ -91,6 +91,12 @@ class BackboneSettings(ModelSettings):
     """
     mode: Literal["resnet", "preact", "se", "resnext"] = "resnet"
     """resnet, preact, se, or resnext (32x4d, from depth 50)."""
+    widen_factor: Count = 1
+    """Multiplies the inner channels of each bottleneck, from depth 50. 2 gives Wide ResNet, or
+    ResNeXt 32x8d.
+    """
+    resnet_d: bool = False
+    """ResNet-D: three 3x3 convolutions as the stem, and average pooling in strided shortcuts."""
     initializer: Literal["he", "xavier", "truncated-normal"] = "he"
     """The initialiser of the convolutions: he, xavier or truncated-normal."""
     zero_init_residual: bool = True
@@ -117,7 +123,7 @@ class BackboneSettings(ModelSettings):
     """
 
     @model_validator(mode="after")
-    def _resnext_has_bottlenecks(self) -> Self:
+    def _variant_fits_depth(self) -> Self:
         if self.mode == "resnext" and self.depth not in BOTTLENECK_DEPTHS:
             raise ValueError(
                 f"model.mode resnext needs model.depth 50, 101 or 152, not {self.depth}"
@@ -125,6 +131,15 @@ class BackboneSettings(ModelSettings):
         if self.mode == "resnext" and (self.resnet_width or 0) % 16:
             raise ValueError(
                 "model.mode resnext needs a model.resnet_width that is a multiple of 16"
+            )
+        if self.widen_factor > 1 and self.depth not in BOTTLENECK_DEPTHS:
+            raise ValueError(
+                f"model.widen_factor needs model.depth 50, 101 or 152. At depth {self.depth}, use "
+                "model.resnet_width"
+            )
+        if self.resnet_d and (self.for_small_images or self.mode == "preact"):
+            raise ValueError(
+                "model.resnet_d needs model.depth 18, 34, 50, 101 or 152, and no model.mode preact"
             )
         return self
 
@@ -151,8 +166,14 @@ class ViTSettings(Settings):
     """The side of the grid of learned position embeddings, which is resized to each image's."""
     epsilon: Positive = 1e-6
     """What LayerNorm adds to the variance."""
-    pooling: Literal["class", "class+mean"] = "class"
-    """An image's features: its class token, or that followed by the mean of its patches."""
+    antialias: bool = False
+    """Whether the position embeddings are resized with antialiasing, as timm does."""
+    registers: Natural = 0
+    """Learned tokens after the class token: DINOv2's registers, or DeiT's distillation token."""
+    pooling: Literal["class", "class+mean", "class+registers"] = "class"
+    """An image's features: its class token; or that followed by the mean of its patches, or by its
+    registers.
+    """
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -167,9 +188,14 @@ class AnyBackboneSettings(BackboneSettings):
     vit: ViTSettings = ViTSettings()
     """The size of a vit or a dinov2, in a section of its own."""
 
-    # The backbones that each key describes. A unet has always accepted a ResNet's keys.
+    batch_norm_epsilon: Positive | None = None
+    """What a MobileNet's or an EfficientNet's BatchNorm adds to the variance. null: 0.001."""
+
+    # How the names of the backbones that each key describes start. A unet accepts a ResNet's.
     _OWNERS: ClassVar[dict[str, tuple[str, ...]]] = {
         "vit": ("vit", "dinov2"),
+        "padding": ("resnet", "unet", "mobilenet", "efficientnet"),
+        "batch_norm_epsilon": ("mobilenet", "efficientnet"),
         **dict.fromkeys(
             (
                 "depth",
@@ -178,7 +204,8 @@ class AnyBackboneSettings(BackboneSettings):
                 "mode",
                 "initializer",
                 "zero_init_residual",
-                "padding",
+                "widen_factor",
+                "resnet_d",
             ),
             ("resnet", "unet"),
         ),
@@ -188,15 +215,15 @@ class AnyBackboneSettings(BackboneSettings):
     def _keys_fit_backbone(self) -> Self:
         backbone, fields = self.backbone, type(self).model_fields  # type: ignore[attr-defined]
         for key, owners in self._OWNERS.items():
-            if backbone not in owners and getattr(self, key) != fields[key].default:
+            if not backbone.startswith(owners) and getattr(self, key) != fields[key].default:
                 raise ValueError(
                     f"model.{key} describes a {owners[0]}, but the backbone is {backbone}. Remove "
                     "it, or leave the choice of the backbone to --load"
                 )
-        if (self.resnet_width or self.stem_pool) and backbone == "unet":
+        if (self.resnet_width or self.stem_pool or self.resnet_d) and backbone == "unet":
             raise ValueError(
-                "model.resnet_width and model.stem_pool are a resnet's. For a unet, use "
-                "model.num_hiddens and model.stem_stride"
+                "model.resnet_width, model.stem_pool and model.resnet_d are a resnet's. For a "
+                "unet, use model.num_hiddens and model.stem_stride"
             )
         if self.stochastic_depth and backbone == "unet":
             raise ValueError("model.stochastic_depth needs residual blocks, and a unet has none")

@@ -1,6 +1,5 @@
 """Published weights give their publishers' results, and --load fine-tunes them."""
 
-import csv
 import hashlib
 import http.server
 import json
@@ -18,23 +17,18 @@ from scipy.special import erf, softmax
 
 import launcher
 from launcher.models.backbones.keras_applications import APPLICATIONS
-from tests.support import class_folders, eagerly, picture, save_image, sets, variables
+from tests.support import (
+    class_folders,
+    eagerly,
+    picture,
+    rows_by_file,
+    save_image,
+    sets,
+    some_photos,
+    variables,
+)
 
 extended = pytest.mark.extended
-
-
-def some_photos(public_data, count):
-    """Link every nth class of imagenet-200 into photos/."""
-    for folder in sorted((public_data / "imagenet-200/val").iterdir())[:: 200 // count]:
-        for path in folder.iterdir():
-            Path("photos/val", folder.name).mkdir(parents=True)
-            Path("photos/val", folder.name, path.name).symlink_to(path)
-    return "photos"
-
-
-def rows(path):
-    with Path(path).open() as file:
-        return {row["file"]: row for row in csv.DictReader(file)}
 
 
 @pytest.mark.parametrize(
@@ -49,7 +43,10 @@ def test_a_classifier_of_transformers_gives_its_stored_predictions(
 ):
     data = some_photos(public_data, count)
     launcher.evaluate("classifier", load=f"hf:{name}", data=data, predictions="rows.csv")
-    ours, theirs = rows("rows.csv"), rows(public_data / f"imagenet-200/transformers-{stored}.csv")
+    ours, theirs = (
+        rows_by_file("rows.csv"),
+        rows_by_file(public_data / f"imagenet-200/transformers-{stored}.csv"),
+    )
     assert len(ours) == count
     for file, row in ours.items():
         assert row["top1"] == theirs[file]["top1"]
@@ -382,7 +379,7 @@ def test_a_keras_file_that_is_broken_or_unknown_is_named(cli):
     for name, words in (
         ("cut.keras", "cannot be read"),
         ("empty.keras", "cannot be read"),
-        ("other.h5", "These load"),
+        ("other.h5", "list --weights"),
     ):
         assert words in cli("run", "classifier", "--load", name, status=2).err
     assert "load_weights" in cli("run", "vae", "--load", "other.h5", status=2).err
