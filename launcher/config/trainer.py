@@ -42,6 +42,7 @@ def _compiles(pattern: str) -> str:
 
 Pattern = Annotated[str, AfterValidator(_compiles)]
 Patterns = Annotated[tuple[Pattern, ...], ONE_OR_MORE]
+OptimizerName = Literal["adam", "adamw", "momentum", "nesterov", "rmsprop"]
 
 
 class Schedule(Settings):
@@ -150,6 +151,10 @@ class Phase(Settings):
     """The base learning rate of the phase."""
     schedule: Schedule | None = None
     """The learning-rate schedule of the phase."""
+    optimizer: OptimizerName | None = None
+    """The optimiser of the phase."""
+    weight_decay: NonNegative | None = None
+    """The weight decay of the phase. adamw usually takes a far larger one than the others."""
     freeze: Patterns | None = None
     """Regular expressions for the variables that the phase does not train."""
 
@@ -249,7 +254,7 @@ class _Checkpoints(Settings):
 class _Optimizer(Settings):
     """These keys define the update rule."""
 
-    optimizer: Literal["adam", "adamw", "momentum", "nesterov", "rmsprop"] = "adam"
+    optimizer: OptimizerName = "adam"
     """The optimiser: adam, adamw, momentum, nesterov or rmsprop."""
     momentum: Fraction = 0.9
     """The momentum of momentum, nesterov and rmsprop, and Adam's beta1."""
@@ -263,6 +268,10 @@ class _Optimizer(Settings):
     """
     weight_decay_patterns: Patterns = ()
     """Regular expressions for the variables that decay. []: all but biases and norm parameters."""
+    weight_decay_by_pattern: dict[Pattern, NonNegative] = {}
+    """A weight decay for the variables that match each regular expression, in place of the above.
+    The first match counts.
+    """
     learning_rate_multipliers: dict[Pattern, NonNegative] = {}
     """A learning-rate factor for the variables that match each regular expression. The first match
     counts.
@@ -386,6 +395,12 @@ class TrainerSettings(
 ):
     """The keys of `trainer`, which are the same for every experiment."""
 
+    def in_phase(self, index: int) -> Self:
+        """Return these settings with the optimiser and the weight decay of a phase."""
+        keys = {"optimizer", "weight_decay"}
+        own = self.phases[index].model_dump(include=keys, exclude_none=True) if self.phases else {}
+        return self.model_copy(update=own)
+
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:
         conflicts = list(self._conflicts())
@@ -410,7 +425,8 @@ class TrainerSettings(
             yield "trainer.clip_value and trainer.clip_norm are both given; keep one"
         if self.loss_scale and self.precision != "float16":
             yield "trainer.loss_scale needs trainer.precision float16"
-        if self.weight_decay_patterns and not self.weight_decay:
+        decays = [self.weight_decay, *(phase.weight_decay for phase in self.phases)]
+        if self.weight_decay_patterns and not any(decays):
             yield "trainer.weight_decay_patterns needs a trainer.weight_decay above 0"
         if self.xla and self.sync_batch_norm:
             yield "trainer.xla cannot compile the reductions of trainer.sync_batch_norm; keep one"

@@ -25,6 +25,7 @@ from launcher.checkpoint.names import STEP_CURVE, picture_path
 from launcher.checkpoint.records import Best
 from launcher.checkpoint.store import RunStore
 from launcher.checkpoint.stubs import pinned
+from launcher.config.trainer import TrainerSettings
 from launcher.core import signals
 from launcher.core.console import log
 from launcher.core.errors import Failure, Stopped
@@ -176,7 +177,7 @@ def size_and_plan(run: Run, selects_best: bool) -> list[str]:
         *(f"  {scope:<24}{count:>14,}" for scope, count in _parameters().items()),
         "",
         "plan:",
-        *(_describe_phase(phase, run.settings.optimizer) for phase in run.plan.phases),
+        *(_describe_phase(phase, run.settings) for phase in run.plan.phases),
         f"  ends after epoch {run.plan.max_epochs}; {keeps}",
     ]
 
@@ -193,13 +194,14 @@ def _classes(run: Run) -> list[str]:
     return [f"{title.get(task, 'classes')} ({len(names):,}): {', '.join(map(str, shown))}"]
 
 
-def _describe_phase(phase: ResolvedPhase, optimizer: str) -> str:
+def _describe_phase(phase: ResolvedPhase, settings: TrainerSettings) -> str:
     line = f"  {phase.epochs} epochs of {phase.steps_per_epoch:,} steps at batch {phase.batch_size}"
     if phase.sets_learning_rate:
         steps = phase.epochs * phase.steps_per_epoch
         first, middle, last = (
             phase.value("learning_rate", at) for at in (0, steps // 2, steps - 1)
         )
+        optimizer = settings.in_phase(phase.index).optimizer
         schedule = phase.hyperparameters["learning_rate"].schedule.type
         line += (
             f"; {optimizer}, {schedule} rate: {first:.3g}, halfway {middle:.3g}, last {last:.3g}"

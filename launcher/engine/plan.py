@@ -124,7 +124,12 @@ def last_phase_epochs(phases: Sequence[Phase], max_epochs: int | None) -> int:
 
 def check_patterns(settings: TrainerSettings, variable_names: list[str]) -> None:
     """Refuse a pattern that matches no variable, in whichever phase it stands."""
-    keys = ("freeze", "weight_decay_patterns", "learning_rate_multipliers")
+    keys = (
+        "freeze",
+        "weight_decay_patterns",
+        "weight_decay_by_pattern",
+        "learning_rate_multipliers",
+    )
     by_key = {key: getattr(settings, key) for key in keys}
     for index, phase in enumerate(settings.phases):
         by_key[f"phases.{index}.freeze"] = phase.freeze or ()

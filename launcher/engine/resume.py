@@ -75,10 +75,11 @@ def session_init(run: Run, phase: ResolvedPhase) -> FromScratch:
     if not arrays:
         return FromWeights(run.start_from, run.model) if run.start_from else FromScratch()
     made_under = state.made_under  # empty in the snapshots of hosts other than the chief
-    has_other_optimizer = made_under.optimizer not in (None, run.settings.optimizer)
+    before = made_under.config or config
+    has_other_optimizer = _optimizer(before, phase) != _optimizer(config, phase)
     if state.cursor.phase != phase.index or has_other_optimizer:
         arrays = {name: array for name, array in arrays.items() if not is_optimizer_state(name)}
-    if _rate_keys(made_under.config or config, phase) != _rate_keys(config, phase):
+    if _rate_keys(before, phase) != _rate_keys(config, phase):
         # A custom optimiser may have no setter that would replace the saved rate.
         arrays = {name: array for name, array in arrays.items() if name != "learning_rate"}
         if phase.sets_learning_rate:
@@ -99,6 +100,12 @@ def rolled_back(then: CheckpointState, now: CheckpointState) -> CheckpointState:
     names, current = (MinSaver.state_name, EarlyStopping.state_name), now.stored()
     scores = {name: current[name] for name in names if name in current}
     return CheckpointState.model_validate(then.stored() | scores).replace(decisions=decisions)
+
+
+def _optimizer(config: Tree, phase: ResolvedPhase) -> str:
+    """Return the optimiser of `phase` in a stored config."""
+    own = config["trainer"]["phases"][phase.index : phase.index + 1]
+    return (own and own[0].get("optimizer")) or config["trainer"]["optimizer"]
 
 
 def _rate_keys(config: Tree, phase: ResolvedPhase) -> list[Any]:

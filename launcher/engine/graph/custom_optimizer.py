@@ -27,6 +27,7 @@ _IDLE_KEYS = (
     "beta2",
     "epsilon",
     "weight_decay",
+    "weight_decay_by_pattern",
     "learning_rate_multipliers",
     "base_batch_size",
     "precision",
@@ -118,6 +119,12 @@ def refuse_idle_keys(settings: TrainerSettings, reason: str) -> None:
     for key in _IDLE_KEYS:
         if getattr(settings, key) != TrainerSettings.model_fields[key].default:
             raise InputError(f"trainer.{key} has no effect on {reason}. Remove one of them.")
+    for index, phase in enumerate(settings.phases):
+        for key in ("optimizer", "weight_decay"):
+            if getattr(phase, key):
+                raise InputError(
+                    f"trainer.phases.{index}.{key} has no effect on {reason}. Remove one of them."
+                )
 
 
 def model_variables() -> list[tf.Variable]:

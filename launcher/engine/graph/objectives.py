@@ -35,13 +35,16 @@ class Optimizers:
 
     Args:
         model: Has the config, and perhaps an `optimizer()`.
+        phase: The index of the phase.
         devices: The device of each copy of the variables.
         rate: The scheduled learning rate, unless the model has its own optimiser.
     """
 
-    def __init__(self, model: Experiment, devices: Sequence[str], rate: tf.Tensor | None) -> None:
+    def __init__(
+        self, model: Experiment, phase: int, devices: Sequence[str], rate: tf.Tensor | None
+    ) -> None:
         self._model, self._devices, self._rate = model, devices, rate
-        self._settings = model.config.trainer
+        self._settings = model.config.trainer.in_phase(phase)
         self._made: dict[tuple[str, int], Optimizer | CustomOptimizer] = {}
         self._models_own = []  # made before the towers, which may read its variables
         if has_custom_optimizer(type(model)):

@@ -108,16 +108,12 @@ class Optimizer:
         constants: tuple[tf.Tensor, ...],
     ) -> tf.Operation:
         settings, name = self._settings, plain_name(variable.name)
-        factors = (
-            factor
-            for pattern, factor in settings.learning_rate_multipliers.items()
-            if re.search(pattern, name)
-        )
-        factor = next(factors, 1) * self._rate_factor(name)
+        factor = _first_match(name, settings.learning_rate_multipliers, 1) * self._rate_factor(name)
         rate = self._learning_rate if factor == 1 else self._learning_rate * factor
         patterns = settings.weight_decay_patterns
         decays = matches(name, patterns) if patterns else variable.shape.rank > 1
-        decay = settings.weight_decay if decays else 0.0
+        usual = settings.weight_decay if decays else 0.0
+        decay = _first_match(name, settings.weight_decay_by_pattern, usual)
         handles = [variable.handle, *(slot.handle for slot in slots)]
         with tf.device(variable.device), contextlib.ExitStack() as order:
             if decay and settings.optimizer == "adamw":
@@ -215,6 +211,10 @@ def clipped(gradients: Sequence[tf.Tensor], settings: TrainerSettings) -> Sequen
     if limit := settings.clip_value:
         return [tf.clip_by_value(gradient, -limit, limit) for gradient in gradients]
     return gradients
+
+
+def _first_match(name: str, by_pattern: dict[str, float], default: float) -> float:
+    return next((value for key, value in by_pattern.items() if re.search(key, name)), default)
 
 
 def _constrained(variable: tf.Variable, update: tf.Operation) -> tf.Operation:

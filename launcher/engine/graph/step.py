@@ -104,7 +104,7 @@ class Step:
         with tf.device(placement.cpu):
             self._add_inputs()
         rate = self._hyperparameters.get("learning_rate")
-        self._optimizers = Optimizers(model, placement.variable_devices(), rate)
+        self._optimizers = Optimizers(model, phase.index, placement.variable_devices(), rate)
         towers = placement.build_towers(self._build_tower)
         warn_of_idle_options(self._settings, towers[0].tower.count)
         if rate is not None and not rate.consumers():

@@ -118,6 +118,26 @@ def test_clipping_comes_after_the_reduction_and_multipliers_apply_by_pattern(key
     assert_close(linear(), by_numpy("momentum", clip=clip, factors={"linear/b": 3})[-1])
 
 
+def test_each_pattern_and_each_phase_has_its_weight_decay_and_each_phase_its_optimiser(from_start):
+    from_start(
+        "trainer.steps_per_epoch=1",
+        "trainer.momentum=0",
+        "trainer.weight_decay=0.1",
+        "trainer.weight_decay_by_pattern={/b$: 2, ^linear/b: 5}",
+        "trainer.phases=[{epochs: 1, optimizer: momentum}, {epochs: 1, optimizer: adamw, "
+        "weight_decay: 3}]",
+    )
+    weights, (first, second) = {name: START[name] for name in linear()}, batches(2)
+    found, decays = gradients(weights, first), {"linear/W": 0.1, "linear/b": 2}
+    weights = {name: w - 0.05 * (found[name] + decays[name] * w) for name, w in weights.items()}
+    # Adam's first step is the gradient's sign.
+    found, decays = gradients(weights, second), {"linear/W": 3, "linear/b": 2}
+    moved = {
+        name: w - 0.05 * (np.sign(found[name]) + decays[name] * w) for name, w in weights.items()
+    }
+    assert_close(linear(), moved)
+
+
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
