@@ -159,7 +159,10 @@ class Checkpoints:
             ) from error
 
     def prune(self, keep: int) -> None:
-        """Drop all but the `keep` newest checkpoints, except those that a rollback would need."""
+        """Drop all but the `keep` newest checkpoints.
+
+        Those that a rollback would need stay, as do those of trainer.keep_every_epochs.
+        """
         whole = self.whole_steps()
         old = [step for step in self.steps() if whole and step < whole[:keep][-1]]
         if not old:
@@ -167,7 +170,7 @@ class Checkpoints:
         kept = [self._unverified_state(f"model-{step}") for step in reversed(whole[:keep])]
         starts = [at for state in kept if (at := state.decisions.epoch_start) is not None]
         firsts = {min((step for step in whole if step >= start), default=0) for start in starts}
-        old = [step for step in old if step not in firsts]
+        old = [step for step in old if step not in firsts and not self._is_kept_for_good(step)]
         needed = next((state.best.global_step for state in kept if state.best), None)
         if needed in old and needed in whole:
             for suffix in PARTS:
@@ -182,6 +185,13 @@ class Checkpoints:
         for step in old:
             for suffix in reversed(PARTS):
                 (self.folder / f"model-{step}{suffix}").unlink(missing_ok=True)
+
+    def _is_kept_for_good(self, step: int) -> bool:
+        """Go by the config that saved it, so that a start without the key deletes nothing."""
+        state = self._unverified_state(f"model-{step}")
+        every = state.made_under.config.get("trainer", {}).get("keep_every_epochs")
+        epochs, step_in_epoch = state.cursor.epochs, state.cursor.step_in_epoch
+        return bool(every and epochs) and not (epochs % every or step_in_epoch)
 
     def _first_good(self, steps: Iterable[int]) -> Snapshot | None:
         for step in steps:

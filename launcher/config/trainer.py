@@ -243,6 +243,8 @@ class _Checkpoints(Settings):
     """Save when the last checkpoint is this old. null: never save by the clock."""
     max_to_keep: Annotated[Count, MUTABLE_ON_RESUME] = 3
     """How many of the newest checkpoints to keep, in addition to the best one."""
+    keep_every_epochs: Annotated[Count | None, MUTABLE_ON_RESUME] = None
+    """Also keep the checkpoint of every so many epochs, for good."""
     eval_every_epochs: Count = 1
     """Evaluate at this interval of epochs, and at the end of each phase."""
     num_examples_to_generate: Annotated[Natural, MUTABLE_ON_RESUME, Alias("num_summary_images")] = (

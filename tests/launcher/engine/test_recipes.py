@@ -424,3 +424,12 @@ def test_the_profiler_traces_the_chosen_steps(cli):
         for event in line.events
     ]
     assert names.count("SessionRun") == 2
+
+
+def test_every_nth_epochs_checkpoint_stays_even_if_a_later_start_lacks_the_key(cli):
+    keys = ("trainer.max_to_keep=1", "trainer.checkpoint_every_steps=3")
+    cli(*toy("Linear", *keys, "trainer.max_epochs=5", "trainer.keep_every_epochs=2"))
+    cli(*toy("Linear", *keys, "trainer.max_epochs=7"))
+    kept = {path.stem for path in Path("run").glob("model-*.index")}
+    assert kept == {"model-8", "model-16", "model-28"}
+    assert variables("run/model-8")["global_step"] == 8
