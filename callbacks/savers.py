@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import tensorpack
 
@@ -19,6 +19,20 @@ from launcher.core.errors import Failure, InputError
 # An evaluation waits for a save that takes at most this fraction of the unsaved steps' time.
 _WAITING_FRACTION = 0.1
 _TIE_BREAKER = "validation_loss"
+_SHARE_FOR_SAVING = 0.01  # of the time
+_SHARE_FOR_WRITING = 0.25  # of the time, in which the disk or the network is busy
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 15, 600  # seconds
+
+
+def automatic_interval(cost: float, duration: float) -> float:
+    """Return the seconds between saves.
+
+    Args:
+        cost: The seconds that the last save took from training: its stall and its CPU time.
+        duration: The seconds until it was safe, most of which training does not wait for.
+    """
+    allowed = max(cost / _SHARE_FOR_SAVING, duration / _SHARE_FOR_WRITING)
+    return min(max(allowed, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
 
 
 class ModelSaver(Callback, tensorpack.ModelSaver):
@@ -30,7 +44,7 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
         store: Where the snapshots go.
         on_commit: Is given the state of each, once it is safe there.
         every_steps: Also save whenever the step is a multiple of this.
-        every_seconds: Also save when the last save is this old.
+        every_seconds: Also save when the last save is this old, or as `automatic_interval` says.
         constants: Arrays that every checkpoint holds beside the variables.
         save_first: Whether to save before the first step.
         may_roll_back: Whether weights that are not finite are just left unsaved, and end no run.
@@ -41,21 +55,21 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
         store: RunStore,
         on_commit: Callable[[CheckpointState], None],
         every_steps: int | None = None,
-        every_seconds: float | None = None,
+        every_seconds: float | Literal["auto"] | None = None,
         constants: Weights | None = None,
         save_first: bool = False,
         may_roll_back: bool = False,
     ) -> None:
         self._store, self._on_commit = store, on_commit
         self._every_steps = every_steps
-        self._every_seconds = every_seconds or math.inf
+        self._every_seconds = every_seconds
         self._constants = dict(constants or {})
         self._save_first, self._may_roll_back = save_first, may_roll_back
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future | None = None
         self._saved: TrainState | None = None
         self._saved_at = time.monotonic()
-        self._seconds_a_save = 0.0
+        self._seconds_a_save = self._cost_of_a_save = 0.0
         self._has_stepped = self._has_evaluated = False
 
     def save(self) -> None:
@@ -110,8 +124,15 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
                 self._save_before_evaluation()
             return
         by_steps = self._every_steps and state.global_step % self._every_steps == 0
-        if by_steps or time.monotonic() - self._saved_at >= self._every_seconds:
+        if by_steps or time.monotonic() - self._saved_at >= self._interval():
             self.save()
+
+    def _interval(self) -> float:
+        if self._every_seconds != "auto":
+            return self._every_seconds or math.inf
+        if self._writing:  # Its cost is not known yet, and another save would wait for it.
+            return _LONGEST_INTERVAL
+        return automatic_interval(self._cost_of_a_save, self._seconds_a_save)
 
     def _trigger(self) -> None:
         self.save()
@@ -139,7 +160,7 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
         self._saved_at = time.monotonic()
 
     def _write(self, snapshot: Snapshot, files: dict[str, bytes], started: float) -> None:
-        step = snapshot.state.step
+        step, stall, cpu_time = snapshot.state.step, time.monotonic() - started, time.thread_time()
         if name := first_not_finite(snapshot.arrays):
             raise Failure(
                 f"{name} is not finite at step {step}, so it was not saved. Lower the learning "
@@ -148,6 +169,7 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
         self._store.commit(snapshot, files)
         self._on_commit(snapshot.state)
         self._seconds_a_save = time.monotonic() - started
+        self._cost_of_a_save = stall + time.thread_time() - cpu_time
         log.debug("Saved step %d", step)
 
 

@@ -36,6 +36,7 @@ _DATA_NOTICE = (
 )
 # The keys that split data as releases up to 0.2.0 did, which had none of them.
 _OLD_SPLITS = {"watch_test": True, "prevent_leaks": False, "missing_labels": []}
+_OLD_DEFAULTS = {"trainer": {"checkpoint_every_seconds": 600}}
 
 
 def upgrade_manifest(stored: dict[str, Any], config: Tree) -> Manifest:
@@ -49,7 +50,8 @@ def upgrade_manifest(stored: dict[str, Any], config: Tree) -> Manifest:
             "starts": len(stored["starts"]),
         }
     if stored["launcher_format"] < FORMAT:
-        manifest["implied"] = merge(_kept_keys(config), upgrade_config_file(stored["implied"]))
+        kept = merge(_OLD_DEFAULTS, _kept_keys(config))
+        manifest["implied"] = merge(kept, upgrade_config_file(stored["implied"]))
         manifest["call_base_init"] = not manifest.get(_BEGUN_BY_0_1_0)
         manifest["upstream"] = upgrade_model(stored)["upstream"]
         if fork := stored.get("fork"):

@@ -239,8 +239,12 @@ class _Checkpoints(Settings):
 
     checkpoint_every_steps: Annotated[Count | None, MUTABLE_ON_RESUME] = None
     """Also save at this interval of steps. The end of every epoch is always saved."""
-    checkpoint_every_seconds: Annotated[Positive | None, MUTABLE_ON_RESUME] = 600
-    """Save when the last checkpoint is this old. null: never save by the clock."""
+    checkpoint_every_seconds: Annotated[Positive | Literal["auto"] | None, MUTABLE_ON_RESUME] = (
+        "auto"
+    )
+    """Save when the last checkpoint is this old. auto: as often as 1% of the time allows, from
+    every 15 to every 600 seconds. null: never save by the clock.
+    """
     max_to_keep: Annotated[Count, MUTABLE_ON_RESUME] = 3
     """How many of the newest checkpoints to keep, in addition to the best one."""
     keep_every_epochs: Annotated[Count | None, MUTABLE_ON_RESUME] = None

@@ -9,9 +9,10 @@ import pytest
 import tensorflow as tf
 
 from launcher.assembly.request import Request
+from launcher.callbacks.savers import automatic_interval
 from launcher.config.trainer import Schedule
 from tests.harness.bare import bare_step
-from tests.support import ROOT, assert_close, sets, stats, stream_order, toy, variables
+from tests.support import ROOT, assert_close, saved_step, sets, stats, stream_order, toy, variables
 from tests.toys import X, Y
 
 START = {
@@ -433,3 +434,17 @@ def test_every_nth_epochs_checkpoint_stays_even_if_a_later_start_lacks_the_key(c
     kept = {path.stem for path in Path("run").glob("model-*.index")}
     assert kept == {"model-8", "model-16", "model-28"}
     assert variables("run/model-8")["global_step"] == 8
+
+
+@pytest.mark.parametrize(
+    ("cost", "duration", "seconds"), [(0.01, 0.02, 15), (0.4, 1, 40), (0.1, 20, 80), (9, 9, 600)]
+)
+def test_saves_are_spaced_by_what_they_cost(cost, duration, seconds):
+    assert automatic_interval(cost, duration) == pytest.approx(seconds)
+
+
+@pytest.mark.slow
+def test_by_default_the_clock_saves_in_the_middle_of_an_epoch(spawn):
+    process = spawn(*toy("Linear", "trainer.steps_per_epoch=100000000"))
+    process.wait_until(lambda: saved_step("run"))
+    assert 0 < saved_step("run") < 100000000
