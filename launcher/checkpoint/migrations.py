@@ -36,7 +36,7 @@ _DATA_NOTICE = (
 )
 # The keys that split data as releases up to 0.2.0 did, which had none of them.
 _OLD_SPLITS = {"watch_test": True, "prevent_leaks": False, "missing_labels": []}
-_OLD_DEFAULTS = {"trainer": {"checkpoint_every_seconds": 600}}
+_OLD_DEFAULTS = {"trainer": {"checkpoint_every_seconds": 600, "sync_batch_norm": False}}
 
 
 def upgrade_manifest(stored: dict[str, Any], config: Tree) -> Manifest:

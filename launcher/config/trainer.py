@@ -21,6 +21,7 @@ from launcher.core.environment import Place
 
 ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
+_ENOUGH_FOR_BATCH_NORM = 32  # examples, as in the usual ImageNet recipe (Goyal et al. 2017)
 _KEYS_OF_SCHEDULE = {
     "constant": (),
     "piecewise": ("points",),
@@ -228,8 +229,10 @@ class _Devices(Settings):
     """Allow only what repeats bit for bit: deterministic kernels on GPUs, and random ops that can
     be keyed by the step or the example.
     """
-    sync_batch_norm: bool = False
-    """Compute BatchNorm's statistics over all towers and hosts, not for each tower alone."""
+    sync_batch_norm: bool | None = None
+    """Compute BatchNorm's statistics over all towers and hosts, not for each tower alone. null: if
+    a tower gets fewer than 32 examples at a time, and xla is off.
+    """
     cluster_timeout_seconds: Annotated[Positive, MUTABLE_ON_RESUME] = 300
     """How long a host waits for another, at start-up or in a step, before it fails."""
 
@@ -400,6 +403,12 @@ class TrainerSettings(
     _Loop,
 ):
     """The keys of `trainer`, which are the same for every experiment."""
+
+    def syncs_batch_norm(self, microbatch_size: int) -> bool:
+        """Return whether towers that get this many examples at a time share their statistics."""
+        if self.sync_batch_norm is None:
+            return microbatch_size < _ENOUGH_FOR_BATCH_NORM and not self.xla
+        return self.sync_batch_norm
 
     def in_phase(self, index: int) -> Self:
         """Return these settings with the optimiser and the weight decay of a phase."""

@@ -225,7 +225,7 @@ class Step:
             step=self.step,
             offset=offset,
             frozen=self._phase.freeze,
-            sync_batch_norm=settings.sync_batch_norm,
+            sync_batch_norm=settings.syncs_batch_norm(layout.microbatch_size),
             recompute=settings.recompute,
             fast_cpu_kernels=settings.fast_cpu_kernels,
             hyperparameters=self._hyperparameters,

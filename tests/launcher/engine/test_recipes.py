@@ -448,3 +448,17 @@ def test_by_default_the_clock_saves_in_the_middle_of_an_epoch(spawn):
     process = spawn(*toy("Linear", "trainer.steps_per_epoch=100000000"))
     process.wait_until(lambda: saved_step("run"))
     assert 0 < saved_step("run") < 100000000
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "is_same"), [(8, True), pytest.param(64, False, marks=pytest.mark.slow)]
+)
+def test_by_default_small_shares_of_a_batch_are_normalised_together(batch_size, is_same, cli):
+    keys = (
+        f"trainer.batch_size={batch_size}",
+        "trainer.optimizer=momentum",
+        "trainer.max_epochs=1",
+    )
+    for towers in "12":
+        cli(*toy("Normalised", *keys, f"trainer.cpu_towers={towers}", dir=towers))
+    assert np.allclose(linear("1")["linear/W"], linear("2")["linear/W"], atol=1e-5) == is_same
