@@ -57,6 +57,7 @@ from launcher.models.layers.losses import (
     Head,
     MultiLabel,
     Regression,
+    RegressionLoss,
     SingleLabel,
     check_class_weights,
     class_weights,
@@ -113,6 +114,10 @@ class ClassificationSettings(BackboneSettings):
     """The base learning rate, which trainer.schedule varies."""
     num_labels: Count | FromData = None
     """The number of classes, or of regression's targets. null: what the data has."""
+    regression_loss: RegressionLoss = "mse"
+    """For regression, the loss of the standardised targets: mse, l1, huber or log-cosh."""
+    huber_delta: Positive = 1.0
+    """The error, in standard deviations, from which huber is linear."""
     label_smoothing: Annotated[Fraction, TRAINING_ONLY] = 0.0
     """The fraction of each label that is spread over all classes."""
     mixup: Annotated[NonNegative, TRAINING_ONLY] = 0.0
@@ -348,7 +353,12 @@ class Classifier(
             self.class_names if len(self.class_names) == count else numbered(count)
         )
         if dataset.task == "regression":
-            return Regression(names, dataset.target_mean or (0,), dataset.target_std or (1,))
+            mean, std, settings = (
+                dataset.target_mean or (0,),
+                dataset.target_std or (1,),
+                self.settings,
+            )
+            return Regression(names, mean, std, settings.regression_loss, settings.huber_delta)
         return MultiLabel(names) if dataset.task == "multi-label" else SingleLabel(names)
 
     @functools.cached_property
@@ -391,6 +401,10 @@ def _with_target_scale(config: Any, info: DatasetInfo) -> Config:
 
 def _check_recipes(config: Config) -> None:
     check_class_weights(config.model)
+    if config.model.regression_loss != "mse" and config.dataset.task != "regression":
+        raise InputError("model.regression_loss needs dataset.task regression. Remove it.")
+    if config.model.huber_delta != 1 and config.model.regression_loss != "huber":
+        raise InputError("model.huber_delta needs model.regression_loss huber. Remove it.")
     by_class = {
         "model.class_weights": config.model.class_weights,
         "dataset.balanced_sampling": config.dataset.balanced_sampling,

@@ -1,6 +1,7 @@
 """Losses of classes: a classifier's head for each task, class weights, and mask losses."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -19,6 +20,7 @@ from launcher.models.layers.linear import to_float
 _TOP = ("top1", "top2", "top3", "top4", "top5")
 
 ClassWeights = tuple[NonNegative, ...] | Literal["auto", "balanced"]
+RegressionLoss = Literal["mse", "l1", "huber", "log-cosh"]
 
 _EXPONENTS = {"auto": -0.5, "balanced": -1.0}
 _MOST_LOGGED = 20
@@ -144,11 +146,13 @@ class MultiLabel:
 
 @dataclasses.dataclass(frozen=True)
 class Regression:
-    """The layer predicts standardised targets, by their mean squared error."""
+    """The layer predicts standardised targets. The loss is the mean over them."""
 
     names: Sequence[str]
     mean: Sequence[float]
     std: Sequence[float]
+    kind: RegressionLoss = "mse"
+    huber_delta: float = 1.0
 
     best_metric: ClassVar[str] = "mae"
     best_mode: ClassVar[Literal["min", "max"]] = "min"
@@ -160,10 +164,20 @@ class Regression:
         return targets
 
     def loss(self, logits: tf.Tensor, targets: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        loss = tf.reduce_mean(tf.square(logits - targets), axis=1)
+        loss = tf.reduce_mean(self._of_errors(logits - targets), axis=1)
         if not current_tower().training:
             current_tower().report(loss=loss, **self.serve(logits))
         return loss
+
+    def _of_errors(self, errors: tf.Tensor) -> tf.Tensor:
+        if self.kind == "mse":
+            return tf.square(errors)
+        size, delta = tf.abs(errors), self.huber_delta
+        if self.kind == "huber":
+            return tf.where(size < delta, tf.square(errors) / 2, delta * (size - delta / 2))
+        if self.kind == "log-cosh":  # in a form that cannot overflow
+            return size + tf.nn.softplus(-2 * size) - math.log(2)
+        return size
 
     def serve(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"values": logits * np.array(self.std, np.float32) + np.array(self.mean, np.float32)}

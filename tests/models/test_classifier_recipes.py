@@ -17,7 +17,7 @@ from launcher.dataflows.augmentation import OPERATIONS, Policy, erased
 from launcher.dataflows.datasets.splits import ArraySource, Subset
 from launcher.dataflows.examples import evenly_by_class
 from launcher.models.base.tower import Tower
-from launcher.models.layers.losses import class_weights
+from launcher.models.layers.losses import Regression, class_weights
 from launcher.models.layers.regularization import cut_mix, drop_path
 from tests.support import picture, save_image, sets, stats, variables
 
@@ -178,3 +178,18 @@ def test_class_names_stay_text_in_the_confusion_matrix():
 )
 def test_a_recipe_that_cannot_be_followed_is_refused(assignments, words, cli):
     assert words in cli("run", "classifier", *sets(*assignments), status=2).err
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("mse", (0.25, 9, 1e6)),
+        ("l1", (0.5, 3, 1000)),
+        ("huber", (0.125, 4, 1998)),
+        ("log-cosh", (0.1201145, 2.3093285, 999.30685)),
+    ],
+)
+def test_regression_losses_have_their_worked_values(kind, expected):
+    head, errors = Regression(["y"], [0], [1], kind, huber_delta=2), [[0.5], [-3.0], [1000.0]]
+    losses = in_training(lambda: head.loss(tf.constant(errors), tf.zeros([3, 1]), None), 3)
+    np.testing.assert_allclose(losses, expected, rtol=1e-5)
