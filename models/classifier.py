@@ -129,6 +129,10 @@ class ClassificationSettings(BackboneSettings):
     """Paste a box of that neighbour into each image, with an area drawn from Beta(cutmix, cutmix).
     0: off. With mixup too, each image gets one of the two.
     """
+    mix_probability: Annotated[float, Field(ge=0, le=1), TRAINING_ONLY] = 1.0
+    """The probability that mixup or cutmix changes an image."""
+    mix_off_epochs: Annotated[Natural, TRAINING_ONLY] = 0
+    """Turn mixup and cutmix off for this many epochs at the end of the run."""
     class_weights: Annotated[ClassWeights, NOT_LOADED, TRAINING_ONLY] = ()
     """A weight for each class in the training loss; or auto, for its share of the training examples
     to the power -0.5; or balanced, for the power -1. []: all 1.
@@ -205,7 +209,7 @@ class Classifier(
     }
     best_metric = "top1_error"
     supported_tasks = ("single-label", "multi-label", "regression")
-    hyperparameters = ("label_smoothing",)
+    hyperparameters = ("label_smoothing", "mix_probability")
     head = ("^linear/",)
     optional_weights = (f"/{RANGE}$",)
     predicts = "labels"
@@ -213,7 +217,13 @@ class Classifier(
     def build_graph(self, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         tower, settings, targets = current_tower(), self.settings, self.task_head.targets(labels)
         if tower.training and (settings.mixup or settings.cutmix):
-            images, targets = mix(to_float(images), targets, settings.mixup, settings.cutmix)
+            is_always = (
+                settings.mix_probability == 1 and "mix_probability" not in tower.hyperparameters
+            )
+            probability = None if is_always else self.hyperparameter("mix_probability")
+            images, targets = mix(
+                to_float(images), targets, settings.mixup, settings.cutmix, probability
+            )
             tf.compat.v1.add_to_collection(MIXED_INPUTS, [images, labels])
         logits = self.logits(images)
         if tower.training:
@@ -238,6 +248,10 @@ class Classifier(
     def _last_layer(self, features: tf.Tensor) -> tf.Tensor:
         count, is_quantized = self.settings.num_labels, self.settings.quantization_aware
         return to_float(dense("linear", features, count, "truncated-normal", is_quantized))
+
+    def final_epochs_without(self) -> dict[str, int]:
+        epochs = self.settings.mix_off_epochs
+        return {"mix_probability": epochs} if epochs else {}
 
     def rate_factor(self, variable: str) -> float:
         return rate_factor(variable, self.settings)
@@ -405,6 +419,11 @@ def _check_recipes(config: Config) -> None:
         raise InputError("model.regression_loss needs dataset.task regression. Remove it.")
     if config.model.huber_delta != 1 and config.model.regression_loss != "huber":
         raise InputError("model.huber_delta needs model.regression_loss huber. Remove it.")
+    mixes = config.model.mixup or config.model.cutmix
+    if not mixes and (config.model.mix_off_epochs or config.model.mix_probability < 1):
+        raise InputError(
+            "model.mix_off_epochs and model.mix_probability need model.mixup or model.cutmix."
+        )
     by_class = {
         "model.class_weights": config.model.class_weights,
         "dataset.balanced_sampling": config.dataset.balanced_sampling,

@@ -1,6 +1,7 @@
 """A run's phases, with every number worked out."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from launcher.checkpoint.records import TrainState
@@ -18,6 +19,7 @@ class Hyperparameter:
     base: float
     schedule: Schedule
     scale: float = 1.0
+    zero_from: float = math.inf  # the number of the phase's epochs after which it is 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +38,7 @@ class ResolvedPhase:
         """Return `factor` times a hyperparameter's value after `step` steps of this phase."""
         found, steps = self.hyperparameters[name], self.steps_per_epoch
         scheduled = found.schedule.value(step, found.base, steps, steps * self.epochs)
-        return factor * found.scale * scheduled
+        return factor * found.scale * scheduled if step < found.zero_from * steps else 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +84,6 @@ def make_plan(model: Experiment, train_size: int | None, towers: int) -> Plan:
     settings = model.config.trainer
     phases = settings.phases or (Phase(epochs=settings.max_epochs or 1),)
     max_epochs = settings.max_epochs or sum(phase.epochs for phase in phases)
-    others = _scheduled_hyperparameters(model)
     if not train_size and not settings.steps_per_epoch:
         raise InputError(
             "trainer.steps_per_epoch: must be given, because the training dataflow has no length."
@@ -100,6 +101,8 @@ def make_plan(model: Experiment, train_size: int | None, towers: int) -> Plan:
             schedule=schedule,
             scale=batch_size / (settings.base_batch_size or batch_size),
         )
+        epochs_left = max_epochs - sum(earlier.epochs for earlier in resolved)
+        others = _scheduled_hyperparameters(model, epochs_left)
         is_last = index == len(phases) - 1
         resolved.append(
             ResolvedPhase(
@@ -141,16 +144,20 @@ def check_patterns(settings: TrainerSettings, variable_names: list[str]) -> None
                 )
 
 
-def _scheduled_hyperparameters(model: Experiment) -> dict[str, Hyperparameter]:
+def _scheduled_hyperparameters(model: Experiment, epochs_left: int) -> dict[str, Hyperparameter]:
+    """Return those of a phase that starts `epochs_left` epochs before the run's end."""
     schedules, known = model.config.trainer.schedules, model.hyperparameters
     if unknown := sorted(set(schedules) - set(known)):
         advice = suggestion(unknown[0], known) if known else "It declares none."
         raise InputError(
             f"trainer.schedules.{unknown[0]}: the model has no such hyperparameter. {advice}"
         )
+    off = model.final_epochs_without()
+    schedules = dict.fromkeys(off, Schedule()) | model.schedules() | schedules
+    ends = {name: epochs_left - off[name] if name in off else math.inf for name in schedules}
     return {
-        name: Hyperparameter(getattr(model.settings, name), schedule)
-        for name, schedule in (model.schedules() | schedules).items()
+        name: Hyperparameter(getattr(model.settings, name), schedule, zero_from=ends[name])
+        for name, schedule in schedules.items()
     }
 
 

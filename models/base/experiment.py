@@ -160,6 +160,10 @@ class Experiment(ModelDesc, Generic[S]):
         """Return the schedules of `hyperparameters` to use where trainer.schedules gives none."""
         return {}
 
+    def final_epochs_without(self) -> dict[str, int]:
+        """Return for how many of the run's last epochs some of `hyperparameters` are 0."""
+        return {}
+
     def rate_factor(self, variable: str) -> float:
         """Return the factor on the learning rate of the variable with this name."""
         return 1

@@ -14,13 +14,29 @@ from launcher.models.layers.linear import to_float
 Mixed = tuple[tf.Tensor, tf.Tensor]  # float images, and float rows of targets
 
 
-def mix(images: tf.Tensor, targets: tf.Tensor, mixup: float, cutmix: float) -> Mixed:
-    """Apply the one whose alpha is above 0 or, if both are, either one to each example."""
+def mix(
+    images: tf.Tensor,
+    targets: tf.Tensor,
+    mixup: float,
+    cutmix: float,
+    probability: tf.Tensor | None = None,
+) -> Mixed:
+    """Apply the one whose alpha is above 0 or, if both are, either one to each example.
+
+    With a `probability`, the other examples stay as they are.
+    """
+    if probability is not None:
+        return _either("mix", probability, mix(images, targets, mixup, cutmix), (images, targets))
     if not (mixup and cutmix):
         return mix_up(images, targets, mixup) if mixup else cut_mix(images, targets, cutmix)
-    is_cut = current_tower().noise("mixup or cutmix", [], tf.random.stateless_uniform) < 0.5
-    pairs = zip(cut_mix(images, targets, cutmix), mix_up(images, targets, mixup))
-    images, targets = (tf.where(_by_example(is_cut, cut), cut, blend) for cut, blend in pairs)
+    cut, blended = cut_mix(images, targets, cutmix), mix_up(images, targets, mixup)
+    return _either("mixup or cutmix", 0.5, cut, blended)
+
+
+def _either(name: str, probability: tf.Tensor | float, first: Mixed, second: Mixed) -> Mixed:
+    """Take each example from `first` with this probability, and otherwise from `second`."""
+    is_first = current_tower().noise(name, [], tf.random.stateless_uniform) < probability
+    images, targets = (tf.where(_by_example(is_first, a), a, b) for a, b in zip(first, second))
     return images, targets
 
 

@@ -18,7 +18,7 @@ from launcher.dataflows.datasets.splits import ArraySource, Subset
 from launcher.dataflows.examples import evenly_by_class
 from launcher.models.base.tower import Tower
 from launcher.models.layers.losses import Regression, class_weights
-from launcher.models.layers.regularization import cut_mix, drop_path
+from launcher.models.layers.regularization import cut_mix, drop_path, mix
 from tests.support import picture, save_image, sets, stats, variables
 
 
@@ -193,3 +193,23 @@ def test_regression_losses_have_their_worked_values(kind, expected):
     head, errors = Regression(["y"], [0], [1], kind, huber_delta=2), [[0.5], [-3.0], [1000.0]]
     losses = in_training(lambda: head.loss(tf.constant(errors), tf.zeros([3, 1]), None), 3)
     np.testing.assert_allclose(losses, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("probability", [0.0, 0.3])
+def test_mixing_changes_images_and_their_targets_with_its_probability(probability):
+    images = np.tile(np.float32([0, 1]), 500)[:, None, None, None] * np.ones((4, 4, 1), np.float32)
+    targets = np.tile(np.eye(2, dtype=np.float32), (500, 1))
+    mixed, blended = in_training(
+        lambda: mix(tf.constant(images), tf.constant(targets), 1.0, 0, tf.constant(probability)),
+        1000,
+    )
+    np.testing.assert_allclose(blended[:, 1], mixed.mean((1, 2, 3)), atol=1e-6)
+    assert (blended != targets).any(1).mean() == pytest.approx(probability, rel=0.15)
+
+
+@pytest.mark.slow
+def test_mixing_is_off_for_the_runs_last_epochs_whatever_its_phases(cli):
+    keys = ["model.depth=8", "model.image_shape=[8,8]", "model.mixup=1", "model.mix_off_epochs=3"]
+    keys += ["trainer.phases=[{epochs: 3}, {epochs: 2}]", "trainer.steps_per_epoch=1"]
+    cli("run", "classifier", "--dir=run", *sets(*keys, "dataset.limit_val=4"))
+    assert stats("run", "mix_probability") == [1, 1, 0, 0, 0]
