@@ -90,6 +90,8 @@ def upgrade_state(
     made_under = stored["made_under"]
     if "config" not in made_under:
         made_under = _provenance_in_format_1(stored, arrays, manifest, read) | made_under
+        if optimizer := made_under.get("optimizer"):
+            made_under = merge(made_under, {"config": {"trainer": {"optimizer": optimizer}}})
     config = made_under["config"]
     if _lacks_a_record(config) and config["dataset"].get("path"):
         release = "0.1.0" if _has_first_reader(config) else "0.2.0"

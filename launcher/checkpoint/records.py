@@ -213,7 +213,6 @@ class HistoryPosition(Record):
 class Provenance(ModelRecord):
     """What a checkpoint was trained under. After --allow-changes, the manifest differs from it."""
 
-    optimizer: str | None = None
     validation: str | None = None  # the fingerprint of the validation examples
     data_record: str | None = None  # as `DataFingerprint.record`
     best: Criterion | None = None
@@ -225,7 +224,6 @@ class Provenance(ModelRecord):
         """Return the provenance of a checkpoint that is saved under this manifest and config."""
         return cls(
             config=config,
-            optimizer=config["trainer"]["optimizer"],
             validation=manifest.data.val,
             data_record=manifest.data.record,
             class_names=manifest.class_names,
