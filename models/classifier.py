@@ -64,6 +64,7 @@ from launcher.models.layers.losses import (
 )
 from launcher.models.layers.quantization import RANGE
 from launcher.models.layers.regularization import mix
+from launcher.models.layers.variables import Initializer
 
 _MOST_SCORED_CLASSES, _LARGEST_SHIFTED_SIDE = 100, 64
 
@@ -114,6 +115,8 @@ class ClassificationSettings(BackboneSettings):
     """The base learning rate, which trainer.schedule varies."""
     num_labels: Count | FromData = None
     """The number of classes, or of regression's targets. null: what the data has."""
+    head_initializer: Annotated[Initializer, NOT_LOADED, TRAINING_ONLY] = "truncated-normal"
+    """The initialiser of the last layer, in the form of `initializer`."""
     regression_loss: RegressionLoss = "mse"
     """For regression, the loss of the standardised targets: mse, l1, huber or log-cosh."""
     huber_delta: Positive = 1.0
@@ -246,8 +249,9 @@ class Classifier(
         return self._last_layer(self.features(images))
 
     def _last_layer(self, features: tf.Tensor) -> tf.Tensor:
-        count, is_quantized = self.settings.num_labels, self.settings.quantization_aware
-        return to_float(dense("linear", features, count, "truncated-normal", is_quantized))
+        settings = self.settings
+        count, is_quantized = settings.num_labels, settings.quantization_aware
+        return to_float(dense("linear", features, count, settings.head_initializer, is_quantized))
 
     def final_epochs_without(self) -> dict[str, int]:
         epochs = self.settings.mix_off_epochs

@@ -10,6 +10,7 @@ from launcher.config.schema import ModelSettings
 from launcher.config.settings import TRAINING_ONLY, Count, Fraction, Natural, Positive, Settings
 from launcher.core.errors import InputError
 from launcher.models.layers.linear import Padding, to_float
+from launcher.models.layers.variables import Initializer
 
 Depth = Literal[18, 34, 50, 101, 152, 8, 20, 32, 56, 110]
 
@@ -97,8 +98,10 @@ class BackboneSettings(ModelSettings):
     """
     resnet_d: bool = False
     """ResNet-D: three 3x3 convolutions as the stem, and average pooling in strided shortcuts."""
-    initializer: Literal["he", "xavier", "truncated-normal"] = "he"
-    """The initialiser of the convolutions: he, xavier or truncated-normal."""
+    initializer: Initializer = "he"
+    """The initialiser of the convolutions: he, xavier, fan-in, normal, truncated-normal or uniform.
+    The last three have a deviation or a bound of 0.01, or another as in [normal, 0.02].
+    """
     zero_init_residual: bool = True
     """Start each block's last BatchNorm scale at 0, so that the block starts as the identity."""
     padding: Padding = "same"

@@ -7,11 +7,16 @@ from typing import Any, Literal
 import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 
+from launcher.config.settings import Positive
 from launcher.core.arrays import derive_seed
 from launcher.core.variables import plain_name
 from launcher.models.base.tower import current_tower
 
-Initializer = Literal["he", "xavier", "truncated-normal", "fan-in"]
+Distribution = Literal["truncated-normal", "normal", "uniform"]
+InitializerName = Literal["he", "xavier", "fan-in", Distribution]
+Initializer = InitializerName | tuple[Distribution, Positive]  # with a deviation or a bound
+
+_USUAL_SCALE = 0.01
 
 
 def random_variable(
@@ -27,8 +32,8 @@ def random_variable(
         name: Its name in the current scope.
         shape: Its shape, whose last two dimensions are inputs and outputs.
         initializer: he is normal by fan-out (He et al. 2015); xavier is uniform (Glorot and Bengio
-            2010); truncated-normal has the standard deviation 0.01; fan-in is uniform within
-            1 / sqrt(fan-in).
+            2010); fan-in is uniform within 1 / sqrt(fan-in). normal and truncated-normal have the
+            standard deviation 0.01, and uniform has that bound, unless a pair gives another.
         fan_in: The number of inputs of a unit, where `shape` does not give it.
         trainable: Whether the optimiser changes it.
 
@@ -40,14 +45,17 @@ def random_variable(
     )
     inputs, outputs = fan_in or math.prod(shape[:-1]), math.prod(shape[:-2]) * shape[-1]
 
+    kind, scale = (initializer, _USUAL_SCALE) if isinstance(initializer, str) else initializer
+    squares = {"he": 2 / outputs, "xavier": 6 / (inputs + outputs), "fan-in": 1 / inputs}
+    scale = math.sqrt(squares[kind]) if kind in squares else scale
+
     def first_value(*_: Any, **__: Any) -> tf.Tensor:
         seeds = tf.constant([seed, 0], tf.int64)
-        if initializer == "he":
-            return tf.random.stateless_normal(shape, seeds, stddev=math.sqrt(2 / outputs))
-        if initializer == "truncated-normal":
-            return tf.random.stateless_truncated_normal(shape, seeds, stddev=0.01)
-        bound = math.sqrt(6 / (inputs + outputs) if initializer == "xavier" else 1 / inputs)
-        return tf.random.stateless_uniform(shape, seeds, -bound, bound)
+        if kind in ("he", "normal"):
+            return tf.random.stateless_normal(shape, seeds, stddev=scale)
+        if kind == "truncated-normal":
+            return tf.random.stateless_truncated_normal(shape, seeds, stddev=scale)
+        return tf.random.stateless_uniform(shape, seeds, -scale, scale)
 
     return tfv1.get_variable(name, shape, tf.float32, first_value, trainable=trainable)
 

@@ -213,3 +213,14 @@ def test_mixing_is_off_for_the_runs_last_epochs_whatever_its_phases(cli):
     keys += ["trainer.phases=[{epochs: 3}, {epochs: 2}]", "trainer.steps_per_epoch=1"]
     cli("run", "classifier", "--dir=run", *sets(*keys, "dataset.limit_val=4"))
     assert stats("run", "mix_probability") == [1, 1, 0, 0, 0]
+
+
+def test_the_convolutions_and_the_head_start_from_their_initialisers(cli):
+    keys = ["model.initializer=[normal, 0.3]", "model.head_initializer=[uniform, 0.5]"]
+    keys += ["model.depth=8", "model.image_shape=[8,8]", "model.learning_rate=1e-9"]
+    keys += ["trainer.max_epochs=1", "trainer.steps_per_epoch=1", "dataset.limit_val=4"]
+    cli("run", "resnet", "--dir=run", *sets(*keys, "model.num_labels=50"))
+    kernel, head = (variables("run")[name] for name in ("group2/block0/conv2/W", "linear/W"))
+    assert (kernel.std(), head.std()) == pytest.approx((0.3, 0.5 / 3**0.5), rel=0.03)
+    assert np.abs(kernel).max() > 3 * 0.3
+    assert np.abs(head).max() == pytest.approx(0.5, abs=0.005)
