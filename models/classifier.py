@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -26,7 +27,7 @@ from launcher.config.settings import (
     NonNegative,
     Positive,
 )
-from launcher.core.arrays import Array
+from launcher.core.arrays import Array, Weights, generator
 from launcher.core.console import log
 from launcher.core.variables import MIXED_INPUTS
 from launcher.dataflows.augmentation import (
@@ -39,6 +40,7 @@ from launcher.dataflows.augmentation import (
 from launcher.dataflows.datasets.probe import ImageInfo
 from launcher.dataflows.datasets.splits import Purpose, numbered
 from launcher.dataflows.datasets.wnids import english_names
+from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.images import Augmentation, CentreCrop, ImageExamples
 from launcher.models.backbones.registry import (
     BackboneName,
@@ -48,7 +50,12 @@ from launcher.models.backbones.registry import (
     rate_factor,
 )
 from launcher.models.backbones.settings import AnyBackboneSettings, BackboneSettings, normalise
-from launcher.models.base.capabilities import ExportScorer, FeatureExtractor, WeightConverter
+from launcher.models.base.capabilities import (
+    ExportScorer,
+    FeatureExtractor,
+    HeadFitter,
+    WeightConverter,
+)
 from launcher.models.base.context import Context, DatasetInfo, Pretrained
 from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.layers.linear import dense, to_float
@@ -67,6 +74,7 @@ from launcher.models.layers.regularization import mix
 from launcher.models.layers.variables import Initializer
 
 _MOST_SCORED_CLASSES, _LARGEST_SHIFTED_SIDE = 100, 64
+_FITTED_EXAMPLES, _FITTED_A_CLASS, _FITTED_AT_ONCE = 2000, 10, 16
 
 
 class ClassificationDataset(DatasetSettings):
@@ -117,6 +125,8 @@ class ClassificationSettings(BackboneSettings):
     """The number of classes, or of regression's targets. null: what the data has."""
     head_initializer: Annotated[Initializer, NOT_LOADED, TRAINING_ONLY] = "truncated-normal"
     """The initialiser of the last layer, in the form of `initializer`."""
+    fit_head: Annotated[bool, NOT_LOADED, TRAINING_ONLY] = False
+    """Start a new head of --load from ridge regression on the frozen features, not at random."""
     regression_loss: RegressionLoss = "mse"
     """For regression, the loss of the standardised targets: mse, l1, huber or log-cosh."""
     huber_delta: Positive = 1.0
@@ -170,8 +180,9 @@ class ClassificationSettings(BackboneSettings):
                 "resnext and without model.resnet_d. For others, export --int8 calibrates after "
                 "training"
             )
-        if self.linear_probe:
-            raise ValueError("model.linear_probe needs model.quantization_aware set to false")
+        for key in ("linear_probe", "fit_head"):
+            if getattr(self, key):
+                raise ValueError(f"model.{key} needs model.quantization_aware set to false")
         return self
 
 
@@ -195,7 +206,7 @@ class ClassifierSettings(ClassificationSettings, AnyBackboneSettings):
 
 
 class Classifier(
-    ImageExperiment[ClassifierSettings], ExportScorer, FeatureExtractor, WeightConverter
+    ImageExperiment[ClassifierSettings], ExportScorer, FeatureExtractor, HeadFitter, WeightConverter
 ):
     """Classifies images with a linear layer on a backbone's pooled features."""
 
@@ -252,6 +263,30 @@ class Classifier(
         settings = self.settings
         count, is_quantized = settings.num_labels, settings.quantization_aware
         return to_float(dense("linear", features, count, settings.head_initializer, is_quantized))
+
+    def fitted_head(self, weights: Weights, check: Callable[[], None]) -> dict[str, Array]:
+        if not self.settings.fit_head:
+            return {}
+        examples, size = (
+            ImageExamples(self.data.splits[0], self.crop()),
+            self.config.trainer.batch_size,
+        )
+        count = max(_FITTED_EXAMPLES, _FITTED_A_CLASS * self.settings.num_labels)
+        chosen = np.sort(
+            generator("head", self.config.trainer.seed).permutation(len(examples))[:count]
+        )
+        log.info("Fitting the head to the features of %s images.", f"{len(chosen):,}")
+        loaded = skip_unreadable(lambda index: examples.load(index, generator()), chosen.tolist())
+        network = self.predictor(lambda images: {"features": self.features(images)}, weights)
+        features, labels = [], []
+        with contextlib.closing(network):
+            while batch := list(itertools.islice(loaded, min(size, _FITTED_AT_ONCE))):
+                check()
+                images, own = map(np.stack, zip(*batch))
+                features.append(network(images)["features"])
+                labels.append(own)
+        matrix, bias = self.task_head.fit(np.concatenate(features), np.concatenate(labels))
+        return {"linear/W": matrix, "linear/b": bias}
 
     def final_epochs_without(self) -> dict[str, int]:
         epochs = self.settings.mix_off_epochs

@@ -73,7 +73,9 @@ def session_init(run: Run, phase: ResolvedPhase) -> FromScratch:
     """Return what initialises the variables of `phase`: the latest snapshot, --load, or nothing."""
     (arrays, state), config = run.latest, run.launch.config
     if not arrays:
-        return FromWeights(run.start_from, run.model) if run.start_from else FromScratch()
+        return (
+            FromWeights(run.start_from, run.model, run.hosts) if run.start_from else FromScratch()
+        )
     made_under = state.made_under  # empty in the snapshots of hosts other than the chief
     before = made_under.config or config
     has_other_optimizer = _optimizer(before, phase) != _optimizer(config, phase)

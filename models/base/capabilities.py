@@ -138,6 +138,19 @@ class WeightConverter:
         raise NotImplementedError
 
 
+class HeadFitter:
+    """A model that can fit a new head to the weights of --load, before the first step."""
+
+    def fitted_head(self, weights: Weights, check: Callable[[], None]) -> dict[str, Array]:
+        """Return the head's first values by name, or {} to leave them random.
+
+        Args:
+            weights: The values of all other variables.
+            check: To be called now and then. It raises if the work should stop.
+        """
+        raise NotImplementedError
+
+
 class TiledEvaluator:
     """A model whose validation images may be too large to evaluate whole, or a batch at a time."""
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
 import tensorflow as tf
+from scipy import special
 
 from launcher.callbacks.metrics.base import Columns, Mean, Metric
 from launcher.callbacks.metrics.labels import ClassScores, MultiLabelScores, RegressionErrors
@@ -16,6 +17,7 @@ from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.linear import to_float
+from launcher.models.layers.ridge import fit_linear
 
 _TOP = ("top1", "top2", "top3", "top4", "top5")
 
@@ -40,6 +42,9 @@ class Head(Protocol):
 
     def loss(self, logits: tf.Tensor, targets: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """Return each example's loss, and report what `metrics` and `predictions` need."""
+
+    def fit(self, features: Array, labels: Array) -> tuple[Array, Array]:
+        """Return the matrix and the bias of a last layer that suits these frozen features."""
 
     def serve(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         """Return the outputs of a trained model."""
@@ -87,6 +92,10 @@ class SingleLabel:
             )
         return loss
 
+    def fit(self, features: Array, labels: Array) -> tuple[Array, Array]:
+        targets = labels[:, None] == np.arange(len(self.names))
+        return fit_linear(features, targets, lambda x: -special.log_softmax(x, 1)[targets].sum())
+
     def serve(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"logits": logits, "probabilities": tf.nn.softmax(logits)}
 
@@ -129,6 +138,9 @@ class MultiLabel:
             current_tower().report(loss=loss, scores=logits, probabilities=tf.sigmoid(logits))
         return loss
 
+    def fit(self, features: Array, labels: Array) -> tuple[Array, Array]:
+        return fit_linear(features, labels, lambda x: (np.logaddexp(0, x) - labels * x).sum())
+
     def serve(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"logits": logits, "probabilities": tf.sigmoid(logits)}
 
@@ -168,6 +180,9 @@ class Regression:
         if not current_tower().training:
             current_tower().report(loss=loss, **self.serve(logits))
         return loss
+
+    def fit(self, features: Array, labels: Array) -> tuple[Array, Array]:
+        return fit_linear(features, (labels - np.array(self.mean)) / np.array(self.std))
 
     def _of_errors(self, errors: tf.Tensor) -> tf.Tensor:
         if self.kind == "mse":

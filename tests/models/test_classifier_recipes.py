@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
-from sklearn import metrics
+from scipy.special import expit, softmax
+from sklearn import linear_model, metrics
 
 import launcher
 from launcher.callbacks.metrics.labels import MultiLabelScores
@@ -17,7 +18,7 @@ from launcher.dataflows.augmentation import OPERATIONS, Policy, erased
 from launcher.dataflows.datasets.splits import ArraySource, Subset
 from launcher.dataflows.examples import evenly_by_class
 from launcher.models.base.tower import Tower
-from launcher.models.layers.losses import Regression, class_weights
+from launcher.models.layers.losses import MultiLabel, Regression, SingleLabel, class_weights
 from launcher.models.layers.regularization import cut_mix, drop_path, mix
 from tests.support import picture, save_image, sets, stats, variables
 
@@ -224,3 +225,29 @@ def test_the_convolutions_and_the_head_start_from_their_initialisers(cli):
     assert (kernel.std(), head.std()) == pytest.approx((0.3, 0.5 / 3**0.5), rel=0.03)
     assert np.abs(kernel).max() > 3 * 0.3
     assert np.abs(head).max() == pytest.approx(0.5, abs=0.005)
+
+
+def test_a_fitted_layer_is_the_ridge_regression_that_leave_one_out_chooses():
+    rng = np.random.default_rng(0)
+    features = rng.normal(3, 2, (30, 50))
+    targets = features[:, :20] @ rng.normal(size=(20, 2)) + rng.normal(size=(30, 2))
+    penalties = np.geomspace(1e-4, 1e2, 25) * features.var(0).sum()
+    expected = linear_model.RidgeCV(penalties).fit(features, targets)
+    matrix, bias = Regression("ab", [0, 0], [1, 1]).fit(features, targets)
+    np.testing.assert_allclose(matrix, expected.coef_.T, atol=1e-5)
+    np.testing.assert_allclose(bias, expected.intercept_, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [SingleLabel, MultiLabel])
+def test_a_fitted_head_is_confident_only_where_the_features_tell_the_class(kind):
+    labels, noise = np.arange(60) % 3, np.random.default_rng(0).normal(size=(60, 20))
+    rows = np.eye(3, dtype=np.uint8)[labels]
+    confidence = []
+    for features in (noise + 8 * np.eye(20)[labels], noise):
+        matrix, bias = kind("abc").fit(features, labels if kind is SingleLabel else rows)
+        logits = features @ matrix + bias
+        confidence.append(
+            (softmax(logits, 1) if kind is SingleLabel else expit(logits))[rows > 0].mean()
+        )
+    assert confidence[0] > 0.95
+    assert confidence[1] == pytest.approx(1 / 3, abs=0.1)

@@ -1,6 +1,6 @@
 """Creating the training session, and giving its variables their first values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +21,7 @@ from launcher.core.variables import (
 from launcher.distributed.devices import Devices
 from launcher.distributed.hosts import Hosts
 from launcher.engine.graph.custom_optimizer import model_variables
+from launcher.models.base.capabilities import HeadFitter
 from launcher.models.base.context import Pretrained
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.predictor import mismatch
@@ -51,9 +52,13 @@ class FromScratch(SessionInit):
         """Return values by name. Raises `InputError` if they do not fit the model."""
         return {}
 
+    def _completed(self, values: dict[str, Array]) -> dict[str, Array]:
+        """Return `first_values` with those that take too long to compute for a mere check."""
+        return values
+
     def _run_init(self, session: tfv1.Session) -> None:
         saved = {variable.op.name: variable for variable in tfv1.global_variables()}
-        values = dict(self.first_values())
+        values = self._completed(dict(self.first_values()))
         for variable, first_value in tfv1.get_collection(FIRST_VALUES):
             if variable.op.name not in values:
                 values[variable.op.name] = first_value()
@@ -123,8 +128,8 @@ class FromParent(FromCheckpoint):
 class FromWeights(FromScratch):
     """Loads the weights of --load. A head that was trained for other classes is reinitialised."""
 
-    def __init__(self, pretrained: Pretrained, model: Experiment) -> None:
-        self._pretrained, self._model = pretrained, model
+    def __init__(self, pretrained: Pretrained, model: Experiment, hosts: Hosts) -> None:
+        self._pretrained, self._model, self._hosts = pretrained, model, hosts
 
     def first_values(self) -> Weights:
         pretrained, model = self._pretrained, self._model
@@ -154,6 +159,26 @@ class FromWeights(FromScratch):
         if problems:
             log.warning("--load skipped these:%s", listing(problems, len(problems)))
         return usable
+
+    def _completed(self, values: dict[str, Array]) -> dict[str, Array]:
+        """Fit the head, if it is all that is missing. All hosts take the chief's."""
+        model, missing = (
+            self._model,
+            _without(model_shapes(), self._model.optional_weights).keys() - values,
+        )
+        if not (
+            isinstance(model, HeadFitter)
+            and missing
+            and all(matches(name, model.head) for name in missing)
+        ):
+            return values
+        head: dict[str, Array] = {}
+
+        def fit(check: Callable[[], None]) -> None:
+            head.update(model.fitted_head(values, check) if self._hosts.is_chief else {})
+
+        self._hosts.at_own_pace(fit)
+        return values | dict(self._hosts.broadcast(head))
 
 
 def model_shapes() -> Shapes:
