@@ -36,6 +36,8 @@ _DATA_NOTICE = (
 )
 # The keys that split data as releases up to 0.2.0 did, which had none of them.
 _OLD_SPLITS = {"watch_test": True, "prevent_leaks": False, "missing_labels": []}
+# A section is compared whole, so one that lacked these would count as changed.
+_NEW_VIT_KEYS = {"antialias": False, "registers": 0}
 _OLD_DEFAULTS = {"trainer": {"checkpoint_every_seconds": 600, "sync_batch_norm": False}}
 
 
@@ -64,6 +66,8 @@ def upgrade_manifest(stored: dict[str, Any], config: Tree) -> Manifest:
 def upgrade_config(stored: Tree) -> Tree:
     """Return a complete stored config without keys that are gone, and with those that it lacks."""
     config = _as_first_read(stored)
+    if isinstance(vit := config.get("model", {}).get("vit"), dict) and "patch_size" in vit:
+        config = merge(config, {"model": {"vit": _NEW_VIT_KEYS | vit}})
     return merge(config, {"dataset": _OLD_SPLITS}) if _lacks_a_record(stored) else config
 
 
