@@ -67,7 +67,7 @@ EXAMPLES = (
 
 def timm_architecture(hub_config: dict[str, Any]) -> str:
     """Return the architecture in timm's config.json, or "" for any other file."""
-    return "" if "model_type" in hub_config else str(hub_config.get("architecture") or "")
+    return "" if hub_config.get("model_type") else str(hub_config.get("architecture") or "")
 
 
 def check_architecture(name: str, hub_config: dict[str, Any]) -> None:

@@ -198,7 +198,7 @@ def test_a_vit_matches_an_independent_forward_pass_at_any_size(size):
 @pytest.mark.parametrize(
     ("config", "arguments", "words"),
     [
-        ({"model_type": "swin"}, ["classifier"], ["is a swin", "DINOv2", "ConvNeXt"]),
+        ({"model_type": "swin"}, ["classifier"], ["is a swin", "list --weights"]),
         ({"model_type": None, "architecture": "regnety_002"}, ["classifier"], ["regnety_002"]),
         ({"hidden_act": "relu"}, ["classifier"], ["hidden_act relu"]),
         ({"id2label": {"first": "x"}}, ["classifier"], ["id2label"]),
