@@ -13,13 +13,14 @@ import tensorpack
 from launcher.callbacks.base import Callback, Monitor, TrainerContext
 from launcher.callbacks.history import History
 from launcher.checkpoint.records import TrainState
-from launcher.core.console import Progress, log
+from launcher.core.console import Progress, duration, log
 
 _SLOW_INPUT_SHARE, _SLOW_INPUT_SECONDS = 0.2, 2
 _NOTE_SECONDS = 0.2
 
 _BEAT_SECONDS = 1
 _BEATS_A_SPEED = 30
+_SECONDS_TO_ESTIMATE = 10
 
 
 class EpochStats(Callback):
@@ -185,6 +186,8 @@ class _Work(NamedTuple):
 class Heartbeat(Callback):
     """Shows the step, the speed and the time left each second, from a thread of its own.
 
+    It also logs the time that it expects, once the speed is known.
+
     Args:
         show: Publishes them.
         seconds_left: Gives the time to the run's end, from a state and the images a second.
@@ -199,6 +202,7 @@ class Heartbeat(Callback):
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._work: _Work | None = None
+        self._has_estimated = False
         self._samples: collections.deque[_Work] = collections.deque(maxlen=_BEATS_A_SPEED)
 
     def _before_train(self) -> None:
@@ -213,7 +217,14 @@ class Heartbeat(Callback):
             self._work = _Work(examples, self._work.seconds + now - self._clock)
         else:  # the first step also compiles the graph, so the speed counts from its end
             self._samples.append(_Work(examples, 0.0))
-            self._work = self._samples[0]
+            self._work = self._first = self._samples[0]
+        if self._work.seconds > _SECONDS_TO_ESTIMATE and not self._has_estimated:
+            self._has_estimated, speed = (
+                True,
+                (examples - self._first.examples) / self._work.seconds,
+            )
+            left = self._seconds_left(self.trainer.train_state, speed)
+            log.info("At %s images/s, about %s is left.", shown_speed(speed), duration(left))
         self._clock = now
 
     def _after_train(self) -> None:

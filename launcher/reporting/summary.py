@@ -24,6 +24,7 @@ from launcher.checkpoint.folder import CONFIG, STATS, RunFolder
 from launcher.checkpoint.names import PROGRESS
 from launcher.checkpoint.records import ForkPoint, Manifest, Row, Start, Status
 from launcher.config.trees import flatten
+from launcher.core.console import duration
 from launcher.core.environment import Place, below
 from launcher.core.errors import InputError
 
@@ -248,7 +249,7 @@ def _cells(record: dict[str, Any]) -> list[Any]:
         best = f"{metric.removeprefix('validation_')} {as_text(record['best_value'])}"
     if speed := record["images_per_second"]:
         speed = round(speed) if speed >= 10 else round(speed, 2)
-    left = record["seconds_left"] and _duration(record["seconds_left"])
+    left = record["seconds_left"] and duration(record["seconds_left"])
     about = [record[name] for name in ("run", "experiment", "state")]
     return [*about, epochs, record["global_step"], best, speed, left]
 
@@ -256,13 +257,6 @@ def _cells(record: dict[str, Any]) -> list[Any]:
 def _short(location: str) -> str:
     """Return a path below the working folder as a relative one."""
     return location.removeprefix(f"{Path.cwd()}/")
-
-
-def _duration(seconds: float) -> str:
-    minutes = round(seconds / 60)
-    if seconds < 100:
-        return f"{seconds:.0f}s"
-    return f"{minutes}m" if minutes < 100 else f"{minutes // 60}h{minutes % 60:02d}m"
 
 
 def _fitted(rows: list[list[Any]], width: int) -> str:

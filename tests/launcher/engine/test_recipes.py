@@ -448,6 +448,7 @@ def test_by_default_the_clock_saves_in_the_middle_of_an_epoch(spawn):
     process = spawn(*toy("Linear", "trainer.steps_per_epoch=100000000"))
     process.wait_until(lambda: saved_step("run"))
     assert 0 < saved_step("run") < 100000000
+    assert re.search(r"images/s, about .+ is left", process.output)
 
 
 @pytest.mark.parametrize(
