@@ -27,6 +27,7 @@ from launcher.config.settings import (
     NonNegative,
     Positive,
 )
+from launcher.config.trees import Tree
 from launcher.core.arrays import Array, Weights, generator
 from launcher.core.console import log
 from launcher.core.variables import MIXED_INPUTS
@@ -58,6 +59,7 @@ from launcher.models.base.capabilities import (
 )
 from launcher.models.base.context import Context, DatasetInfo, Pretrained
 from launcher.models.base.dataset_experiment import with_defaults
+from launcher.models.base.source import is_built_in
 from launcher.models.layers.linear import dense, to_float
 from launcher.models.layers.losses import (
     ClassWeights,
@@ -72,9 +74,11 @@ from launcher.models.layers.losses import (
 from launcher.models.layers.quantization import RANGE
 from launcher.models.layers.regularization import mix
 from launcher.models.layers.variables import Initializer
+from launcher.models.recipes import Facts, classification_recipe
 
 _MOST_SCORED_CLASSES, _LARGEST_SHIFTED_SIDE = 100, 64
 _FITTED_EXAMPLES, _FITTED_A_CLASS, _FITTED_AT_ONCE = 2000, 10, 16
+_LOAD = "--load hf:timm/resnet18.a1_in1k"
 
 
 class ClassificationDataset(DatasetSettings):
@@ -334,6 +338,29 @@ class Classifier(
             for name in ("best_metric", "best_mode"):  # unless a subclass has chosen its own
                 setattr(model, name, getattr(model.task_head, name))
         return model
+
+    @classmethod
+    def recipe(cls, facts: Facts) -> Tree:
+        if not is_built_in(cls):  # A subclass has defaults of its own.
+            return {}
+        recipe = classification_recipe(facts)
+        if "depth" in recipe.get("model", {}):
+            log.info("This trains from random weights. On photos, %s does far better.", _LOAD)
+        return recipe
+
+    def advice(self, score: float) -> str | None:
+        train, val = self.data.train, self.data.val
+        if self.best_metric != "top1_error" or train is None or val is None:
+            return None
+        assert train.labels is not None
+        commonest = np.bincount(train.labels).argmax()
+        if score < (error := np.mean(val.labels != commonest)) - 1e-6:
+            return None
+        return (
+            f"That is no better than always answering {self.class_names[commonest]}, whose error "
+            f"is {error:.3g}. Look at the labels with check-data --sheet sheet.png. Then start a "
+            f"new run with more data, a lower model.learning_rate, or weights such as {_LOAD}."
+        )
 
     @classmethod
     def default_side_for(cls, settings: Any) -> int:

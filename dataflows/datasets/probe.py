@@ -1,6 +1,7 @@
 """Estimating the size, channels and scale of a data set's images, or of `predict`'s."""
 
 import dataclasses
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +36,7 @@ class ImageInfo(NamedTuple):
     channels: int
     bit_depth: int | None  # None if no image has whole numbers of more than 8 bits
     pixel_range: Range | None = None  # None if no image has floats
+    short_side: int = 0  # the median
 
 
 class _Image(NamedTuple):
@@ -58,17 +60,19 @@ def probe_images(splits: Sequence[Subset], decoding: Decoding, in_full: bool = F
     else:
         _check_alpha(first)
     channels = len(decoding.bands) or _channels(first)
+    short_side = statistics.median_low(
+        [min(image.header.height, image.header.width) for image in first] or [0]
+    )
     if isinstance(source := splits[0].image_source, ArraySource):  # scaled when it was opened
-        return ImageInfo(
-            size, channels, source.scale.bit_depth, source.scale.pixel_range or decoding.pixel_range
-        )
+        pixel_range = source.scale.pixel_range or decoding.pixel_range
+        return ImageInfo(size, channels, source.scale.bit_depth, pixel_range, short_side)
     deep = [image for image in sample if image.header.deep]
     deep = [deep[index] for index in evenly_spaced(len(deep), _DECODED)]
     if deep and in_full and not (decoding.bit_depth or decoding.pixel_range):
         deep = [
             image for split in splits for image in _sample(split, len(split)) if image.header.deep
         ]
-    return ImageInfo(size, channels, *_scale(deep, decoding))
+    return ImageInfo(size, channels, *_scale(deep, decoding), short_side)
 
 
 def with_decoding(split: Subset, decoding: Decoding) -> Subset:

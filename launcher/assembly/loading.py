@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from launcher.assembly.weights import load_weights
@@ -18,7 +18,7 @@ from launcher.dataflows.datasets.splits import Purpose
 from launcher.distributed.devices import Devices
 from launcher.models import registry
 from launcher.models.base.capabilities import WeightConverter
-from launcher.models.base.context import Context, Dependency, Frozen, Pretrained
+from launcher.models.base.context import Context, DatasetInfo, Dependency, Frozen, Pretrained
 from launcher.models.base.dataset_experiment import DatasetExperiment
 from launcher.models.base.experiment import TEACHER, TEACHER_KEY, Experiment, has_custom_optimizer
 from launcher.models.base.source import edits
@@ -87,6 +87,7 @@ def build_model(
     context: Context,
     purpose: Purpose | None = None,
     fake_data: bool = False,
+    with_recipe: Callable[[DatasetInfo], Config] | None = None,
 ) -> Experiment:
     """Open the data, fill the config from it, and construct the model.
 
@@ -96,6 +97,7 @@ def build_model(
         context: The devices, the upstream models and the class names of any trained weights.
         purpose: What to open the data for, or None for a model without data.
         fake_data: Whether to stand in for training data that is not there.
+        with_recipe: For a new run, gives the config once the data is known.
 
     Returns:
         The model, whose config is final.
@@ -107,6 +109,7 @@ def build_model(
             info = experiment.open_fake_data(config, context)
         else:
             info = experiment.open_data(config, context, purpose)
+            config = with_recipe(info) if with_recipe else config
         return experiment.with_data(config, context, info)
 
 

@@ -121,7 +121,7 @@ class Manifest(Record):
     data: DataFingerprint
     class_names: list[str]
     best: Criterion
-    implied: Tree = {}  # config keys that --load set, which the user's config overrides
+    implied: Tree = {}  # config keys from --load and the recipe, which the user's config overrides
     upstream: dict[str, ModelRecord] = {}
     dependencies: dict[str, str] | None = None  # a digest of each upstream model but the teacher
     free: list[str] = []  # keys that only say where the data is, or limit memory

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import json
+from collections.abc import Callable
 from pathlib import Path
 
 from tensorpack import ModelDesc
@@ -21,8 +23,9 @@ from launcher.checkpoint.history import RunHistory
 from launcher.checkpoint.names import examples_file
 from launcher.checkpoint.records import Manifest, ResumeState, Snapshot
 from launcher.checkpoint.store import LaunchRecord, RunStore
+from launcher.config.resolve import merge_layers
 from launcher.config.schema import Config
-from launcher.config.trees import Tree
+from launcher.config.trees import Tree, flatten, merge
 from launcher.core.console import log
 from launcher.core.environment import place_of
 from launcher.core.errors import Failure, InputError
@@ -40,9 +43,10 @@ from launcher.engine.run import Run, decoded_cache
 from launcher.engine.trainers.placements import choose_trainer
 from launcher.inference.evaluator import validation_evaluator
 from launcher.models import registry
-from launcher.models.base.context import Context, Pretrained
-from launcher.models.base.dataset_experiment import with_defaults
+from launcher.models.base.context import Context, DatasetInfo, Pretrained
+from launcher.models.base.dataset_experiment import DatasetExperiment, with_defaults
 from launcher.models.base.experiment import Experiment, has_custom_optimizer, watches_test
+from launcher.models.recipes import Facts, weight_scale
 
 
 def open_run(name: str, request: Request, store: RunStore, held: contextlib.ExitStack) -> Run:
@@ -74,7 +78,20 @@ def open_run(name: str, request: Request, store: RunStore, held: contextlib.Exit
         config = _resolve_config(experiment, implied, previous, request)
         config, previous = _with_upgraded_rates(experiment, config, previous)
         run_data = _run_data(previous, request)
-        model, swapped = _build_model(experiment, config, previous, devices, run_data)
+
+        def with_recipe(info: DatasetInfo) -> Config:
+            nonlocal implied
+            implied = merge(implied, _recipe(experiment, config, info, start_from, request))
+            return _resolve_config(experiment, implied, previous, request)
+
+        model, swapped = _build_model(
+            experiment,
+            config,
+            previous,
+            devices,
+            run_data,
+            None if previous.manifest else with_recipe,
+        )
         if (train := training_loader(model)) is None:
             raise InputError(
                 f"{experiment.__name__}.dataflow(training=True) returns nothing to train on."
@@ -131,10 +148,39 @@ def _new_record(run: Run, before: RunData) -> dict[str, bytes]:
 def _implied_keys(
     experiment: type[Experiment], previous: ResumeState, start_from: Pretrained | None
 ) -> Tree:
-    """Return the config keys that --load implies, or implied at the run's first start."""
+    """Return the config keys that --load implies, or those that the run's first start stored."""
     if previous.manifest:
         return previous.manifest.implied
     return loading.network_config_of(start_from, experiment) if start_from else {}
+
+
+def _recipe(
+    experiment: type[Experiment],
+    config: Config,
+    info: DatasetInfo,
+    start_from: Pretrained | None,
+    request: Request,
+) -> Tree:
+    """Return the keys that a new run derives from its data, and log those that change something."""
+    assert issubclass(experiment, DatasetExperiment)
+    given = frozenset(flatten(merge_layers(type(config), request.layers)))
+    facts = Facts(
+        len(info.splits.splits[0]),
+        info.images.short_side,
+        start_from is not None,
+        weight_scale(start_from.weights) if start_from and not start_from.experiment else None,
+        flatten(config.model_dump(mode="json")),
+        given,
+    )
+    recipe = experiment.recipe(facts)
+    changed = [
+        f"{key}={json.dumps(value)}"
+        for key, value in flatten(recipe).items()
+        if key in facts.config and key not in given and value != facts.config[key]
+    ]
+    if changed:
+        log.info("recipe for %s examples: %s", f"{facts.examples:,}", ", ".join(changed))
+    return recipe
 
 
 def _resolve_config(
@@ -143,7 +189,7 @@ def _resolve_config(
     """Return the run's config. Each of these layers overrides those before it.
 
     1. The experiment's defaults.
-    2. The keys that --load implies.
+    2. The keys that --load implies, and the recipe for the data.
     3. For a resumed run, the defaults that its first start derived from the data.
     4. For a fork, its parent's config.
     5. --config, then each --set, then the other flags.
@@ -190,6 +236,7 @@ def _build_model(
     previous: ResumeState,
     devices: Devices,
     run_data: RunData,
+    with_recipe: Callable[[DatasetInfo], Config] | None,
 ) -> tuple[Experiment, list[str]]:
     """Return the model with its data, and the keys that now name another teacher or tokenizer."""
     saved = assemble("this run", previous.arrays, previous.state.made_under)
@@ -206,7 +253,7 @@ def _build_model(
     )
     path = config.dataset.path
     fake_data = run_data.is_fake and path is not None and not path.exists()
-    model = loading.build_model(experiment, config, context, Purpose.TRAIN, fake_data)
+    model = loading.build_model(experiment, config, context, Purpose.TRAIN, fake_data, with_recipe)
     return model, list(swapped.values())
 
 

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from launcher.assembly.data_loader import DataLoader
 from launcher.assembly.request import Request
+from launcher.callbacks.inference_runner import stat_name
 from launcher.callbacks.notifications import Webhook, summary
 from launcher.callbacks.trackers.base import About, Point
 from launcher.callbacks.trackers.process import Feed
@@ -38,6 +39,7 @@ from launcher.models.base.dataset_experiment import DatasetExperiment
 _WEBHOOK_SECONDS = 2  # that the last message may delay the exit
 
 _CLASSES_SHOWN = 20
+_FAST_GAIN = 0.1  # of what was left to gain, at the last evaluation
 
 _PATIENCE_SECONDS = 30  # for each answer, once the run is finished
 _HURRIED_SECONDS = 3  # for all, when it is stopped or has failed
@@ -108,6 +110,8 @@ class Outcome:
         if best := self._store.best():
             result = f" The best {best.stat} is {best.value:.5g}, from epoch {best.epoch_num}."
         log.info("Finished.%s", result)
+        if advice := _advice(run):
+            log.warning("%s", advice)
         figures = summary(run.rows[-1])
         self.webhook.send(f"finished after {run.train_state.epochs} epochs: {figures}.{result}")
 
@@ -134,6 +138,26 @@ class Outcome:
         if self._store.holds_a_run():
             when = "" if step is None else f" at step {step}"
             self.webhook.send(f"{'preempted' if is_stop else 'failed'}{when}: {reason}")
+
+
+def _advice(run: Run) -> str | None:
+    """Say what to type if the finished run has learned nothing, or was still improving fast."""
+    model = run.model
+    stat, is_max = stat_name(model.best_metric or "loss"), model.best_mode == "max"
+    scores = [row[stat] for row in run.rows if row.get(stat) is not None]
+    if not (scores and model.best_metric):
+        return None
+    if advice := model.advice(max(scores) if is_max else min(scores)):
+        return advice
+    # What is left to gain: a loss or an error, or what a score of at most 1 lacks.
+    *earlier, last = (1 - score if is_max else score for score in scores)
+    is_over = run.train_state.stopped_early or not earlier
+    if is_over or not 0 < last < (1 - _FAST_GAIN) * min(earlier):
+        return None
+    return (
+        f"{stat} was still improving fast, from {scores[-2]:.3g} to {scores[-1]:.3g}. To train on, "
+        f"type the same line with --set trainer.max_epochs={2 * run.plan.max_epochs}"
+    )
 
 
 def header(run: Run) -> list[str]:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, ClassVar, Literal, Self
 
 from launcher.config.schema import Config
+from launcher.config.trees import Tree
 from launcher.dataflows.datasets.probe import ImageInfo, with_decoding
 from launcher.dataflows.datasets.sources.decoded_cache import cached
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose
@@ -11,6 +12,7 @@ from launcher.dataflows.examples import LABEL, TargetType
 from launcher.dataflows.formats.samples import Decoding
 from launcher.models.base.context import Context, DatasetInfo, FromContext
 from launcher.models.base.experiment import Experiment, S
+from launcher.models.recipes import Facts
 
 
 class DatasetExperiment(Experiment[S]):
@@ -19,6 +21,7 @@ class DatasetExperiment(Experiment[S]):
     The data is opened before the model exists, so these hooks are class methods. In their order:
 
         info = open_data(config, context, purpose)    # or open_fake_data; reads files
+        config = config with recipe(facts)            # pure; for a new run only
         config = fill_config(config, info)            # pure
         class_names = name_classes(config, info)      # pure
 
@@ -76,6 +79,11 @@ class DatasetExperiment(Experiment[S]):
     def open_fake_data(cls, config: Config, context: Context) -> DatasetInfo:
         """Return a stand-in for training data that is not there, under --fake."""
         raise NotImplementedError
+
+    @classmethod
+    def recipe(cls, facts: Facts) -> Tree:
+        """Return the keys that suit a new run's data, in place of `defaults`. This may log."""
+        return {}
 
     @classmethod
     def fill_config(cls, config: Config, info: DatasetInfo) -> Config:

@@ -172,6 +172,10 @@ class Experiment(ModelDesc, Generic[S]):
         """Return notes to show beside the metrics, by name, such as FID's backbone."""
         return {}
 
+    def advice(self, score: float) -> str | None:
+        """Return what to do if a finished run's `best_metric` shows that it learned nothing."""
+        return None
+
     def metrics(self) -> list[Inferencer]:
         """Return what evaluation computes from reported outputs or named tensors.
 
