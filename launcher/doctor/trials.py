@@ -25,7 +25,8 @@ _REPORT = "Report it with this output."
 _CURES = {
     "simple": "On a GPU, check that the driver supports CUDA 12, and that no other job fills it.",
     "replicated": "Run again with NCCL_DEBUG=WARN. NCCL_P2P_DISABLE=1 cures many hangs, and a "
-    "container needs a larger /dev/shm. --trainer parameter-server sums gradients without NCCL.",
+    "container needs a larger /dev/shm. --trainer parameter-server with --set "
+    "trainer.sync_batch_norm=false trains without NCCL.",
     "parameter-server": "Use --trainer replicated.",
 }
 
