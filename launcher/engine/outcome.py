@@ -154,9 +154,10 @@ def _advice(run: Run) -> str | None:
     is_over = run.train_state.stopped_early or not earlier
     if is_over or not 0 < last < (1 - _FAST_GAIN) * min(earlier):
         return None
+    line = "the same line, without --force," if run.request.force else "the same line"
     return (
         f"{stat} was still improving fast, from {scores[-2]:.3g} to {scores[-1]:.3g}. To train on, "
-        f"type the same line with --set trainer.max_epochs={2 * run.plan.max_epochs}"
+        f"type {line} with --set trainer.max_epochs={2 * run.plan.max_epochs}"
     )
 
 
