@@ -43,6 +43,7 @@ from launcher.dataflows.datasets.splits import Purpose, numbered
 from launcher.dataflows.datasets.wnids import english_names
 from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.images import Augmentation, CentreCrop, ImageExamples
+from launcher.models.backbones.published import EXAMPLES
 from launcher.models.backbones.registry import (
     BackboneName,
     backbone_of,
@@ -74,11 +75,11 @@ from launcher.models.layers.losses import (
 from launcher.models.layers.quantization import RANGE
 from launcher.models.layers.regularization import mix
 from launcher.models.layers.variables import Initializer
-from launcher.models.recipes import Facts, classification_recipe
+from launcher.models.recipes import MILD_CROPS, Facts, classification_recipe
 
 _MOST_SCORED_CLASSES, _LARGEST_SHIFTED_SIDE = 100, 64
 _FITTED_EXAMPLES, _FITTED_A_CLASS, _FITTED_AT_ONCE = 2000, 10, 16
-_LOAD = "--load hf:timm/resnet18.a1_in1k"
+_MOST_FITTED_CLASSES = 1000  # The memory grows with their square.
 
 
 class ClassificationDataset(DatasetSettings):
@@ -130,10 +131,13 @@ class ClassificationSettings(BackboneSettings):
     head_initializer: Annotated[Initializer, NOT_LOADED, TRAINING_ONLY] = "truncated-normal"
     """The initialiser of the last layer, in the form of `initializer`."""
     fit_head: Annotated[bool, NOT_LOADED, TRAINING_ONLY] = False
-    """Start a new head of --load from ridge regression on the frozen features, not at random."""
-    regression_loss: RegressionLoss = "mse"
+    """Start a new head of --load from ridge regression on the frozen features, not at random.
+
+    It has no effect with over 1,000 classes, or under quantization_aware.
+    """
+    regression_loss: Annotated[RegressionLoss, NOT_LOADED] = "mse"
     """For regression, the loss of the standardised targets: mse, l1, huber or log-cosh."""
-    huber_delta: Positive = 1.0
+    huber_delta: Annotated[Positive, NOT_LOADED] = 1.0
     """The error, in standard deviations, from which huber is linear."""
     label_smoothing: Annotated[Fraction, TRAINING_ONLY] = 0.0
     """The fraction of each label that is spread over all classes."""
@@ -146,9 +150,9 @@ class ClassificationSettings(BackboneSettings):
     """Paste a box of that neighbour into each image, with an area drawn from Beta(cutmix, cutmix).
     0: off. With mixup too, each image gets one of the two.
     """
-    mix_probability: Annotated[float, Field(ge=0, le=1), TRAINING_ONLY] = 1.0
+    mix_probability: Annotated[float, Field(ge=0, le=1), NOT_LOADED, TRAINING_ONLY] = 1.0
     """The probability that mixup or cutmix changes an image."""
-    mix_off_epochs: Annotated[Natural, TRAINING_ONLY] = 0
+    mix_off_epochs: Annotated[Natural, NOT_LOADED, TRAINING_ONLY] = 0
     """Turn mixup and cutmix off for this many epochs at the end of the run."""
     class_weights: Annotated[ClassWeights, NOT_LOADED, TRAINING_ONLY] = ()
     """A weight for each class in the training loss; or auto, for its share of the training examples
@@ -184,9 +188,8 @@ class ClassificationSettings(BackboneSettings):
                 "resnext and without model.resnet_d. For others, export --int8 calibrates after "
                 "training"
             )
-        for key in ("linear_probe", "fit_head"):
-            if getattr(self, key):
-                raise ValueError(f"model.{key} needs model.quantization_aware set to false")
+        if self.linear_probe:
+            raise ValueError("model.linear_probe needs model.quantization_aware set to false")
         return self
 
 
@@ -269,13 +272,18 @@ class Classifier(
         return to_float(dense("linear", features, count, settings.head_initializer, is_quantized))
 
     def fitted_head(self, weights: Weights, check: Callable[[], None]) -> dict[str, Array]:
-        if not self.settings.fit_head:
+        settings = self.settings
+        if (
+            not settings.fit_head
+            or settings.quantization_aware
+            or settings.num_labels > _MOST_FITTED_CLASSES
+        ):
             return {}
         examples, size = (
             ImageExamples(self.data.splits[0], self.crop()),
             self.config.trainer.batch_size,
         )
-        count = max(_FITTED_EXAMPLES, _FITTED_A_CLASS * self.settings.num_labels)
+        count = max(_FITTED_EXAMPLES, _FITTED_A_CLASS * settings.num_labels)
         chosen = np.sort(
             generator("head", self.config.trainer.seed).permutation(len(examples))[:count]
         )
@@ -345,7 +353,10 @@ class Classifier(
             return {}
         recipe = classification_recipe(facts)
         if "depth" in recipe.get("model", {}):
-            log.info("This trains from random weights. On photos, %s does far better.", _LOAD)
+            log.info(
+                "This trains from random weights. On photos, --load hf:%s does far better.",
+                EXAMPLES[0].name,
+            )
         return recipe
 
     def advice(self, score: float) -> str | None:
@@ -354,12 +365,13 @@ class Classifier(
             return None
         assert train.labels is not None
         commonest = np.bincount(train.labels).argmax()
-        if score < (error := np.mean(val.labels != commonest)) - 1e-6:
+        error = np.mean(val.labels != commonest)
+        if not score or score < error - 1e-6:
             return None
         return (
             f"That is no better than always answering {self.class_names[commonest]}, whose error "
             f"is {error:.3g}. Look at the labels with check-data --sheet sheet.png. Then start a "
-            f"new run with more data, a lower model.learning_rate, or weights such as {_LOAD}."
+            "new run with more data, a lower model.learning_rate, or weights from list --weights."
         )
 
     @classmethod
@@ -423,7 +435,7 @@ class Classifier(
         if converted.experiment:
             return converted
         rates = backbone_rates(converted.config["model"].get("backbone", "resnet"))
-        recipe = {"model": rates, "dataset": {"min_crop_area": 0.35}}
+        recipe = {"model": rates} | MILD_CROPS
         return dataclasses.replace(converted, recipe=recipe)
 
     @functools.cached_property

@@ -12,8 +12,12 @@ import numpy as np
 
 from launcher.config.trees import Tree, merge
 from launcher.core.arrays import Weights
+from launcher.dataflows.datasets.probe import ImageInfo
 
-_SMALL_SET, _SMALL_BATCH = 2000, 16  # examples
+LARGEST_NATIVE_SIDE = 256  # Images of one size, up to this, are taken as they are.
+MILD_CROPS = {"dataset": {"min_crop_area": 0.35}}
+
+_SMALL_BATCH = 16
 _EVALUATIONS = 4
 _WARMUP = 0.1  # of the run
 
@@ -25,13 +29,7 @@ _PHOTO_SIDE = 128
 
 _RATE = 1e-3
 _RELATIVE_STEP = 0.004  # of the backbone's weights, under Adam
-# With any of these keys, the user has an optimiser in mind.
-_OPTIMIZER_KEYS = (
-    "model.learning_rate",
-    *(f"trainer.{key}" for key in ("optimizer", "momentum", "weight_decay", "base_batch_size")),
-    "trainer.phases",
-)
-_NETWORK_KEYS = ("model.backbone", "model.depth", "model.resnet_width", "model.stem_pool")
+_NETWORK_KEYS = ("model.depth", "model.resnet_width", "model.stem_pool", "model.image_shape")
 
 
 class Facts(NamedTuple):
@@ -39,7 +37,7 @@ class Facts(NamedTuple):
 
     Attributes:
         examples: The number of training examples.
-        short_side: The median short side of their images.
+        images: The size of their images.
         is_loaded: Whether the run starts from the weights of --load.
         weight_scale: If those are published weights, their `weight_scale`.
         config: The config without the recipe, by dotted key.
@@ -47,11 +45,16 @@ class Facts(NamedTuple):
     """
 
     examples: int
-    short_side: int
+    images: ImageInfo
     is_loaded: bool
     weight_scale: float | None
     config: Mapping[str, Any]
     given: frozenset[str]
+
+    @property
+    def backbone(self) -> str:
+        """The backbone's name. The experiment `resnet` has no key for it."""
+        return self.config.get("model.backbone", "resnet")
 
     def has(self, *keys: str) -> bool:
         """Return whether the user has set any of these keys, or a key inside one of them."""
@@ -68,52 +71,58 @@ def classification_recipe(facts: Facts) -> Tree:
     """Return the recipe of `classifier` and `resnet`."""
     if not facts.is_loaded:
         return merge(_network_for_photos(facts), _length(facts, *_FROM_SCRATCH))
-    fits_head = not (
-        facts.has("model.head_initializer") or facts.config["model.quantization_aware"]
-    )
-    head = {"model": {"fit_head": fits_head}}
+    head = {"model": {"fit_head": not facts.has("model.head_initializer")}}
     return merge(merge(head, _fine_tuning(facts)), _length(facts, *_FROM_WEIGHTS))
 
 
 def _length(facts: Facts, least_steps: int, most_epochs: int) -> Tree:
-    """Give a small set enough steps, by smaller batches and more epochs."""
-    if facts.has("trainer.max_epochs", "trainer.steps_per_epoch", "trainer.phases"):
+    """Give a small set enough steps, by smaller batches and more epochs.
+
+    The epochs ignore the user's batch size, so that a sweep over it compares runs of one length.
+    """
+    epochs = min(math.ceil(least_steps / max(facts.examples // _SMALL_BATCH, 1)), most_epochs)
+    is_given = facts.has("trainer.max_epochs", "trainer.steps_per_epoch", "trainer.phases")
+    if is_given or epochs <= facts.config["trainer.max_epochs"]:
         return {}
-    trainer: Tree = {}
-    batch = facts.config["trainer.batch_size"]
-    if facts.examples < _SMALL_SET and not facts.has("trainer.batch_size"):
-        trainer["batch_size"] = batch = _SMALL_BATCH
-    epochs = min(math.ceil(least_steps / max(facts.examples // batch, 1)), most_epochs)
-    if epochs > facts.config["trainer.max_epochs"]:
-        trainer["max_epochs"] = epochs
-        if not facts.has("trainer.early_stopping"):  # whose patience counts evaluations
-            trainer["eval_every_epochs"] = math.ceil(epochs / _EVALUATIONS)
-        if not facts.has("trainer.schedule"):
-            trainer["schedule"] = {"warmup": round(_WARMUP * epochs, 1)}
+    trainer: Tree = {"max_epochs": epochs}
+    if not facts.has("trainer.accumulation_steps"):  # which must divide the batch
+        trainer["batch_size"] = _SMALL_BATCH
+    if not facts.has("trainer.early_stopping"):  # whose patience counts evaluations
+        trainer["eval_every_epochs"] = math.ceil(epochs / _EVALUATIONS)
+    if not facts.has("trainer.schedule"):
+        trainer["schedule"] = {"warmup": round(_WARMUP * epochs, 1)}
     return {"trainer": trainer}
 
 
 def _network_for_photos(facts: Facts) -> Tree:
-    """Replace the default ResNet-20, which is made for 32 x 32 pixels."""
-    if facts.short_side <= _LARGEST_THUMBNAIL or facts.has(*_NETWORK_KEYS, "model.image_shape"):
+    """Replace the default ResNet-20 where it would shrink photos to 32 x 32 pixels."""
+    size, side = facts.images.size, min(facts.images.short_side, _PHOTO_SIDE)
+    is_shrunk = side > _LARGEST_THUMBNAIL and not (size and max(size) <= LARGEST_NATIVE_SIDE)
+    if not is_shrunk or facts.backbone != "resnet" or facts.has(*_NETWORK_KEYS):
         return {}
-    side = min(facts.short_side, _PHOTO_SIDE)
-    return {"model": {"depth": 18, "image_shape": [side, side]}, "dataset": {"min_crop_area": 0.35}}
+    return {"model": {"depth": 18, "image_shape": [side, side]}} | MILD_CROPS
 
 
 def _fine_tuning(facts: Facts) -> Tree:
-    """Return AdamW's keys for published weights.
+    """Return AdamW's keys for published weights, unless the user has another optimiser in mind.
 
     Adam moves a weight by about its rate, whatever its size, and BatchNorm makes only the relative
     change matter. Published ResNets differ sevenfold in size, so the rate follows that size.
     """
-    if facts.weight_scale is None or facts.has(*_OPTIMIZER_KEYS):
-        return {}
+    is_adam = facts.config["trainer.optimizer"] in ("adam", "adamw")
+    has_other = facts.has("trainer.phases") or (facts.has("trainer.optimizer") and not is_adam)
+    if facts.weight_scale is None or has_other:
+        # A run's backbone_rate may have been sized for Adam.
+        return (
+            {"model": {"backbone_rate": 1.0}} if facts.backbone == "resnet" and not is_adam else {}
+        )
     model = {"learning_rate": _RATE}
-    if facts.config.get("model.backbone", "resnet").startswith(("resnet", "mobile", "efficient")):
+    if facts.backbone.startswith(("resnet", "mobilenet", "efficientnet")):
         factor = np.clip(_RELATIVE_STEP * facts.weight_scale / _RATE, 0.01, 1)
         model["backbone_rate"] = float(f"{factor:.1g}")  # One digit is the same on every machine.
-    trainer: Tree = {"optimizer": "adamw", "weight_decay": 0.05}
-    if not facts.has("trainer.schedule"):
+    trainer: Tree = {}
+    if not facts.has("trainer.optimizer"):
+        trainer |= {"optimizer": "adamw", "weight_decay": 0.05}
+    if not facts.has("trainer.schedule.type"):
         trainer["schedule"] = {"type": "cosine", "warmup": 0.5}
-    return {"model": model, "trainer": trainer, "dataset": {"min_crop_area": 0.35}}
+    return {"model": model, "trainer": trainer} | MILD_CROPS

@@ -166,7 +166,7 @@ def _recipe(
     given = frozenset(flatten(merge_layers(type(config), request.layers)))
     facts = Facts(
         len(info.splits.splits[0]),
-        info.images.short_side,
+        info.images,
         start_from is not None,
         weight_scale(start_from.weights) if start_from and not start_from.experiment else None,
         flatten(config.model_dump(mode="json")),

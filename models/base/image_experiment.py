@@ -35,8 +35,8 @@ from launcher.models.base.dataset_experiment import (
     with_values,
 )
 from launcher.models.base.experiment import S
+from launcher.models.recipes import LARGEST_NATIVE_SIDE
 
-_LARGEST_NATIVE_SIDE = 256
 _FAKE_IMAGES, _FAKE_CLASSES = 64, 1000
 
 
@@ -140,7 +140,7 @@ class ImageExperiment(DatasetExperiment[S]):
     @classmethod
     def _input_shape(cls, config: Config, images: ImageInfo) -> tuple[int, ...]:
         size = images.size
-        if not size or max(size) > _LARGEST_NATIVE_SIDE:
+        if not size or max(size) > LARGEST_NATIVE_SIDE:
             side = cls.default_side_for(config.model)
             size = (side, side)
         return (*(config.model.image_shape or size), images.channels)[:3]

@@ -28,10 +28,11 @@ def fit_linear(
     x_mean, y_mean = x.mean(0), y.mean(0)
     left, singular, right = np.linalg.svd(x - x_mean, full_matrices=False)
     projected, squares = left.T @ (y - y_mean), singular**2
+    left_squares = left**2
 
     def left_out(penalty: float) -> Array:
         shrinkage = squares / (squares + penalty)
-        leverage = (left**2) @ shrinkage + 1 / len(x)
+        leverage = left_squares @ shrinkage + 1 / len(x)
         residuals = y - y_mean - left @ (shrinkage[:, None] * projected)
         return y - residuals / np.maximum(1 - leverage, 1e-12)[:, None]
 

@@ -7,16 +7,24 @@ import numpy as np
 import pytest
 
 from launcher.config.trees import flatten
+from launcher.dataflows.datasets.probe import ImageInfo
 from launcher.models.recipes import Facts, classification_recipe
 from tests.support import class_folders, picture, save_image, sets, stats, toy
 
-DEFAULTS = {"trainer.batch_size": 32, "trainer.max_epochs": 5, "model.quantization_aware": False}
+DEFAULTS = {"trainer.batch_size": 32, "trainer.max_epochs": 5, "trainer.optimizer": "adamw"}
 
 
-def recipe(examples=300, short_side=224, weight_scale=0.25, given=None):
+def recipe(examples=300, short_side=224, weight_scale=0.25, given=None, size=None):
     given = given or {}
     is_loaded, config = weight_scale is not None, DEFAULTS | given
-    facts = Facts(examples, short_side, is_loaded, weight_scale, config, frozenset(given))
+    facts = Facts(
+        examples,
+        ImageInfo(size, 3, None, None, short_side),
+        is_loaded,
+        weight_scale,
+        config,
+        frozenset(given),
+    )
     return config | flatten(classification_recipe(facts)) | given
 
 
@@ -25,7 +33,8 @@ def recipe(examples=300, short_side=224, weight_scale=0.25, given=None):
     [
         (20, {}, 16, 30),
         (300, {}, 16, 12),  # 18 steps an epoch
-        (300, {"trainer.batch_size": 30}, 30, 20),
+        (300, {"trainer.batch_size": 30}, 30, 12),
+        (300, {"trainer.accumulation_steps": 32}, 32, 12),
         (300, {"trainer.max_epochs": 2}, 32, 2),
         (60_000, {}, 32, 5),
     ],
@@ -38,8 +47,20 @@ def test_fine_tuning_takes_200_steps_or_30_epochs(examples, given, batch, epochs
 def test_the_backbones_rate_follows_the_size_of_its_weights_unless_the_user_has_an_optimiser():
     rates = [recipe(weight_scale=scale)["model.backbone_rate"] for scale in (0.03, 0.1, 0.25, 3)]
     assert rates == [0.1, 0.4, 1, 1]
-    own = recipe(given={"model.learning_rate": 0.1})
-    assert not {"model.backbone_rate", "trainer.optimizer", "trainer.weight_decay"} & set(own)
+    own = recipe(weight_scale=0.03, given={"trainer.optimizer": "momentum"})
+    assert own["model.backbone_rate"] == 1
+    assert not {"model.learning_rate", "trainer.weight_decay"} & set(own)
+
+
+@pytest.mark.parametrize(
+    "key", ["model.learning_rate", "trainer.weight_decay", "trainer.schedule.warmup"]
+)
+def test_a_key_overrides_only_itself(key):
+    assert recipe(weight_scale=0.03, given={key: 0.01}) == recipe(weight_scale=0.03) | {key: 0.01}
+
+
+def test_images_of_one_modest_size_stay_whole():
+    assert "model.image_shape" not in recipe(short_side=72, size=(72, 240), weight_scale=None)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +101,7 @@ def test_a_fine_tuned_run_starts_from_a_fitted_head_and_keeps_its_recipe(
     more = sets(*keys, "trainer.max_epochs=31")
     cli("run", "classifier", "--data=data", "--dir=run", "--load", trained("resnet"), *more)
     assert stats("run", "global_step")[-2:] == [30 * 4, 31 * 4]
+    cli("run", "classifier", "--fork=run", "--dry-run", *sets("model.quantization_aware=true"))
 
 
 @pytest.mark.slow
