@@ -111,7 +111,7 @@ class Outcome:
             result = f" The best {best.stat} is {best.value:.5g}, from epoch {best.epoch_num}."
         log.info("Finished.%s", result)
         if advice := _advice(run):
-            log.warning("%s", advice)
+            log.info("%s", advice)
         figures = summary(run.rows[-1])
         self.webhook.send(f"finished after {run.train_state.epochs} epochs: {figures}.{result}")
 
