@@ -79,6 +79,7 @@ def load_dataset(
         dataset = dataset.replace(folds=None, fold=None, group_column=None)
     with_train = _needs_train(dataset, purpose, known)
     data = _in_order(whole_dataset(dataset, target, with_train, instances), class_order)
+    _check_ilsvrc12(data, purpose)
     if data.unused:
         lines = [f"{path}: {reason}" for path, reason in data.unused.items()]
         log.warning("These are not used:%s", listing(lines, 8))
@@ -86,10 +87,6 @@ def load_dataset(
         data = _external(data, dataset, known)
     else:
         data = _for_purpose(_divided(data, dataset, purpose, run, known), dataset, purpose)
-    is_whole = not (dataset.limit_val or "held out" in data.split_note)
-    count = len(data.val or ()) if is_whole and data.class_names == wnids.all_wnids() else 0
-    if count not in (0, wnids.VALIDATION_IMAGES):
-        log.warning("Found %s validation images; ILSVRC12 has 50,000.", f"{count:,}")
     for fault, places in faults_of(data).items() if target is BOXES else ():
         log.warning("%s %s:%s", f"{len(places):,}", fault, listing(places, 5))
     return data
@@ -133,6 +130,13 @@ def _in_order(data: DatasetSplits, order: Sequence[str]) -> DatasetSplits:
     used = [names[label] for label in np.unique(np.concatenate(columns))]
     are_same = {name.lstrip("0") for name in used} == {name.lstrip("0") for name in order}
     return data.relabelled(order) if are_same else data
+
+
+def _check_ilsvrc12(data: DatasetSplits, purpose: Purpose) -> None:
+    """Say so if ILSVRC12's published validation split is not whole. Other data may be only that."""
+    val = data.val or (data.test or data.train if purpose is Purpose.EVAL_EXTERNAL else None)
+    if val and len(val) != wnids.VALIDATION_IMAGES and data.class_names == wnids.all_wnids():
+        log.warning("Found %s validation images; ILSVRC12 has 50,000.", f"{len(val):,}")
 
 
 def _needs_train(dataset: DatasetSettings, purpose: Purpose, known: DataRecord | None) -> bool:

@@ -21,8 +21,9 @@ from launcher.config.schema import BoxDataset, DatasetSettings, MaskDataset
 from launcher.core import limits
 from launcher.dataflows.box_results import Detections, coco_results
 from launcher.dataflows.datasets import probe, wnids
-from launcher.dataflows.datasets.load import whole_dataset
+from launcher.dataflows.datasets.load import load_dataset, whole_dataset
 from launcher.dataflows.datasets.opening import guess_target
+from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.examples import BOXES, DIFFICULT, LABEL, MASK, PLAIN
 from launcher.dataflows.formats.samples import Decoding
 from tests.dataflows.test_box_formats import boxes_of, edit, written
@@ -260,6 +261,16 @@ def test_imagenets_english_names_are_its_classes_and_other_tfrecords_keep_theirs
             features["image/class/text"].bytes_list.value.append(name)
             writer.write(example.SerializeToString())
     assert opened(LABEL, "flowers.tfrecord").class_names == ("daisy", "rose")
+
+
+@pytest.mark.parametrize("purpose", [Purpose.TRAIN, Purpose.VALIDATE, Purpose.EVAL_TRAIN])
+def test_only_the_published_validation_split_is_compared_with_ilsvrc12s(purpose, caplog):
+    for number, split in enumerate(["train"] * 5 + ["val"] * 2):
+        save_image(f"data/{split}/{wnids.all_wnids()[number % 2]}/{number}.png", picture(number))
+    load_dataset(DatasetSettings(path=DATA.absolute(), limit_val=1), LABEL, purpose)
+    load_dataset(DatasetSettings(path=DATA.absolute()), LABEL, purpose)
+    found = [message for message in caplog.messages if "ILSVRC12 has" in message]
+    assert found == ["Found 2 validation images; ILSVRC12 has 50,000."] * 2
 
 
 def test_ids_match_with_and_without_leading_zeros():
