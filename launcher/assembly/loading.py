@@ -118,7 +118,8 @@ def convert_weights(name: str, experiment: type[Experiment], source: Any) -> Pre
 
     Those of another experiment's run come without its config, which says nothing about this one.
     """
-    pretrained = load_weights(source, as_backbone=issubclass(experiment, WeightConverter))
+    check = experiment.check_architecture if issubclass(experiment, WeightConverter) else None
+    pretrained = load_weights(source, check)
     if issubclass(experiment, WeightConverter):
         pretrained = experiment.convert_weights(pretrained)
     elif pretrained.format == "keras":
@@ -240,8 +241,9 @@ def _dependencies(experiment: type[Experiment], config: Config) -> dict[str, Dep
 def _read(dependency: Dependency) -> Pretrained:
     if not (name := dependency.loaded_by):
         return load_weights(dependency.path)
-    experiment, pretrained = registry.find(name), load_weights(dependency.path, as_backbone=True)
+    experiment = registry.find(name)
     assert issubclass(experiment, WeightConverter)
+    pretrained = load_weights(dependency.path, experiment.check_architecture)
     converted = experiment.convert_weights(pretrained)
     if converted.experiment not in (None, name):
         raise InputError(

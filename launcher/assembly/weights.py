@@ -36,7 +36,6 @@ from launcher.core.files import read_text
 from launcher.core.variables import GLOBAL_STEP, UPSTREAM, evaluation_weights, with_prefix
 from launcher.dataflows.datasets.record import DataRecord
 from launcher.dataflows.formats.arrays import read_npz
-from launcher.models.backbones.published import check_architecture
 from launcher.models.base.context import Pretrained
 
 ABOUT = "launcher/about"  # in an exported .npz: the config, as the bytes of JSON
@@ -46,13 +45,16 @@ _TRIES = 3
 _OPTIMISER_SLOT = re.compile(r"/(Momentum|Adam(_1)?|RMSProp(_1)?)$|beta[12]_power$")
 
 
-def load_weights(source: str | Path, as_backbone: bool = False) -> Pretrained:
+ConfigCheck = Callable[[str, dict[str, Any]], None]
+
+
+def load_weights(source: str | Path, check: ConfigCheck | None = None) -> Pretrained:
     """Read the weights at `source`, with what came with them. Raises `InputError` if it cannot.
 
-    With `as_backbone`, an architecture that is none of the backbones is not downloaded.
+    `check` gets the name and the config.json of weights on the Hub, before they are downloaded.
     """
     if str(source).startswith("hf:"):
-        return _from_safetensors(_download(str(source)[3:], as_backbone), str(source))
+        return _from_safetensors(_download(str(source)[3:], check), str(source))
     return reading.read(place_of(source, "--load"), _from_opened)
 
 
@@ -245,7 +247,7 @@ def _json_beside(weights: Path, name: str) -> dict[str, Any] | None:
     return content if isinstance(content, dict) else {}
 
 
-def _download(repository: str, as_backbone: bool) -> Path:
+def _download(repository: str, check: ConfigCheck | None) -> Path:
     import huggingface_hub
     from huggingface_hub.utils import disable_progress_bars
 
@@ -261,8 +263,8 @@ def _download(repository: str, as_backbone: bool) -> Path:
         config = fetch(HUB_FILES[0])
         commit = config.parent.name  # The cache has a folder for each, and all files must share it.
         content = _json_beside(config, config.name) or {}
-        if as_backbone:
-            check_architecture(f"hf:{repository}", content)
+        if check:
+            check(f"hf:{repository}", content)
         if "model_type" in content:  # which only transformers writes
             with contextlib.suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
                 fetch(HUB_FILES[1], commit)

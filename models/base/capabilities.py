@@ -15,6 +15,7 @@ import tensorflow as tf
 from launcher.callbacks.pictures import ImageSummary, square_grid
 from launcher.core.arrays import Array, Numbered, Weights
 from launcher.core.errors import InputError
+from launcher.models.backbones import published
 from launcher.models.base.context import Pretrained
 from launcher.models.base.predictor import Predictor
 
@@ -131,6 +132,11 @@ class Sampler:
 
 class WeightConverter:
     """An experiment whose --load also takes weights from elsewhere."""
+
+    @classmethod
+    def check_architecture(cls, name: str, hub_config: dict[str, Any]) -> None:
+        """Refuse weights by their config.json, before the download. This accepts the backbones."""
+        published.check_architecture(name, hub_config)
 
     @classmethod
     def convert_weights(cls, pretrained: Pretrained) -> Pretrained:
