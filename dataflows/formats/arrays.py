@@ -3,6 +3,7 @@
 `np.load` is not used, because it allocates whatever a header claims before reading any of it.
 """
 
+import contextlib
 import gzip
 import io
 import math
@@ -10,6 +11,7 @@ import struct
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
@@ -56,36 +58,33 @@ def read_idx(path: Path) -> Array:
         ) from error
 
 
-def read_npy(path: Path) -> Array:
-    """Return the array in a file written by `numpy.save`."""
+@contextlib.contextmanager
+def _reported_npy(name: Path | str) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            return _read_npy(file, str(path))
-    except _DAMAGE as error:
-        raise InputError(
-            f"{path}: cannot be read as a .npy file ({error}). Save it again."
-        ) from error
-
-
-def decode_npy(content: bytes, name: str) -> Array:
-    """Return the array in the bytes of such a file."""
-    try:
-        return _read_npy(io.BytesIO(content), name)
+        yield
     except _DAMAGE as error:
         raise InputError(
             f"{name}: cannot be read as a .npy file ({error}). Save it again."
         ) from error
 
 
+def read_npy(path: Path) -> Array:
+    """Return the array in a file written by `numpy.save`."""
+    with _reported_npy(path), path.open("rb") as file:
+        return _read_npy(file, str(path))
+
+
+def decode_npy(content: bytes, name: str) -> Array:
+    """Return the array in the bytes of such a file."""
+    with _reported_npy(name):
+        return _read_npy(io.BytesIO(content), name)
+
+
 def map_npy(path: Path) -> Array:
     """Return the array in a file written by `numpy.save`, without reading it."""
-    try:
+    with _reported_npy(path):
         _check_size(path.stat().st_size, str(path))
         return np.asarray(np.lib.format.open_memmap(path, "r"))  # which never unpickles
-    except _DAMAGE as error:
-        raise InputError(
-            f"{path}: cannot be read as a .npy file ({error}). Save it again."
-        ) from error
 
 
 def read_npz(path: Path | IO[bytes]) -> dict[str, Array]:
