@@ -321,6 +321,16 @@ def some_photos(public_data, count):
     return "photos"
 
 
+def assert_same_predictions(ours, theirs, count):
+    """Compare a predictions file with the stored one of the weights' publisher."""
+    ours, theirs = rows_by_file(ours), rows_by_file(theirs)
+    assert len(ours) == count
+    for file, row in ours.items():
+        assert row["top1"] == theirs[file]["top1"], file
+        wanted = float(theirs[file]["top1_probability"])
+        assert float(row["top1_probability"]) == pytest.approx(wanted, abs=1e-4), file
+
+
 def rows_by_file(path):
     with Path(path).open() as file:
         return {row["file"]: row for row in csv.DictReader(file)}

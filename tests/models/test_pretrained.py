@@ -18,10 +18,10 @@ from scipy.special import erf, softmax
 import launcher
 from launcher.models.backbones.keras_applications import APPLICATIONS
 from tests.support import (
+    assert_same_predictions,
     class_folders,
     eagerly,
     picture,
-    rows_by_file,
     save_image,
     sets,
     some_photos,
@@ -43,15 +43,9 @@ def test_a_classifier_of_transformers_gives_its_stored_predictions(
 ):
     data = some_photos(public_data, count)
     launcher.evaluate("classifier", load=f"hf:{name}", data=data, predictions="rows.csv")
-    ours, theirs = (
-        rows_by_file("rows.csv"),
-        rows_by_file(public_data / f"imagenet-200/transformers-{stored}.csv"),
+    assert_same_predictions(
+        "rows.csv", public_data / f"imagenet-200/transformers-{stored}.csv", count
     )
-    assert len(ours) == count
-    for file, row in ours.items():
-        assert row["top1"] == theirs[file]["top1"]
-        wanted = float(theirs[file]["top1_probability"])
-        assert float(row["top1_probability"]) == pytest.approx(wanted, abs=1e-4)
 
 
 def test_dinov2_gives_its_stored_features_and_has_no_score(public_data, cli):

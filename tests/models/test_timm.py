@@ -14,7 +14,7 @@ from launcher.assembly.request import Request
 from launcher.core.errors import InputError
 from launcher.inference.trained import open_trained
 from launcher.models.backbones.published import EXAMPLES, check_architecture
-from tests.support import ROOT, rows_by_file, save_image, sets, some_photos
+from tests.support import ROOT, assert_same_predictions, save_image, sets, some_photos
 
 PUBLISHED = {
     "mobilenetv3_small_100": "lamb_in1k",
@@ -46,15 +46,7 @@ resnet18d@100 resnet50d seresnet152d@96 resnext50d_32x4d wide_resnet50_2 resnext
 def test_published_weights_give_timms_stored_predictions(name, count, public_data):
     load, data = f"hf:timm/{name}.{PUBLISHED[name]}", some_photos(public_data, count)
     launcher.evaluate("classifier", load=load, data=data, predictions="rows.csv")
-    ours, theirs = (
-        rows_by_file("rows.csv"),
-        rows_by_file(public_data / f"imagenet-200/timm-{name}.csv"),
-    )
-    assert len(ours) == count
-    for file, row in ours.items():
-        assert row["top1"] == theirs[file]["top1"]
-        wanted = float(theirs[file]["top1_probability"])
-        assert float(row["top1_probability"]) == pytest.approx(wanted, abs=1e-4)
+    assert_same_predictions("rows.csv", public_data / f"imagenet-200/timm-{name}.csv", count)
 
 
 @pytest.mark.extended
