@@ -219,10 +219,8 @@ class Heartbeat(Callback):
             self._samples.append(_Work(examples, 0.0))
             self._work = self._first = self._samples[0]
         if self._work.seconds > _SECONDS_TO_ESTIMATE and not self._has_estimated:
-            self._has_estimated, speed = (
-                True,
-                (examples - self._first.examples) / self._work.seconds,
-            )
+            self._has_estimated = True
+            speed = (examples - self._first.examples) / self._work.seconds
             left = self._seconds_left(self.trainer.train_state, speed)
             log.info("At %s images/s, about %s is left.", shown_speed(speed), duration(left))
         self._clock = now

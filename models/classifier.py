@@ -279,10 +279,8 @@ class Classifier(
             or settings.num_labels > _MOST_FITTED_CLASSES
         ):
             return {}
-        examples, size = (
-            ImageExamples(self.data.splits[0], self.crop()),
-            self.config.trainer.batch_size,
-        )
+        examples = ImageExamples(self.data.splits[0], self.crop())
+        size = min(self.config.trainer.batch_size, _FITTED_AT_ONCE)
         count = max(_FITTED_EXAMPLES, _FITTED_A_CLASS * settings.num_labels)
         chosen = np.sort(
             generator("head", self.config.trainer.seed).permutation(len(examples))[:count]
@@ -292,7 +290,7 @@ class Classifier(
         network = self.predictor(lambda images: {"features": self.features(images)}, weights)
         features, labels = [], []
         with contextlib.closing(network):
-            while batch := list(itertools.islice(loaded, min(size, _FITTED_AT_ONCE))):
+            while batch := list(itertools.islice(loaded, size)):
                 check()
                 images, own = map(np.stack, zip(*batch))
                 features.append(network(images)["features"])
@@ -445,11 +443,8 @@ class Classifier(
             self.class_names if len(self.class_names) == count else numbered(count)
         )
         if dataset.task == "regression":
-            mean, std, settings = (
-                dataset.target_mean or (0,),
-                dataset.target_std or (1,),
-                self.settings,
-            )
+            mean, std = dataset.target_mean or (0,), dataset.target_std or (1,)
+            settings = self.settings
             return Regression(names, mean, std, settings.regression_loss, settings.huber_delta)
         return MultiLabel(names) if dataset.task == "multi-label" else SingleLabel(names)
 

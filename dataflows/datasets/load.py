@@ -176,13 +176,11 @@ def _check_test_labels(data: DatasetSplits) -> None:
 def _trained_among(split: Subset, known: DataRecord) -> str:
     """Return a sentence about the images that the run has trained on, if there are any."""
     seen = np.isin(checksums.of_images(split), known.images_on(TRAINS))
+    if not seen.any():
+        return ""
     return (
-        (
-            f"The run has {seen.sum():,} of these {len(split):,} images in its training split, "
-            f"such as {split.name(int(seen.argmax()))}."
-        )
-        if seen.any()
-        else ""
+        f"The run has {seen.sum():,} of these {len(split):,} images in its training split, "
+        f"such as {split.name(int(seen.argmax()))}."
     )
 
 

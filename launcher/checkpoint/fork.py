@@ -106,7 +106,9 @@ def _copy(folder: RunFolder, saved: Snapshot, point: ForkPoint, target: Path) ->
         starts=[manifest.starts[0], *earlier], fork=ForkOrigin(config=inherited, lineage=lineage)
     )
     examples = folder.examples(manifest.data.record)
-    return ResumeState(manifest, inherited, state, arrays, "", True, target, examples)
+    return ResumeState(
+        manifest, inherited, state, arrays, is_new_fork=True, inherited=target, examples=examples
+    )
 
 
 def _copy_best(folder: RunFolder, best: Best | None, target: Path) -> Best | None:

@@ -147,16 +147,11 @@ def rounding_conditions(run: Run) -> dict[str, Any]:
 
 def _may_validate_on_trained(run: Run, previous: ResumeState) -> bool:
     """Return whether a run that lacks a list of its examples would divide its data anew."""
-    record, dataset, before = (
-        run.data and run.data.record,
-        run.model.config.dataset,
-        previous.config["dataset"],
-    )
-    if (
-        not (record and record.holds_out and previous.manifest)
-        or run.model._launch_context.run_data.record
-    ):
+    record = run.data and run.data.record
+    had_record = run.model._launch_context.run_data.record is not None
+    if had_record or not (record and record.holds_out and previous.manifest):
         return False
+    dataset, before = run.model.config.dataset, previous.config["dataset"]
     then, now = previous.manifest.data, run.data_fingerprint()
     unlimited = ((then.train, now.train, "limit_train"), (then.val, now.val, "limit_val"))
     differs = [

@@ -162,10 +162,8 @@ class FromWeights(FromScratch):
 
     def _completed(self, values: dict[str, Array]) -> dict[str, Array]:
         """Fit the head, if it is all that is missing. All hosts take the chief's."""
-        model, missing = (
-            self._model,
-            _without(model_shapes(), self._model.optional_weights).keys() - values,
-        )
+        model = self._model
+        missing = _without(model_shapes(), model.optional_weights).keys() - values
         if not (
             isinstance(model, HeadFitter)
             and missing
