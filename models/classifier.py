@@ -39,11 +39,11 @@ from launcher.dataflows.augmentation import (
     RandomShift,
 )
 from launcher.dataflows.datasets.probe import ImageInfo
-from launcher.dataflows.datasets.splits import Purpose, numbered
+from launcher.dataflows.datasets.splits import Purpose, Subset, numbered
 from launcher.dataflows.datasets.wnids import english_names
 from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.images import Augmentation, CentreCrop, ImageExamples
-from launcher.models.backbones.published import EXAMPLES
+from launcher.models.backbones.published import suggest_weights
 from launcher.models.backbones.registry import (
     BackboneName,
     backbone_of,
@@ -60,7 +60,6 @@ from launcher.models.base.capabilities import (
 )
 from launcher.models.base.context import Context, DatasetInfo, Pretrained
 from launcher.models.base.dataset_experiment import with_defaults
-from launcher.models.base.source import is_built_in
 from launcher.models.layers.linear import dense, to_float
 from launcher.models.layers.losses import (
     ClassWeights,
@@ -346,15 +345,10 @@ class Classifier(
         return model
 
     @classmethod
-    def recipe(cls, facts: Facts) -> Tree:
-        if not is_built_in(cls):  # A subclass has defaults of its own.
-            return {}
+    def recipe(cls, facts: Facts, train: Subset) -> Tree:
         recipe = classification_recipe(facts)
         if "depth" in recipe.get("model", {}):
-            log.info(
-                "This trains from random weights. On photos, --load hf:%s does far better.",
-                EXAMPLES[0].name,
-            )
+            suggest_weights()
         return recipe
 
     def advice(self, score: float) -> str | None:

@@ -17,6 +17,9 @@ from launcher.config.settings import (
     NonNegative,
     Positive,
 )
+from launcher.config.trees import Tree
+from launcher.dataflows.datasets.splits import Subset
+from launcher.models.backbones.published import suggest_weights
 from launcher.models.backbones.registry import BackboneName, as_encoder, backbone_of, rate_factor
 from launcher.models.base.box_experiment import BoxExperiment, BoxSettings
 from launcher.models.base.capabilities import WeightConverter
@@ -33,6 +36,7 @@ from launcher.models.layers.detection import (
 from launcher.models.layers.encoder_decoder import decoder_strides, encode, unused_stages
 from launcher.models.layers.linear import to_float
 from launcher.models.layers.variables import scope
+from launcher.models.recipes import Facts, detection_recipe
 
 _SUPPRESSION_BLOCK = 128
 _LEAST_CELLS = 4
@@ -44,7 +48,8 @@ class DetectionSettings(BoxSettings):
     image_shape: ImageShape | FromData = None
     """[height, width, channels] of the input, into which each image is fitted whole.
 
-    null: the data's size, with a long side of at most 512.
+    null: the data's size, with a long side of at most 512. A new run's recipe sets it from the
+    size of the objects.
     """
     encoder: Annotated[BackboneName, Alias("backbone")] = "resnet"
     """Any backbone of the classifier, or unet. --load chooses it."""
@@ -125,6 +130,12 @@ class Detection(BoxExperiment[DetectionSettings], WeightConverter):
                 settings.nms_iou,
                 settings.min_score,
             )
+
+    @classmethod
+    def recipe(cls, facts: Facts, train: Subset) -> Tree:
+        if facts.lacks_weights:
+            suggest_weights()
+        return detection_recipe(facts, *cls.measure_boxes(train))
 
     @classmethod
     def fill_config(cls, config: Config, info: DatasetInfo) -> Config:

@@ -15,9 +15,11 @@ from launcher import InputError, Metric, current_tower
 from launcher.callbacks.metrics.masks import ByImage, instance_scores
 from launcher.config.schema import Config
 from launcher.config.settings import TRAINING_ONLY, FromData, Natural, NonNegative, Positive
+from launcher.config.trees import Tree
 from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
+from launcher.dataflows.datasets.splits import Subset
 from launcher.dataflows.examples import IGNORED, Example
 from launcher.dataflows.masks import (
     Masks,
@@ -39,6 +41,7 @@ from launcher.models.layers.encoder_decoder import (
 from launcher.models.layers.linear import to_float
 from launcher.models.layers.losses import cross_entropy, dice_loss
 from launcher.models.layers.variables import scope
+from launcher.models.recipes import Facts, hovernet_recipe
 
 _MOST_TYPES = 255
 _USUAL_IGNORE_LABEL = 255
@@ -190,6 +193,10 @@ class HoVerNet(MaskExperiment[HoVerNetSettings]):
     @classmethod
     def needs_instances(cls, settings: Any) -> bool:
         return True
+
+    @classmethod
+    def recipe(cls, facts: Facts, train: Subset) -> Tree:
+        return hovernet_recipe(facts, cls.measure_instances(train))
 
     @classmethod
     def infer_classes(cls, config: Config, info: DatasetInfo) -> Config:

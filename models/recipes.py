@@ -4,32 +4,28 @@ A recipe is a pure function, which never looks at the machine. A new run stores 
 keys that --load implies, so a resumed run never computes it again. The user's keys override it.
 """
 
+import functools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from launcher.config.trees import Tree, merge
-from launcher.core.arrays import Weights
+from launcher.core.arrays import Array, Weights
 from launcher.dataflows.datasets.probe import ImageInfo
 
 LARGEST_NATIVE_SIDE = 256  # Images of one size, up to this, are taken as they are.
+LONGEST_DETECTED_SIDE = 640
 MILD_CROPS = {"dataset": {"min_crop_area": 0.35}}
 
-_SMALL_BATCH = 16
 _EVALUATIONS = 4
-_WARMUP = 0.1  # of the run
-
-# The least number of steps, and the most epochs that are spent on reaching it.
-_FROM_WEIGHTS, _FROM_SCRATCH = (200, 30), (1000, 60)
+_STRIDE = 32  # Sides are multiples of a backbone's last stride.
+_RELATIVE_RATE = 4  # The backbone's share of the head's rate, over the size of its weights.
 
 _LARGEST_THUMBNAIL = 64  # the short side of images that suit a ResNet of the small-image depths
-_PHOTO_SIDE = 128
-
-_RATE = 1e-3
-_RELATIVE_STEP = 0.004  # of the backbone's weights, under Adam
-_NETWORK_KEYS = ("model.depth", "model.resnet_width", "model.stem_pool", "model.image_shape")
+_RESNET_KEYS = ("model.depth", "model.resnet_width", "model.stem_pool")
+_ENCODER_KEYS = ("model.encoder", "model.num_hiddens", "model.num_layers", "model.stem_stride")
 
 
 class Facts(NamedTuple):
@@ -39,9 +35,10 @@ class Facts(NamedTuple):
         examples: The number of training examples.
         images: The size of their images.
         is_loaded: Whether the run starts from the weights of --load.
-        weight_scale: If those are published weights, their `weight_scale`.
+        weight_scale: If those are a backbone's alone, their `weight_scale`.
         config: The config without the recipe, by dotted key.
         given: The keys of `config` that the user has set.
+        has_decoder: Whether the weights include a decoder, and so settle the whole network.
     """
 
     examples: int
@@ -50,15 +47,40 @@ class Facts(NamedTuple):
     weight_scale: float | None
     config: Mapping[str, Any]
     given: frozenset[str]
+    has_decoder: bool = False
 
     @property
     def backbone(self) -> str:
         """The backbone's name. The experiment `resnet` has no key for it."""
-        return self.config.get("model.backbone", "resnet")
+        return self.config.get("model.backbone") or self.config.get("model.encoder", "resnet")
+
+    @property
+    def is_adam(self) -> bool:
+        """Whether the optimiser is Adam or AdamW."""
+        return self.config["trainer.optimizer"] in ("adam", "adamw")
+
+    @property
+    def lacks_weights(self) -> bool:
+        """Whether the run starts from random weights, on images that may be photos."""
+        is_photo = self.images.channels == 3 and self.images.short_side > _LARGEST_THUMBNAIL
+        return is_photo and not self.is_loaded
 
     def has(self, *keys: str) -> bool:
         """Return whether the user has set any of these keys, or a key inside one of them."""
         return any(f"{name}.".startswith(f"{key}.") for name in self.given for key in keys)
+
+
+class ObjectSizes(NamedTuple):
+    """The 5th, 50th and 95th percentile of the square root of the objects' areas, in pixels."""
+
+    small: float
+    median: float
+    large: float
+
+    @classmethod
+    def of(cls, areas: Array) -> Self:
+        """Return the sizes of objects with these areas. Without any, each is one pixel."""
+        return cls(*np.percentile(np.sqrt(areas if len(areas) else [1]), [5, 50, 95]).tolist())
 
 
 def weight_scale(weights: Weights) -> float | None:
@@ -67,62 +89,206 @@ def weight_scale(weights: Weights) -> float | None:
     return float(np.median([np.sqrt(np.square(x).mean()) for x in kernels])) if kernels else None
 
 
+# Classes
+
+
 def classification_recipe(facts: Facts) -> Tree:
     """Return the recipe of `classifier` and `resnet`."""
     if not facts.is_loaded:
-        return merge(_network_for_photos(facts), _length(facts, *_FROM_SCRATCH))
+        return merge(_network_for_photos(facts), _small_batches(facts, steps=1000, most_epochs=60))
     head = {"model": {"fit_head": not facts.has("model.head_initializer")}}
-    return merge(merge(head, _fine_tuning(facts)), _length(facts, *_FROM_WEIGHTS))
+    length = _small_batches(facts, steps=200, most_epochs=30)
+    if facts.weight_scale is None:  # a run's weights
+        return _merged(head, _without_adam(facts), length)
+    return _merged(head, _optimizer(facts, rate=1e-3), MILD_CROPS, _size_for_weights(facts), length)
 
 
-def _length(facts: Facts, least_steps: int, most_epochs: int) -> Tree:
+def _small_batches(facts: Facts, steps: int, most_epochs: int) -> Tree:
     """Give a small set enough steps, by smaller batches and more epochs.
 
     The epochs ignore the user's batch size, so that a sweep over it compares runs of one length.
     """
-    epochs = min(math.ceil(least_steps / max(facts.examples // _SMALL_BATCH, 1)), most_epochs)
-    is_given = facts.has("trainer.max_epochs", "trainer.steps_per_epoch", "trainer.phases")
-    if is_given or epochs <= facts.config["trainer.max_epochs"]:
-        return {}
-    trainer: Tree = {"max_epochs": epochs}
-    if not facts.has("trainer.accumulation_steps"):  # which must divide the batch
-        trainer["batch_size"] = _SMALL_BATCH
-    if not facts.has("trainer.early_stopping"):  # whose patience counts evaluations
-        trainer["eval_every_epochs"] = math.ceil(epochs / _EVALUATIONS)
-    if not facts.has("trainer.schedule"):
-        trainer["schedule"] = {"warmup": round(_WARMUP * epochs, 1)}
-    return {"trainer": trainer}
+    batch = 16
+    recipe = _longer(facts, min(math.ceil(steps / max(facts.examples // batch, 1)), most_epochs))
+    if recipe and not facts.has("trainer.accumulation_steps"):  # which must divide the batch
+        recipe["trainer"]["batch_size"] = batch
+    return recipe
 
 
 def _network_for_photos(facts: Facts) -> Tree:
     """Replace the default ResNet-20 where it would shrink photos to 32 x 32 pixels."""
-    size, side = facts.images.size, min(facts.images.short_side, _PHOTO_SIDE)
+    size, side = facts.images.size, min(facts.images.short_side, 128)
     is_shrunk = side > _LARGEST_THUMBNAIL and not (size and max(size) <= LARGEST_NATIVE_SIDE)
-    if not is_shrunk or facts.backbone != "resnet" or facts.has(*_NETWORK_KEYS):
+    if not is_shrunk or facts.backbone != "resnet" or facts.has(*_RESNET_KEYS, "model.image_shape"):
         return {}
     return {"model": {"depth": 18, "image_shape": [side, side]}} | MILD_CROPS
 
 
-def _fine_tuning(facts: Facts) -> Tree:
-    """Return AdamW's keys for published weights, unless the user has another optimiser in mind.
+def _size_for_weights(facts: Facts) -> Tree:
+    """Enlarge small images only as far as pays.
+
+    Published features suit objects of the published size, which matters most to a small set. A
+    large set can teach the network another size, and that costs far less.
+    """
+    published, short_side = facts.config["model.image_shape"], facts.images.short_side
+    if not published or facts.has("model.image_shape"):
+        return {}
+    is_vit = facts.backbone in ("vit", "dinov2")
+    multiple = facts.config["model.vit.patch_size"] if is_vit else _STRIDE
+    affordable = 224 * min(math.sqrt(2000 / facts.examples), 1)
+    least = (8 if is_vit else 2) * multiple
+    side = _rounded_up(max(short_side, affordable, least), multiple)
+    if side >= min(published[:2]):
+        return {}
+    recipe: Tree = {"model": {"image_shape": [side, side, *published[2:]]}}
+    if short_side <= _LARGEST_THUMBNAIL and not facts.has("dataset.augmentation"):
+        # Thumbnails are cropped tightly already.
+        recipe["model"]["crop_share"] = 1.0
+        recipe["dataset"] = {"augmentation": "shift", "max_shift": side // 16}
+    return recipe
+
+
+# Masks
+
+
+def segmentation_recipe(facts: Facts) -> Tree:
+    """Return the recipe for masks of classes. A crop shows much of the scene, for context."""
+    short_side = facts.images.short_side
+    return _crops(facts, max(short_side // 2, 256), exposure=300, is_coarse=short_side >= 160)
+
+
+def instance_recipe(facts: Facts, objects: ObjectSizes) -> Tree:
+    """Return the recipe for masks of instances. A crop need only hold a few large objects.
+
+    Each crop decodes a whole image, so it is not made tiny beside a large one.
+    """
+    side = _rounded_up(max(3 * objects.large, facts.images.short_side / 8, 64), _STRIDE)
+    return _crops(facts, side, exposure=400, is_coarse=objects.median >= 24)
+
+
+def hovernet_recipe(facts: Facts, objects: ObjectSizes) -> Tree:
+    """Return the recipe of `hovernet`, with the loss weights of the authors' PyTorch code."""
+    model: Tree = {"gradient_weight": 1.0, "dice_reduction": "sum"}
+    if not (facts.has_decoder or facts.has(*_ENCODER_KEYS)):
+        model["shared_decoder"] = True
+    return merge(instance_recipe(facts, objects), {"model": model})
+
+
+def _crops(facts: Facts, side: int, exposure: int, is_coarse: bool) -> Tree:
+    """Train on square crops.
+
+    Args:
+        facts: The data's facts.
+        side: The crops' side, unless the images are smaller or it exceeds 512.
+        exposure: The factor of `_by_square_root`.
+        is_coarse: Whether a U-Net should see twice as far, by working at half the resolution.
+    """
+    model: Tree = {}
+    short_side = facts.images.short_side
+    height, width = facts.images.size or (short_side, short_side)
+    crop = facts.config["model.image_shape"]
+    if not crop and short_side > _LARGEST_THUMBNAIL:
+        crop = model["image_shape"] = [min(side, short_side, 512) // _STRIDE * _STRIDE] * 2
+    crop = (crop or (height, width))[:2]
+    if not (facts.has_decoder or facts.has(*_ENCODER_KEYS)):
+        if facts.backbone == "unet" and is_coarse:
+            model["stem_stride"] = 2
+        if facts.backbone == "resnet" and max(crop) < 6 * _STRIDE:
+            model["max_stride"] = 16
+    optimizer = _optimizer(facts, rate=2e-3 if facts.is_loaded else 5e-3)
+    length = _by_square_root(facts, exposure, max(height * width / math.prod(crop), 1))
+    return _merged({"model": model}, optimizer, length)
+
+
+# Boxes
+
+
+def detection_recipe(facts: Facts, frame: tuple[int, ...], objects: ObjectSizes) -> Tree:
+    """Return the recipe of `detection`: the least input at which small objects span two cells.
+
+    Args:
+        facts: The data's facts.
+        frame: The height and width that hold every image, at most `LONGEST_DETECTED_SIDE`.
+        objects: The objects' sizes in images that are fitted into `frame`.
+    """
+    model: Tree = {}
+    if shape := facts.config["model.image_shape"]:
+        factor = min(shape[0] / frame[0], shape[1] / frame[1])
+    else:
+        long_side = max(_rounded_up(max(frame) * 16 / objects.small, _STRIDE), 256)
+        factor = min(long_side / max(frame), 1)
+        model["image_shape"] = [max(round(side * factor), 8) for side in frame]
+    if not facts.has_decoder:
+        if objects.median * factor < 12 and not facts.has("model.min_stride"):
+            model["min_stride"] = 4
+        if facts.backbone == "resnet" and objects.large * factor <= 128 < max(frame) * factor:
+            model["max_stride"] = 16
+    return _merged(
+        {"model": model}, _optimizer(facts, rate=2e-3), _by_square_root(facts, exposure=400)
+    )
+
+
+# What the tasks share
+
+
+def _by_square_root(facts: Facts, exposure: int, crops_an_image: float = 1) -> Tree:
+    """Train on `exposure` times the square root of the number of crops that the data holds.
+
+    Random weights need twice as many.
+    """
+    if not facts.config["dataset.path"]:  # The built-in shapes are a demonstration of a minute.
+        return {}
+    shown = exposure * (1 if facts.is_loaded else 2) * math.sqrt(facts.examples * crops_an_image)
+    batch, most_epochs = facts.config["trainer.batch_size"], 100
+    epochs = math.ceil(shown / max(facts.examples, batch))
+    recipe = _longer(facts, min(epochs, most_epochs))
+    if recipe and epochs > most_epochs:  # A few large images would give epochs of a step or two.
+        recipe["trainer"]["steps_per_epoch"] = math.ceil(shown / most_epochs / batch)
+    return recipe
+
+
+def _longer(facts: Facts, epochs: int) -> Tree:
+    """Return the keys of a run of `epochs`, unless the default is longer or the user has chosen."""
+    is_given = facts.has("trainer.max_epochs", "trainer.steps_per_epoch", "trainer.phases")
+    if is_given or epochs <= facts.config["trainer.max_epochs"]:
+        return {}
+    trainer: Tree = {"max_epochs": epochs}
+    if not facts.has("trainer.early_stopping"):  # whose patience counts evaluations
+        trainer["eval_every_epochs"] = math.ceil(epochs / _EVALUATIONS)
+    if not facts.has("trainer.schedule"):
+        trainer["schedule"] = {"warmup": epochs / 10}
+    return {"trainer": trainer}
+
+
+def _without_adam(facts: Facts) -> Tree:
+    """Undo the backbone's rate of a loaded run, which may have been sized for Adam."""
+    is_reset = facts.backbone == "resnet" and not facts.is_adam
+    return {"model": {"backbone_rate": 1.0}} if is_reset else {}
+
+
+def _optimizer(facts: Facts, rate: float) -> Tree:
+    """Return the keys of AdamW with a cosine schedule, unless the user has another optimiser.
 
     Adam moves a weight by about its rate, whatever its size, and BatchNorm makes only the relative
-    change matter. Published ResNets differ sevenfold in size, so the rate follows that size.
+    change matter. Published ResNets differ sevenfold in size, so their rate follows that size.
     """
-    is_adam = facts.config["trainer.optimizer"] in ("adam", "adamw")
-    has_other = facts.has("trainer.phases") or (facts.has("trainer.optimizer") and not is_adam)
-    if facts.weight_scale is None or has_other:
-        # A run's backbone_rate may have been sized for Adam.
-        return (
-            {"model": {"backbone_rate": 1.0}} if facts.backbone == "resnet" and not is_adam else {}
-        )
-    model = {"learning_rate": _RATE}
-    if facts.backbone.startswith(("resnet", "mobilenet", "efficientnet")):
-        factor = np.clip(_RELATIVE_STEP * facts.weight_scale / _RATE, 0.01, 1)
+    if facts.has("trainer.phases") or (facts.has("trainer.optimizer") and not facts.is_adam):
+        return _without_adam(facts)
+    model = {"learning_rate": rate}
+    if facts.weight_scale and facts.backbone.startswith(("resnet", "mobilenet", "efficientnet")):
+        factor = np.clip(_RELATIVE_RATE * facts.weight_scale, 0.01, 1)
         model["backbone_rate"] = float(f"{factor:.1g}")  # One digit is the same on every machine.
     trainer: Tree = {}
     if not facts.has("trainer.optimizer"):
         trainer |= {"optimizer": "adamw", "weight_decay": 0.05}
     if not facts.has("trainer.schedule.type"):
         trainer["schedule"] = {"type": "cosine", "warmup": 0.5}
-    return {"model": model, "trainer": trainer} | MILD_CROPS
+    return {"model": model, "trainer": trainer}
+
+
+def _rounded_up(side: float, multiple: int) -> int:
+    return math.ceil(side / multiple) * multiple
+
+
+def _merged(*trees: Tree) -> Tree:
+    return functools.reduce(merge, trees)

@@ -16,11 +16,12 @@ from launcher import InputError, Metric, current_tower
 from launcher.callbacks.metrics.masks import AUC, ByImage, Confusion, instance_scores
 from launcher.config.schema import Config, MaskDataset
 from launcher.config.settings import TRAINING_ONLY, Count, FromData, Natural, NonNegative, Positive
+from launcher.config.trees import Tree
 from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.dataflows import questions
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
-from launcher.dataflows.datasets.splits import Purpose, evenly_spaced, numbered
+from launcher.dataflows.datasets.splits import Purpose, Subset, evenly_spaced, numbered
 from launcher.dataflows.examples import IGNORED, Example
 from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.masks import (
@@ -31,6 +32,7 @@ from launcher.dataflows.masks import (
     look_like_shades_of_grey,
     marks_ignored_pixels,
 )
+from launcher.models.backbones.published import suggest_weights
 from launcher.models.base.context import DatasetInfo
 from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.base.mask_experiment import MaskExperiment
@@ -50,6 +52,7 @@ from launcher.models.layers.losses import (
     dice_loss,
 )
 from launcher.models.layers.variables import scope
+from launcher.models.recipes import Facts, instance_recipe, segmentation_recipe
 
 _COUNTED_MASKS = 500  # for automatic class weights
 
@@ -226,6 +229,14 @@ class Segmentation(MaskExperiment[SegmentationSettings]):
     @classmethod
     def needs_instances(cls, settings: Any) -> bool:
         return settings.target == "contours"
+
+    @classmethod
+    def recipe(cls, facts: Facts, train: Subset) -> Tree:
+        if facts.config["model.target"] == "contours":
+            return instance_recipe(facts, cls.measure_instances(train))
+        if facts.lacks_weights:
+            suggest_weights()
+        return segmentation_recipe(facts)
 
     @classmethod
     def infer_classes(cls, config: Config, info: DatasetInfo) -> Config:

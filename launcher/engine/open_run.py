@@ -43,9 +43,11 @@ from launcher.engine.run import Run, decoded_cache
 from launcher.engine.trainers.placements import choose_trainer
 from launcher.inference.evaluator import validation_evaluator
 from launcher.models import registry
+from launcher.models.backbones.registry import has_decoder
 from launcher.models.base.context import Context, DatasetInfo, Pretrained
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_defaults
 from launcher.models.base.experiment import Experiment, has_custom_optimizer, watches_test
+from launcher.models.base.source import is_built_in
 from launcher.models.recipes import Facts, weight_scale
 
 
@@ -163,6 +165,8 @@ def _recipe(
 ) -> Tree:
     """Return the keys that a new run derives from its data, and log those that change something."""
     assert issubclass(experiment, DatasetExperiment)
+    if not is_built_in(experiment):  # A subclass has defaults of its own.
+        return {}
     given = frozenset(flatten(merge_layers(type(config), request.layers)))
     facts = Facts(
         len(info.splits.splits[0]),
@@ -171,8 +175,9 @@ def _recipe(
         weight_scale(start_from.weights) if start_from and not start_from.experiment else None,
         flatten(config.model_dump(mode="json")),
         given,
+        start_from is not None and has_decoder(start_from),
     )
-    recipe = experiment.recipe(facts)
+    recipe = experiment.recipe(facts, info.splits.splits[0])
     changed = [
         f"{key}={json.dumps(value)}"
         for key, value in flatten(recipe).items()

@@ -4,6 +4,7 @@ import difflib
 import re
 from typing import Any, NamedTuple
 
+from launcher.core.console import log
 from launcher.core.errors import InputError
 
 # timm's convolutional networks other than ResNets, and the backbone that each one is. With tf_
@@ -106,3 +107,11 @@ def _changes(config: dict[str, Any]) -> str:
 def _nearest(architecture: str) -> str:
     names = {re.split("[/.]", example.name)[1]: example.name for example in EXAMPLES}
     return names[difflib.get_close_matches(architecture[:100], names, n=1, cutoff=0)[0]]
+
+
+def suggest_weights() -> None:
+    """Name the --load line that would do better than random weights."""
+    log.info(
+        "This trains from random weights. On photos, --load hf:%s does far better.",
+        EXAMPLES[0].name,
+    )

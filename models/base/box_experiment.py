@@ -44,6 +44,7 @@ from launcher.models.base.dataset_experiment import (
 )
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.encoder_decoder import EncoderSettings
+from launcher.models.recipes import LONGEST_DETECTED_SIDE, ObjectSizes
 
 MOST_DETECTIONS = 100_000
 
@@ -100,6 +101,16 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer):
     @classmethod
     def open_fake_data(cls, config: Config, context: Context) -> DatasetInfo:
         return cls.open_data(config.replace(dataset=BoxDataset()), context, Purpose.TRAIN)
+
+    @classmethod
+    def measure_boxes(cls, train: Subset) -> tuple[tuple[int, ...], ObjectSizes]:
+        """Return the largest input that a recipe may choose, and the objects' sizes in it."""
+        source, frame = box_source(train), _input_size(train, LONGEST_DETECTED_SIDE)
+        rows = np.unique(train.rows)
+        factors = np.repeat((frame / source.sizes[rows]).min(axis=1), source.counts[rows])
+        boxes, _, kinds = source.objects_in(rows)
+        areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) * factors**2
+        return frame, ObjectSizes.of(areas[kinds == PLAIN])
 
     @classmethod
     def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
@@ -250,10 +261,10 @@ def _count_objects(split: Subset) -> int:
     return int((box_source(split).objects_in(split.rows).kinds == PLAIN).sum())
 
 
-def _input_size(split: Subset) -> tuple[int, ...]:
-    """Return a size that holds all images, each reduced to a long side of at most 512."""
+def _input_size(split: Subset, longest: int = _LONGEST_SIDE) -> tuple[int, ...]:
+    """Return a size that holds all images, each reduced to a long side of at most `longest`."""
     sizes = box_source(split).sizes[split.rows]
-    factors = np.minimum(_LONGEST_SIDE / sizes.max(axis=1, keepdims=True), 1)
+    factors = np.minimum(longest / sizes.max(axis=1, keepdims=True), 1)
     return tuple(
         max(round(side), _SHORTEST_SIDE) for side in (sizes * factors).max(axis=0).tolist()
     )

@@ -7,7 +7,7 @@ from launcher.config.schema import Config
 from launcher.config.trees import Tree
 from launcher.dataflows.datasets.probe import ImageInfo, with_decoding
 from launcher.dataflows.datasets.sources.decoded_cache import cached
-from launcher.dataflows.datasets.splits import DatasetSplits, Purpose
+from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, Subset
 from launcher.dataflows.examples import LABEL, TargetType
 from launcher.dataflows.formats.samples import Decoding
 from launcher.models.base.context import Context, DatasetInfo, FromContext
@@ -21,7 +21,7 @@ class DatasetExperiment(Experiment[S]):
     The data is opened before the model exists, so these hooks are class methods. In their order:
 
         info = open_data(config, context, purpose)    # or open_fake_data; reads files
-        config = config with recipe(facts)            # pure; for a new run only
+        config = config with recipe(facts, train)     # for a new run only
         config = fill_config(config, info)            # pure
         class_names = name_classes(config, info)      # pure
 
@@ -81,8 +81,11 @@ class DatasetExperiment(Experiment[S]):
         raise NotImplementedError
 
     @classmethod
-    def recipe(cls, facts: Facts) -> Tree:
-        """Return the keys that suit a new run's data, in place of `defaults`. This may log."""
+    def recipe(cls, facts: Facts, train: Subset) -> Tree:
+        """Return the keys that suit a new run's data, in place of `defaults`.
+
+        This may log, and measure the objects in `train`. Only built-in experiments are asked.
+        """
         return {}
 
     @classmethod

@@ -23,6 +23,7 @@ from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource, Pa
 from launcher.dataflows.datasets.splits import (
     DatasetSplits,
     Purpose,
+    Subset,
     evenly_spaced,
     numbered,
 )
@@ -51,9 +52,10 @@ from launcher.models.layers.encoder_decoder import (
     receptive_field,
     unused_stages,
 )
+from launcher.models.recipes import ObjectSizes
 
 _LARGEST_CROP, _LARGEST_SHOWN, _MOST_SHOWN = 256, 512, 8
-_MEASURED = 32  # validation images whose size is looked up
+_MEASURED = 32  # images whose size, or whose objects, are looked up
 
 
 S = TypeVar("S", bound=EncoderDecoderSettings, default=Any)
@@ -153,6 +155,18 @@ class MaskExperiment(DatasetExperiment[S], ExportScorer, TiledEvaluator, WeightC
     def open_fake_data(cls, config: Config, context: Context) -> DatasetInfo:
         splits = load_dataset(MaskDataset(), MASK, Purpose.TRAIN, cls.needs_instances(config.model))
         return _describe(splits, config.dataset, context, Purpose.TRAIN)
+
+    @classmethod
+    def measure_instances(cls, train: Subset) -> ObjectSizes:
+        """Return the sizes of the connected instances in a sample of the masks."""
+        source = train.image_source
+        assert isinstance(source, AnnotatedSource)
+
+        def areas(row: int) -> Array:
+            return np.bincount(connected(source.annotation(row).values).ravel())[1:]
+
+        rows = train.rows[evenly_spaced(len(train), _MEASURED)].tolist()
+        return ObjectSizes.of(np.concatenate([np.empty(0), *skip_unreadable(areas, rows)]))
 
     @classmethod
     def fill_config(cls, config: Config, info: DatasetInfo) -> Config:

@@ -8,15 +8,40 @@ import pytest
 
 from launcher.config.trees import flatten
 from launcher.dataflows.datasets.probe import ImageInfo
-from launcher.models.recipes import Facts, classification_recipe
+from launcher.models.recipes import (
+    Facts,
+    ObjectSizes,
+    classification_recipe,
+    detection_recipe,
+    hovernet_recipe,
+    segmentation_recipe,
+)
 from tests.support import class_folders, picture, save_image, sets, stats, toy
 
-DEFAULTS = {"trainer.batch_size": 32, "trainer.max_epochs": 5, "trainer.optimizer": "adamw"}
+DEFAULTS = {
+    "dataset.path": "data",
+    "model.image_shape": None,
+    "trainer.batch_size": 32,
+    "trainer.max_epochs": 5,
+    "trainer.optimizer": "adamw",
+}
+DENSE = {"model.encoder": "resnet", "trainer.batch_size": 8, "trainer.max_epochs": 3}
+UNET = DENSE | {"model.encoder": "unet", "trainer.optimizer": "adam"}
 
 
-def recipe(examples=300, short_side=224, weight_scale=0.25, given=None, size=None):
+def recipe(
+    examples=300,
+    short_side=224,
+    weight_scale=0.25,
+    given=None,
+    size=None,
+    task=classification_recipe,
+    implied=None,
+    has_decoder=False,
+    **measured,
+):
     given = given or {}
-    is_loaded, config = weight_scale is not None, DEFAULTS | given
+    is_loaded, config = weight_scale is not None, DEFAULTS | (implied or {}) | given
     facts = Facts(
         examples,
         ImageInfo(size, 3, None, None, short_side),
@@ -24,8 +49,9 @@ def recipe(examples=300, short_side=224, weight_scale=0.25, given=None, size=Non
         weight_scale,
         config,
         frozenset(given),
+        has_decoder,
     )
-    return config | flatten(classification_recipe(facts)) | given
+    return config | flatten(task(facts, **measured)) | given
 
 
 @pytest.mark.parametrize(
@@ -60,7 +86,7 @@ def test_a_key_overrides_only_itself(key):
 
 
 def test_images_of_one_modest_size_stay_whole():
-    assert "model.image_shape" not in recipe(short_side=72, size=(72, 240), weight_scale=None)
+    assert not recipe(short_side=72, size=(72, 240), weight_scale=None)["model.image_shape"]
 
 
 @pytest.mark.parametrize(
@@ -69,8 +95,114 @@ def test_images_of_one_modest_size_stay_whole():
 )
 def test_photos_get_a_network_and_a_size_for_photos(short_side, given, shape):
     found = recipe(short_side=short_side, weight_scale=None, given=given)
-    assert found.get("model.image_shape") == shape
+    assert found["model.image_shape"] == shape
     assert (found.get("model.depth") == 18) == bool(shape)
+
+
+@pytest.mark.parametrize(
+    ("examples", "short_side", "published", "backbone", "side"),
+    [
+        (300, 28, 224, "resnet", 224),
+        (8000, 32, 224, "resnet", 128),  # half of 224, to a multiple of 32
+        (60_000, 28, 224, "resnet", 64),
+        (60_000, 96, 224, "resnet", 96),
+        (60_000, 500, 224, "resnet", 224),
+        (60_000, 28, 518, "dinov2", 112),
+        (300, 224, 518, "dinov2", 224),
+    ],
+)
+def test_a_larger_set_of_small_images_is_enlarged_less(
+    examples, short_side, published, backbone, side
+):
+    implied = {
+        "model.image_shape": [published, published, 3],
+        "model.backbone": backbone,
+        "model.vit.patch_size": 14,
+    }
+    assert recipe(examples, short_side, implied=implied)["model.image_shape"] == [side, side, 3]
+
+
+@pytest.mark.parametrize(
+    ("examples", "size", "crop", "epochs", "steps"),
+    [
+        (400, (256, 256), 256, 15, None),  # 300 x 20 crops
+        (100, (256, 256), 256, 30, None),
+        (40_000, (256, 256), 256, 3, None),
+        (400, (180, 240), 160, 20, None),
+        (400, (1024, 2048), 512, 43, None),  # 300 x the root of 400 x 8 is 16,971
+        (4, (4096, 4096), 512, 100, 6),  # 300 x 16 crops are 600 steps
+    ],
+)
+def test_masks_train_for_the_square_root_of_the_crops_that_they_hold(
+    examples, size, crop, epochs, steps
+):
+    found = recipe(examples, size[0], size=size, task=segmentation_recipe, implied=DENSE)
+    assert found["model.image_shape"] == [crop, crop]
+    assert (found["trainer.max_epochs"], found.get("trainer.steps_per_epoch")) == (epochs, steps)
+    assert found.get("model.max_stride") == (16 if crop < 192 else None)
+
+
+@pytest.mark.parametrize(("median", "crop", "stride"), [(10, 64, None), (30, 192, 2), (90, 256, 2)])
+def test_larger_nuclei_get_larger_crops_and_a_coarser_network(median, crop, stride):
+    objects = ObjectSizes(median / 2, median, 2 * median)
+    found = recipe(300, 256, None, task=hovernet_recipe, implied=UNET, objects=objects)
+    assert (found["model.image_shape"], found.get("model.stem_stride")) == ([crop] * 2, stride)
+    assert (found["trainer.optimizer"], found["model.shared_decoder"]) == ("adamw", True)
+
+
+@pytest.mark.parametrize("settled", [{"has_decoder": True}, {"given": {"model.num_hiddens": 8}}])
+def test_a_network_that_the_weights_or_the_user_describe_stays_as_it_is(settled):
+    objects = ObjectSizes(20, 40, 80)
+    found = recipe(task=hovernet_recipe, implied=UNET, objects=objects, **settled)
+    assert not {"model.shared_decoder", "model.stem_stride"} & set(found)
+
+
+@pytest.mark.parametrize(
+    ("objects", "given", "shape", "strides"),
+    [
+        ((100, 200, 500), {}, [192, 256], (None, None)),
+        ((32, 64, 128), {}, [240, 320], (None, 16)),
+        ((4, 8, 300), {}, [480, 640], (4, None)),
+        ((20, 40, 600), {"model.image_shape": [120, 160]}, [120, 160], (4, None)),
+    ],
+)
+def test_the_detectors_input_and_strides_follow_the_objects(objects, given, shape, strides):
+    measured = {"frame": (480, 640), "objects": ObjectSizes(*objects)}
+    found = recipe(given=given, task=detection_recipe, implied=DENSE, **measured)
+    assert found["model.image_shape"] == shape
+    assert (found.get("model.min_stride"), found.get("model.max_stride")) == strides
+
+
+def test_objects_are_measured_in_the_input_whatever_their_images_size(cli):
+    for seed, side in enumerate([640, 1280] * 4):
+        split = "train" if seed < 6 else "val"
+        save_image(f"data/images/{split}/{seed}.png", np.full((side // 2, side, 3), seed, np.uint8))
+        Path(f"data/labels/{split}").mkdir(parents=True, exist_ok=True)
+        # A twentieth of the long side is 16 pixels at a long side of 320.
+        Path(f"data/labels/{split}/{seed}.txt").write_text("0 0.5 0.5 0.051 0.102\n")
+    said = cli("run", "detection", "--data=data", "--dry-run", *sets("model.depth=8")).err
+    assert "model.image_shape=[160, 320]" in said
+    assert "--load hf:timm/resnet18.a1_in1k" in said
+
+
+@pytest.mark.slow
+def test_the_crop_of_instances_follows_their_size_and_a_resumed_run_keeps_it(cli):
+    def write(side):
+        for seed in range(6):
+            mask = np.zeros((160, 160), np.uint8)
+            mask[:side, :side], mask[-side:, -side:] = 1, 2
+            split = "train" if seed < 4 else "val"
+            save_image(f"data/{split}/images/{seed}.png", picture(seed, (160, 160)))
+            save_image(f"data/{split}/masks/{seed}.png", mask)
+
+    line = ("run", "hovernet", "--data=data", "--dir=run", *sets("trainer.batch_size=2"))
+    write(30)
+    cli(*line, *sets("trainer.max_epochs=1"))
+    write(50)
+    cli(*line, *sets("trainer.max_epochs=2"), "--allow-changes")
+    model = json.loads(Path("run/config.json").read_text())["model"]
+    assert (model["image_shape"], model["stem_stride"]) == ([96, 96, 3], 2)
+    assert "model.image_shape=[160, 160]" in cli(*line, "--force", "--dry-run").err
 
 
 @pytest.mark.slow
