@@ -133,7 +133,7 @@ class Detection(BoxExperiment[DetectionSettings], WeightConverter):
 
     @classmethod
     def recipe(cls, facts: Facts, train: Subset) -> Tree:
-        if facts.lacks_weights:
+        if facts.has_photos and not facts.is_loaded:
             suggest_weights()
         return detection_recipe(facts, *cls.measure_boxes(train))
 

@@ -20,6 +20,7 @@ LONGEST_DETECTED_SIDE = 640
 MILD_CROPS = {"dataset": {"min_crop_area": 0.35}}
 
 _EVALUATIONS = 4
+_FEW_IMAGES = 2000
 _STRIDE = 32  # Sides are multiples of a backbone's last stride.
 _RELATIVE_RATE = 4  # The backbone's share of the head's rate, over the size of its weights.
 
@@ -39,6 +40,7 @@ class Facts(NamedTuple):
         config: The config without the recipe, by dotted key.
         given: The keys of `config` that the user has set.
         has_decoder: Whether the weights include a decoder, and so settle the whole network.
+        task: single-label, multi-label or regression, for images with labels.
     """
 
     examples: int
@@ -48,6 +50,7 @@ class Facts(NamedTuple):
     config: Mapping[str, Any]
     given: frozenset[str]
     has_decoder: bool = False
+    task: str = "single-label"
 
     @property
     def backbone(self) -> str:
@@ -60,10 +63,9 @@ class Facts(NamedTuple):
         return self.config["trainer.optimizer"] in ("adam", "adamw")
 
     @property
-    def lacks_weights(self) -> bool:
-        """Whether the run starts from random weights, on images that may be photos."""
-        is_photo = self.images.channels == 3 and self.images.short_side > _LARGEST_THUMBNAIL
-        return is_photo and not self.is_loaded
+    def has_photos(self) -> bool:
+        """Whether the images are in colour, and larger than thumbnails."""
+        return self.images.channels == 3 and self.images.short_side > _LARGEST_THUMBNAIL
 
     def has(self, *keys: str) -> bool:
         """Return whether the user has set any of these keys, or a key inside one of them."""
@@ -98,9 +100,24 @@ def classification_recipe(facts: Facts) -> Tree:
         return merge(_network_for_photos(facts), _small_batches(facts, steps=1000, most_epochs=60))
     head = {"model": {"fit_head": not facts.has("model.head_initializer")}}
     length = _small_batches(facts, steps=200, most_epochs=30)
-    if facts.weight_scale is None:  # a run's weights
-        return _merged(head, _without_adam(facts), length)
-    return _merged(head, _optimizer(facts, rate=1e-3), MILD_CROPS, _size_for_weights(facts), length)
+    if facts.weight_scale is None:  # a run's weights, which bring its label smoothing
+        plain = {"model": {"label_smoothing": 0.0}} if facts.task == "regression" else {}
+        return _merged(head, plain, _without_adam(facts), length)
+    optimizer = _optimizer(facts, rate=1e-3)
+    return _merged(head, optimizer, _regularization(facts), _size_for_weights(facts), length)
+
+
+def _regularization(facts: Facts) -> Tree:
+    """Keep a fine-tuned network from learning a few photos by heart.
+
+    Only classes are safe under strong augmentation, which may change a number or hide a label.
+    """
+    is_wanted = facts.has_photos and facts.task == "single-label" and facts.examples <= _FEW_IMAGES
+    is_chosen = facts.has("dataset.augmentation", "dataset.flip", "dataset.rand_augment")
+    if not is_wanted or is_chosen or facts.config["model.linear_probe"]:
+        return MILD_CROPS
+    strong = {"dataset": {"policy": "trivial-augment"}, "model": {"label_smoothing": 0.1}}
+    return merge(MILD_CROPS, strong)
 
 
 def _small_batches(facts: Facts, steps: int, most_epochs: int) -> Tree:
@@ -135,7 +152,7 @@ def _size_for_weights(facts: Facts) -> Tree:
         return {}
     is_vit = facts.backbone in ("vit", "dinov2")
     multiple = facts.config["model.vit.patch_size"] if is_vit else _STRIDE
-    affordable = 224 * min(math.sqrt(2000 / facts.examples), 1)
+    affordable = 224 * min(math.sqrt(_FEW_IMAGES / facts.examples), 1)
     least = (8 if is_vit else 2) * multiple
     side = _rounded_up(max(short_side, affordable, least), multiple)
     if side >= min(published[:2]):

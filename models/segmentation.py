@@ -234,7 +234,7 @@ class Segmentation(MaskExperiment[SegmentationSettings]):
     def recipe(cls, facts: Facts, train: Subset) -> Tree:
         if facts.config["model.target"] == "contours":
             return instance_recipe(facts, cls.measure_instances(train))
-        if facts.lacks_weights:
+        if facts.has_photos and not facts.is_loaded:
             suggest_weights()
         return segmentation_recipe(facts)
 

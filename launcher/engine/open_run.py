@@ -176,6 +176,7 @@ def _recipe(
         flatten(config.model_dump(mode="json")),
         given,
         start_from is not None and has_decoder(start_from),
+        info.splits.task,
     )
     recipe = experiment.recipe(facts, info.splits.splits[0])
     changed = [

@@ -21,6 +21,7 @@ from tests.support import class_folders, picture, save_image, sets, stats, toy
 DEFAULTS = {
     "dataset.path": "data",
     "model.image_shape": None,
+    "model.linear_probe": False,
     "trainer.batch_size": 32,
     "trainer.max_epochs": 5,
     "trainer.optimizer": "adamw",
@@ -38,6 +39,7 @@ def recipe(
     task=classification_recipe,
     implied=None,
     has_decoder=False,
+    labels="single-label",
     **measured,
 ):
     given = given or {}
@@ -50,6 +52,7 @@ def recipe(
         config,
         frozenset(given),
         has_decoder,
+        labels,
     )
     return config | flatten(task(facts, **measured)) | given
 
@@ -83,6 +86,29 @@ def test_the_backbones_rate_follows_the_size_of_its_weights_unless_the_user_has_
 )
 def test_a_key_overrides_only_itself(key):
     assert recipe(weight_scale=0.03, given={key: 0.01}) == recipe(weight_scale=0.03) | {key: 0.01}
+
+
+@pytest.mark.parametrize(
+    ("facts", "is_strong"),
+    [
+        ({}, True),
+        ({"examples": 5000}, False),
+        ({"short_side": 32}, False),
+        ({"labels": "regression"}, False),
+        ({"given": {"dataset.flip": False}}, False),
+        ({"given": {"dataset.augmentation": "none"}}, False),
+    ],
+)
+def test_only_a_few_photos_of_classes_are_augmented_strongly(facts, is_strong):
+    found = recipe(**facts)
+    assert (found.get("dataset.policy") == "trivial-augment") == is_strong
+    assert found.get("model.label_smoothing") == (0.1 if is_strong else None)
+
+
+def test_regression_drops_the_label_smoothing_of_a_loaded_run():
+    config = DEFAULTS | {"model.label_smoothing": 0.1}
+    facts = Facts(9, ImageInfo(None, 3, None), True, None, config, frozenset(), task="regression")
+    assert classification_recipe(facts)["model"]["label_smoothing"] == 0
 
 
 def test_images_of_one_modest_size_stay_whole():
