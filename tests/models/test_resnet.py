@@ -172,7 +172,7 @@ def test_load_fine_tunes_with_a_new_head_and_also_starts_a_segmentation_encoder(
         "head is reinitialised"
         in cli("run", "resnet", "--load", "zoo.npz", "--data", class_folders("data"), *small).err
     )
-    cli("run", "segmentation", "--load", "runs/resnet", *small)
+    cli("run", "segmentation", "--load", "runs/resnet", *small, *sets("model.max_stride=32"))
     assert variables("runs/resnet")["linear/W"].shape == (512, 2)
     for run in ("runs/resnet", "runs/segmentation"):
         assert np.array_equal(
