@@ -167,6 +167,8 @@ def _recipe(
     assert issubclass(experiment, DatasetExperiment)
     if not is_built_in(experiment):  # A subclass has defaults of its own.
         return {}
+    if not info.images.short_side:  # No image is readable, and training names the first.
+        return {}
     given = frozenset(flatten(merge_layers(type(config), request.layers)))
     facts = Facts(
         len(info.splits.splits[0]),

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import launcher
 from launcher.config.trees import flatten
 from launcher.dataflows.datasets.probe import ImageInfo
 from launcher.models.recipes import (
@@ -209,6 +210,18 @@ def test_objects_are_measured_in_the_input_whatever_their_images_size(cli):
     said = cli("run", "detection", "--data=data", "--dry-run", *sets("model.depth=8")).err
     assert "model.image_shape=[160, 320]" in said
     assert "--load hf:timm/resnet18.a1_in1k" in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("experiment", ["segmentation", "hovernet"])
+def test_data_without_a_readable_image_is_refused_by_its_file(experiment):
+    for seed in range(6):
+        split = "train" if seed < 4 else "val"
+        save_image(f"data/{split}/masks/{seed}.png", np.eye(32, k=seed, dtype=np.uint8))
+        Path(f"data/{split}/images").mkdir(exist_ok=True)
+        Path(f"data/{split}/images/{seed}.png").write_text(f"no image {seed}")
+    with pytest.raises(launcher.InputError, match=r"images/\d.png: cannot be read as an image"):
+        launcher.run(experiment, data="data")
 
 
 @pytest.mark.slow
