@@ -39,7 +39,7 @@ class Facts(NamedTuple):
         weight_scale: If those are a backbone's alone, their `weight_scale`.
         config: The config without the recipe, by dotted key.
         given: The keys of `config` that the user has set.
-        has_decoder: Whether the weights include a decoder, and so settle the whole network.
+        loads_whole_network: Whether the weights leave no part, such as a decoder, to be added.
         task: single-label, multi-label or regression, for images with labels.
     """
 
@@ -49,7 +49,7 @@ class Facts(NamedTuple):
     weight_scale: float | None
     config: Mapping[str, Any]
     given: frozenset[str]
-    has_decoder: bool = False
+    loads_whole_network: bool = False
     task: str = "single-label"
 
     @property
@@ -186,9 +186,13 @@ def instance_recipe(facts: Facts, objects: ObjectSizes) -> Tree:
 def hovernet_recipe(facts: Facts, objects: ObjectSizes) -> Tree:
     """Return the recipe of `hovernet`, with the loss weights of the authors' PyTorch code."""
     model: Tree = {"gradient_weight": 1.0, "dice_reduction": "sum"}
-    if not (facts.has_decoder or facts.has(*_ENCODER_KEYS)):
+    if _may_choose_network(facts):
         model["shared_decoder"] = True
     return merge(instance_recipe(facts, objects), {"model": model})
+
+
+def _may_choose_network(facts: Facts) -> bool:
+    return not (facts.loads_whole_network or facts.has(*_ENCODER_KEYS))
 
 
 def _crops(facts: Facts, side: int, exposure: int, is_coarse: bool) -> Tree:
@@ -207,7 +211,7 @@ def _crops(facts: Facts, side: int, exposure: int, is_coarse: bool) -> Tree:
     if not crop and short_side > _LARGEST_THUMBNAIL:
         crop = model["image_shape"] = [min(side, short_side, 512) // _STRIDE * _STRIDE] * 2
     crop = (crop or (height, width))[:2]
-    if not (facts.has_decoder or facts.has(*_ENCODER_KEYS)):
+    if _may_choose_network(facts):
         if facts.backbone == "unet" and is_coarse:
             model["stem_stride"] = 2
         if facts.backbone == "resnet" and max(crop) < 6 * _STRIDE:
@@ -235,8 +239,8 @@ def detection_recipe(facts: Facts, frame: tuple[int, ...], objects: ObjectSizes)
         long_side = max(_rounded_up(max(frame) * 16 / objects.small, _STRIDE), 256)
         factor = min(long_side / max(frame), 1)
         model["image_shape"] = [max(round(side * factor), 8) for side in frame]
-    if not facts.has_decoder:
-        if objects.median * factor < 12 and not facts.has("model.min_stride"):
+    if not facts.loads_whole_network:
+        if objects.median * factor < 12:
             model["min_stride"] = 4
         if facts.backbone == "resnet" and objects.large * factor <= 128 < max(frame) * factor:
             model["max_stride"] = 16

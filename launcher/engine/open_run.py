@@ -43,7 +43,6 @@ from launcher.engine.run import Run, decoded_cache
 from launcher.engine.trainers.placements import choose_trainer
 from launcher.inference.evaluator import validation_evaluator
 from launcher.models import registry
-from launcher.models.backbones.registry import has_decoder
 from launcher.models.base.context import Context, DatasetInfo, Pretrained
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_defaults
 from launcher.models.base.experiment import Experiment, has_custom_optimizer, watches_test
@@ -177,7 +176,7 @@ def _recipe(
         weight_scale(start_from.weights) if start_from and not start_from.experiment else None,
         flatten(config.model_dump(mode="json")),
         given,
-        start_from is not None and has_decoder(start_from),
+        start_from is not None and not start_from.uncovered,
         info.splits.task,
     )
     recipe = experiment.recipe(facts, info.splits.splits[0])

@@ -91,11 +91,6 @@ def _known(name: str) -> str:
 BackboneName = Annotated[str, AfterValidator(_known)]
 
 
-def has_decoder(pretrained: Pretrained) -> bool:
-    """Return whether weights are a whole model's for masks or boxes, and not only a backbone's."""
-    return any(name.startswith("decoder/") for name in pretrained.weights)
-
-
 def as_encoder(
     pretrained: Pretrained, settings: type[ModelSettings], fine_tuning: dict[str, Any]
 ) -> Pretrained:
@@ -106,7 +101,7 @@ def as_encoder(
         settings: The class of the experiment's `model` section.
         fine_tuning: The keys of that section that suit a pretrained encoder.
     """
-    if has_decoder(pretrained):
+    if any(name.startswith("decoder/") for name in pretrained.weights):
         return pretrained
     if pretrained.experiment not in ("resnet", "classifier"):
         pretrained = dataclasses.replace(pretrained, experiment=None)

@@ -39,7 +39,7 @@ def recipe(
     size=None,
     task=classification_recipe,
     implied=None,
-    has_decoder=False,
+    loads_whole_network=False,
     labels="single-label",
     **measured,
 ):
@@ -52,7 +52,7 @@ def recipe(
         weight_scale,
         config,
         frozenset(given),
-        has_decoder,
+        loads_whole_network,
         labels,
     )
     return config | flatten(task(facts, **measured)) | given
@@ -177,7 +177,9 @@ def test_larger_nuclei_get_larger_crops_and_a_coarser_network(median, crop, stri
     assert (found["trainer.optimizer"], found["model.shared_decoder"]) == ("adamw", True)
 
 
-@pytest.mark.parametrize("settled", [{"has_decoder": True}, {"given": {"model.num_hiddens": 8}}])
+@pytest.mark.parametrize(
+    "settled", [{"loads_whole_network": True}, {"given": {"model.num_hiddens": 8}}]
+)
 def test_a_network_that_the_weights_or_the_user_describe_stays_as_it_is(settled):
     objects = ObjectSizes(20, 40, 80)
     found = recipe(task=hovernet_recipe, implied=UNET, objects=objects, **settled)
