@@ -22,8 +22,11 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import config as tf_config
 from tensorflow.python.framework import op_callbacks, random_seed
 from tensorflow.python.ops import control_flow_v2_func_graphs as func_graphs
+from tensorflow.python.ops import gen_logging_ops
 from tensorflow.python.ops.data_flow_ops import StagingArea
 from tensorflow.python.training.monitored_session import _HookedSession
+
+CALLING_FUNCTIONS = ("If", "While", "Case", "StatefulPartitionedCall")  # that may have effects
 
 _RANDOM_OPS = {
     "Multinomial",
@@ -110,6 +113,32 @@ def replace_uses(old: tf.Tensor, new: tf.Tensor) -> None:
 def move_op(op: tf.Operation, device: str) -> None:
     """Place an existing op on `device`."""
     op._set_device(device)
+
+
+def forward_op(op: tf.Operation) -> tf.Operation:
+    """Return the op whose gradient `op` computes, or else `op` itself."""
+    return op._original_op or op
+
+
+@contextlib.contextmanager
+def replacing_prints(build: Callable[..., tf.Operation]) -> Iterator[None]:
+    """Have `tf.print` call `build`, with the stock op's function and then that one's arguments."""
+    stock = gen_logging_ops.print_v2
+
+    def in_a_graph(text: Any, **options: Any) -> Any:
+        if tf.executing_eagerly():
+            return stock(text, **options)
+        text = tf.convert_to_tensor(text)
+        if text.op.type in ("StringFormat", "Const"):  # which have no GPU kernel
+            with tf.device("/device:CPU:0"):
+                move_op(text.op, tf.no_op().device)
+        return build(stock, text, **options)
+
+    gen_logging_ops.print_v2 = in_a_graph
+    try:
+        yield
+    finally:
+        gen_logging_ops.print_v2 = stock
 
 
 def function_nodes(op: tf.Operation) -> Iterator[tfv1.NodeDef]:

@@ -33,6 +33,7 @@ _LIBRARIES = (
 )
 _PLAIN_PROGRESS_SECONDS = 30
 _sink: IO[bytes] | None = None
+_path: Path | None = None  # of the sink, once that is a log
 _owns_descriptor = False
 _borrowed: dict[logging.Logger, tuple[list[logging.Handler], bool]] = {}  # handlers, and propagate
 
@@ -104,7 +105,7 @@ def _return_loggers(stand_in: IO[str], stderr: IO[str]) -> None:
 @contextlib.contextmanager
 def captured() -> Iterator[None]:
     """Hold back what the libraries say, native code included, until `attach_log` names a file."""
-    global _sink, _owns_descriptor
+    global _sink, _path, _owns_descriptor
     if _sink is not None:
         yield
         return
@@ -131,21 +132,30 @@ def captured() -> Iterator[None]:
         os.dup2(terminal, 2)
         os.close(terminal)
         _sink.close()
-        _sink = None
+        _sink = _path = None
         reporting.close()
 
 
 def attach_log(path: Path) -> None:
     """Append what was held back to `path`, and all that follows."""
-    global _sink
+    global _sink, _path
     if _sink is None:
         return
-    held, _sink = _sink, path.open("ab", buffering=0)
+    held, _sink, _path = _sink, path.open("ab", buffering=0), path
     if _owns_descriptor:
         os.dup2(_sink.fileno(), 2)
     with held, contextlib.suppress(OSError):
         held.seek(0)
         shutil.copyfileobj(held, _sink)
+
+
+def log_path() -> Path | None:
+    """Return the log's file. A command that has written no run gets a temporary one."""
+    if _path is None:
+        descriptor, name = tempfile.mkstemp(".log", "launcher-")
+        os.close(descriptor)
+        attach_log(Path(name))
+    return _path
 
 
 class Progress:
