@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # At run time, `__getattr__` imports each name on first use.
     from launcher.core.errors import InputError as InputError
     from launcher.core.errors import Stopped as Stopped
     from launcher.dataflows.examples import Examples as Examples
+    from launcher.models.base.debugging import breakpoint as breakpoint
     from launcher.models.base.experiment import Experiment as Experiment
     from launcher.models.base.image_experiment import ImageExperiment as ImageExperiment
     from launcher.models.base.tower import Objective as Objective
@@ -44,6 +45,7 @@ _PUBLIC = {
     "Objective": "launcher.models.base.tower",
     "KerasModel": "launcher.models.layers.keras_model",
     "current_tower": "launcher.models.base.tower",
+    "breakpoint": "launcher.models.base.debugging",
     "Examples": "launcher.dataflows.examples",
     "Metric": "launcher.callbacks.metrics.base",
     "Mean": "launcher.callbacks.metrics.base",
