@@ -164,7 +164,7 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
         if name := first_not_finite(snapshot.arrays):
             raise Failure(
                 f"{name} is not finite at step {step}, so it was not saved. Lower the learning "
-                "rate."
+                "rate, or find a gradient at fault with the command debug."
             )
         self._store.commit(snapshot, files)
         self._on_commit(snapshot.state)

@@ -57,6 +57,13 @@ class DataLoader:
         """Return the name of an example, such as its file's."""
         return self._source.name(index) if isinstance(self._source, Examples) else str(index)
 
+    def names_at(self, position: int, count: int) -> list[str]:
+        """Return the names of `count` examples of the training stream, from `position` on."""
+        if isinstance(self._source, PlainFlow):
+            return [f"number {position + place} of the DataFlow" for place in range(count)]
+        indices = self._source.order(self._settings.seed)(position, count)
+        return list(map(self.name, indices.tolist()))
+
     @contextlib.contextmanager
     def worker_processes(self, most_rows: int) -> Iterator[None]:
         """Keep processes for `batches` of up to `most_rows` examples, if the config wants any.

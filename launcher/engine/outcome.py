@@ -27,12 +27,13 @@ from launcher.checkpoint.records import Best
 from launcher.checkpoint.store import RunStore
 from launcher.checkpoint.stubs import pinned
 from launcher.config.trainer import TrainerSettings
-from launcher.core import signals
+from launcher.core import signals, tracebacks
 from launcher.core.console import log
 from launcher.core.errors import Failure, Stopped
 from launcher.distributed.hosts import membership
 from launcher.engine.plan import ResolvedPhase
 from launcher.engine.run import Run
+from launcher.engine.trainers.base import NotFinite
 from launcher.models import registry
 from launcher.models.base.dataset_experiment import DatasetExperiment
 
@@ -129,7 +130,10 @@ class Outcome:
         is_stop = isinstance(error, Stopped)
         reason = str(error)
         if not isinstance(error, Stopped | Failure):
-            reason = f"{type(error).__name__}: {error}"
+            found = tracebacks.in_user_code(error)
+            reason = found.line() if found else f"{type(error).__name__}: {error}"
+        elif isinstance(error, NotFinite):
+            reason = reason.partition("\n")[0]
         step = self._run.train_state.global_step if self._run else None
         log.debug("The run ends", exc_info=error)
         if self._store.abort("stopped" if is_stop else "failed", reason) and is_stop:
@@ -161,7 +165,7 @@ def _advice(run: Run) -> str | None:
     )
 
 
-def header(run: Run) -> list[str]:
+def header(run: Run, is_written: bool = True) -> list[str]:
     """Describe the model in the default graph, its data, its trainer and where it starts."""
     state = run.train_state
     phase = run.plan.phases[state.phase]
@@ -172,8 +176,9 @@ def header(run: Run) -> list[str]:
     if data and "test" in data.by_name:
         sizes += f"; {len(data.by_name['test']):,} test examples, kept apart"
     steps = f"batch {phase.batch_size}, {phase.steps_per_epoch:,} steps an epoch"
+    place = f", in {run.store.location}" if is_written else ""
     lines = [
-        f"{registry.short_name(run.name)}: {parameters:,} parameters, in {run.store.location}",
+        f"{registry.short_name(run.name)}: {parameters:,} parameters{place}",
         "data: constant input (--fake)"
         if run.request.fake
         else f"data: {run.model.data_layout}; {sizes}",

@@ -16,8 +16,14 @@ from launcher.core.errors import Failure, InputError
 from launcher.engine.graph.session import model_shapes
 from launcher.engine.resume import rolled_back, shared_snapshot
 from launcher.engine.run import Run
-from launcher.engine.trainers.base import NeedsRollback, NeedsSmallerBatches, ResumableTrainer
+from launcher.engine.trainers.base import (
+    NeedsRollback,
+    NeedsSmallerBatches,
+    NotFinite,
+    ResumableTrainer,
+)
 
+_MOST_NAMED = 8  # examples, on the terminal
 _OF_BATCH_NORM = re.compile(r"(moving_variance|variance/EMA)$")
 
 
@@ -29,6 +35,27 @@ def train_or_recover(run: Run, trainer: ResumableTrainer, config: TrainConfig) -
         return _roll_back(run, trainer, cause)
     except NeedsSmallerBatches as cause:
         return _split_batches(run, trainer, cause)
+    except NotFinite as cause:
+        raise with_examples(run, trainer, cause) from None
+
+
+def with_examples(run: Run, trainer: ResumableTrainer, cause: NotFinite) -> NotFinite:
+    """Return `cause` with the names of the batch's examples, and the cure."""
+    names = run.train.names_at(trainer.train_state.examples, trainer.phase.batch_size)
+    log.debug("The examples of the batch: %s", ", ".join(names))
+    at_fault = [names[place] for place in cause.places]
+    is_some = 0 < len(at_fault) < len(names)
+    shown = at_fault if is_some else names
+    more = f", and {len(shown) - _MOST_NAMED} more" if len(shown) > _MOST_NAMED else ""
+    lines = [
+        f"{cause} No checkpoint was touched.",
+        cause.cause,
+        f"The examples {'at fault' if is_some else 'of the batch'}: "
+        f"{', '.join(shown[:_MOST_NAMED])}{more}",
+        "Mend that, lower model.learning_rate, or set trainer.clip_norm or trainer.on_non_finite. "
+        "Then resume with --allow-changes.",
+    ]
+    return NotFinite("\n".join(filter(None, lines)))
 
 
 def check_rollback(trainer: ResumableTrainer, config: TrainConfig) -> None:

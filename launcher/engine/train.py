@@ -22,10 +22,15 @@ from launcher.distributed import determinism
 from launcher.engine.open_run import open_run
 from launcher.engine.outcome import Outcome, header, size_and_plan
 from launcher.engine.plan import ResolvedPhase
-from launcher.engine.recovery import check_rollback, train_or_recover
+from launcher.engine.recovery import check_rollback, train_or_recover, with_examples
 from launcher.engine.run import Run
 from launcher.engine.train_config import build_train_config
-from launcher.engine.trainers.base import NeedsRollback, NeedsSmallerBatches, ResumableTrainer
+from launcher.engine.trainers.base import (
+    NeedsRollback,
+    NeedsSmallerBatches,
+    NotFinite,
+    ResumableTrainer,
+)
 from launcher.models.base.source import is_built_in
 
 
@@ -103,6 +108,8 @@ def _dry_run(run: Run) -> None:
             trainer.run_step()
         except (NeedsRollback, NeedsSmallerBatches) as cause:
             log.warning("%s The run would try to recover.", cause)
+        except NotFinite as cause:
+            raise with_examples(run, trainer, cause) from None
         if run.val:
             outputs = run.val.outputs(trainer.evaluation_weights(), _evaluated_outputs(run))
             with out_of_memory_in_evaluation(), contextlib.closing(outputs):

@@ -25,6 +25,7 @@ class TowerInput(InputSource):
         self._placeholders: list[list[tf.Tensor]] = []
         self._batches: Iterator[Batch] = iter(())
         self.wait_seconds = 0.0  # for the last batch
+        self._current: list[FeedDict] = []  # the batch of the step that `next_feeds` began
         self.with_each_micro_step: list[tf.Operation] = []
 
     def use_session(self, session: tf.compat.v1.Session) -> None:
@@ -32,6 +33,15 @@ class TowerInput(InputSource):
 
     def next_feeds(self) -> tuple[list[FeedDict], int]:
         """Return the feeds of each micro-step, and the number of replaced examples in them."""
+        self._current, replaced = self._load()
+        return self._current, replaced
+
+    def current_batch(self) -> list[list[Array]]:
+        """Return, for each micro-step of the latest step, the inputs of one tower after another."""
+        placeholders = [tensor for own in self._placeholders for tensor in own]
+        return [[feed[tensor] for tensor in placeholders] for feed in self._current]
+
+    def _load(self) -> tuple[list[FeedDict], int]:
         started = time.perf_counter()
         batch = next(self._batches)
         self.wait_seconds = time.perf_counter() - started
@@ -87,13 +97,14 @@ class StagedTowerInput(TowerInput):
         if not self._puts:
             return super().next_feeds()
         if self._ahead is None:
-            self._ahead = super().next_feeds()
+            self._ahead = self._load()
             self._session.run(self._puts, self._ahead[0][0])
         if isinstance(self._ahead, Exception):
             raise self._ahead
         feeds, replaced = self._ahead
+        self._current = feeds
         try:
-            self._ahead = super().next_feeds()
+            self._ahead = self._load()
             following = self._ahead[0][0]
         except Exception as error:
             self._ahead, following = error, feeds[0]

@@ -26,6 +26,7 @@ from launcher.engine.graph.inputs import TowerInput
 from launcher.engine.graph.objectives import ObjectiveVariables, Optimizers, with_teacher_loss
 from launcher.engine.graph.optimizer import MovingAverages, all_finite, only_if, state_variable
 from launcher.engine.plan import ResolvedPhase
+from launcher.models.base.debugging import printing
 from launcher.models.base.experiment import Experiment, has_custom_optimizer
 from launcher.models.base.source import is_built_in
 from launcher.models.base.tower import Objective, Tower, Update, named_losses, objectives_of
@@ -36,6 +37,8 @@ VOTE_SIZE = 3
 
 # A server remembers the shape of each collective, so each phase's graph needs new keys.
 _KEYS_A_PHASE = 1_000_000
+
+_NOT_FINITE = "The loss is not finite."
 
 _WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign")
 
@@ -56,6 +59,9 @@ class TowerGraph:
     stock_updates: list[tf.Operation]  # its UPDATE_OPS
     # The gradients of `trained`, the statistics of the tower's updates, and the metrics and vote.
     tensors_to_reduce: list[tf.Tensor]
+    inputs: list[tf.Tensor]
+    loss: tf.Tensor
+    forward_ops: slice  # their places among the graph's ops
 
     @property
     def num_gradients(self) -> int:
@@ -105,7 +111,8 @@ class Step:
             self._add_inputs()
         rate = self._hyperparameters.get("learning_rate")
         self._optimizers = Optimizers(model, phase.index, placement.variable_devices(), rate)
-        towers = placement.build_towers(self._build_tower)
+        towers = self.towers = placement.build_towers(self._build_tower)
+        self.inputs = [tensor for built in towers for tensor in built.inputs]
         warn_of_idle_options(self._settings, towers[0].tower.count)
         if rate is not None and not rate.consumers():
             drop_idle_rate(model, phase)
@@ -118,13 +125,16 @@ class Step:
         variables = model_variables()
 
         resets = self._accumulate(towers)
-        sums = placement.reduce(towers)
+        sums = self._sums = placement.reduce(towers)
+        # What a pass that only looks must run too: a collective waits for all of its towers.
+        self.without_update = [*resets, *(x.op for own in sums for x in own if len(towers) > 1)]
         self.reduced_bytes = sum(4 * tensor.shape.num_elements() for tensor in sums[0])
         self.metric_names = towers[0].metric_names
         self.step_metrics, self.votes = sums[0][-1][:-VOTE_SIZE], sums[0][-1][-VOTE_SIZE:]
 
         self.gradient_norm = self._gradient_norm(0, towers[0], sums[0])
         self.is_finite = self._is_finite(0, towers[0], sums[0])
+        self.finite_check = self._finite_check()
         self.ends_of_the_towers = [towers[0].tensors_to_reduce[-1].op, *self._stock_updates]
         self.follows_the_rate = all(own.optimizer is None for own, _ in towers[0].trained)
 
@@ -145,6 +155,7 @@ class Step:
             if len(sums) > 1:
                 resets += copies_of_written(determinism.needed_ops(self.ends_of_the_towers))
             counted = self.global_step.assign(self.step + 1)
+            self.update = tf.group(counted, resets)  # for a batch that is fed to `inputs`
             self.train_op = tf.group(counted, resets, source.with_each_micro_step, name="train_op")
         with tf.device(placement.cpu):
             randomness.key_by_name(variables, self._settings.seed)
@@ -153,6 +164,27 @@ class Step:
         onednn.avoid_narrow_strided_gradients(tfv1.get_default_graph())
         if self._settings.fast_cpu_kernels:
             onednn.double_single_images(tfv1.get_default_graph())
+
+    def gradients(self) -> dict[str, tf.Tensor]:
+        """Build the total batch's gradient of each variable that has one, before any clipping."""
+        found: dict[str, tf.Tensor] = {}
+        sums = iter(self._sums[0])
+        with tf.device(self._placement.variable_devices()[0]):
+            for objective, variables in self.towers[0].trained:
+                scale = self._optimizers.loss_scale(objective, 0)
+                for name, gradient in zip((variable.op.name for variable in variables), sums):
+                    found[name] = found.get(name, 0.0) + tf.cast(gradient, tf.float32) / scale
+        return found
+
+    def _finite_check(self) -> tf.Operation | None:
+        """Build an op that fails the step before its update, so that the cause can be found.
+
+        Among several hosts it would cancel the reduction that the others are waiting for.
+        """
+        if self._settings.on_non_finite != "fail" or self._source.layout.hosts > 1:
+            return None
+        with tf.device(self._placement.cpu):
+            return tf.raw_ops.Assert(condition=self.is_finite, data=[_NOT_FINITE], name="is_finite")
 
     def _add_inputs(self) -> None:
         # Tensorpack's getter of the global step would keep every graph alive.
@@ -175,24 +207,30 @@ class Step:
         index = get_current_tower_context().index
         tower = self._make_tower(index)
         earlier_updates = set(_stock_updates())
-        objectives = self._build_objectives(tower)
+        inputs, graph = self._source.get_input_tensors(), tfv1.get_default_graph()
+        first_op = len(graph.get_operations())
+        with printing() as prints:
+            objectives = self._build_objectives(tower, inputs)
+        forward_ops = slice(first_op, len(graph.get_operations()))
         self.num_objectives = len(objectives)
         updates = [op for op in _stock_updates() if op not in earlier_updates]
         metrics = named_losses(objectives)
         names, values = [*metrics, *tower.tracked], [*metrics.values(), *tower.tracked.values()]
         values = [tf.cast(value, tf.float32) for value in values]
         statistics = [statistic for update in tower.updates for statistic in update.statistics]
-        randomness.key_by_step([*values, *statistics, *updates], tower)
+        randomness.key_by_step([*values, *statistics, *updates, *prints], tower)
         with randomness.keying_new_ops(tower):
             trained, gradients = self._optimizers.gradients(objectives, tower)
-        metrics_and_vote = tf.concat([tf.stack(values) / tower.num_microbatches, self.vote], 0)
+        with tf.control_dependencies(prints):
+            metrics_and_vote = tf.concat([tf.stack(values) / tower.num_microbatches, self.vote], 0)
         device = self._placement.tower_devices[index]
+        to_reduce = [*gradients, *statistics, metrics_and_vote]
         return TowerGraph(
-            tower, device, trained, names, updates, [*gradients, *statistics, metrics_and_vote]
+            tower, device, trained, names, updates, to_reduce, inputs, metrics["loss"], forward_ops
         )
 
-    def _build_objectives(self, tower: Tower) -> list[Objective]:
-        inputs, model = self._source.get_input_tensors(), self._model
+    def _build_objectives(self, tower: Tower, inputs: list[tf.Tensor]) -> list[Objective]:
+        model = self._model
         is_ours = is_built_in(type(model))
         compiled: Any = contextlib.nullcontext()
         if self._settings.xla:
@@ -250,6 +288,7 @@ class Step:
                     built.tensors_to_reduce[place] = total + tensor
                     with tf.control_dependencies([built.tensors_to_reduce[place]]):
                         resets.append(total.assign(tf.zeros(tensor.shape), read_value=False))
+        self.additions = additions
         self.accumulate = tf.group(
             additions, self._stock_updates, self._source.with_each_micro_step
         )
@@ -291,7 +330,8 @@ class Step:
 
         with tf.device(self._placement.variable_devices()[copy]):
             # Nothing changes until every tower has read everything.
-            barrier = tf.group(sums, [self._stock_updates, self.gradient_norm] if is_saved else [])
+            ahead = [self._stock_updates, self.gradient_norm] if is_saved else []
+            barrier = tf.group(sums, ahead, self.finite_check or [])
             if self.last_update is not None:
                 with tf.control_dependencies([barrier]), tf.device(self._placement.cpu):
                     barrier = self.last_update.assign(self.step + 1, read_value=False)

@@ -1,8 +1,9 @@
 """The main loop that the three trainers share. It can stop, and resume, at any step."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from launcher.callbacks.inference_runner import OUT_OF_MEMORY, out_of_memory_in_
 from launcher.callbacks.savers import ModelSaver
 from launcher.checkpoint.records import CheckpointState, Decisions, Snapshot, TrainState
 from launcher.compat import startup
-from launcher.compat.tensorflow_internals import comparing_elements
+from launcher.compat.tensorflow_internals import CALLING_FUNCTIONS, comparing_elements
 from launcher.compat.tensorpack_internals import SeekableTrainer
 from launcher.config.trainer import TrainerSettings
 from launcher.core import signals
@@ -31,14 +32,13 @@ from launcher.distributed import determinism
 from launcher.distributed.determinism import needed_ops
 from launcher.distributed.hosts import Hosts
 from launcher.engine.graph.inputs import TowerInput
+from launcher.engine.graph.inspection import first_fault
 from launcher.engine.graph.session import initializer_feeds, model_shapes
 from launcher.engine.graph.step import VOTE_SIZE, Step, TowerGraph, written_by
 from launcher.engine.plan import ResolvedPhase, check_patterns
 from launcher.models.base.experiment import Experiment, selects_best
 
 _WARM_STEPS = 2  # after which a step has all the memory that it needs
-
-_CALLING_FUNCTIONS = ("If", "While", "Case", "StatefulPartitionedCall")
 
 
 class ResumableTrainer(SeekableTrainer):
@@ -93,7 +93,7 @@ class ResumableTrainer(SeekableTrainer):
             self.setup_callbacks(config.callbacks, config.monitors)
         determinism.check_graph([self.train_op])
         check_patterns(self.model.config.trainer, list(model_shapes()))
-        self._variables = {variable.op.name: variable for variable in tfv1.global_variables()}
+        self.saved = {variable.op.name: variable for variable in tfv1.global_variables()}
         self._guard = StepGuard(self, self.model.config.trainer, self.decisions)
         # The saver runs last, so that a snapshot includes what every other hook has done.
         self._last = [found for found in self.callbacks if isinstance(found, ModelSaver)]
@@ -170,7 +170,7 @@ class ResumableTrainer(SeekableTrainer):
             feed |= {step.step: state.global_step, step.micro_step: micro_step}
         if self.hosts.count > 1:
             feeds[-1][step.vote] = np.full(VOTE_SIZE, bool(signals.received()))
-        with self._guard.step(), self.hosts.collective_timeout():
+        with self._guard.step(), self.hosts.collective_timeout(), self._explaining_the_loss():
             for feed in feeds[:-1]:
                 self.sess.run(step.accumulate, feed, options)
             fetches = [
@@ -193,6 +193,57 @@ class ResumableTrainer(SeekableTrainer):
         self._show_position()
         if state.global_step == self._warm_at and not self.uses_gpus:
             startup.use_huge_pages()
+
+    def fetch_again(self, fetches: Any, micro_step: int | None = None) -> Any:
+        """Compute `fetches` on the latest batch, or on one micro-step of it, without an update."""
+        step, feeds = self.step, self._feeds_again(self.train_state.global_step)
+        if micro_step is not None:
+            feeds = [feeds[micro_step]]
+        for feed in feeds[:-1]:
+            self.sess.run(step.additions, feed)
+        return self.sess.run([fetches, step.without_update], feeds[-1])[0]
+
+    def train_again(self, steps_since: int) -> float:
+        """Update the variables by the latest batch, with no callback, and return its loss."""
+        step, feeds = self.step, self._feeds_again(self.train_state.global_step + steps_since)
+        with self._explaining_the_loss(in_detail=False):
+            for feed in feeds[:-1]:
+                self.sess.run(step.additions, feed)
+            metrics = self.sess.run([step.update, step.step_metrics], feeds[-1])[1]
+        return float(metrics[step.metric_names.index("loss")])
+
+    def _feeds_again(self, global_step: int) -> list[dict]:
+        """Return the latest batch as feeds of the towers' inputs, which bypass any staging."""
+        step = self.step
+        return [
+            dict(zip(step.inputs, arrays)) | {step.step: global_step, step.micro_step: micro_step}
+            for micro_step, arrays in enumerate(self.input.current_batch())
+        ]
+
+    @contextlib.contextmanager
+    def _explaining_the_loss(self, in_detail: bool = True) -> Iterator[None]:
+        """Turn the failure of the step's `finite_check` into `NotFinite`, with the op at fault."""
+        try:
+            yield
+        except tf.errors.InvalidArgumentError as error:
+            step = self.step
+            if step.finite_check is None or error.op is not step.finite_check:
+                raise
+            values = self.fetch_again(step.step_metrics).tolist()
+            self.step_metrics = dict(zip(step.metric_names, values))
+            cause, places = self._find_fault() if in_detail else ("", [])
+            raise NotFinite(self._guard.problem(), cause, places) from None
+
+    def _find_fault(self) -> tuple[str, list[int]]:
+        """Return the op that spoils the latest batch's loss, and the examples' places in it."""
+        losses, size = [built.loss for built in self.step.towers], self.input.layout.microbatch_size
+        for micro_step in range(self.input.layout.accumulation_steps):
+            fetch = functools.partial(self.fetch_again, micro_step=micro_step)
+            if fault := first_fault(losses, self.step.inputs, fetch):
+                tower = np.flatnonzero(~np.isfinite(fetch(losses)))[0]
+                first = (micro_step * len(losses) + tower) * size
+                return str(fault), [first + row for row in fault.rows(size)]
+        return "", []
 
     def _show_position(self) -> None:
         """Make tensorpack's counters name the step that was finished last."""
@@ -235,12 +286,12 @@ class ResumableTrainer(SeekableTrainer):
         return self.epoch_num % every == 0 or self.epoch_num == self.max_epoch
 
     def variables(self, names: Iterable[str] | None = None) -> dict[str, Array]:
-        wanted = self._variables if names is None else filter(self._variables.__contains__, names)
-        values = self.sess.run({name: self._variables[name] for name in wanted})
+        wanted = self.saved if names is None else filter(self.saved.__contains__, names)
+        values = self.sess.run({name: self.saved[name] for name in wanted})
         return {name: np.asarray(value) for name, value in values.items()}
 
     def assign(self, values: Weights) -> None:
-        variables = [self._variables[name] for name in values]
+        variables = [self.saved[name] for name in values]
         initializers = [variable.initializer for variable in variables]
         self.sess.run(initializers, initializer_feeds(variables, values))
         self.sync_replicas()
@@ -278,6 +329,19 @@ def _save_moving_summaries() -> None:
         if variable.op.name.startswith(MOVING_SUMMARY):
             tfv1.add_to_collection(tfv1.GraphKeys.GLOBAL_VARIABLES, variable)
     local[:] = [variable for variable in local if not variable.op.name.startswith(MOVING_SUMMARY)]
+
+
+class NotFinite(Failure):
+    """The loss of a step is not finite, and the run is not to recover.
+
+    Attributes:
+        cause: The op at fault, if it is known.
+        places: The examples at fault, by their places in the total batch, if they are known.
+    """
+
+    def __init__(self, problem: str, cause: str = "", places: Sequence[int] = ()) -> None:
+        super().__init__(problem)
+        self.cause, self.places = cause, places
 
 
 class NeedsRollback(Failure):
@@ -330,12 +394,9 @@ class StepGuard:
 
     def skip_or_raise(self) -> None:
         """Count the step that was not finite as skipped, or raise `Failure` or `NeedsRollback`."""
-        settings, decisions, problem = self._settings, self._decisions, self._problem()
+        settings, decisions, problem = self._settings, self._decisions, self.problem()
         if settings.on_non_finite == "fail":
-            raise Failure(
-                f"{problem} No checkpoint was touched. Lower model.learning_rate, or set "
-                "trainer.clip_norm or trainer.on_non_finite, and resume with --allow-changes."
-            )
+            raise NotFinite(problem)
         if settings.on_non_finite == "rollback":
             if self._number not in decisions.rolled_back_from:
                 raise NeedsRollback(problem, self._number)
@@ -384,7 +445,8 @@ class StepGuard:
     def _number(self) -> int:
         return self._trainer.train_state.global_step + 1
 
-    def _problem(self) -> str:
+    def problem(self) -> str:
+        """Say what is not finite in the current step."""
         loss, norm = self._trainer.step_metrics["loss"], self._trainer.gradient_norm
         if not math.isfinite(loss):
             return f"The loss is {loss} at step {self._number}."
@@ -406,7 +468,7 @@ def _changed_before_the_update(step: Step) -> list[str]:
     passed_on = {
         tensor.op.name
         for op in ops
-        if op.type in _CALLING_FUNCTIONS
+        if op.type in CALLING_FUNCTIONS
         for tensor in op.inputs
         if tensor.dtype == tf.resource
     }
