@@ -381,6 +381,10 @@ class _Monitoring(Settings):
 
     log_every_steps: Annotated[Natural | None, MUTABLE_ON_RESUME] = 50
     """Add a point to the step curves at this interval of steps. 0 or null: no step curves."""
+    histogram_every_steps: Annotated[Count | None, MUTABLE_ON_RESUME] = None
+    """Send histograms of the weights and their gradients to TensorBoard at this interval of steps,
+    and the graph with the first. null: neither.
+    """
     trackers: Annotated[tuple[Literal["mlflow", "wandb"], ...], ONE_OR_MORE, MUTABLE_ON_RESUME] = ()
     """Also send the config, curves, pictures and scores to these: mlflow, wandb."""
     notifications: Annotated[Notifications, MUTABLE_ON_RESUME] = Notifications()

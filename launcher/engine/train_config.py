@@ -18,6 +18,7 @@ from launcher.callbacks.base import (
     check_state_names,
     unwrapped,
 )
+from launcher.callbacks.histograms import Histograms
 from launcher.callbacks.history import History
 from launcher.callbacks.inference_runner import (
     ExtraEvaluation,
@@ -151,6 +152,8 @@ def _judging(run: Run, history: History, own: Sequence[Callback]) -> list[Callba
 
 def _measuring(run: Run) -> list[Callback]:
     callbacks: list[Callback] = []
+    if run.settings.histogram_every_steps:
+        callbacks.append(Histograms(run.settings.histogram_every_steps))
     if run.settings.profile_steps:
         callbacks.append(Profiler(*run.settings.profile_steps))
     if run.model.devices.gpus:
