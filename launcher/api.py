@@ -1,6 +1,8 @@
 """`run`, `evaluate` and `load`, which can be called again and again."""
 
 import contextlib
+import dataclasses
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -81,6 +83,19 @@ def run(
         from launcher.engine.train import train
 
         return train(name, request, store)
+
+
+def debug(experiment: str, request: Request, dir: str | None, is_json: bool) -> dict[str, Any]:
+    """Do the command `debug`. It reads a run only if `dir` names one."""
+    with _borrowed_process(trust_code=False):
+        name = registry.canonical(experiment)
+        _ = request.layers
+        store = _open_store(dir or Path("runs", registry.short_name(name)))
+        start_tensorflow()
+        from launcher.engine.debug import debug
+
+        request = dataclasses.replace(request, force=request.force or not dir)
+        return debug(name, request, store, sys.stderr if is_json else None)
 
 
 def evaluate(

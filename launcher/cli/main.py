@@ -12,6 +12,7 @@ import launcher
 from launcher.cli import (
     check_data,
     config,
+    debug,
     doctor,
     export,
     predict,
@@ -24,7 +25,7 @@ from launcher.cli import (
 )
 from launcher.cli import eval as eval_command
 from launcher.cli import list as list_command
-from launcher.core import console
+from launcher.core import console, tracebacks
 from launcher.core.console import log
 from launcher.core.errors import Failure, Stopped
 from launcher.core.files import NO_ROOM, unwritable
@@ -33,6 +34,7 @@ from launcher.models.registry import trusting_all
 # The order is that of --help.
 _COMMANDS = (
     run,
+    debug,
     eval_command,
     list_command,
     config,
@@ -81,7 +83,11 @@ def main(argv: Sequence[str]) -> int:
             if isinstance(error, OSError) and error.errno in NO_ROOM:
                 log.error("%s", unwritable(error.filename or "A temporary file", error))
                 return 1
-            traceback.print_exc()
+            if not (found := tracebacks.in_user_code(error)):
+                traceback.print_exc()
+                return 1
+            log.debug("The whole trace:", exc_info=error)
+            log.error("Your code failed. The whole trace is in %s\n%s", console.log_path(), found)
             return 1
 
 
