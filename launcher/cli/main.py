@@ -25,7 +25,8 @@ from launcher.cli import (
 )
 from launcher.cli import eval as eval_command
 from launcher.cli import list as list_command
-from launcher.core import console, tracebacks
+from launcher.compat import tracebacks
+from launcher.core import console
 from launcher.core.console import log
 from launcher.core.errors import Failure, Stopped
 from launcher.core.files import NO_ROOM, unwritable

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from launcher.core import tracebacks
+from launcher.compat import tracebacks
 from launcher.core.arrays import Array
 from launcher.core.variables import plain_name
 from launcher.distributed.determinism import needed_ops
