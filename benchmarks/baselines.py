@@ -35,7 +35,7 @@ def main() -> None:
     run = parser.parse_args().run
     with console.captured():
         start_tensorflow()
-        from launcher.callbacks.metrics.labels import recall_at_1
+        from launcher.callbacks.metrics.labels import nearest_is_alike
         from launcher.inference.trained import open_trained
 
         model = open_trained(run, Request(), Purpose.TRAIN).model
@@ -45,7 +45,7 @@ def main() -> None:
     loss = histogram_loss(train, val, model.settings.num_labels, model.settings.num_embeddings)
     pixels = np.stack([model.data.val.image(index).ravel() for index in range(len(model.data.val))])
     print(f"a histogram of codes for each class and position: loss {loss:.4f}")
-    print(f"raw pixels: recall_at_1 {recall_at_1(pixels, val[1]):.4f}")
+    print(f"raw pixels: recall_at_1 {nearest_is_alike(pixels, val[1]).mean():.4f}")
 
 
 if __name__ == "__main__":

@@ -37,11 +37,13 @@ def evaluate(
     size: int | None,
     hosts: Hosts,
     shrink_batches: Callable[[int], bool] = lambda _: False,
+    headline: str | None = None,
 ) -> tuple[int, dict[str, float]]:
     """Run `metrics` over the `outputs` of `weights`, on `size` examples if that is known.
 
     Returns the number of examples, and every score by name. A signal on any host raises `Stopped`
-    on all. A host that runs out of memory starts again if `shrink_batches(hosts)` is true.
+    on all. A host that runs out of memory starts again if `shrink_batches(hosts)` is true. The
+    score `headline` is followed by the ends of its 95% interval, as NAME_low and NAME_high.
     """
     metrics = exact(metrics)
     # A stock Inferencer cannot be merged.
@@ -61,13 +63,13 @@ def evaluate(
     if shared and hosts.count > 1:
         count = sum(int(part["count"]) for part in everyone)
         _merge(metrics, everyone)
-    return count, _scores(metrics)
+    return count, _scores(metrics, headline if hosts.is_chief else None)
 
 
 class InferenceRunner(Callback, tensorpack.InferenceRunner):
     """After an epoch, evaluates the weights that `eval` would load, and logs validation_METRIC.
 
-    The arguments are those of `evaluate`.
+    The arguments are those of `evaluate`. With `draws`, it logs the metrics' pictures too.
     """
 
     _chief_only = False
@@ -78,9 +80,11 @@ class InferenceRunner(Callback, tensorpack.InferenceRunner):
         metrics: Sequence[Inferencer],
         size: int | None,
         shrink_batches: Callable[[int], bool],
+        headline: str | None,
+        draws: bool,
     ) -> None:
         self._outputs, self.infs, self._size = outputs, metrics, size
-        self._shrink_batches = shrink_batches
+        self._shrink_batches, self._headline, self._draws = shrink_batches, headline, draws
 
     # The stock class uses these three hooks for a tower and an input queue in the training graph.
     # Here evaluation has a graph of its own, the same one as `eval`.
@@ -104,9 +108,13 @@ class InferenceRunner(Callback, tensorpack.InferenceRunner):
                 self._size,
                 self.trainer.hosts,
                 self._shrink_batches,
+                self._headline,
             )
             for name, value in scores.items():
                 self.trainer.monitors.put_scalar(stat_name(name), value)
+            is_drawn = self._draws and self.trainer.hosts.is_chief
+            for name, picture in pictures_of(self.infs if is_drawn else ()).items():
+                self.trainer.monitors.put_image(name, picture[None])
 
 
 class ExtraEvaluation(Callback):
@@ -126,6 +134,12 @@ class ExtraEvaluation(Callback):
         _measure(self._outputs, weights, self._metrics, self._size, (0, 1), may_stop=False)
         for name, value in _scores(self._metrics).items():
             self.trainer.monitors.put_scalar(name, value)
+
+
+def pictures_of(metrics: Sequence[Inferencer]) -> dict[str, Array]:
+    """Return the pictures of metrics that have just been evaluated."""
+    ours = (metric for metric in metrics if isinstance(metric, Metric))
+    return {name: picture for metric in ours for name, picture in metric.pictures().items()}
 
 
 def stat_name(metric: str) -> str:
@@ -154,6 +168,8 @@ def _measure(
             for metric, names in zip(metrics, fetches):
                 values = [found[name] for name in names]
                 if isinstance(metric, Metric):
+                    if len(numbers) > 1:
+                        metric.of_batches |= {name for name in names if not np.ndim(found[name])}
                     values = [
                         np.full(len(numbers), value) if np.ndim(value) == 0 else value
                         for value in values
@@ -166,9 +182,14 @@ def _measure(
     return count
 
 
-def _scores(metrics: Sequence[Inferencer]) -> dict[str, float]:
-    scores = map(inferencer_scores, metrics)
-    return {name: float(value) for found in scores for name, value in found.items()}
+def _scores(metrics: Sequence[Inferencer], headline: str | None = None) -> dict[str, float]:
+    scores: dict[str, float] = {}
+    for metric in metrics:
+        for name, value in inferencer_scores(metric).items():
+            scores[name] = float(value)
+            if isinstance(metric, Metric) and headline and stat_name(name) == stat_name(headline):
+                scores |= zip((f"{name}_low", f"{name}_high"), metric.interval(name) or ())
+    return scores
 
 
 def _totals(metrics: Sequence[Any]) -> dict[str, Array]:
@@ -183,7 +204,7 @@ def _totals(metrics: Sequence[Any]) -> dict[str, Array]:
 
 def _merge(metrics: Sequence[Any], everyone: Sequence[Weights]) -> None:
     for number, metric in enumerate(metrics):
-        metric.before_epoch()
+        metric.sums, metric.rows = {}, {}
         for part in everyone:
             for name, value in with_prefix(part, f"{number}/sums/").items():
                 metric.add(name, value)

@@ -1,4 +1,4 @@
-"""The pictures of each epoch: grids of images, masks, boxes and the confusion matrix."""
+"""Pictures: grids of images, masks and boxes, and plots of scores."""
 
 import colorsys
 import functools
@@ -6,13 +6,15 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from launcher.callbacks.base import Callback
-from launcher.callbacks.inference_runner import out_of_memory
-from launcher.core.arrays import Array, Weights, viewable
+from launcher.core.arrays import Array, viewable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _GAP = 2
 _LEAST_SIDE = 64  # smaller images are enlarged, pixel by pixel
@@ -24,20 +26,10 @@ _ROWS_AT_ONCE = 256
 _LEAST_SIDE_WITH_BOXES = 256  # smaller images can be enlarged, to make room for captions
 _LONGEST_CAPTION = 40
 
+_SHEET_WIDTH, _MARGIN, _LINE = 1560, 10, 16  # in pixels
+_LONGEST_FILE_NAME, _MOST_IN_LEGEND, _MOST_CURVES = 26, 40, 10
+
 _MOST_NUMBERED, _MOST_NAMED, _LONGEST_NAME = 20, 100, 24
-
-
-class ImageSummary(Callback):
-    """With each evaluation, puts `draw(weights)`, a uint8 image, into images/ and TensorBoard."""
-
-    def __init__(self, name: str, draw: Callable[[Weights], Array]) -> None:
-        self._name, self._draw = name, draw
-
-    def _trigger(self) -> None:
-        if self.trainer.evaluation_is_due():
-            with out_of_memory("while drawing pictures", "Lower trainer.num_examples_to_generate."):
-                picture = self._draw(self.trainer.evaluation_weights())
-            self.trainer.monitors.put_image(self._name, picture[None])
 
 
 def grid(rows: Sequence[Sequence[Array]]) -> Array:
@@ -60,10 +52,95 @@ def grid(rows: Sequence[Sequence[Array]]) -> Array:
     return canvas
 
 
-def square_grid(images: Array) -> Array:
-    """Lay out uint8 images in about as many rows as columns."""
+def sample_grid(images: Array, labels: Array | None, names: Sequence[str]) -> Array:
+    """Lay out uint8 images in a named row for each label or, without labels, in a square."""
+    if labels is not None:
+        shown = np.unique(labels).tolist()
+        picture = grid([list(images[labels == label]) for label in shown])
+        titles = [(names[x] if x < len(names) else str(x))[:_LONGEST_NAME] for x in shown]
+        left = math.ceil(max(_font(12).getlength(_one_line(title)) for title in titles)) + _MARGIN
+        canvas = Image.new("RGB", (left + picture.shape[1], len(picture)), "white")
+        canvas.paste(_as_image(picture), (left, 0))
+        for row, title in enumerate(titles):
+            middle = (_MARGIN // 2, (row + 0.5) * len(picture) / len(titles))
+            ImageDraw.Draw(canvas).text(middle, _one_line(title), "black", _font(12), "lm")
+        return np.asarray(canvas)
     columns = math.ceil(math.sqrt(len(images)))
     return grid([list(images[start : start + columns]) for start in range(0, len(images), columns)])
+
+
+class Cell(NamedTuple):
+    """uint8 images that stand side by side, and the lines of text below them."""
+
+    panels: Sequence[Array]
+    caption: str
+
+
+Legend = Sequence[tuple[int, str]]  # the label whose colour a class has, and the class's name
+
+
+def captioned_grid(cells: Sequence[Cell], side: int, legend: Legend = ()) -> Array:
+    """Lay out cells in rows, with each panel's long side at `side` pixels, above a legend."""
+    strips = [[_fitted(panel, side) for panel in cell.panels] for cell in cells]
+    width = max(side, *(sum(panel.width + _GAP for panel in strip) for strip in strips))
+    tallest = max(panel.height for strip in strips for panel in strip)
+    height = tallest + _LINE * max(cell.caption.count("\n") + 1 for cell in cells) + 2 * _MARGIN
+    columns = max(_SHEET_WIDTH // (width + _MARGIN), 1)
+    rows = math.ceil(len(cells) / columns)
+    columns = math.ceil(len(cells) / rows)
+    canvas = Image.new("RGB", (columns * (width + _MARGIN) + _MARGIN, rows * height), "white")
+    for number, (cell, strip) in enumerate(zip(cells, strips)):
+        left, top = _MARGIN + number % columns * (width + _MARGIN), number // columns * height
+        text = Image.new("RGB", (width, height - tallest - _MARGIN), "white")  # cuts a long line
+        for row, line in enumerate(cell.caption.split("\n")):
+            ImageDraw.Draw(text).text((0, _GAP + row * _LINE), _one_line(line), "black", _font(12))
+        canvas.paste(text, (left, top + _MARGIN + max(panel.height for panel in strip)))
+        for panel in strip:
+            canvas.paste(panel, (left, top + _MARGIN))
+            left += panel.width + _GAP
+    return stacked([np.asarray(canvas), *([_legend(legend, canvas.width)] if legend else [])])
+
+
+def short_name(file: str) -> str:
+    """Return the end of a file's name, for a caption."""
+    return file if len(file) <= _LONGEST_FILE_NAME else f"...{file[3 - _LONGEST_FILE_NAME :]}"
+
+
+def stacked(pictures: Sequence[Array], axis: int = 0) -> Array:
+    """Put RGB pictures below each other or, along axis 1, side by side, on white."""
+    most, padding = max(picture.shape[1 - axis] for picture in pictures), np.zeros((3, 2), int)
+    parts = []
+    for picture in pictures:
+        padding[1 - axis, 1] = most - picture.shape[1 - axis]
+        parts.append(np.pad(picture, padding, constant_values=255))
+    return np.concatenate(parts, axis)
+
+
+def _legend(entries: Legend, width: int) -> Array:
+    entries, room = [*entries[:_MOST_IN_LEGEND], (-1, "(ignored)")], 180
+    columns = max(width // room, 1)
+    canvas = Image.new("RGB", (width, math.ceil(len(entries) / columns) * _LINE + _MARGIN), "white")
+    draw = ImageDraw.Draw(canvas)
+    for number, (label, name) in enumerate(entries):
+        x, y = _MARGIN + number % columns * room, number // columns * _LINE
+        draw.rectangle((x, y + 2, x + 12, y + 13), tuple(coloured(np.array([label]))[0]), "grey")
+        draw.text((x + 18, y), _one_line(name)[:_LONGEST_NAME], "black", _font(12))
+    return np.asarray(canvas)
+
+
+def _fitted(panel: Array, side: int) -> Image.Image:
+    image = _as_image(panel)
+    method = Image.Resampling.NEAREST if 2 * max(image.size) <= side else Image.Resampling.BILINEAR
+    size = (max(round(length * side / max(image.size)), 1) for length in image.size)
+    return image.resize((next(size), next(size)), method)
+
+
+def _as_image(pixels: Array) -> Image.Image:
+    return Image.fromarray(np.broadcast_to(viewable(pixels), (*pixels.shape[:2], 3)))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
 
 
 def reconstruction_grid(groups: Sequence[Array], reconstruct: Callable[[Array], Array]) -> Array:
@@ -124,7 +201,7 @@ def with_boxes(
         corners = (left, top, max(right - 1, left), max(bottom - 1, top))
         draw.rectangle(corners, outline=colour, width=round(2 * unit))
         if captions:
-            text = " ".join(captions[index].split())[-_LONGEST_CAPTION:]
+            text = _one_line(captions[index])[-_LONGEST_CAPTION:]
             width, height = draw.textlength(text, font) + 2, 1.2 * font.size
             x, y = max(min(left, picture.width - width), 0), max(top - height, 0)
             draw.rectangle((x, y, x + width, y + height), fill=colour)
@@ -142,8 +219,10 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 
 
 def confusion_picture(matrix: Array, names: Sequence[str]) -> Array:
-    """Draw the counts, with a row for each true class, shaded by their share of the row."""
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    """Draw the counts, with a row for each true class, shaded by their share of the row.
+
+    Large counts, such as those of pixels, are given as that share.
+    """
     from matplotlib.figure import Figure
 
     count = len(names)
@@ -163,8 +242,34 @@ def confusion_picture(matrix: Array, names: Sequence[str]) -> Array:
         axes.set_yticks(range(count), labels, fontsize=size, parse_math=False)
     for row, column in np.argwhere(matrix) if count <= _MOST_NUMBERED else ():
         colour = "white" if shares[row, column] > 0.5 else "black"
-        number = f"{matrix[row, column]:.0f}"
+        value = matrix[row, column]
+        number = f"{value:.0f}" if matrix.max() < 10_000 else f"{shares[row, column]:.0%}"
         axes.text(column, row, number, color=colour, ha="center", va="center", fontsize=7)
+    return _rendered(figure)
+
+
+def precision_recall_picture(curves: Array, names: Sequence[str]) -> Array:
+    """Draw each class's precision at evenly spaced recalls. A curve below 0 is left out."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 4), dpi=90)
+    axes, recalls = figure.add_axes((0.1, 0.12, 0.6, 0.8)), np.linspace(0, 1, curves.shape[1])
+    axes.set(xlabel="recall", ylabel="precision at IoU 0.5", xlim=(0, 1), ylim=(0, 1.02))
+    known = np.flatnonzero(curves[:, 0] >= 0).tolist()
+    for label in known:
+        named = {"label": f" {names[label][:_LONGEST_NAME]}"}  # A label with _ first is left out.
+        style = named if len(known) <= _MOST_CURVES else {"color": "lightgrey"}
+        axes.plot(recalls, curves[label], linewidth=1, **style)  # type: ignore[arg-type]
+    if known:
+        axes.plot(recalls, curves[known].mean(axis=0), "k", linewidth=2, label=" mean")
+        for text in axes.legend(loc=(1.02, 0), fontsize=8, frameon=False).get_texts():
+            text.set_parse_math(False)
+    return _rendered(figure)
+
+
+def _rendered(figure: "Figure") -> Array:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
     canvas = FigureCanvasAgg(figure)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # of missing glyphs
         canvas.draw()

@@ -6,6 +6,7 @@ import numpy as np
 import tensorpack
 from tensorpack import Inferencer
 
+from launcher.callbacks.metrics import intervals
 from launcher.core.arrays import Array, Weights
 
 
@@ -31,6 +32,7 @@ class Metric(Inferencer):
 
     Attributes:
         sums: The float64 totals of `add`, by name.
+        of_batches: The fetches that were one scalar for several examples.
     """
 
     def __init__(self, *fetches: str) -> None:
@@ -55,6 +57,18 @@ class Metric(Inferencer):
             The scores by name. stats.json has each as `validation_NAME`.
         """
         raise NotImplementedError
+
+    def columns(self) -> dict[str, Array]:
+        """After `scores`, return each example's values by name: by default, all that was kept."""
+        return {name: self.kept(name) for name in self.rows}
+
+    def interval(self, name: str) -> intervals.Interval | None:
+        """After `scores`, return the 95% interval of one of them, or None if it has none."""
+        return None
+
+    def pictures(self) -> dict[str, Array]:
+        """After `scores`, return uint8 RGB images by name, such as a confusion matrix."""
+        return {}
 
     def add(self, name: str, value: Array | float) -> None:
         """Add to the total in `sums[name]`, which starts at 0.
@@ -81,6 +95,7 @@ class Metric(Inferencer):
     def _before_inference(self) -> None:
         self.sums: dict[str, Array] = {}
         self.rows: dict[str, list[Array]] = {}
+        self.of_batches: set[str] = set()
 
     def _get_fetches(self) -> list[str]:
         return list(self.fetches)
@@ -108,13 +123,22 @@ class Mean(Metric):
 
     def measure(self, *values: Array) -> None:
         self.add("count", len(values[0]))
-        self.add(
-            "sums",
-            np.array([value.reshape(len(value), -1).mean(1, np.float64).sum() for value in values]),
-        )
+        means = [value.reshape(len(value), -1).mean(1, np.float64) for value in values]
+        self.add("sums", np.array([rows.sum() for rows in means]))
+        for name, rows in dict(zip(self.fetches, means)).items():
+            self.keep(name, rows)
 
     def scores(self) -> Mapping[str, float]:
         return dict(zip(self.fetches, self.sums["sums"] / self.sums["count"]))
+
+    def columns(self) -> dict[str, Array]:
+        return {name: self.kept(name) for name in self.rows if name not in self.of_batches}
+
+    def interval(self, name: str) -> intervals.Interval | None:
+        values = self.columns().get(name)
+        # A subclass may score something else under the same name.
+        is_mean = values is not None and np.isclose(self.scores().get(name, np.nan), values.mean())
+        return intervals.of_mean(self.kept(name)) if is_mean else None
 
 
 class CodeUse(Metric):

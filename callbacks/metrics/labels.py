@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from launcher.callbacks.metrics.base import Metric
+from launcher.callbacks.metrics import intervals
+from launcher.callbacks.metrics.base import Columns, Metric
+from launcher.callbacks.pictures import confusion_picture
 from launcher.core.arrays import Array
 
 _SIMILARITIES_AT_ONCE = 1 << 23
@@ -38,6 +40,27 @@ class ClassScores(Metric):
             precision, recall, f1 = hits / given, hits / true, 2 * hits / (given + true)
         means = {"balanced_accuracy": np.nanmean(recall), "f1": np.nanmean(f1)}
         return means | by_class(self.names, {"precision": precision, "recall": recall, "f1": f1})
+
+    def pictures(self) -> dict[str, Array]:
+        return {"confusion": confusion_picture(self.matrix, self.names)}
+
+
+class NamedColumns(Columns):
+    """Adds the class names of `label` and `top1`, and empties the ranks beyond the last class."""
+
+    def __init__(self, names: Sequence[str], *fetches: str) -> None:
+        super().__init__(*fetches)
+        self._names = np.array(names, object)
+
+    def columns(self) -> dict[str, Array]:
+        columns = super().columns()
+        for rank in range(len(self._names) + 1, 6):
+            if f"top{rank}" in columns:
+                columns[f"top{rank}"] = np.full(len(columns["label"]), "", object)
+        if "top1" in columns:
+            return columns | {f"{key}_name": self._names[columns[key]] for key in ("label", "top1")}
+        joined = ["|".join(self._names[row > 0]) for row in columns["label"]]
+        return columns | {"label_name": np.array(joined, object)}
 
 
 def by_class(names: Sequence[str], figures: Mapping[str, Array]) -> dict[str, float]:
@@ -81,6 +104,24 @@ class MultiLabelScores(Metric):
             "f1_micro": 2 * hits.sum() / sizes.sum(),
         } | by_class(self._names, {"ap": ap, "f1": f1})
 
+    def interval(self, name: str) -> intervals.Interval | None:
+        truth, logits = self.kept("truth"), self.kept("logits")
+        if name != "map" or not truth.any():
+            return None
+        rankings = []
+        for label in np.flatnonzero(truth.any(0)):
+            order, ends = _ranked(logits[:, label])
+            is_hit = truth[order, label]
+            places = ends[np.diff(np.cumsum(is_hit)[ends], prepend=0) > 0]
+            rankings.append(intervals.Ranking(order, is_hit, places, len(truth)))
+
+        def resampled(counts: Array) -> Array:
+            pairs = (ranking.hits_and_precision(counts) for ranking in rankings)
+            each = np.array([(np.diff(h, axis=0, prepend=0) * p).sum(0) / h[-1] for h, p in pairs])
+            return np.nansum(each, axis=0) / np.isfinite(each).sum(axis=0)
+
+        return intervals.bootstrap(resampled, len(truth))
+
 
 class RegressionErrors(Metric):
     """Scores mae and rmse over all values and, with several targets, mae/NAME and rmse/NAME."""
@@ -94,6 +135,10 @@ class RegressionErrors(Metric):
         self.add("count", len(errors))
         self.add("absolute", abs(errors).sum(0))
         self.add("squared", np.square(errors).sum(0))
+        self.keep("mae", abs(errors).mean(1))
+
+    def interval(self, name: str) -> intervals.Interval | None:
+        return intervals.of_mean(self.kept(name)) if name == "mae" else None
 
     def scores(self) -> Mapping[str, float]:
         absolute, squared = (
@@ -107,10 +152,15 @@ class RegressionErrors(Metric):
 
 def average_precision(truth: Array, scores: Array) -> float:
     """Return the mean precision at each positive, without interpolation. Equal scores tie."""
-    order = np.argsort(-scores, kind="stable")
-    ends = np.flatnonzero(np.append(np.diff(scores[order]) != 0, True))
+    order, ends = _ranked(scores)
     found = np.cumsum(truth[order])[ends]
     return float(np.diff(found, prepend=0) @ (found / (ends + 1)) / found[-1])
+
+
+def _ranked(scores: Array) -> tuple[Array, Array]:
+    """Return the order from the highest score down, and the last place of each distinct score."""
+    order = np.argsort(-scores, kind="stable")
+    return order, np.flatnonzero(np.append(np.diff(scores[order]) != 0, True))
 
 
 class Retrieval(Metric):
@@ -126,22 +176,27 @@ class Retrieval(Metric):
 
     def scores(self) -> Mapping[str, float]:
         embeddings, labels = self.kept("embedding"), self.kept("label")
-        return {"recall_at_1": recall_at_1(embeddings, labels), **self._more(embeddings, labels)}
+        self._hits = nearest_is_alike(embeddings, labels)
+        recall = self._hits.mean() if len(self._hits) else np.nan
+        return {"recall_at_1": recall, **self._more(embeddings, labels)}
+
+    def interval(self, name: str) -> intervals.Interval | None:
+        return intervals.of_mean(self._hits) if name == "recall_at_1" else None
 
 
-def recall_at_1(embeddings: Array, labels: Array) -> float:
-    """Return the fraction of images whose nearest neighbour has the same label.
+def nearest_is_alike(embeddings: Array, labels: Array) -> Array:
+    """Return whether each image's nearest neighbour has the same label.
 
-    An image that is alone in its class is not used as a query. Without queries, the result is NaN.
+    An image that is alone in its class is left out.
     """
     vectors = embeddings.astype(np.float64)
     half_squares = 0.5 * np.square(vectors).sum(axis=1)
     queries = np.flatnonzero(np.bincount(labels)[labels] > 1)
-    hits, step = 0, max(_SIMILARITIES_AT_ONCE // len(labels), 1)
+    hits, step = np.zeros(len(queries), bool), max(_SIMILARITIES_AT_ONCE // len(labels), 1)
     for start in range(0, len(queries), step):
         chunk = queries[start : start + step]
         closeness = vectors[chunk] @ vectors.T
         closeness -= half_squares
         closeness[np.arange(len(chunk)), chunk] = -np.inf
-        hits += int((labels[closeness.argmax(axis=1)] == labels[chunk]).sum())
-    return hits / len(queries) if len(queries) else float("nan")
+        hits[start : start + step] = labels[closeness.argmax(axis=1)] == labels[chunk]
+    return hits

@@ -9,7 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from launcher.callbacks.metrics import intervals
 from launcher.callbacks.metrics.base import Metric
+from launcher.callbacks.metrics.labels import by_class
+from launcher.callbacks.pictures import confusion_picture
 from launcher.core.arrays import Array
 
 _AUC_BITS = 20
@@ -18,10 +21,10 @@ NAMES = ("dice", "aji", "aji_plus", "dq", "sq", "pq", "object_dice")
 
 
 class Confusion(Metric):
-    """Scores miou, iou/CLASS, pixel_accuracy and dice from one confusion matrix.
+    """Scores miou, pixel_accuracy, dice, sensitivity and specificity from one confusion matrix.
 
-    Means are over the classes that truth or prediction has. With two classes, dice is the
-    foreground's.
+    Each class has its IoU, sensitivity and specificity too. Means are over the classes that truth
+    or prediction has. With two classes, the last three scores are the foreground's.
     """
 
     def __init__(self, class_names: Sequence[str]) -> None:
@@ -34,16 +37,41 @@ class Confusion(Metric):
             pairs = (truth.astype(np.int64) * count + prediction)[truth >= 0]
             matrix = np.bincount(pairs, minlength=count * count).reshape(count, count)
             self.add("confusion", matrix)
+            hits = np.diag(matrix)
+            self.keep("counts", np.array([[hits, matrix.sum(0) + matrix.sum(1) - hits]]))
             for name, value in _scores(matrix)[0].items():
                 self.keep(name, np.array([value]))
 
     def scores(self) -> Mapping[str, float]:
-        scores, by_class = _scores(self.sums["confusion"])
-        return scores | {
-            f"iou/{name}": value
-            for name, value in zip(self._names, by_class)
-            if not np.isnan(value)
-        }
+        matrix = self.sums["confusion"]
+        scores, iou = _scores(matrix)
+        hits, given, true = np.diag(matrix), matrix.sum(0), matrix.sum(1)
+        with np.errstate(invalid="ignore"):
+            rates = {
+                "sensitivity": hits / true,
+                "specificity": 1 - (given - hits) / (true.sum() - true),
+            }
+        rates["specificity"][np.isnan(iou)] = np.nan
+        for name, each in rates.items():
+            counted = each[1:] if len(each) == 2 else each
+            if not np.isnan(counted).all():
+                scores[name] = np.nanmean(counted)
+        return scores | by_class(self._names, {"iou": iou} | rates)
+
+    def columns(self) -> dict[str, Array]:
+        return {name: self.kept(name) for name in self.rows if name != "counts"}
+
+    def interval(self, name: str) -> intervals.Interval | None:
+        by_image = self.kept("counts").transpose(1, 2, 0).astype(np.float64)
+
+        def resampled(counts: Array) -> Array:
+            intersections, unions = by_image @ counts
+            return np.nansum(intersections / unions, axis=0) / (unions > 0).sum(axis=0)
+
+        return intervals.bootstrap(resampled, by_image.shape[2]) if name == "miou" else None
+
+    def pictures(self) -> dict[str, Array]:
+        return {"confusion": confusion_picture(self.sums["confusion"], self._names)}
 
 
 class AUC(Metric):
@@ -110,6 +138,10 @@ class ByImage(Metric):
             for name in self.rows
             if not np.isnan(self.kept(name)).all()
         }
+
+    def interval(self, name: str) -> intervals.Interval | None:
+        values = self.columns().get(name)
+        return None if values is None else intervals.of_mean(values[~np.isnan(values)])
 
 
 def instance_scores(truth: Array, prediction: Array) -> dict[str, float]:

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import mannwhitneyu
 
 from launcher.callbacks.metrics.base import CodeUse, Mean
-from launcher.callbacks.metrics.labels import recall_at_1
+from launcher.callbacks.metrics.labels import nearest_is_alike
 from launcher.callbacks.metrics.masks import AUC, NAMES, Confusion, instance_scores
 from launcher.dataflows.formats.masks import decode_mask
 from tests.support import sets, stats, variables
@@ -103,7 +103,7 @@ def test_recall_at_1_in_pieces_equals_the_full_distance_matrix(monkeypatch):
     vectors = rng.normal(size=(100, 4)) + labels[:, None]
     nearest = (cdist(vectors, vectors) + 1e9 * np.eye(100)).argmin(1)
     monkeypatch.setattr("launcher.callbacks.metrics.labels._SIMILARITIES_AT_ONCE", 700)
-    assert recall_at_1(vectors, labels) == (labels[nearest] == labels)[:99].mean()
+    assert nearest_is_alike(vectors, labels).mean() == (labels[nearest] == labels)[:99].mean()
 
 
 def test_instance_metrics_equal_the_hovernet_authors(public_data):

@@ -1,0 +1,78 @@
+"""95% intervals of a score, from a seeded bootstrap over the examples.
+
+They show how much the score depends on which examples were evaluated, and not on the training.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy import sparse, special
+
+from launcher.core.arrays import Array, generator
+
+Interval = tuple[float, float]
+# Takes how often each example was drawn, as [examples, resamples], and gives each resample's score.
+Resampled = Callable[[Array], Array]
+
+_TAIL = 0.025
+_RESAMPLES, _COUNTS_AT_ONCE = 1000, 1 << 20
+
+
+def bootstrap(score: Resampled, count: int) -> Interval | None:
+    """Return the percentile interval of a score of `count` examples, or None if it has none.
+
+    The percentiles are widened as Student's t is, since plain ones are too narrow for a small set
+    (Hesterberg 2015).
+    """
+    if count < 2:
+        return None
+    rng, at_once = generator("bootstrap"), min(max(_COUNTS_AT_ONCE // count, 1), 100)
+    parts = []
+    for start in range(0, _RESAMPLES, at_once):
+        drawn = rng.integers(count, size=(min(at_once, _RESAMPLES - start), count))
+        counts = np.stack([np.bincount(row, minlength=count) for row in drawn], axis=1)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            parts.append(score(counts.astype(np.float64)))
+    scores = np.concatenate(parts)
+    if not (scores := scores[np.isfinite(scores)]).size:
+        return None
+    tail = special.ndtr(math.sqrt(count / (count - 1)) * special.stdtrit(count - 1, _TAIL))
+    low, high = np.quantile(scores, [tail, 1 - tail]).tolist()
+    return low, high
+
+
+def of_mean(values: Array) -> Interval | None:
+    """Return the interval of the mean of one value an example.
+
+    For values of 0 and 1, resampling would take 12 of 12 for certainty. They get Jeffreys's
+    interval, which is the Bayesian bootstrap's with half an example of each kind added.
+    """
+    if not (len(values) and np.isin(values, (0, 1)).all()):
+        return bootstrap(lambda counts: values @ counts / len(values), len(values))
+    ones, zeros = int(values.sum()), int((values == 0).sum())
+    low, high = special.betaincinv(ones + 0.5, zeros + 0.5, [_TAIL, 1 - _TAIL]).tolist()
+    return low if ones else 0.0, high if zeros else 1.0
+
+
+class Ranking:
+    """Counts, for each resample, the hits and all items down to some places in a ranked list.
+
+    Args:
+        examples: The example of each item, the best item first.
+        is_hit: Whether each item is right.
+        places: The last item that each count includes, in ascending order.
+        count: The number of examples.
+    """
+
+    def __init__(self, examples: Array, is_hit: Array, places: Array, count: int) -> None:
+        stretches = np.searchsorted(places, np.arange(len(examples)))
+        self._tables = [
+            sparse.csr_array((values, (stretches, examples)), (len(places) + 1, count))[:-1]
+            for values in (is_hit.astype(np.float64), np.ones(len(examples)))
+        ]
+
+    def hits_and_precision(self, counts: Array) -> tuple[Array, Array]:
+        """Return both as [places, resamples]."""
+        hits, items = (np.cumsum(table @ counts, axis=0) for table in self._tables)
+        return hits, hits / np.maximum(items, 1)
