@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import tensorpack
@@ -10,6 +10,7 @@ from tensorpack.callbacks.group import Callbacks
 
 from launcher.checkpoint.records import (
     DECISIONS,
+    TUNED,
     CheckpointState,
     Decisions,
     Provenance,
@@ -41,6 +42,7 @@ class TrainerContext(Protocol):
     # As in tensorpack
     global_step: int
     epoch_num: int
+    max_epoch: int
     steps_per_epoch: int
     monitors: tensorpack.Monitors
 
@@ -159,6 +161,26 @@ class ProvenanceRecord(tensorpack.Callback):
 
     def set_state(self, state: Any) -> None:
         pass
+
+
+class TunedSettings(Callback):
+    """Puts into every checkpoint the keys that its latest evaluation has chosen."""
+
+    state_name = TUNED
+
+    def __init__(self, chosen: Callable[[], dict[str, Any]]) -> None:
+        self._chosen = chosen
+        self._settings: dict[str, Any] = {}
+
+    def _trigger(self) -> None:
+        if self.trainer.evaluation_is_due():
+            self._settings = self._chosen()
+
+    def get_state(self) -> Any:
+        return self._settings
+
+    def set_state(self, state: Any) -> None:
+        self._settings = state
 
 
 class DataFlowPosition(Callback):

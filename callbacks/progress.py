@@ -5,14 +5,14 @@ import resource
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorpack
 
 from launcher.callbacks.base import Callback, Monitor, TrainerContext
 from launcher.callbacks.history import History
-from launcher.checkpoint.records import TrainState
+from launcher.checkpoint.records import TrainState, is_detail
 from launcher.core.console import Progress, duration, log
 
 _SLOW_INPUT_SHARE, _SLOW_INPUT_SECONDS = 0.2, 2
@@ -116,9 +116,15 @@ class _AtLastStep(Callback):
 
 
 class TerminalReport(Monitor):
-    """Shows a progress bar during the epoch, and a line after it. It must follow `history`."""
+    """Shows a progress bar during the epoch, and a line after it. It must follow `history`.
 
-    def __init__(self, history: History, batch_size: int, last_epoch: int) -> None:
+    The statistics in `unshown` stay out of that line.
+    """
+
+    def __init__(
+        self, history: History, batch_size: int, last_epoch: int, unshown: Sequence[str]
+    ) -> None:
+        self._unshown = unshown
         self._history, self._batch_size, self._last_epoch = history, batch_size, last_epoch
         self._bar: Progress | None = None
 
@@ -148,7 +154,8 @@ class TerminalReport(Monitor):
         speed = ""
         if "images_per_second" in row:
             speed = f"  {shown_speed(row['images_per_second'])} images/s"
-        figures = "  ".join(f"{name} {value:.4g}" for name, value in headline(row).items())
+        shown = {name: value for name, value in headline(row).items() if name not in self._unshown}
+        figures = "  ".join(f"{name} {value:.4g}" for name, value in shown.items())
         log.info("epoch %d/%d  %s%s", self.epoch_num, self._last_epoch, figures, speed)
 
 
@@ -160,12 +167,12 @@ def read_scalars(trainer: TrainerContext, variables: dict[str, str]) -> dict[str
 
 
 def headline(row: dict[str, Any]) -> dict[str, float]:
-    """Return the main figures of a row of stats.json: no timings, and none by class."""
+    """Return the main figures of a row of stats.json: no timings, intervals, classes or sizes."""
     shown = ("loss", "updates")
     return {
         name: row[name]
         for name in row
-        if name in shown or (name.startswith("validation_") and "/" not in name)
+        if name in shown or (name.startswith("validation_") and not is_detail(name, row))
     }
 
 

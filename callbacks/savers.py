@@ -228,6 +228,12 @@ class MinSaver(Callback, tensorpack.MinSaver):
         self.best = trainer.global_step, value
         self._save()
 
+    def stands_for_the_run(self) -> bool:
+        """Return whether this step is the best so far or, in a run without a best, the last."""
+        if self.best:
+            return self.best[0] == self.global_step
+        return self.epoch_num == self.trainer.max_epoch
+
     def _rank(self, value: float, loss: float | None) -> tuple[float, float]:
         """Return a key that is lower for the better checkpoint."""
         loss = loss if loss is not None and math.isfinite(loss) else math.inf

@@ -23,6 +23,11 @@ class Detections(NamedTuple):
     scores: Array
     classes: Array
 
+    @classmethod
+    def first_of(cls, served: Mapping[str, Array]) -> "Detections":
+        """Return those of the first image of a served batch."""
+        return cls(*(served[name][0] for name in cls._fields))
+
     def above(self, score: float) -> "Detections":
         """Return those that have at least this score, without padding."""
         wanted = (self.scores >= score) & (self.classes >= 0)

@@ -107,6 +107,7 @@ def evaluate(
     load: PathLike | None = None,
     gpus: str | Sequence[int] | None = None,
     predictions: PathLike | None = None,
+    sheet: PathLike | None = None,
     split: str | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
@@ -120,11 +121,13 @@ def evaluate(
         load: The weights, if `target` is an experiment.
         gpus: The GPUs to use. By default, all.
         predictions: A CSV file that gets a row for each example.
+        sheet: A PNG file that gets the worst examples, with the truth and the prediction.
         split: train, val or test. Training examples are evaluated without augmentation.
         trust_code: Whether to import code that a run or an export names, and you have never run.
 
     Returns:
-        `count`, the number of examples, and each metric by name.
+        `count`, the number of examples, and each metric by name. The best metric comes with
+        NAME_low and NAME_high, the ends of its 95% interval.
 
     Raises:
         InputError: An argument, a key or a file is wrong.
@@ -133,11 +136,15 @@ def evaluate(
     """
     with _borrowed_process(trust_code):
         table = local_path(predictions, "--predictions") if predictions else None
+        picture = local_path(sheet, "--sheet") if sheet else None
+        if picture and picture.suffix.lower() != ".png":
+            raise InputError(f"--sheet {picture}: should end in .png.")
         start_tensorflow()
         from launcher.inference.evaluate import evaluate_trained
 
         name = registry.canonical(target) if isinstance(target, type) else str(target)
-        return evaluate_trained(name, Request(config, set, data, load, gpus=gpus), table, split)
+        request = Request(config, set, data, load, gpus=gpus)
+        return evaluate_trained(name, request, table, picture, split)
 
 
 def load(

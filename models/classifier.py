@@ -10,11 +10,9 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 import tensorflow as tf
 from pydantic import Field, model_validator
-from tensorpack import Callback, Inferencer
+from tensorpack import Inferencer
 
 from launcher import Examples, ImageExperiment, InputError, Metric, current_tower
-from launcher.callbacks.metrics.labels import ClassScores
-from launcher.callbacks.pictures import ImageSummary, confusion_picture
 from launcher.config.schema import Config, DatasetSettings
 from launcher.config.settings import (
     MUTABLE_ON_RESUME,
@@ -318,14 +316,12 @@ class Classifier(
         head.loss(logits, head.targets(labels), labels)
 
     def metrics(self) -> list[Inferencer]:
-        return list(self._metrics)
+        wanted = self.settings.class_figures
+        is_few = self.settings.num_labels <= _MOST_SCORED_CLASSES
+        return [*self.task_head.metrics(is_few if wanted is None else wanted)]
 
-    def callbacks(self) -> list[Callback]:
-        scores = self._metrics[-1]
-        is_drawn = self.data.val is not None and self.config.trainer.num_examples_to_generate
-        if not (is_drawn and isinstance(scores, ClassScores)):
-            return []
-        return [ImageSummary("confusion", lambda _: confusion_picture(scores.matrix, scores.names))]
+    def uninformative_metrics(self) -> tuple[str, ...]:
+        return ("top5_error",) if self.settings.num_labels <= 5 else ()
 
     def predictions(self) -> Metric:
         return self.task_head.predictions()
@@ -441,12 +437,6 @@ class Classifier(
             settings = self.settings
             return Regression(names, mean, std, settings.regression_loss, settings.huber_delta)
         return MultiLabel(names) if dataset.task == "multi-label" else SingleLabel(names)
-
-    @functools.cached_property
-    def _metrics(self) -> list[Metric]:
-        wanted = self.settings.class_figures
-        is_few = self.settings.num_labels <= _MOST_SCORED_CLASSES
-        return self.task_head.metrics(is_few if wanted is None else wanted)
 
     @functools.cached_property
     def _class_weights(self) -> Sequence[float]:

@@ -122,7 +122,7 @@ class Detection(BoxExperiment[DetectionSettings], WeightConverter):
         count, (height, width, _) = settings.max_detections, settings.image_shape
         inside = tf.minimum(tf.maximum(cells.boxes, 0.0), [width, height, width, height])
         with tf.name_scope(SUPPRESSION):
-            return suppress(
+            found = suppress(
                 inside,
                 cells.logits,
                 count,
@@ -130,6 +130,8 @@ class Detection(BoxExperiment[DetectionSettings], WeightConverter):
                 settings.nms_iou,
                 settings.min_score,
             )
+            is_shown = (found["scores"] >= self.score_threshold) & (found["classes"] >= 0)
+            return found | {"count": tf.reduce_sum(tf.cast(is_shown, tf.int32), axis=1)}
 
     @classmethod
     def recipe(cls, facts: Facts, train: Subset) -> Tree:

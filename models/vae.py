@@ -8,7 +8,8 @@ import tensorflow as tf
 from tensorpack import Callback, Inferencer
 
 from launcher import ImageExperiment, Mean, current_tower
-from launcher.callbacks.pictures import ImageSummary, reconstruction_grid
+from launcher.callbacks.image_summary import ImageSummary
+from launcher.callbacks.pictures import reconstruction_grid
 from launcher.config.schema import Config, DatasetSettings
 from launcher.config.settings import MUTABLE_ON_RESUME, Count, Natural, NonNegative, Positive
 from launcher.config.trainer import Schedule

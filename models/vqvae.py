@@ -9,8 +9,9 @@ from pydantic import Field, model_validator
 from tensorpack import Callback, Inferencer
 
 from launcher import ImageExperiment, InputError, Mean, Objective, Quantizer, current_tower
+from launcher.callbacks.image_summary import ImageSummary
 from launcher.callbacks.metrics.base import CodeUse
-from launcher.callbacks.pictures import ImageSummary, reconstruction_grid
+from launcher.callbacks.pictures import reconstruction_grid
 from launcher.config.schema import Config
 from launcher.config.settings import (
     TRAINING_ONLY,

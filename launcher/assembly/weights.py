@@ -27,6 +27,7 @@ from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.names import HUB_FILES
 from launcher.checkpoint.records import Best, ModelRecord, Snapshot
 from launcher.checkpoint.stubs import fetched
+from launcher.config.trees import merge
 from launcher.core import limits
 from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
@@ -178,7 +179,8 @@ def _from_checkpoint(folder: RunFolder, name: str, saved: Snapshot) -> Pretraine
         log.info(
             "%s was saved before %s changed, and keeps its own config.", prefix, ", ".join(changed)
         )
-    digest = made_under.data_record
+    tuned = {key: x for key, x in saved.state.tuned.items() if used["model"].get(key) is None}
+    used, digest = merge(used, {"model": tuned}), made_under.data_record
     record = made_under.replace(
         experiment=manifest.experiment, config=used, val_fingerprint=made_under.validation
     )

@@ -38,6 +38,7 @@ _DATA_NOTICE = (
 _OLD_SPLITS = {"watch_test": True, "prevent_leaks": False, "missing_labels": []}
 # A section is compared whole, so one that lacked these would count as changed.
 _NEW_VIT_KEYS = {"antialias": False, "registers": 0}
+_OLD_SCORE_THRESHOLD = 0.4
 _OLD_DEFAULTS = {"trainer": {"checkpoint_every_seconds": 600, "sync_batch_norm": False}}
 
 
@@ -53,6 +54,8 @@ def upgrade_manifest(stored: dict[str, Any], config: Tree) -> Manifest:
         }
     if stored["launcher_format"] < FORMAT:
         kept = merge(_OLD_DEFAULTS, _kept_keys(config))
+        if "score_threshold" in config.get("model", {}):
+            kept = merge(kept, {"model": {"score_threshold": _OLD_SCORE_THRESHOLD}})
         manifest["implied"] = merge(kept, upgrade_config_file(stored["implied"]))
         manifest["call_base_init"] = not manifest.get(_BEGUN_BY_0_1_0)
         manifest["upstream"] = upgrade_model(stored)["upstream"]

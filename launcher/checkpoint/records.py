@@ -14,8 +14,21 @@ from launcher.core.arrays import Weights
 
 FORMAT = 3
 DECISIONS = "launcher.decisions"  # their key in a checkpoint's state
+TUNED = "launcher.tuned"  # the same, of the settings that validation has chosen
 
 Row = dict[str, Any]  # one epoch of stats.json
+
+
+def is_detail(stat: str, row: Row) -> bool:
+    """Tell a figure of one class or one size, or an interval's end, from the row's main ones."""
+    whole, _, ending = stat.rpartition("_")
+    return "/" in stat or (whole in row and ending in ("low", "high", "small", "medium", "large"))
+
+
+def interval_in(row: Row, stat: str) -> str:
+    """Return a statistic's 95% interval in words, or "" if the row has none."""
+    low, high = row.get(f"{stat}_low"), row.get(f"{stat}_high")
+    return "" if low is None or high is None else f"{low:.3g} to {high:.3g}"
 
 
 class Record(pydantic.BaseModel):
@@ -270,6 +283,7 @@ class CheckpointState(Record):
     cursor: TrainState = pydantic.Field(default_factory=TrainState)
     decisions: Decisions = pydantic.Field(default_factory=Decisions, alias="launcher.decisions")
     best: Best | None = None
+    tuned: Tree = pydantic.Field(default_factory=dict, alias="launcher.tuned")  # keys of `model`
     history: HistoryPosition = pydantic.Field(default_factory=HistoryPosition)
     made_under: Provenance = pydantic.Field(default_factory=Provenance)
 

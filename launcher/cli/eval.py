@@ -27,6 +27,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
         load=arguments.load,
         gpus=arguments.gpus,
         predictions=arguments.predictions,
+        sheet=arguments.sheet,
         split=arguments.split,
     )
     if arguments.json:

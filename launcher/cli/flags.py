@@ -103,6 +103,7 @@ def add_eval_flags(parser: argparse.ArgumentParser) -> None:
         "--split", metavar="NAME", help="evaluate on the train, val or test split (default: val)"
     )
     parser.add_argument("--predictions", metavar="FILE.csv", help="write a row for each example")
+    parser.add_argument("--sheet", metavar="FILE.png", help="draw the worst examples")
 
 
 def add_trained_model(parser: argparse.ArgumentParser, data: bool = False) -> None:

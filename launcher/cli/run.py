@@ -26,8 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.eval:
         _evaluate_instead(arguments)
         return
-    if arguments.json or arguments.predictions or arguments.split:
-        raise InputError("--split, --json and --predictions need --eval.")
+    if arguments.json or arguments.predictions or arguments.sheet or arguments.split:
+        raise InputError("--split, --json, --predictions and --sheet need --eval.")
     api.run(
         arguments.experiment,
         config=arguments.config,

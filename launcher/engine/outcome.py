@@ -23,11 +23,12 @@ from launcher.checkpoint.contents import own_pictures
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.history import LOGS, HistoryEntry, HistoryReader
 from launcher.checkpoint.names import STEP_CURVE, picture_path
-from launcher.checkpoint.records import Best
+from launcher.checkpoint.records import Best, interval_in
 from launcher.checkpoint.store import RunStore
 from launcher.checkpoint.stubs import pinned
+from launcher.compat import tracebacks
 from launcher.config.trainer import TrainerSettings
-from launcher.core import signals, tracebacks
+from launcher.core import signals
 from launcher.core.console import log
 from launcher.core.errors import Failure, Stopped
 from launcher.distributed.hosts import membership
@@ -110,6 +111,9 @@ class Outcome:
         result = ""
         if best := self._store.best():
             result = f" The best {best.stat} is {best.value:.5g}, from epoch {best.epoch_num}."
+            row = next((row for row in run.rows if row["epoch_num"] == best.epoch_num), {})
+            if interval := interval_in(row, best.stat):
+                result += f" Its 95% interval is {interval}."
         log.info("Finished.%s", result)
         if advice := _advice(run):
             log.info("%s", advice)

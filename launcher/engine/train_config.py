@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorpack import Callback, HyperParamSetter, ProxyCallback, TrainConfig
+from tensorpack import Callback, HyperParamSetter, Inferencer, ProxyCallback, TrainConfig
 
 from launcher.assembly.weights import upstream_arrays
 from launcher.callbacks import stock
@@ -15,11 +15,13 @@ from launcher.callbacks.base import (
     DataFlowPosition,
     ProvenanceRecord,
     RecoveryRecord,
+    TunedSettings,
     check_state_names,
     unwrapped,
 )
 from launcher.callbacks.histograms import Histograms
 from launcher.callbacks.history import History
+from launcher.callbacks.image_summary import ImageSummary
 from launcher.callbacks.inference_runner import (
     ExtraEvaluation,
     InferenceRunner,
@@ -27,8 +29,8 @@ from launcher.callbacks.inference_runner import (
     stat_name,
 )
 from launcher.callbacks.machine import GPUUse, Profiler
+from launcher.callbacks.metrics.base import exact
 from launcher.callbacks.notifications import EpochNotifier, Webhook
-from launcher.callbacks.pictures import ImageSummary
 from launcher.callbacks.progress import EpochStats, Heartbeat, StepCurves, TerminalReport
 from launcher.callbacks.savers import MaxSaver, MinSaver, ModelSaver
 from launcher.callbacks.schedules import EarlyStopping, ScheduledHyperParamSetter
@@ -46,6 +48,7 @@ from launcher.engine.plan import ResolvedPhase
 from launcher.engine.resume import session_init
 from launcher.engine.run import Run
 from launcher.inference.evaluator import stock_evaluator
+from launcher.inference.mistakes import draw_mistakes, why_not_drawn
 from launcher.models.base.experiment import has_custom_optimizer, watches_test
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
@@ -57,6 +60,7 @@ def build_train_config(run: Run, phase: ResolvedPhase, webhook: Webhook) -> Trai
     history = History(run.launch.history)
     own = stock.with_runners_replaced(run.model.callbacks(), functools.partial(_in_place_of, run))
     stock.adapt(own, run.model.input_names[0], has_trained=run.train_state.global_step > 0)
+    metrics = exact(run.model.metrics()) if run.val else []
     epoch_stats = _epoch_stats(run, phase)
     # After a step or an epoch, the callbacks run in this order.
     callbacks = [
@@ -65,9 +69,9 @@ def build_train_config(run: Run, phase: ResolvedPhase, webhook: Webhook) -> Trai
         *_step_curves(run, phase, history),
         epoch_stats.before_setters(),
         *_schedule_setters(run, phase, own),
-        *_evaluation(run, phase),
-        *(callback for callback in own if _is_wanted(callback, run)),
-        *_judging(run, history, own),
+        *_evaluation(run, phase, metrics),
+        *(callback for callback in own if _draws(run) or not isinstance(callback, ImageSummary)),
+        *_judging(run, history, own, metrics),
         *_measuring(run),
         epoch_stats,
         *([DataFlowPosition(run.train.plain.marks)] if run.train.plain else []),
@@ -75,6 +79,7 @@ def build_train_config(run: Run, phase: ResolvedPhase, webhook: Webhook) -> Trai
         _model_saver(run),
     ]
     check_state_names([history, *(callback for callback in callbacks if callback not in own), *own])
+    unshown = [stat_name(name) for name in run.model.uninformative_metrics()]
     return TrainConfig(
         model=run.model,
         data=_input_source(run, phase),
@@ -82,7 +87,7 @@ def build_train_config(run: Run, phase: ResolvedPhase, webhook: Webhook) -> Trai
         extra_callbacks=[],
         monitors=[
             history,
-            TerminalReport(history, phase.batch_size, run.plan.max_epochs),
+            TerminalReport(history, phase.batch_size, run.plan.max_epochs, unshown),
             EpochNotifier(webhook, history, notifications.every_epochs, notifications.stats),
         ],
         session_creator=SessionCreator(run.model.devices, run.hosts),
@@ -117,13 +122,17 @@ def _schedule_setters(run: Run, phase: ResolvedPhase, own: Sequence[Callback]) -
     return setters
 
 
-def _evaluation(run: Run, phase: ResolvedPhase) -> list[Callback]:
+def _evaluation(run: Run, phase: ResolvedPhase, metrics: list[Inferencer]) -> list[Callback]:
     callbacks: list[Callback] = []
     if run.settings.precise_batch_norm_steps:
         callbacks.append(PreciseBatchNorm(functools.partial(batch_moments, run, phase)))
     if val := run.val:
-        metrics = run.model.metrics()
-        callbacks.append(InferenceRunner(val.outputs, metrics, val.size, val.shrink_batches))
+        headline, shrink = run.model.best_metric, val.shrink_batches
+        callbacks.append(
+            InferenceRunner(val.outputs, metrics, val.size, shrink, headline, _draws(run))
+        )
+        if run.model.tuned_settings():
+            callbacks.append(TunedSettings(run.model.tuned_settings))
     return callbacks
 
 
@@ -132,19 +141,25 @@ def _in_place_of(run: Run, runner: Any) -> ExtraEvaluation:
     return ExtraEvaluation(loader.outputs, loader.stock_metrics, loader.size)
 
 
-def _is_wanted(callback: Callback, run: Run) -> bool:
-    draws = bool(run.settings.num_examples_to_generate) and not run.request.fake
-    return draws or not isinstance(callback, ImageSummary)
+def _draws(run: Run) -> bool:
+    return bool(run.settings.num_examples_to_generate) and not run.request.fake
 
 
-def _judging(run: Run, history: History, own: Sequence[Callback]) -> list[Callback]:
+def _judging(
+    run: Run, history: History, own: Sequence[Callback], metrics: list[Inferencer]
+) -> list[Callback]:
     """Return the callbacks that act on the model's best metric."""
     stat, maximise = stat_name(run.model.best_metric or "loss"), run.model.best_mode == "max"
     stopping = run.settings.early_stopping
     saver = MaxSaver if maximise else MinSaver
     # A callback in a wrapper, such as PeriodicTrigger, may log the metric in only some epochs.
     expected = bool(run.val) and not any(isinstance(found, ProxyCallback) for found in own)
-    callbacks: list[Callback] = [saver(stat, history.rows, expected)]
+    keeper = saver(stat, history.rows, expected)
+    callbacks: list[Callback] = [keeper]
+    if (val := run.val) and _draws(run) and not why_not_drawn(run.model, val):
+        count = run.settings.num_examples_to_generate
+        draw = functools.partial(draw_mistakes, run.model, loader=val, metrics=metrics, count=count)
+        callbacks.append(ImageSummary("mistakes", draw, keeper.stands_for_the_run))
     if stopping.patience and not watches_test(run.model):
         callbacks.append(EarlyStopping(stat, maximise, stopping.patience, stopping.min_delta))
     return callbacks

@@ -57,6 +57,11 @@ class Evaluator(DataLoader):
         own = range(len(source) * rank // hosts, len(source) * (rank + 1) // hosts)
         return in_order(source, own, size, self._workers, signal_check(training=False))
 
+    def picked(self, indices: Sequence[int]) -> Iterator[Sequence[Array]]:
+        """Yield a batch of one for each of these examples. A DataFlow has none."""
+        if isinstance(self._source, Examples):
+            yield from (batch for _, batch in in_order(self._source, indices, 1, self._workers))
+
     def outputs(
         self, weights: Weights, names: Sequence[str], share: tuple[int, int] = (0, 1)
     ) -> Generator[tuple[Array, dict[str, Array]], None, None]:

@@ -179,14 +179,14 @@ def _boxes(model: BoxExperiment, weights: Weights, inputs: Subset) -> Work:
         for index, name in enumerate(overlays):
             image = inputs.image(index)
             fitted = letterbox(with_channels(image, model.settings.image_shape[2]))
-            raw = Detections(**{key: rows[0] for key, rows in network(fitted[None]).items()})
+            raw = Detections.first_of(network(fitted[None]))
             boxes = np.minimum(
                 raw.boxes / letterbox.factors(image.shape[:2]), image.shape[1::-1] * 2
             )
             found.append(raw._replace(boxes=boxes).above(0))
             yield name, encode_png(model.overlay(image, found[-1]))
         sources, classes = [inputs.name(index) for index in range(len(inputs))], model.class_names
-        confident = [detections.above(model.settings.score_threshold) for detections in found]
+        confident = [detections.above(model.score_threshold) for detections in found]
         yield table, to_csv(box_results.detections_table(sources, confident, classes))
         yield coco, to_json(box_results.coco_results(sources, found, classes, model.config.dataset))
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.callbacks.pictures import square_grid
+from launcher.callbacks.pictures import sample_grid
 from launcher.core.console import Progress
 from launcher.core.errors import InputError
+from launcher.dataflows.datasets.wnids import english_names
 from launcher.dataflows.formats.images import encode_png
 from launcher.inference.outputs import Outputs
 from launcher.inference.trained import Trained
@@ -33,7 +34,8 @@ def write_samples(trained: Trained, options: SampleOptions, count: int, out: Pat
     columns = zip(Samples._fields, zip(*_with_progress(draw, count)))
     arrays = {name: np.concatenate(parts) for name, parts in columns if parts[0] is not None}
     if suffix == ".png":
-        outputs.write(out, encode_png(square_grid(arrays["images"])))
+        names = english_names(trained.model.class_names)
+        outputs.write(out, encode_png(sample_grid(arrays["images"], arrays.get("labels"), names)))
         return
     file = io.BytesIO()
     np.savez(file, **arrays)  # type: ignore[arg-type]

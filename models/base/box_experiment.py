@@ -1,6 +1,7 @@
 """The base class of experiments that find objects' boxes."""
 
 import functools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -9,9 +10,10 @@ from pydantic import Field
 from tensorpack import Callback, Inferencer
 from typing_extensions import TypeVar
 
+from launcher.callbacks.image_summary import ImageSummary
 from launcher.callbacks.metrics.base import Metric
-from launcher.callbacks.metrics.boxes import AveragePrecision, BoxCounts
-from launcher.callbacks.pictures import ImageSummary, grid, with_boxes
+from launcher.callbacks.metrics.boxes import DEFAULT_THRESHOLD, AveragePrecision
+from launcher.callbacks.pictures import Legend, grid, with_boxes
 from launcher.config.schema import BoxDataset, Config
 from launcher.config.settings import MUTABLE_ON_RESUME, NOT_LOADED, Count, Fraction, FromData
 from launcher.core.arrays import Array, Weights, generator
@@ -34,7 +36,7 @@ from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.images import check_channels
 from launcher.models.backbones.registry import backbone_of
-from launcher.models.base.capabilities import ExportScorer
+from launcher.models.base.capabilities import ExportScorer, Illustrator
 from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.dataset_experiment import (
     DatasetExperiment,
@@ -42,6 +44,7 @@ from launcher.models.base.dataset_experiment import (
     with_scale,
     with_values,
 )
+from launcher.models.base.experiment import watches_test
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.encoder_decoder import EncoderSettings
 from launcher.models.recipes import LONGEST_DETECTED_SIDE, ObjectSizes
@@ -62,14 +65,17 @@ class BoxSettings(EncoderSettings):
     """The most detections in an image. null: 100, as in COCO, unless an image of the data has more
     objects; then twice as many as it has.
     """
-    score_threshold: Annotated[Fraction, MUTABLE_ON_RESUME] = 0.4
-    """Pictures and tables show only the detections of at least this score."""
+    score_threshold: Annotated[Fraction | None, MUTABLE_ON_RESUME, NOT_LOADED] = None
+    """The least score of a detection in pictures, tables, precision, recall and an export's count.
+
+    null: the threshold of the checkpoint's best F1 on the validation split, or else 0.4.
+    """
 
 
 S = TypeVar("S", bound=BoxSettings, default=Any)
 
 
-class BoxExperiment(DatasetExperiment[S], ExportScorer):
+class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
     """An experiment that learns from images with boxes, which it fits into model.image_shape.
 
     A subclass defines `serve`, which gives `boxes`, `scores` and `classes` as `suppress` does, and
@@ -79,6 +85,7 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer):
     DatasetSettings = BoxDataset
     target_type = BOXES
     predicts = "boxes"
+    panel_names = ("truth", "prediction")
     best_metric, best_mode = "map", "max"
     derived_keys = ("model.max_detections",)
 
@@ -198,9 +205,35 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer):
             is_difficult=tf.equal(kinds, DIFFICULT),
         )
 
-    def metrics(self) -> list[Inferencer]:
+    @functools.cached_property
+    def _metric(self) -> AveragePrecision:
         is_crowded = _most_objects(self.data.splits[-1]) > _COCO_LIMIT
-        return [AveragePrecision(self.class_names, None if is_crowded else _COCO_LIMIT)]
+        threshold = None if self._tunes_threshold else self.score_threshold
+        return AveragePrecision(self.class_names, None if is_crowded else _COCO_LIMIT, threshold)
+
+    @property
+    def _tunes_threshold(self) -> bool:
+        """Only training's validation chooses it. On other data that would flatter the F1."""
+        info = self.dataset_info
+        is_training = info is not None and info.purpose is Purpose.TRAIN
+        return is_training and self.settings.score_threshold is None and not watches_test(self)
+
+    @property
+    def score_threshold(self) -> float:
+        """The least score of a detection that is shown."""
+        if self._tunes_threshold:
+            return self._metric.threshold
+        given = self.settings.score_threshold
+        return DEFAULT_THRESHOLD if given is None else given
+
+    def tuned_settings(self) -> dict[str, Any]:
+        return {"score_threshold": self.score_threshold} if self._tunes_threshold else {}
+
+    def metrics(self) -> list[Inferencer]:
+        return [self._metric]
+
+    def worst_by(self, columns: Collection[str]) -> list[str]:
+        return [name for name in ("misses", "false_alarms") if name in columns]
 
     def score_notes(self) -> dict[str, str]:
         limit, most = self.settings.max_detections, _most_objects(self.data.splits[-1])
@@ -210,32 +243,33 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer):
         return {"map_limit": note}
 
     def predictions(self) -> Metric:
-        return BoxCounts(self.settings.score_threshold)
+        return self._metric
 
     # Pictures
 
     def callbacks(self) -> list[Callback]:
         def draw(weights: Weights) -> Array:
-            plain = BoxExamples(self.data.splits[-1], self.settings.image_shape[2], self.crop())
             count = min(self.config.trainer.num_examples_to_generate, _MOST_SHOWN)
-            examples = skip_unreadable(
-                lambda index: plain.load(index, generator()), evenly_spaced(len(plain), count)
-            )
-            network, rows = self.predictor(self.serve, weights), []
-            for image, boxes, labels, kinds, (_, (height, width)) in examples:
-                found = Detections(
-                    **{name: column[0] for name, column in network(image[None]).items()}
-                )
-                shown, names = image[:height, :width], [self.class_names[label] for label in labels]
-                truth = with_boxes(shown, boxes, np.where(kinds == PLAIN, labels, -1), names, True)
-                rows.append([truth, self.overlay(shown, found, enlarge=True)])
-            return grid(rows)
+            indices = evenly_spaced(len(self.data.splits[-1]), count)
+            return grid(list(self.illustrate(weights, indices)))
 
         return [ImageSummary("truth-prediction", draw)]
 
+    def illustrate(self, weights: Weights, indices: Sequence[int]) -> Iterator[list[Array]]:
+        plain = BoxExamples(self.data.splits[-1], self.settings.image_shape[2], self.crop())
+        network = self.predictor(self.serve, weights)
+        examples = skip_unreadable(lambda index: plain.load(index, generator()), indices)
+        for image, boxes, labels, kinds, (_, (height, width)) in examples:
+            shown, names = image[:height, :width], [self.class_names[label] for label in labels]
+            truth = with_boxes(shown, boxes, np.where(kinds == PLAIN, labels, -1), names, True)
+            yield [truth, self.overlay(shown, Detections.first_of(network(image[None])), True)]
+
+    def legend(self) -> Legend:
+        return list(enumerate(self.class_names, 1))
+
     def overlay(self, image: Array, found: Detections, enlarge: bool = False) -> Array:
-        """Return the image with the detections of at least model.score_threshold drawn on it."""
-        boxes, scores, classes = found.above(self.settings.score_threshold)
+        """Return the image with the detections of at least `score_threshold` drawn on it."""
+        boxes, scores, classes = found.above(self.score_threshold)
         captions = [
             f"{self.class_names[label]} {score:.2f}" for label, score in zip(classes, scores)
         ]

@@ -6,15 +6,17 @@ have the methods.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import tensorflow as tf
 
-from launcher.callbacks.pictures import ImageSummary, square_grid
+from launcher.callbacks.image_summary import ImageSummary
+from launcher.callbacks.pictures import Legend, sample_grid
 from launcher.core.arrays import Array, Numbered, Weights
 from launcher.core.errors import InputError
+from launcher.dataflows.datasets.wnids import english_names
 from launcher.models.backbones import published
 from launcher.models.base.context import Pretrained
 from launcher.models.base.predictor import Predictor
@@ -77,8 +79,9 @@ def sample_picture(model: Any) -> ImageSummary:
 
     def draw(weights: Weights) -> Array:
         sampler = model.sampler(weights, SampleOptions(trainer.seed))
-        blocks = first_samples(sampler, trainer.num_examples_to_generate)
-        return square_grid(np.concatenate([block.images for block in blocks]))
+        images, labels, _ = zip(*first_samples(sampler, trainer.num_examples_to_generate))
+        of_rows = None if labels[0] is None else np.concatenate(labels)
+        return sample_grid(np.concatenate(images), of_rows, english_names(model.class_names))
 
     return ImageSummary("samples", draw)
 
@@ -141,6 +144,20 @@ class WeightConverter:
     @classmethod
     def convert_weights(cls, pretrained: Pretrained) -> Pretrained:
         """Return the weights under this experiment's names, with the config that they imply."""
+        raise NotImplementedError
+
+
+class Illustrator:
+    """A model that draws its validation examples itself, with the truth and the prediction."""
+
+    panel_names: ClassVar[tuple[str, ...]]
+
+    def illustrate(self, weights: Weights, indices: Sequence[int]) -> Iterator[list[Array]]:
+        """Yield uint8 images for each of these examples, as `panel_names` lists them."""
+        raise NotImplementedError
+
+    def legend(self) -> Legend:
+        """Return the classes that the panels' colours stand for, if they do."""
         raise NotImplementedError
 
 

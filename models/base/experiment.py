@@ -1,7 +1,7 @@
 """The base class of every experiment."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Literal, Self
 
 import tensorflow as tf
@@ -187,6 +187,18 @@ class Experiment(ModelDesc, Generic[S]):
         """Return the metric whose kept values are the columns of --predictions."""
         means = [metric for metric in exact(self.metrics()) if isinstance(metric, Mean)]
         return Columns(*(name for metric in means for name in metric.fetches))
+
+    def worst_by(self, columns: Collection[str]) -> list[str]:
+        """Return those of the metrics' `columns` whose sum ranks the examples as mistakes."""
+        return [name for name in ("loss", self.best_metric) if name and name in columns][:1]
+
+    def uninformative_metrics(self) -> tuple[str, ...]:
+        """Return the metrics that say nothing about this data, and stay out of the epoch's line."""
+        return ()
+
+    def tuned_settings(self) -> dict[str, Any]:
+        """Return keys of `model` that the latest evaluation has chosen. Checkpoints keep them."""
+        return {}
 
     def callbacks(self) -> list[Callback]:
         """Return the experiment's own callbacks. They run after each epoch's evaluation."""

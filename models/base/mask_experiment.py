@@ -11,7 +11,8 @@ import tensorflow as tf
 from tensorpack import Callback
 from typing_extensions import TypeVar
 
-from launcher.callbacks.pictures import ImageSummary, coloured, grid
+from launcher.callbacks.image_summary import ImageSummary
+from launcher.callbacks.pictures import Legend, coloured, grid
 from launcher.config.schema import Config, MaskDataset
 from launcher.core.arrays import Array, Numbered, Weights, generator
 from launcher.core.console import log
@@ -42,7 +43,12 @@ from launcher.dataflows.masks import (
     scan_masks,
 )
 from launcher.models.backbones.registry import as_encoder, backbone_of, rate_factor
-from launcher.models.base.capabilities import ExportScorer, TiledEvaluator, WeightConverter
+from launcher.models.base.capabilities import (
+    ExportScorer,
+    Illustrator,
+    TiledEvaluator,
+    WeightConverter,
+)
 from launcher.models.base.context import Context, DatasetInfo, Pretrained
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_scale, with_values
 from launcher.models.base.predictor import Predictor
@@ -95,7 +101,9 @@ class Tiles:
         return whole
 
 
-class MaskExperiment(DatasetExperiment[S], ExportScorer, TiledEvaluator, WeightConverter):
+class MaskExperiment(
+    DatasetExperiment[S], ExportScorer, Illustrator, TiledEvaluator, WeightConverter
+):
     """An experiment that trains on crops of images with masks, and evaluates whole images.
 
     Its settings are `EncoderDecoderSettings`, and its decoders' variables start with decoder/.
@@ -107,6 +115,7 @@ class MaskExperiment(DatasetExperiment[S], ExportScorer, TiledEvaluator, WeightC
     DatasetSettings = MaskDataset
     target_type = MASK
     predicts = "masks"
+    panel_names = ("image", "truth", "prediction")
     best_mode = "max"
     fine_tuning: ClassVar[dict[str, Any]] = {}
 
@@ -285,21 +294,25 @@ class MaskExperiment(DatasetExperiment[S], ExportScorer, TiledEvaluator, WeightC
 
     def callbacks(self) -> list[Callback]:
         def draw(weights: Weights) -> Array:
-            network = self.predictor(self.pixel_outputs, weights, [self.image_input()])
-            plain = MaskExamples(
-                self.data.splits[-1], self.settings.image_shape[2], self.read_masks, tuple
-            )
-            indices = evenly_spaced(
-                len(plain), min(self.config.trainer.num_examples_to_generate, _MOST_SHOWN)
-            )
-            rows = []
-            for example in skip_unreadable(lambda index: plain.load(index, generator()), indices):
-                image, truth = (array[:_LARGEST_SHOWN, :_LARGEST_SHOWN] for array in example[:2])
-                predicted, _ = self.segment(self.tiled(network, image))
-                rows.append([image, coloured(truth), coloured(predicted)])
-            return grid(rows)
+            count = min(self.config.trainer.num_examples_to_generate, _MOST_SHOWN)
+            indices = evenly_spaced(len(self.data.splits[-1]), count)
+            return grid(list(self.illustrate(weights, indices, _LARGEST_SHOWN)))
 
         return [ImageSummary("image-truth-prediction", draw)]
+
+    def illustrate(
+        self, weights: Weights, indices: Sequence[int], largest: int | None = None
+    ) -> Iterator[list[Array]]:
+        network = self.predictor(self.pixel_outputs, weights, [self.image_input()])
+        channels = self.settings.image_shape[2]
+        plain = MaskExamples(self.data.splits[-1], channels, self.read_masks, tuple)
+        for example in skip_unreadable(lambda index: plain.load(index, generator()), indices):
+            image, truth = (array[:largest, :largest] for array in example[:2])
+            predicted, _ = self.segment(self.tiled(network, image))
+            yield [image, coloured(truth), coloured(predicted)]
+
+    def legend(self) -> Legend:
+        return () if self.on_instances else list(enumerate(self.class_names))
 
     def tiled(self, network: Predictor, image: Array) -> dict[str, Array]:
         """Return the outputs for an image of any size. Without tile_margin, they are eval's."""

@@ -10,7 +10,12 @@ import tensorflow as tf
 from scipy import special
 
 from launcher.callbacks.metrics.base import Columns, Mean, Metric
-from launcher.callbacks.metrics.labels import ClassScores, MultiLabelScores, RegressionErrors
+from launcher.callbacks.metrics.labels import (
+    ClassScores,
+    MultiLabelScores,
+    NamedColumns,
+    RegressionErrors,
+)
 from launcher.config.settings import NonNegative
 from launcher.core.arrays import Array
 from launcher.core.console import log
@@ -89,6 +94,7 @@ class SingleLabel:
             tower.report(
                 **dict(zip(_TOP, tf.unstack(top, axis=1))),
                 top1_probability=tf.reduce_max(tf.nn.softmax(logits), 1),
+                label_probability=tf.reduce_sum(targets * tf.nn.softmax(logits), 1),
             )
         return loss
 
@@ -104,7 +110,9 @@ class SingleLabel:
         return [means, ClassScores(self.names)] if by_class else [means]
 
     def predictions(self) -> Metric:
-        return Columns("label", *_TOP, "top1_probability")
+        return NamedColumns(
+            self.names, "label", *_TOP, "top1_probability", "label_probability", "loss"
+        )
 
     def table(self, outputs: dict[str, Array]) -> tuple[list[str], list[list], list[str]]:
         rows = []
@@ -148,7 +156,7 @@ class MultiLabel:
         return [MultiLabelScores(self.names if by_class else ()), Mean("loss")]
 
     def predictions(self) -> Metric:
-        return Columns("label", "probabilities")
+        return NamedColumns(self.names, "label", "probabilities", "loss")
 
     def table(self, outputs: dict[str, Array]) -> tuple[list[str], list[list], list[str]]:
         rows = outputs["probabilities"].astype(float).round(6).tolist()
@@ -201,7 +209,7 @@ class Regression:
         return [RegressionErrors(self.names), Mean("loss")]
 
     def predictions(self) -> Metric:
-        return Columns("label", "values")
+        return Columns("label", "values", "loss")
 
     def table(self, outputs: dict[str, Array]) -> tuple[list[str], list[list], list[str]]:
         rows = [[float(str(value)) for value in row] for row in outputs["values"]]
