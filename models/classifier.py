@@ -12,8 +12,8 @@ import tensorflow as tf
 from pydantic import Field, model_validator
 from tensorpack import Inferencer
 
-from launcher import Examples, ImageExperiment, InputError, Metric, current_tower
-from launcher.config.schema import Config, DatasetSettings
+from launcher import ImageExperiment, InputError, Metric, current_tower
+from launcher.config.schema import Config
 from launcher.config.settings import (
     MUTABLE_ON_RESUME,
     NOT_LOADED,
@@ -29,18 +29,11 @@ from launcher.config.trees import Tree
 from launcher.core.arrays import Array, Weights, generator
 from launcher.core.console import log
 from launcher.core.variables import MIXED_INPUTS
-from launcher.dataflows.augmentation import (
-    STRONGEST,
-    Colour,
-    Policy,
-    RandomResizedCrop,
-    RandomShift,
-)
 from launcher.dataflows.datasets.probe import ImageInfo
 from launcher.dataflows.datasets.splits import Purpose, Subset, numbered
 from launcher.dataflows.datasets.wnids import english_names
 from launcher.dataflows.formats.images import skip_unreadable
-from launcher.dataflows.images import Augmentation, CentreCrop, ImageExamples
+from launcher.dataflows.images import CentreCrop, ImageExamples
 from launcher.models.backbones.published import suggest_weights
 from launcher.models.backbones.registry import (
     BackboneName,
@@ -50,6 +43,7 @@ from launcher.models.backbones.registry import (
     rate_factor,
 )
 from launcher.models.backbones.settings import AnyBackboneSettings, BackboneSettings, normalise
+from launcher.models.base.augmented import RESIZED_CROP_SHARE, AugmentedDataset
 from launcher.models.base.capabilities import (
     ExportScorer,
     FeatureExtractor,
@@ -79,45 +73,17 @@ _FITTED_EXAMPLES, _FITTED_A_CLASS, _FITTED_AT_ONCE = 2000, 10, 16
 _MOST_FITTED_CLASSES = 1000  # The memory grows with their square.
 
 
-class ClassificationDataset(DatasetSettings):
+class ClassificationDataset(AugmentedDataset):
     augmentation: Annotated[Literal["auto", "none", "shift", "resized-crop"], TRAINING_ONLY] = (
-        "auto"
+        "auto"  # type: ignore[assignment]
     )
     """none; shift (pad and crop); or resized-crop (Szegedy et al. 2015). auto: shift for a ResNet
     of the small-image depths, and for another backbone on images of up to 64 pixels.
     """
-    flip: Annotated[bool, TRAINING_ONLY] = True
-    """With shift and resized-crop, mirror half of the images."""
-    max_shift: Annotated[Natural, TRAINING_ONLY] = 4
-    """How many pixels shift may move an image."""
-    min_crop_area: Annotated[float, Field(gt=0, le=1), TRAINING_ONLY] = 0.08
-    """The smallest fraction of the image that resized-crop keeps."""
-    colour_jitter: Annotated[Fraction, TRAINING_ONLY] = 0.0
-    """Brightness, contrast and saturation vary by up to this fraction."""
-    lighting: Annotated[NonNegative, TRAINING_ONLY] = 0.0
-    """The standard deviation of AlexNet's noise along the principal colours."""
-    policy: Annotated[Literal["none", "trivial-augment", "rand-augment"], TRAINING_ONLY] = "none"
-    """Random operations on each image, after the crop: none, trivial-augment or rand-augment."""
-    rand_augment: Annotated[
-        tuple[Annotated[int, Field(ge=1, le=14)], Annotated[int, Field(ge=0, le=STRONGEST)]],
-        TRAINING_ONLY,
-    ] = (2, 9)
-    """[operations for each image, their magnitude from 0 to 30] of rand-augment."""
-    random_erasing: Annotated[float, Field(ge=0, le=1), TRAINING_ONLY] = 0.0
-    """The probability that a rectangle of a training image is replaced by noise."""
-    balanced_sampling: Annotated[bool, TRAINING_ONLY] = False
-    """Draw each class equally often in training, by repeating the examples of rare classes."""
     target_mean: tuple[float, ...] | None = None
     """For regression: subtracted from each target in the loss. null: the training split's mean."""
     target_std: tuple[Positive, ...] | None = None
     """For regression: what each target is then divided by. null: its standard deviation there."""
-
-    @model_validator(mode="after")
-    def _check_policy(self) -> Self:
-        is_given = self.rand_augment != type(self).model_fields["rand_augment"].default
-        if is_given and self.policy != "rand-augment":
-            raise ValueError("dataset.rand_augment needs dataset.policy rand-augment")
-        return self
 
 
 class ClassificationSettings(BackboneSettings):
@@ -231,6 +197,12 @@ class Classifier(
     head = ("^linear/",)
     optional_weights = (f"/{RANGE}$",)
     predicts = "labels"
+    output_meanings = {
+        "logits": "The last layer's outputs, in the order of class_names.",
+        "probabilities": "From 0 to 1, in the order of class_names.",
+        "values": "The targets in the data's own units, in the order of class_names.",
+        "features": "The backbone's pooled vector, which the last layer takes.",
+    }
 
     def build_graph(self, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         tower, settings, targets = current_tower(), self.settings, self.task_head.targets(labels)
@@ -400,11 +372,8 @@ class Classifier(
     def crop(self) -> CentreCrop:
         return _centre_crop(self.config)
 
-    def dataflow(self, training: bool) -> Examples | None:
-        if not training or self.data.train is None:
-            return super().dataflow(training)
-        augmentation, balanced = _augmentation(self.config), self.config.dataset.balanced_sampling
-        return ImageExamples(self.data.train, self.crop(), augmentation, balanced)
+    def cropping(self) -> str:
+        return _cropping(self.config)
 
     def check_batch(self, batch_size: int, microbatch_size: int) -> None:
         for key in ("mixup", "cutmix"):
@@ -503,21 +472,9 @@ def _cropping(config: Config) -> str:
     return "shift" if is_small else "resized-crop"
 
 
-def _augmentation(config: Config) -> Augmentation | None:
-    dataset, crop, kind = config.dataset, _centre_crop(config), _cropping(config)
-    colour = Colour(dataset.colour_jitter, dataset.lighting)
-    croppings: dict[str, Augmentation] = {
-        "none": RandomShift(crop, 0, False, Colour()),
-        "shift": RandomShift(crop, dataset.max_shift, dataset.flip, colour),
-        "resized-crop": RandomResizedCrop(crop.shape, dataset.min_crop_area, dataset.flip, colour),
-    }
-    if dataset.policy != "none" or dataset.random_erasing:
-        count, magnitude = dataset.rand_augment
-        return Policy(croppings[kind], dataset.policy, count, magnitude, dataset.random_erasing)
-    return None if kind == "none" else croppings[kind]
-
-
 def _centre_crop(config: Config) -> CentreCrop:
     settings = config.model
-    fraction = settings.crop_share or (0.875 if _cropping(config) == "resized-crop" else 1.0)
+    fraction = settings.crop_share or (
+        RESIZED_CROP_SHARE if _cropping(config) == "resized-crop" else 1.0
+    )
     return CentreCrop(settings.image_shape, fraction, settings.interpolation, settings.resize)

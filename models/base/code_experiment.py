@@ -11,6 +11,7 @@ from tensorpack import Callback, Inferencer
 from typing_extensions import TypeVar
 
 from launcher.callbacks.metrics.base import Mean
+from launcher.config import schema
 from launcher.config.schema import Config, ModelSettings
 from launcher.config.settings import Count, FromData, Natural
 from launcher.core.arrays import Array, Weights, generator
@@ -70,6 +71,7 @@ class CodeExperiment(ImageExperiment[S]):
     If the config names no data, the tokenizer's own is used.
     """
 
+    DatasetSettings = schema.DatasetSettings  # Codes are computed once, so nothing augments them.
     trains_on_pixels = False
     derived_keys = tuple(f"dataset.{key}" for key in _CHOOSING_KEYS)
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
+from launcher.config import schema
 from launcher.config.schema import Config
 from launcher.core.arrays import Array
 from launcher.core.console import log
@@ -27,6 +28,12 @@ from launcher.dataflows.examples import LABEL, Examples
 from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.images import CentreCrop, ImageExamples, check_channels
+from launcher.models.base.augmented import (
+    RESIZED_CROP_SHARE,
+    AugmentedDataset,
+    augmentation_of,
+    followed_by,
+)
 from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.dataset_experiment import (
     DatasetExperiment,
@@ -55,6 +62,7 @@ class ImageExperiment(DatasetExperiment[S]):
         predicted_file: The name of the .npz that `predict` writes.
     """
 
+    DatasetSettings: ClassVar[type[schema.DatasetSettings]] = AugmentedDataset
     default_side: ClassVar[int] = 64
     needs_labels: ClassVar[bool] = True
     supported_tasks: ClassVar[tuple[str, ...]] = ("single-label",)
@@ -185,8 +193,42 @@ class ImageExperiment(DatasetExperiment[S]):
         ]
 
     def dataflow(self, training: bool) -> Examples | None:
-        split = self.data.train if training else self.data.val
-        return None if split is None else ImageExamples(split, self.crop())
+        split, crop = self.data.train if training else self.data.val, self.crop()
+        if split is None or not training:
+            return None if split is None else ImageExamples(split, crop)
+        dataset, augmentation, is_balanced = self.config.dataset, None, False
+        if isinstance(dataset, AugmentedDataset):
+            augmentation = augmentation_of(dataset, crop, self.cropping())
+            is_balanced = dataset.balanced_sampling
+            if is_balanced and (split.labels is None or split.labels.ndim > 1):
+                raise InputError("dataset.balanced_sampling needs one class an image. Remove it.")
+        if type(self).augment_example is not ImageExperiment.augment_example:
+            augmentation = followed_by(augmentation, crop, self.augment_example)
+        return ImageExamples(split, crop, augmentation, is_balanced)
+
+    def augment_example(self, image: Array, rng: np.random.Generator) -> Array:
+        """Override this to change each training image, after the config's augmentation.
+
+        Args:
+            image: uint8 pixels of model.image_shape, which may be changed in place.
+            rng: The example's generator. With no other randomness, the run resumes exactly.
+
+        Returns:
+            uint8 pixels of the same shape.
+        """
+        return image
+
+    def cropping(self) -> str:
+        """Return how training crops an image: none, shift or resized-crop."""
+        dataset = self.config.dataset
+        if not isinstance(dataset, AugmentedDataset):
+            return "none"
+        if dataset.augmentation == "none" and (dataset.colour_jitter or dataset.lighting):
+            raise InputError(
+                "dataset.colour_jitter and dataset.lighting need dataset.augmentation shift or "
+                "resized-crop. For colours alone, take shift with max_shift=0 and flip=false."
+            )
+        return dataset.augmentation
 
     def check_graph(self, inputs: Sequence[tf.Tensor]) -> None:
         """Refuse a loss over too few classes. `tf.one_hot` would give zeros for the others."""
@@ -202,7 +244,8 @@ class ImageExperiment(DatasetExperiment[S]):
 
     def crop(self) -> CentreCrop:
         """Return the transform that brings an image to the input's shape outside training."""
-        return CentreCrop(self.settings.image_shape)
+        share = RESIZED_CROP_SHARE if self.cropping() == "resized-crop" else 1.0
+        return CentreCrop(self.settings.image_shape, share)
 
     def shown(self) -> list[Array]:
         """Return the same few training and validation images, for each epoch's pictures."""
