@@ -275,13 +275,15 @@ def _import_file(path: Path, class_name: str) -> ModuleType:
     return module
 
 
-def usual_for(has_boxes: bool, has_masks: bool, has_labels: bool) -> str:
+def usual_for(has_boxes: bool, has_masks: bool, has_labels: bool, is_loaded: bool) -> str:
     """Return the built-in experiment that such data is usually for."""
     if has_boxes:
         return "detection"
     if has_masks:
         return "segmentation"
-    return "resnet" if has_labels else "vqvae"
+    if not has_labels:
+        return "vqvae"
+    return "classifier" if is_loaded else "resnet"
 
 
 @contextlib.contextmanager

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from launcher.assembly.request import Request
 from launcher.assembly.weights import load_weights
-from launcher.config.resolve import config_class, resolve
+from launcher.config.resolve import config_class, merge_layers, resolve
 from launcher.config.schema import Config
 from launcher.config.settings import NOT_LOADED
 from launcher.config.trees import Tree, flatten, merge
@@ -21,7 +23,8 @@ from launcher.models.base.capabilities import WeightConverter
 from launcher.models.base.context import Context, DatasetInfo, Dependency, Frozen, Pretrained
 from launcher.models.base.dataset_experiment import DatasetExperiment
 from launcher.models.base.experiment import TEACHER, TEACHER_KEY, Experiment, has_custom_optimizer
-from launcher.models.base.source import edits
+from launcher.models.base.source import edits, is_built_in
+from launcher.models.recipes import Facts, weight_scale
 
 # These keys of `model` describe what loaded weights were trained for, and not their network.
 _TASK_KEYS = ("learning_rate", "num_labels")
@@ -143,6 +146,41 @@ def network_config_of(pretrained: Pretrained, experiment: type[Experiment]) -> T
     left_out = {*_TASK_KEYS, *(name for name in fields if NOT_LOADED in fields[name].metadata)}
     network = {name: value for name, value in model.items() if name not in left_out}
     return merge({"model": network}, pretrained.recipe)
+
+
+def recipe_for(
+    experiment: type[Experiment],
+    config: Config,
+    info: DatasetInfo,
+    start_from: Pretrained | None,
+    request: Request,
+) -> Tree:
+    """Return the keys that a new run derives from its data, and log those that change something."""
+    assert issubclass(experiment, DatasetExperiment)
+    if not is_built_in(experiment):  # A subclass has defaults of its own.
+        return {}
+    if not info.images.short_side:  # No image is readable, and training names the first.
+        return {}
+    given = frozenset(flatten(merge_layers(type(config), request.layers)))
+    facts = Facts(
+        len(info.splits.splits[0]),
+        info.images,
+        start_from is not None,
+        weight_scale(start_from.weights) if start_from and not start_from.experiment else None,
+        flatten(config.model_dump(mode="json")),
+        given,
+        start_from is not None and not start_from.uncovered,
+        info.splits.task,
+    )
+    recipe = experiment.recipe(facts, info.splits.splits[0])
+    changed = [
+        f"{key}={json.dumps(value)}"
+        for key, value in flatten(recipe).items()
+        if key in facts.config and key not in given and value != facts.config[key]
+    ]
+    if changed:
+        log.info("recipe for %s examples: %s", f"{facts.examples:,}", ", ".join(changed))
+    return recipe
 
 
 def load_dependencies(

@@ -37,7 +37,10 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--experiment",
         metavar="NAME",
-        help="the model to check for (default: resnet, segmentation, detection or vqvae)",
+        help="the model to check for (default: the usual one for such data)",
+    )
+    parser.add_argument(
+        "--load", metavar="WEIGHTS", help="draw the sheet for a run that starts from these weights"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -53,6 +56,8 @@ def check_data(arguments: argparse.Namespace) -> int:
 
     if arguments.sheet and arguments.sheet.suffix.lower() != ".png":
         raise InputError(f"--sheet {arguments.sheet}: should end in .png.")
+    if arguments.load and not arguments.sheet:
+        raise InputError("--load changes only the picture. Add --sheet FILE.png.")
     arguments.data = arguments.path or arguments.data
     dataset, target, instances = _what_to_open(arguments)
     if not (dataset.name or dataset.path):

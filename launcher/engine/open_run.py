@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,9 +22,8 @@ from launcher.checkpoint.history import RunHistory
 from launcher.checkpoint.names import examples_file
 from launcher.checkpoint.records import Manifest, ResumeState, Snapshot
 from launcher.checkpoint.store import LaunchRecord, RunStore
-from launcher.config.resolve import merge_layers
 from launcher.config.schema import Config
-from launcher.config.trees import Tree, flatten, merge
+from launcher.config.trees import Tree, merge
 from launcher.core.console import log
 from launcher.core.environment import place_of
 from launcher.core.errors import Failure, InputError
@@ -44,10 +42,8 @@ from launcher.engine.trainers.placements import choose_trainer
 from launcher.inference.evaluator import validation_evaluator
 from launcher.models import registry
 from launcher.models.base.context import Context, DatasetInfo, Pretrained
-from launcher.models.base.dataset_experiment import DatasetExperiment, with_defaults
+from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.base.experiment import Experiment, has_custom_optimizer, watches_test
-from launcher.models.base.source import is_built_in
-from launcher.models.recipes import Facts, weight_scale
 
 
 def open_run(name: str, request: Request, store: RunStore, held: contextlib.ExitStack) -> Run:
@@ -82,7 +78,9 @@ def open_run(name: str, request: Request, store: RunStore, held: contextlib.Exit
 
         def with_recipe(info: DatasetInfo) -> Config:
             nonlocal implied
-            implied = merge(implied, _recipe(experiment, config, info, start_from, request))
+            implied = merge(
+                implied, loading.recipe_for(experiment, config, info, start_from, request)
+            )
             return _resolve_config(experiment, implied, previous, request)
 
         model, swapped = _build_model(
@@ -153,41 +151,6 @@ def _implied_keys(
     if previous.manifest:
         return previous.manifest.implied
     return loading.network_config_of(start_from, experiment) if start_from else {}
-
-
-def _recipe(
-    experiment: type[Experiment],
-    config: Config,
-    info: DatasetInfo,
-    start_from: Pretrained | None,
-    request: Request,
-) -> Tree:
-    """Return the keys that a new run derives from its data, and log those that change something."""
-    assert issubclass(experiment, DatasetExperiment)
-    if not is_built_in(experiment):  # A subclass has defaults of its own.
-        return {}
-    if not info.images.short_side:  # No image is readable, and training names the first.
-        return {}
-    given = frozenset(flatten(merge_layers(type(config), request.layers)))
-    facts = Facts(
-        len(info.splits.splits[0]),
-        info.images,
-        start_from is not None,
-        weight_scale(start_from.weights) if start_from and not start_from.experiment else None,
-        flatten(config.model_dump(mode="json")),
-        given,
-        start_from is not None and not start_from.uncovered,
-        info.splits.task,
-    )
-    recipe = experiment.recipe(facts, info.splits.splits[0])
-    changed = [
-        f"{key}={json.dumps(value)}"
-        for key, value in flatten(recipe).items()
-        if key in facts.config and key not in given and value != facts.config[key]
-    ]
-    if changed:
-        log.info("recipe for %s examples: %s", f"{facts.examples:,}", ", ".join(changed))
-    return recipe
 
 
 def _resolve_config(
