@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from typing import Any
 
 import cv2
 import numpy as np
@@ -38,10 +39,19 @@ class Letterbox:
 
     size: Size
 
-    # For an export's description
-    interpolation = "opencv-area to shrink, opencv-linear to enlarge"
-    share = 1.0
-    resize = f"keep the aspect ratio, and fill the rest, below or right, with {_GREY}"
+    def description(self) -> dict[str, Any]:
+        """Return what another program must know to prepare an image in the same way."""
+        height, width = self.size
+        return {
+            "resize": "opencv-area to shrink, opencv-linear to enlarge",
+            "centre_crop_share": 1.0,
+            "fit": f"keep the aspect ratio, and fill the rest, below or right, with {_GREY}",
+            "resize_to": [height, width],
+            "input_size": [height, width],
+            "padding_value": _GREY,
+            "steps": f"Resize the image by the factor min({height} / height, {width} / width), "
+            f"and round. Pad it below and at the right to {height} by {width} pixels.",
+        }
 
     def __call__(self, image: Array) -> Array:
         height, width = self.fitted(image.shape[:2])

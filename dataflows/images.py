@@ -6,6 +6,7 @@ Each is encoded once, and kept in the cache for later starts.
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import cv2
 import numpy as np
@@ -80,6 +81,25 @@ class CentreCrop:
         if size != (columns, rows):
             image = by_bands(image, self._resized, size)
         return with_channels(image[top : top + height, left : left + width], channels)
+
+    def description(self) -> dict[str, Any]:
+        """Return what another program must know to prepare an image in the same way."""
+        height, width, _ = self.shape
+        least = [int(height / self.share), int(width / self.share)]
+        size = "{} pixels high and {} wide".format(*least)
+        resize = (
+            f"to {size}"
+            if self.resize == "stretch"
+            else f"at its aspect ratio to just cover {size}"
+        )
+        return {
+            "resize": self.interpolation,
+            "centre_crop_share": self.share,
+            **({} if self.resize == "crop" else {"fit": self.resize}),
+            "resize_to": least,
+            "input_size": [height, width],
+            "steps": f"Resize the image {resize}. Cut out the middle {height} by {width} pixels.",
+        }
 
     def _resized(self, image: Array, size: tuple[int, int]) -> Array:
         if self.interpolation in _OPENCV:

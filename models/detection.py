@@ -88,6 +88,13 @@ class Detection(BoxExperiment[DetectionSettings], WeightConverter):
         }
     }
     head = ("^decoder/stride[0-9]+/classes/output/",)
+    output_meanings = {
+        "boxes": "Left, top, right and bottom, in the input's pixels, the best detection first. "
+        "Divide by the factor of the resize for the original's pixels. Padding rows are 0.",
+        "scores": "From 0 to 1, descending. Padding rows are 0.",
+        "classes": "Indices into class_names. Padding rows are -1.",
+        "count": "How many of the first rows reach score_threshold. Show only those.",
+    }
 
     def build_graph(self, *inputs: tf.Tensor) -> tf.Tensor | None:
         images, boxes, labels, kinds, _ = inputs

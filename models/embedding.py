@@ -54,6 +54,9 @@ class Embedding(CodeExperiment[EmbeddingSettings]):
     """Embeds an image's codes so that images of one class are near each other."""
 
     Settings = EmbeddingSettings
+    output_meanings = {
+        "embedding": "A vector of length 1. Alike images have nearby vectors.",
+    }
     defaults = {"trainer": {"max_epochs": 3}}
     best_metric, best_mode = "recall_at_1", "max"
     hyperparameters = ("margin",)

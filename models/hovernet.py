@@ -77,6 +77,11 @@ class HoVerNet(MaskExperiment[HoVerNetSettings]):
     """Predicts for each pixel nucleus or background, the offset from the centre, and a type."""
 
     Settings = HoVerNetSettings
+    output_meanings = {
+        "foreground": "Each pixel's probabilities of background and of a nucleus.",
+        "offsets": "Each pixel's horizontal and vertical offset within its nucleus, -1 to 1.",
+        "types": "Each pixel's probabilities, in the order of class_names.",
+    }
     defaults = {"dataset": {"flip": "both"}, "trainer": {"batch_size": 8, "max_epochs": 3}}
     best_metric = "pq"
     head = ("^decoder/types/head/",)

@@ -123,6 +123,10 @@ class Segmentation(MaskExperiment[SegmentationSettings]):
     defaults = {"trainer": {"batch_size": 8, "max_epochs": 3}}
     hyperparameters = ("dice_weight",)
     head = ("^decoder/(logits|auxiliary)/",)
+    output_meanings = {
+        "probabilities": "From 0 to 1 for each pixel, in the order of class_names.",
+        "mask": "Each pixel's index into class_names.",
+    }
     fine_tuning = {"decoder": "fpn", "num_hiddens": 32, "class_weights": "auto"}
 
     def inputs(self) -> list[tf.TensorSpec]:

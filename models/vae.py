@@ -64,6 +64,11 @@ class VAE(ImageExperiment[VAESettings], Sampler):
     """A variational autoencoder with a Gaussian latent."""
 
     Settings = VAESettings
+    output_meanings = {
+        "mean": "The mean of the latent vector.",
+        "log_variance": "The natural logarithm of its variance.",
+        "reconstruction": "Pixels from 0 to 1, decoded from the mean.",
+    }
     DatasetSettings = VAEDataset
     defaults = {"trainer": {"batch_size": 64, "max_epochs": 5}}
     best_metric = "neg_elbo"

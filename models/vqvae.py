@@ -125,6 +125,10 @@ class VQVAE(ImageExperiment[VQVAESettings]):
     """
 
     Settings = VQVAESettings
+    output_meanings = {
+        "codes": "The grid of indices into the codebook.",
+        "reconstruction": "Pixels from 0 to 1.",
+    }
     defaults = {"trainer": {"batch_size": 32, "max_epochs": 2}}
     hyperparameters = ("commitment_cost",)
     optional_weights = (DISCRIMINATOR,)

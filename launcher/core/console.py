@@ -90,6 +90,17 @@ def quiet_libraries() -> None:
         logger.handlers, logger.propagate = [_log_file], False
 
 
+@contextlib.contextmanager
+def quiet_root_logger() -> Iterator[None]:
+    """Point the root logger at the log, around a library that has none of its own."""
+    root = logging.getLogger()
+    handlers, root.handlers = root.handlers, [_log_file]
+    try:
+        yield
+    finally:
+        root.handlers = handlers
+
+
 def _return_loggers(stand_in: IO[str], stderr: IO[str]) -> None:
     """Undo `quiet_libraries`. A handler that was made meanwhile writes to the real stderr."""
     quiet_libraries()

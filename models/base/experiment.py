@@ -50,6 +50,7 @@ class Experiment(ModelDesc, Generic[S]):
         derived_keys: Dotted keys whose default follows from the data or from an upstream run. A
             resumed run keeps their values. Other data to evaluate on sizes those of `model` anew.
         served_outputs: The reported outputs or named tensors that export and `load` give.
+        output_meanings: The units, order and padding of served outputs, for an export's JSON.
         config: The whole config. It does not change after construction.
         devices, upstream, class_names, data_layout: See `Context`.
     """
@@ -65,6 +66,7 @@ class Experiment(ModelDesc, Generic[S]):
     optional_weights: ClassVar[tuple[str, ...]] = ()
     derived_keys: ClassVar[tuple[str, ...]] = ()
     served_outputs: ClassVar[tuple[str, ...]] = ()
+    output_meanings: ClassVar[dict[str, str]] = {}
 
     _launch_context = Context()
     devices = FromContext[Devices]("devices")

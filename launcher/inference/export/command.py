@@ -130,6 +130,8 @@ def export_model(
     yield f"{out}: {summary}. {json_path} describes it."
     if measured:
         yield measured.table
+    if measured and int8 is not None:
+        yield f"The int8 model {measured.verdict}"
     if benchmark:
         latency = median_seconds(network, specs, 1)
         yield f"latency: {1000 * latency:.2f} ms at batch 1"

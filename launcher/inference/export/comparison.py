@@ -162,6 +162,7 @@ class Comparison(NamedTuple):
 
     table: str
     loss: float
+    verdict: str  # the same in words, which follow the name of the last candidate
 
 
 def compare(
@@ -188,8 +189,15 @@ def compare(
     )
     if not count:
         note = f"There is no score: {metric} needs more than the export's outputs."
-        return Comparison(f"{table}\n{note}", error)
-    return Comparison(table, _loss(scores[0], scores[-1], model, count))
+        return Comparison(f"{table}\n{note}", error, f"has outputs that differ by {error:.2%}.")
+    before, after = scores[0], scores[-1]
+    change = f"{metric} went from {before:.4f} to {after:.4f} on {count:,} examples."
+    verdict = f"lost no accuracy: {change}"
+    if not (after >= before if model.best_mode == "max" else after <= before):
+        verdict = f"lost accuracy: {change}"
+        if metric in model.error_rates:
+            verdict += f" That is {round((after - before) * count):,} more wrong."
+    return Comparison(table, _loss(before, after, model, count), verdict)
 
 
 def _loss(before: float, after: float, model: Experiment, count: int) -> float:

@@ -17,7 +17,7 @@ import tensorflow.compat.v1 as tfv1
 
 from launcher.compat.tensorflow_internals import eager_thread
 from launcher.core.arrays import Array
-from launcher.core.console import log
+from launcher.core.console import log, quiet_root_logger
 from launcher.core.errors import InputError
 from launcher.distributed.devices import Devices
 from launcher.inference.export.graph import Calibration, Network, Served, write_saved_model
@@ -96,6 +96,7 @@ def write_onnx(served: Served, path: Path) -> None:
     path.write_bytes(_as_onnx(served).SerializeToString())
 
 
+@quiet_root_logger()
 def write_onnx_int8(served: Served, path: Path, calibration: Calibration) -> None:
     """Write the model in 8 bits. Without examples, activations get their ranges as it runs."""
     import onnx

@@ -91,17 +91,19 @@ def serving_graph(
         "experiment": registry.short_name(trained.name),
         "inputs": {tensor.op.name: _describe_tensor(tensor) for tensor in inputs},
         "outputs": {tensor.op.name: _describe_tensor(tensor) for tensor in outputs.values()},
+        "output_order": names,
         "class_names": english_names(model.class_names),
     }
+    for name in model.output_meanings.keys() & description["outputs"].keys():
+        description["outputs"][name]["meaning"] = model.output_meanings[name]
+    if isinstance(model, BoxExperiment):
+        description["score_threshold"] = model.score_threshold
     if takes_pixels:
         description["pixels"] = (
             "[batch, height, width, channels] of 0 to 255, grey or RGB. null is any size."
         )
     if takes_pixels and isinstance(model, ImageExperiment | BoxExperiment):
-        crop = model.crop()
-        description["preparation"] = {"resize": crop.interpolation, "centre_crop_share": crop.share}
-        if crop.resize != "crop":
-            description["preparation"]["fit"] = crop.resize
+        description["preparation"] = model.crop().description()
     compact = _compact(_with_filled_tables(graph), [*input_names, *names])
     return Served(compact, input_names, names, description)
 
