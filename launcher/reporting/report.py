@@ -1,68 +1,44 @@
-"""Renders one HTML page about one or more runs. The page has no scripts, and fetches nothing.
+"""What the report shows of each experiment's runs. report.html lays it out, and report.js acts.
 
-All HTML is built with MarkupSafe's `Markup`, whose `format` and `join` escape every plain string.
+The page is one file that fetches nothing. Jinja escapes all of the users' text.
 """
 
 import base64
 import collections
+import hashlib
 import io
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from importlib import resources
 from typing import Any, NamedTuple
 
-import matplotlib
-from markupsafe import Markup
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+import jinja2
+from PIL import Image
+from plotly.offline import get_plotlyjs
 
 from launcher.checkpoint.bucket import reading
 from launcher.checkpoint.contents import own_pictures
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.history import HistoryReader
 from launcher.checkpoint.names import PICTURES
-from launcher.checkpoint.records import Start
+from launcher.checkpoint.records import Row, interval_in
 from launcher.checkpoint.stubs import fetched
 from launcher.reporting.summary import Summary, as_text, differing_keys
 
-MOST_POINTS = 400
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999933")
-_DASHES = ("-", "--", "-.")
-_TIME_COLOURS = {"computing": "#0072b2", "waiting for input": "#d55e00", "evaluating": "#009e73"}
-_ABOUT_CURVES = (
-    "The x axis is the step. A dotted line marks where the run of its colour resumed. A curve of "
-    f"more than {MOST_POINTS} points shows the lowest and the highest of each stretch."
-)
-_HEAD = Markup("""\
-<!doctype html><html lang="en"><meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>Runs</title>
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1240px; margin: 2em auto;
-  padding: 0 1em }
-h2 { border-bottom: 1px solid #ddd; margin-top: 1.6em }
-table { border-collapse: collapse }
-th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid #eee;
-  overflow-wrap: anywhere }
-figure { display: inline-block; vertical-align: top; margin: 0 12px 12px 0; max-width: 100% }
-img { max-width: 100% }
-figcaption { font-weight: 600; overflow-wrap: anywhere }
-.picture { image-rendering: pixelated; max-height: 600px }
-.key { display: inline-block; width: 1.6em; margin-right: .4em; vertical-align: middle;
-  border-top: 3px solid }
-.bar { display: flex; width: 320px; height: 1em }
-.wide { overflow-x: auto }
-</style>
-<h1>Runs</h1>""")
-PAGE_START = str(_HEAD).partition("<style>")[0]  # by which an earlier report is known
-_FIGURE = Markup(
-    "<figure><figcaption>{caption}</figcaption>"
-    '<img class="{css_class}" alt="" src="data:image/{kind};base64,{data}"></figure>'
-)
-_LABEL = Markup('<span class="key" style="border-color:{};border-top-style:{}"></span>{}')
+MOST_POINTS = 400  # of a curve
+# These limits keep a page of 100 runs or 1,000 classes under 10 MB, half of which is Plotly.
+_LEAST_POINTS, _POINTS_A_PAGE = 20, 100_000
+_PICTURE_BYTES_A_PAGE, _LARGEST_PNG = 1_600_000, 150_000
+_RUNS_WITH_CLASSES = 3
 
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999933")
+_DASHES = ("solid", "dashed", "dotted")
 _NOT_CURVES = {"epoch_num", "global_step", "train_seconds", "evaluation_seconds"}
+_VALIDATION = "validation_"
+
+_FILES = resources.files(__package__)
+_TEMPLATE = (_FILES / "report.html").read_text("utf-8")
+PAGE_START = _TEMPLATE.partition("; script-src")[0]  # by which an earlier report is known
 
 
 class CurvePoint(NamedTuple):
@@ -73,133 +49,143 @@ class CurvePoint(NamedTuple):
 Curves = dict[str, list[CurvePoint]]
 
 
+class Picture(NamedTuple):
+    caption: str
+    url: str  # of its data
+
+
 def render_report(summaries: Sequence[Summary]) -> str:
     """Return the HTML page that compares the runs in `summaries`."""
-    labels = [_label(summary, index) for index, summary in enumerate(summaries)]
-    parts = [_HEAD, _overview(summaries, labels)]
-    if forks := [[label, _lineage(run)] for run, label in zip(summaries, labels) if run.lineage]:
-        parts += [_tag("h2", "Lineage"), _table(["run", "forked from"], forks)]
-    keys = differing_keys(summaries)
-    if keys:
-        rows = ([key, *(summary.config.get(key) for summary in summaries)] for key in keys)
-        parts += [_tag("h2", "Where the configs differ"), _table(["key", *labels], rows)]
-    by_epoch, by_step = (list(map(read, summaries)) for read in (epoch_curves, step_curves))
-    parts += [_tag("h2", "Curves"), _tag("p", _ABOUT_CURVES), *_plots(summaries, by_epoch)]
-    if any(by_step):
-        parts += [_tag("h2", "Step curves"), *_plots(summaries, by_step)]
-    parts += [_tag("h2", "Where the time went"), _time_table(summaries, labels)]
-    images = [
-        figure for summary, label in zip(summaries, labels) for figure in _images(summary, label)
-    ]
-    if images:
-        parts += [_tag("h2", "Images"), *images]
-    return Markup("\n").join([*parts, Markup("</html>\n")])
-
-
-def _tag(name: str, *children: Any) -> Markup:
-    return Markup("<{0}>{1}</{0}>").format(name, Markup().join(map(as_text, children)))
-
-
-def _table(header: Iterable[Any], rows: Iterable[Iterable[Any]]) -> Markup:
-    lines = [_tag("tr", *(_tag("th", cell) for cell in header))]
-    lines += [_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows]
-    return Markup('<div class="wide">{}</div>').format(_tag("table", *lines))
-
-
-def _figure(caption: str, kind: str, content: bytes, css_class: str = "") -> Markup:
-    data = base64.b64encode(content).decode()
-    return _FIGURE.format(caption=caption, css_class=css_class, kind=kind, data=data)
-
-
-def _line_style(index: int) -> tuple[str, str]:
-    """Return the colour and the matplotlib dashes of the run at `index`."""
-    return _COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)]
-
-
-def _label(summary: Summary, index: int) -> Markup:
-    """Return the run's path after a sample of its line, which serves as the curves' legend."""
-    colour, dashes = _line_style(index)
-    return _LABEL.format(colour, "solid" if dashes == "-" else "dashed", summary.path)
-
-
-def _overview(summaries: Sequence[Summary], labels: list[Markup]) -> Markup:
-    rows = []
-    for summary, label in zip(summaries, labels):
-        record = summary.record()
-        state = f"{summary.state} ({summary.reason})" if summary.reason else summary.state
-        progress = f"{record['epochs']}/{record['max_epochs']}"
-        best = record["best_metric"], record["best_value"]
-        rows.append([label, record["experiment"], state, progress, len(_restarts(summary)), *best])
-    return _table(["run", "experiment", "state", "epochs", "restarts", "metric", "best"], rows)
-
-
-def _lineage(summary: Summary) -> str:
-    links = (f"{link.run} at step {link.global_step:,}" for link in summary.lineage[::-1])
-    return ", which was forked from ".join(links)
-
-
-def _restarts(summary: Summary) -> list[Start]:
-    """Return the starts that resumed the run: all but its first and the first of each fork."""
-    starts = summary.starts[1:]
-    for link in summary.lineage:
-        if at_fork := [start for start in starts if start.global_step == link.global_step]:
-            starts.remove(at_fork[0])
-    return starts
-
-
-def _plots(summaries: Sequence[Summary], curves: Sequence[Curves]) -> list[Markup]:
-    """Plot each statistic: validation first, then the loss, and per-class ones last."""
-    names = sorted(
-        {name for of_a_run in curves for name in of_a_run},
-        key=lambda name: ("/" in name, not name.startswith("validation_"), name != "loss", name),
+    groups: dict[tuple[str, str | None], list[Summary]] = collections.defaultdict(list)
+    for summary in summaries:
+        groups[summary.record()["experiment"], _metric(summary)].append(summary)
+    sections = [_section(*key, runs, share=1 / len(groups)) for key, runs in groups.items()]
+    scripts = [get_plotlyjs(), (_FILES / "report.js").read_text("utf-8")]
+    digests = (base64.b64encode(hashlib.sha256(text.encode()).digest()) for text in scripts)
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["text"] = as_text
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment.from_string(_TEMPLATE).render(
+        sections=sections, scripts=scripts, digests=[digest.decode() for digest in digests]
     )
-    return [_plot(name, summaries, curves) for name in names]
 
 
-def _plot(name: str, summaries: Sequence[Summary], curves: Sequence[Curves]) -> Markup:
-    """Plot one statistic of all runs."""
-    figure = Figure(figsize=(3.1, 2.0), layout="constrained")
-    axes = figure.subplots()
-    for index, (summary, of_the_run) in enumerate(zip(summaries, curves)):
-        if not (points := of_the_run.get(name)):
-            continue
-        colour, dashes = _line_style(index)
-        marker = "." if len(points) < 40 else ""
-        axes.plot(*zip(*points), color=colour, linestyle=dashes, marker=marker, linewidth=1.2)
-        for step in sorted({restart.global_step for restart in _restarts(summary)}):
-            axes.axvline(step, color=colour, linestyle=":", linewidth=0.9, gid="restart")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.tick_params(labelsize=7)
-    file = io.BytesIO()
-    with matplotlib.rc_context({"svg.hashsalt": "launcher", "svg.fonttype": "none"}):
-        figure.savefig(file, format="svg", metadata={"Date": None})
-    return _figure(name, "svg+xml", file.getvalue())
+def _metric(summary: Summary) -> str | None:
+    metric = summary.manifest.best.metric if summary.manifest else None
+    return metric and _VALIDATION + metric.removeprefix(_VALIDATION)
 
 
-def _time_table(summaries: Sequence[Summary], labels: list[Markup]) -> Markup:
-    rows = []
-    for summary, label in zip(summaries, labels):
-        timed = [row for row in summary.rows if "train_seconds" in row]
-        waiting = sum(row["train_seconds"] * row["input_wait_share"] for row in timed)
-        computing = sum(row["train_seconds"] for row in timed) - waiting
-        evaluating = sum(row["evaluation_seconds"] for row in timed)
-        seconds = (computing, waiting, evaluating)
-        segments = Markup().join(
-            Markup('<span style="flex:{:.3f};background:{}"></span>').format(100 * part, colour)
-            for part, colour in zip(seconds, _TIME_COLOURS.values())
-        )
-        bar = Markup('<div class="bar">{}</div>').format(segments)
-        rows.append([label, *(f"{part:,.1f} s" for part in seconds), bar])
-    titles = [
-        Markup('<span style="color:{}">{}</span>').format(colour, name)
-        for name, colour in _TIME_COLOURS.items()
-    ]
-    return _table(["run", *titles, ""], rows)
+def _section(
+    experiment: str, metric: str | None, summaries: list[Summary], share: float
+) -> dict[str, Any]:
+    """Describe runs that can be compared, the best first. They get `share` of the page's size."""
+    is_max = any(run.manifest and run.manifest.best.mode == "max" for run in summaries)
+
+    def rank(run: Summary) -> float:
+        return (-1 if is_max else 1) * run.status.best.value if run.status.best else math.inf
+
+    ranked, keys = sorted(summaries, key=rank), differing_keys(summaries)
+    runs = [_run(summary, number, keys) for number, summary in enumerate(ranked)]
+    by_epoch, by_step = (list(map(read, ranked)) for read in (epoch_curves, step_curves))
+    lengths = [len(points) for curves in by_epoch + by_step for points in curves.values()]
+    most, budget = MOST_POINTS, share * _POINTS_A_PAGE
+    while most > _LEAST_POINTS and sum(min(length, most) for length in lengths) > budget:
+        most = max(most * 3 // 4, _LEAST_POINTS)
+    scored = [run for run in runs if run["best_value"] is not None]
+    classes = ((str(summary.path), *_classes(summary)) for summary in ranked[:_RUNS_WITH_CLASSES])
+    pictures, undrawn = _pictures(ranked, share * _PICTURE_BYTES_A_PAGE)
+    return {
+        "experiment": experiment,
+        "metric": metric,
+        "is_max": is_max,
+        "varied": keys,
+        "runs": runs,
+        "by_epoch": _charts(by_epoch, metric, most),
+        "by_step": _charts(by_step, metric, most),
+        "most_points": most,
+        "swept": keys if len(scored) > 2 else [],
+        "classes": [table for table in classes if table[-1]],
+        "pictures": pictures,
+        "undrawn": undrawn,
+    }
 
 
-def _images(summary: Summary, label: Markup) -> Iterator[Markup]:
-    """Yield each of the run's pictures as of its best epoch, or else the newest one."""
+def _run(summary: Summary, number: int, keys: Sequence[str]) -> dict[str, Any]:
+    record, timed = summary.record(), [row for row in summary.rows if "train_seconds" in row]
+    waiting = sum(row["train_seconds"] * row["input_wait_share"] for row in timed)
+    computing = sum(row["train_seconds"] for row in timed) - waiting
+    links = (f"{link.run} at step {link.global_step:,}" for link in summary.lineage[::-1])
+    return record | {
+        "colour": _COLOURS[number % len(_COLOURS)],
+        "dash": _DASHES[number // len(_COLOURS) % len(_DASHES)],
+        "interval": interval_in(_best_row(summary), record["best_metric"] or ""),
+        "restarts": _restarts(summary),
+        "lineage": ", which was forked from ".join(links),
+        "config": [summary.config.get(key) for key in keys],
+        "seconds": [computing, waiting, sum(row["evaluation_seconds"] for row in timed)],
+    }
+
+
+def _best_row(summary: Summary) -> Row:
+    """Return the row of the best epoch, or else the last one that was evaluated."""
+    best = summary.status.best
+    rows = (row for row in summary.rows[::-1] if any(map(_is_validation, row)))
+    return next((row for row in rows if not best or row["epoch_num"] == best.epoch_num), {})
+
+
+def _is_validation(stat: str) -> bool:
+    return stat.startswith(_VALIDATION)
+
+
+def _restarts(summary: Summary) -> list[int]:
+    """Return the steps at which the run resumed: all starts but its own and each fork's first."""
+    steps = [start.global_step for start in summary.starts[1:]]
+    for link in summary.lineage:
+        if link.global_step in steps:
+            steps.remove(link.global_step)
+    return steps
+
+
+def _charts(curves: Sequence[Curves], metric: str | None, most: int) -> dict[str, list]:
+    """Return each run's steps and values by statistic: the metric, validation, loss, the rest."""
+    names = sorted(
+        {name for own in curves for name in own},
+        key=lambda name: (name != metric, not _is_validation(name), name != "loss", name),
+    )
+
+    def columns(points: list[CurvePoint]) -> list[list]:
+        kept = thinned(points, most)
+        return [[step for step, _ in kept], [float(f"{value:.5g}") for _, value in kept]]
+
+    return {name: [columns(own.get(name, [])) for own in curves] for name in names}
+
+
+def _classes(summary: Summary) -> tuple[int | None, list[str], dict[str, dict[str, float]]]:
+    """Return the best epoch, the figures that it has by class, and each class's values."""
+    row = _best_row(summary)
+    table: dict[str, dict[str, float]] = collections.defaultdict(dict)
+    for stat, value in row.items():
+        figure, _, name = stat.removeprefix(_VALIDATION).partition("/")
+        if name and _is_validation(stat):
+            table[name][figure] = value
+    figures = dict.fromkeys(figure for values in table.values() for figure in values)
+    return row.get("epoch_num"), list(figures), table
+
+
+def _pictures(ranked: Sequence[Summary], budget: float) -> tuple[dict[int, list[Picture]], int]:
+    """Return the pictures of the best runs by rank, and the number of runs that had no room."""
+    found: dict[int, list[Picture]] = {}
+    for number, summary in enumerate(ranked):
+        own = list(_pictures_of(summary))
+        budget -= sum(len(picture.url) for picture in own) * 3 / 4
+        if budget < 0 and found:
+            return found, len(ranked) - number
+        found |= {number: own} if own else {}
+    return found, 0
+
+
+def _pictures_of(summary: Summary) -> Iterator[Picture]:
+    """Yield each of the run's pictures as of its best epoch, or else the newest; mistakes first."""
     best = summary.status.best and summary.status.best.epoch_num
 
     def read(opened: reading.Opened) -> dict[str, tuple[int, bytes]]:
@@ -213,18 +199,33 @@ def _images(summary: Summary, label: Markup) -> Iterator[Markup]:
             for name, match in latest.items()
         }
 
-    for name, (epoch, content) in sorted(reading.read(summary.path, read).items()):
-        note = " (best)" if epoch == best else ""
-        caption = Markup("{}: {}, epoch {}{}").format(label, name, epoch, note)
-        yield _figure(caption, "png", content, "picture")
+    files = reading.read(summary.path, read)
+    for name in sorted(files, key=lambda name: (name != "mistakes", name)):
+        epoch, content = files[name]
+        yield Picture(f"{name}, epoch {epoch}{' (best)' if epoch == best else ''}", _url(content))
+
+
+def _url(png: bytes) -> str:
+    """Return a picture as a data URL. A large one, such as a sheet of photos, becomes a JPEG."""
+    kind, file = "png", io.BytesIO()
+    if len(png) > _LARGEST_PNG:
+        try:
+            Image.open(io.BytesIO(png)).convert("RGB").save(file, kind := "jpeg", quality=80)
+        except (OSError, Image.DecompressionBombError):  # A browser shows what it can of it.
+            kind = "png"
+    content = png if kind == "png" else file.getvalue()
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def epoch_curves(summary: Summary) -> Curves:
-    """Return a curve for each statistic in stats.json."""
+    """Return a curve for each statistic in stats.json, but for classes and intervals' ends."""
     curves: Curves = collections.defaultdict(list)
     for row in summary.rows:
         for name, value in row.items():
-            if value is not None and name not in _NOT_CURVES:
+            whole, _, ending = name.rpartition("_")
+            is_extra = "/" in name or (ending in ("low", "high") and whole in row)
+            is_curve = name not in _NOT_CURVES and not (is_extra and _is_validation(name))
+            if is_curve and value is not None and math.isfinite(value):
                 curves[name].append(CurvePoint(row["global_step"], value))
     return {name: thinned(points) for name, points in curves.items()}
 
@@ -243,11 +244,11 @@ def step_curves(summary: Summary) -> Curves:
     return reading.read(summary.path, read)
 
 
-def thinned(points: list[CurvePoint]) -> list[CurvePoint]:
+def thinned(points: list[CurvePoint], most: int = MOST_POINTS) -> list[CurvePoint]:
     """Keep both ends, and the lowest and the highest point of each stretch, so no spike is lost."""
-    if len(points) <= MOST_POINTS:
+    if len(points) <= most:
         return points
-    length = math.ceil(len(points) / (MOST_POINTS // 2 - 1))
+    length = math.ceil(len(points) / (most // 2 - 1))
     kept = {points[0], points[-1]}
     for start in range(0, len(points), length):
         by_value = sorted(points[start : start + length], key=lambda point: point.value)
