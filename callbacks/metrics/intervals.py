@@ -16,30 +16,34 @@ Interval = tuple[float, float]
 Resampled = Callable[[Array], Array]
 
 _TAIL = 0.025
+_MOST_BIAS = 0.2  # as the least share of resamples on one side; beyond it an interval would vanish
 _RESAMPLES, _COUNTS_AT_ONCE = 1000, 1 << 20
 
 
 def bootstrap(score: Resampled, count: int) -> Interval | None:
-    """Return the percentile interval of a score of `count` examples, or None if it has none.
+    """Return the interval of a score of `count` examples, or None if it has none.
 
-    The percentiles are widened as Student's t is, since plain ones are too narrow for a small set
-    (Hesterberg 2015).
+    The percentiles are corrected for bias (Efron 1981), since resampling raises an average
+    precision. They are also widened as Student's t is, for small sets (Hesterberg 2015).
     """
     if count < 2:
         return None
     rng, at_once = generator("bootstrap"), min(max(_COUNTS_AT_ONCE // count, 1), 100)
     parts = []
-    for start in range(0, _RESAMPLES, at_once):
-        drawn = rng.integers(count, size=(min(at_once, _RESAMPLES - start), count))
-        counts = np.stack([np.bincount(row, minlength=count) for row in drawn], axis=1)
-        with np.errstate(invalid="ignore", divide="ignore"):
+    with np.errstate(invalid="ignore", divide="ignore"):
+        (measured,) = score(np.ones((count, 1)))
+        for start in range(0, _RESAMPLES, at_once):
+            drawn = rng.integers(count, size=(min(at_once, _RESAMPLES - start), count))
+            counts = np.stack([np.bincount(row, minlength=count) for row in drawn], axis=1)
             parts.append(score(counts.astype(np.float64)))
     scores = np.concatenate(parts)
-    if not (scores := scores[np.isfinite(scores)]).size:
+    if not (np.isfinite(measured) and (scores := scores[np.isfinite(scores)]).size):
         return None
-    tail = special.ndtr(math.sqrt(count / (count - 1)) * special.stdtrit(count - 1, _TAIL))
-    low, high = np.quantile(scores, [tail, 1 - tail]).tolist()
-    return low, high
+    below = np.where(np.isclose(scores, measured, 1e-9, 0), 0.5, scores < measured).mean()
+    bias = special.ndtri(np.clip(below, _MOST_BIAS, 1 - _MOST_BIAS))
+    reach = math.sqrt(count / (count - 1)) * special.stdtrit(count - 1, 1 - _TAIL)
+    low, high = np.quantile(scores, special.ndtr([2 * bias - reach, 2 * bias + reach])).tolist()
+    return min(low, float(measured)), max(high, float(measured))
 
 
 def of_mean(values: Array) -> Interval | None:
