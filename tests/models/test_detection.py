@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from sklearn.metrics import precision_recall_curve
 
 import launcher
 from launcher.callbacks.metrics.boxes import AveragePrecision
@@ -60,7 +61,11 @@ def computed(build):
         return session.run(build())
 
 
-def scored(truths, detections, names=("a", "b"), limit=None):
+def scored(*arguments, **options):
+    return measured(*arguments, **options).scores()
+
+
+def measured(truths, detections, names=("a", "b"), limit=None):
     """Each image's truth is rows of (box, label, kind), and its detections (box, label, score)."""
     metric = AveragePrecision(names, limit)
     true, found = (
@@ -71,7 +76,26 @@ def scored(truths, detections, names=("a", "b"), limit=None):
     metric.measure(
         found[..., :4], found[..., 5], found[..., 4], true[..., :4], true[..., 4], *kinds
     )
-    return metric.scores()
+    return metric
+
+
+def test_the_confusion_matrix_and_the_counts_of_a_worked_image():
+    at = [(100 * place, 0, 100 * place + 50, 50) for place in range(5)]
+    truth = [(*at[0], 0, PLAIN), (*at[1], 0, PLAIN), (*at[2], 1, PLAIN), (*at[3], 1, DIFFICULT)]
+    found = [
+        (*at[1], 1, 0.9),
+        (*at[3], 1, 0.9),
+        (*at[4], 0, 0.8),
+        (*at[0], 0, 0.7),
+        (*at[4], 1, 0.1),
+    ]
+    metric = measured([truth, []], [found, []])
+    scores = metric.scores()
+    assert scores["f1_threshold"] == pytest.approx((0.7 + 0.1) / 2)
+    assert [scores[name] for name in ("precision", "recall", "f1")] == pytest.approx([1 / 3] * 3)
+    assert metric.confusion().tolist() == [[1, 1, 0], [0, 0, 1], [1, 0, 0]]
+    counts = [metric.columns()[name].tolist() for name in ("hits", "false_alarms", "misses")]
+    assert counts == [[1, 0], [2, 0], [2, 0]]
 
 
 def test_cocos_sample_detections_score_what_cocos_own_evaluation_gives(public_data):
@@ -220,6 +244,21 @@ def test_predicts_results_score_in_pycocotools_what_eval_reports(learned, cli):
     assert [scores[name] for name in ("map", "map50", "map75")] == pytest.approx(
         evaluation.stats[:3], abs=1e-9
     )
+    sizes = ("small", "medium", "large")
+    names = [*(f"map_{size}" for size in sizes), "ar", *(f"ar_{size}" for size in sizes)]
+    theirs = evaluation.stats[[3, 4, 5, 8, 9, 10, 11]]
+    assert [scores.get(name, -1) for name in names] == pytest.approx(theirs, abs=1e-9)
+
+    images = [found for found in evaluation.evalImgs if found and found["aRng"] == [0, 1e10]]
+    confidence = np.concatenate([found["dtScores"] for found in images])
+    is_hit = np.concatenate([found["dtMatches"][0] > 0 for found in images])
+    objects = sum(len(found["gtIds"]) for found in images)
+    hits, shown = is_hit[confidence >= 0.2].sum(), (confidence >= 0.2).sum()
+    assert [scores["precision"], scores["recall"]] == pytest.approx([hits / shown, hits / objects])
+    precision, recall, thresholds = precision_recall_curve(is_hit, confidence)
+    recall = recall * is_hit.sum() / objects
+    best = thresholds[np.nanargmax(2 * precision * recall / (precision + recall + 1e-12))]
+    assert (confidence >= scores["f1_threshold"]).sum() == (confidence >= best).sum()
 
     results = json.loads(Path("out/coco-results.json").read_text())
     sure = [found for found in results if found["score"] >= 0.2]

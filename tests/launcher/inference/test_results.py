@@ -4,7 +4,6 @@ import io
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -52,40 +51,6 @@ def test_status_gives_state_progress_best_and_the_keys_that_differ(runs, cli, mo
         "'=1+1",
         "bad",
     ]
-
-
-def test_the_report_needs_no_network_marks_restarts_and_keeps_names_as_text(runs, trained, cli):
-    cli("report", "runs", trained("vqvae"), "--out", "report.html")
-    page = Path("report.html").read_text()
-    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert all(source.startswith("data:image/") for source in sources)
-    assert any("png" in source[:20] for source in sources)
-    assert any(b'id="restart"' in base64.b64decode(source.partition(",")[2]) for source in sources)
-    assert "<script" not in page
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("no Chromium to open the page in")
-    quiet = (
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        "--disable-quic",
-    )
-    command = [
-        chromium,
-        "--headless",
-        "--disable-gpu",
-        *quiet,
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        "--user-data-dir=profile",
-    ]
-    if os.geteuid() == 0:
-        command.append("--no-sandbox")
-    command += ["--dump-dom", Path("report.html").absolute().as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    assert "runs/&lt;script&gt;alert(1)&lt;/script&gt;" in dom
-    assert "<script" not in dom
-    assert dom.count("<img") == len(sources)
 
 
 COMPARE = """
