@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks import intervals as simulated
 from launcher.callbacks.metrics import intervals
 from launcher.callbacks.metrics.base import Mean
+from tests.harness import simulations as simulated
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,8 @@ def coco_tree(photos, prefix=""):
         ],
         "annotations": [
             {"id": number, "image_id": 500 - photo.number, "category_id": CATEGORY_IDS[label]}
-            | {"bbox": [x, y, right - x, bottom - y], "iscrowd": 0, "area": 1}
+            | {"bbox": [x, y, right - x, bottom - y], "iscrowd": 0}
+            | {"area": (right - x) * (bottom - y)}
             for number, (photo, label, x, y, right, bottom) in enumerate(boxes, 1)
         ],
         "categories": [

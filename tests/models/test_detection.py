@@ -133,7 +133,11 @@ def test_a_crowd_takes_what_lies_in_it_and_a_difficult_object_all_that_fit_it():
 
 def test_images_with_no_object_or_no_detection_count():
     box = [0, 0, 10, 10, 1]
-    assert scored([[[*box, PLAIN]]], [[]]) == {"map": 0, "map50": 0, "map75": 0, "ap/b": 0}
+    scores = scored([[[*box, PLAIN]]], [[]])
+    assert scores.pop("f1_threshold") == 0.4
+    assert set(scores.values()) == {0}
+    assert {"map", "map50", "map75", "ap/b", "precision"} <= scores.keys()
+    assert "ap/a" not in scores
     assert scored([[], [[*box, PLAIN]]], [[[*box, 0.9]], [[*box, 0.8]]])["ap/b"] == pytest.approx(
         0.5
     )

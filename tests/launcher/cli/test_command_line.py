@@ -65,7 +65,9 @@ def test_a_run_folder_has_what_tensorpack_users_expect(trained):
     assert variables(run)["global_step"] == 10
     assert "tensorpack" in (run / "log.log").read_text()
     assert zipfile.ZipFile(run / "images.zip").namelist() == [
-        f"images/epoch-000{n}-reconstructions.png" for n in (1, 2)
+        f"images/epoch-000{n}-{name}.png"
+        for n in (1, 2)
+        for name in ("mistakes", "reconstructions")
     ]
     assert json.loads((run / "config.json").read_text())["model"]["image_shape"] == [32, 32, 3]
 

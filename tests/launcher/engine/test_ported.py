@@ -167,7 +167,13 @@ def test_evaluation_and_export_have_the_checkpoints_global_step_and_their_tables
     words = np.where(X[:13, 0] > 0, 20, 10)
     launcher.run(Timed, dir="run", set=["trainer.cpu_towers=2"])
     assert stats("run", "validation_step") == [4, 8]
-    assert launcher.evaluate("run") == {"count": 13, "step": 4, "word": pytest.approx(words.mean())}
+    assert launcher.evaluate("run") == {
+        "count": 13,
+        "step": 4,
+        "step_low": 4,
+        "step_high": 4,
+        "word": pytest.approx(words.mean()),
+    }
     cli("export", "run/model-8", "--format", "npz", "--out", "weights.npz")
     assert launcher.load(Timed, load="weights.npz")(X[:1])["step"] == [8]
     cli("export", "run", "--format", "frozen", "--out", "model.pb")

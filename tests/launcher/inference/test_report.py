@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from benchmarks.report import copy
 from tests.support import stats, toy
 
 HOSTILE = "<img src=x onerror=alert(1)>&amp;<b>%{y}"
@@ -85,7 +84,9 @@ def test_the_report_sorts_hovers_zooms_and_hides_a_run(cli, stop_after, trained,
 
 
 def test_many_classes_are_one_table(cli, trained):
-    copy(trained("resnet"), Path("run"), 0, classes=300)
+    shutil.copytree(trained("resnet"), "run")
+    figures = {f"validation_f1/class {number}": 0.5 for number in range(300)}
+    Path("run/stats.json").write_text(json.dumps([row | figures for row in stats("run")]))
     cli("report", "run")
     page = Path("report.html").read_text()
     assert page.count("<tr><td>class ") == 300
