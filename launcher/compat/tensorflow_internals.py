@@ -141,6 +141,12 @@ def replacing_prints(build: Callable[..., tf.Operation]) -> Iterator[None]:
         gen_logging_ops.print_v2 = stock
 
 
+def keep_in_function(op: tf.Operation) -> None:
+    """Make an op run whenever the cond, the loop or the tf.function that it is in does."""
+    if not op.graph._add_control_dependencies:  # A tf.function keeps all ops with effects.
+        op.graph.control_outputs.append(op)
+
+
 def function_nodes(op: tf.Operation) -> Iterator[tfv1.NodeDef]:
     """Yield the nodes that `op` runs if it is a cond, a loop or a call, however deeply nested."""
     waiting = [op.node_def]

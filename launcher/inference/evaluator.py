@@ -13,7 +13,7 @@ from launcher.assembly.data_loader import DataLoader, open_dataflow, signal_chec
 from launcher.checkpoint.records import Decisions
 from launcher.compat.tensorpack_internals import dataflow_of
 from launcher.core import signals
-from launcher.core.arrays import Array, Weights, digest
+from launcher.core.arrays import Array, Numbered, Weights, digest
 from launcher.core.console import log
 from launcher.dataflows.custom import PlainFlow
 from launcher.dataflows.examples import Examples
@@ -21,6 +21,7 @@ from launcher.dataflows.stream import in_order
 from launcher.distributed import determinism
 from launcher.distributed.hosts import membership
 from launcher.models.base.capabilities import TiledEvaluator
+from launcher.models.base.debugging import printing
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.source import is_built_in
@@ -57,10 +58,10 @@ class Evaluator(DataLoader):
         own = range(len(source) * rank // hosts, len(source) * (rank + 1) // hosts)
         return in_order(source, own, size, self._workers, signal_check(training=False))
 
-    def picked(self, indices: Sequence[int]) -> Iterator[Sequence[Array]]:
-        """Yield a batch of one for each of these examples. A DataFlow has none."""
+    def picked(self, indices: Sequence[int]) -> Iterator[Numbered]:
+        """Yield the numbers and the inputs of these examples, in batches. A DataFlow has none."""
         if isinstance(self._source, Examples):
-            yield from (batch for _, batch in in_order(self._source, indices, 1, self._workers))
+            yield from in_order(self._source, indices, self._eval_batch_size(1), self._workers)
 
     def outputs(
         self, weights: Weights, names: Sequence[str], share: tuple[int, int] = (0, 1)
@@ -150,9 +151,12 @@ class Evaluator(DataLoader):
         model, wanted = self._model, sorted(set(names))
 
         def build(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-            outputs = model.outputs(wanted, *inputs)
+            with printing() as prints:
+                outputs = model.outputs(wanted, *inputs)
             if is_built_in(type(model)):
                 return outputs
+            with tf.control_dependencies(prints):
+                outputs = {name: tf.identity(value) for name, value in outputs.items()}
             return keyed_by_example(outputs, current_tower(), self._settings.deterministic)
 
         if self._predictor is None or self._built_for != (wanted, _plain(vars(model))):

@@ -9,7 +9,12 @@ from typing import IO, Any, NamedTuple
 
 import tensorflow as tf
 
-from launcher.compat.tensorflow_internals import CALLING_FUNCTIONS, function_nodes, replacing_prints
+from launcher.compat.tensorflow_internals import (
+    CALLING_FUNCTIONS,
+    function_nodes,
+    keep_in_function,
+    replacing_prints,
+)
 from launcher.core.console import log
 
 BREAKPOINTS = "launcher_breakpoints"  # the graph collection
@@ -67,7 +72,10 @@ def printing() -> Iterator[list[tf.Operation]]:
                 op = tf.numpy_function(show, [text], [], name=_PRINT)
             else:
                 op = stock(text, output_stream=output_stream, **rest)
-        (op.graph.control_outputs if tf.inside_function() else ops).append(op)
+        if tf.inside_function():
+            keep_in_function(op)
+        else:
+            ops.append(op)
         return op
 
     with replacing_prints(build):

@@ -17,7 +17,6 @@ from launcher.core.errors import InputError, listing
 from launcher.core.variables import GLOBAL_STEP
 from launcher.distributed import determinism
 from launcher.distributed.devices import Devices
-from launcher.models.base.debugging import printing
 from launcher.models.base.tower import Tower
 
 TowerFunction = Callable[..., Mapping[str, tf.Tensor]]
@@ -133,11 +132,10 @@ class Predictor:
             tfv1.placeholder(spec.dtype, [None, *spec.shape[1:]], spec.name) for spec in signature
         ]
         tower = self._tower.blank(example_ids=numbers)
-        with tower.active(), slot_weights(self._weights) as self.used, printing() as prints:
+        with tower.active(), slot_weights(self._weights) as self.used:
             outputs = self._function(*inputs)
         # An output may be a weight itself, whose slot is filled only if an op reads it.
-        with tf.control_dependencies(prints):
-            return [numbers, *inputs], {name: tf.identity(value) for name, value in outputs.items()}
+        return [numbers, *inputs], {name: tf.identity(value) for name, value in outputs.items()}
 
 
 def refuse_stray_variables() -> None:

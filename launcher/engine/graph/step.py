@@ -61,7 +61,6 @@ class TowerGraph:
     tensors_to_reduce: list[tf.Tensor]
     inputs: list[tf.Tensor]
     loss: tf.Tensor
-    forward_ops: slice  # their places among the graph's ops
 
     @property
     def num_gradients(self) -> int:
@@ -207,11 +206,9 @@ class Step:
         index = get_current_tower_context().index
         tower = self._make_tower(index)
         earlier_updates = set(_stock_updates())
-        inputs, graph = self._source.get_input_tensors(), tfv1.get_default_graph()
-        first_op = len(graph.get_operations())
+        inputs = self._source.get_input_tensors()
         with printing() as prints:
             objectives = self._build_objectives(tower, inputs)
-        forward_ops = slice(first_op, len(graph.get_operations()))
         self.num_objectives = len(objectives)
         updates = [op for op in _stock_updates() if op not in earlier_updates]
         metrics = named_losses(objectives)
@@ -219,14 +216,14 @@ class Step:
         values = [tf.cast(value, tf.float32) for value in values]
         statistics = [statistic for update in tower.updates for statistic in update.statistics]
         randomness.key_by_step([*values, *statistics, *updates, *prints], tower)
-        with randomness.keying_new_ops(tower):
+        with randomness.keying_new_ops(tower), printing() as backward_prints:
             trained, gradients = self._optimizers.gradients(objectives, tower)
-        with tf.control_dependencies(prints):
+        with tf.control_dependencies(prints + backward_prints):
             metrics_and_vote = tf.concat([tf.stack(values) / tower.num_microbatches, self.vote], 0)
         device = self._placement.tower_devices[index]
         to_reduce = [*gradients, *statistics, metrics_and_vote]
         return TowerGraph(
-            tower, device, trained, names, updates, to_reduce, inputs, metrics["loss"], forward_ops
+            tower, device, trained, names, updates, to_reduce, inputs, metrics["loss"]
         )
 
     def _build_objectives(self, tower: Tower, inputs: list[tf.Tensor]) -> list[Objective]:
