@@ -43,7 +43,8 @@ class Histograms(Callback):
 
 
 def _histogram(values: Array) -> tfv1.HistogramProto:
-    counts, edges = np.histogram(values, _BINS)
+    margin = 1e-6 * abs(values).max()  # so that equal values have a range, however large they are
+    counts, edges = np.histogram(values, _BINS, (values.min() - margin, values.max() + margin))
     return tfv1.HistogramProto(
         min=values.min(),
         max=values.max(),

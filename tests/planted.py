@@ -12,6 +12,20 @@ class PlantedSettings(launcher.ModelSettings):
     bug: str = ""
 
 
+def printing_its_shape(x):
+    tf.print("in a function", tf.shape(x))
+    return x
+
+
+@tf.custom_gradient
+def printing_its_gradient(x):
+    def gradient(incoming):
+        tf.print("backwards")
+        return incoming
+
+    return tf.identity(x), gradient
+
+
 class Planted(launcher.ImageExperiment):
     Settings = PlantedSettings
     defaults = {
@@ -40,6 +54,7 @@ class Planted(launcher.ImageExperiment):
         if bug == "print":
             tf.print("labels", tf.shape(labels), self.training)
             tf.cond(labels[0] >= 0, lambda: tf.print("in a cond"), tf.no_op)
+            logits = printing_its_gradient(tf.function(printing_its_shape)(logits))
         loss = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
         launcher.current_tower().report(logits=logits)
         return tf.reduce_mean(loss)

@@ -67,8 +67,7 @@ def _stop_at_breakpoints(trainer: ResumableTrainer, output: IO[str] | None) -> N
 def _examine(run: Run, trainer: ResumableTrainer) -> dict[str, Any]:
     step, tower = trainer.step, trainer.step.towers[0]
     variables = [own for own in tf.compat.v1.trainable_variables() if own.op.name in trainer.saved]
-    ops = trainer.sess.graph.get_operations()[tower.forward_ops]
-    layers = find_layers(ops, tower.inputs, variables)
+    layers = find_layers(tower.loss, tower.inputs, variables)
     measures = [{} if each.output is None else statistics_of(each.output) for each in layers]
     gradients = step.gradients()
     norms = {name: tf.norm(tf.cast(value, tf.float64)) for name, value in gradients.items()}

@@ -4,6 +4,7 @@ Nothing here changes a variable.
 """
 
 import collections
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ Fetch = Callable[[Any], Any]  # runs the step's forward and backward pass, for t
 # A layer's output is taken after these, so that its share of zeros shows dead units.
 _ACTIVATIONS = {"Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "Identity", "Cast"}
 _OF_SHAPES = {"Shape", "ShapeN", "Size", "Rank"}
+_NOISE = re.compile("Random|TruncatedNormal")
 _FINITE, _INFINITE, _NAN = range(3)
 
 
@@ -33,19 +35,22 @@ class Layer(NamedTuple):
 
 
 def find_layers(
-    ops: Sequence[tf.Operation], inputs: Sequence[tf.Tensor], variables: Sequence[tf.Variable]
+    loss: tf.Tensor, inputs: Sequence[tf.Tensor], variables: Sequence[tf.Variable]
 ) -> list[Layer]:
-    """Return the layers of a forward pass, whose `ops` are in the order of their making.
+    """Return the layers of the forward pass that ends in `loss`.
 
-    A layer's ops are those that combine its variables with a tensor that depends on the `inputs`.
+    A layer's ops combine its variables with a batch that depends on the `inputs` or on noise. One
+    that the loss does not need, or that lies in a loop, has no input and no output.
     """
+    needed = needed_ops([loss.op])
+    ops = [op for op in loss.graph.get_operations() if op in needed]  # in the order of their making
     scopes: dict[str, list[tf.Variable]] = collections.defaultdict(list)
     weights: dict[tf.Operation, set[str]] = {}  # the scopes behind each op that sees no data
     for variable in variables:
         scope = variable.op.name.rpartition("/")[0] or variable.op.name
         scopes[scope].append(variable)
         weights[variable.op] = {scope}
-    of_data = {tensor.op for tensor in inputs}
+    of_data = {tensor.op for tensor in inputs} | {op for op in ops if _NOISE.search(op.type)}
     first: dict[str, tf.Tensor] = {}
     last: dict[str, tf.Tensor] = {}
     for op in ops:
@@ -55,7 +60,10 @@ def find_layers(
             weights.setdefault(op, used)
         elif op.outputs and op.type not in _OF_SHAPES:
             of_data.add(op)
-            for scope in used if _is_float(op.outputs[0]) and op.outputs[0].shape.rank else ():
+            if op.outputs[0].shape.rank in (0, 1):  # such as BatchNorm's offset for each channel
+                weights[op] = used if _is_float(op.outputs[0]) else set()
+                continue
+            for scope in used if _is_float(op.outputs[0]) else ():
                 first.setdefault(scope, data[0])
                 last[scope] = op.outputs[0]
     for scope, output in last.items():
@@ -81,18 +89,19 @@ class Fault(NamedTuple):
     value: Array
 
     def rows(self, batch_size: int) -> list[int]:
-        """Return the examples at fault, or none if the tensor has no row for each."""
+        """Return the examples at fault, which are all if the tensor has no row for each."""
         if self.value.shape[:1] != (batch_size,):
-            return []
+            return list(range(batch_size))
         return np.flatnonzero(~np.isfinite(self.value).reshape(batch_size, -1).all(1)).tolist()
 
     def __str__(self) -> str:
         op, bad = self.tensor.op, self.value[~np.isfinite(self.value)]
-        found = f"{bad[0]} in {bad.size:,} of {self.value.size:,} values"
+        kinds = " and ".join(map(str, np.unique(bad)))
+        found = f"{kinds} in {bad.size:,} of {self.value.size:,} values"
         if op.type == "ReadVariableOp":
             name = plain_name(op.inputs[0].op.name)
             return f"The variable {name} has {found}, from an earlier step's gradient or rate."
-        if not op.inputs or all(source.op.type == "Unstage" for source in op.inputs):
+        if all(source.op.type == "Unstage" for source in op.inputs):
             return f"The {'constant' if op.type == 'Const' else 'input'} {op.name} has {found}."
         makers = "".join(f"\n{tracebacks.place(frame)}" for frame in tracebacks.makers_of(op)[-1:])
         return f"The first op at fault is {op.name} ({op.type}), which gives {found}.{makers}"

@@ -236,14 +236,15 @@ class ResumableTrainer(SeekableTrainer):
 
     def _find_fault(self) -> tuple[str, list[int]]:
         """Return the op that spoils the latest batch's loss, and the examples' places in it."""
-        losses, size = [built.loss for built in self.step.towers], self.input.layout.microbatch_size
+        step, size = self.step, self.input.layout.microbatch_size
+        losses, cause, places = [built.loss for built in step.towers], "", []
         for micro_step in range(self.input.layout.accumulation_steps):
             fetch = functools.partial(self.fetch_again, micro_step=micro_step)
-            if fault := first_fault(losses, self.step.inputs, fetch):
-                tower = np.flatnonzero(~np.isfinite(fetch(losses)))[0]
-                first = (micro_step * len(losses) + tower) * size
-                return str(fault), [first + row for row in fault.rows(size)]
-        return "", []
+            for tower in np.flatnonzero(~np.isfinite(fetch(losses))).tolist():
+                if fault := first_fault([losses[tower]], step.inputs, fetch):
+                    first, cause = (micro_step * len(losses) + tower) * size, cause or str(fault)
+                    places += [first + row for row in fault.rows(size)]
+        return cause, places
 
     def _show_position(self) -> None:
         """Make tensorpack's counters name the step that was finished last."""

@@ -12,7 +12,8 @@ import pytest
 import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support import ROOT, assert_close, contents, sets, stream_order, variables
+import launcher
+from tests.support import ROOT, assert_close, contents, eagerly, sets, stream_order, variables
 
 SOURCE = ROOT / "tests/planted.py"
 PLANTED, ONE_BAD = f"{SOURCE}:Planted", f"{SOURCE}:OneBadExample"
@@ -130,7 +131,23 @@ def test_tf_print_reaches_the_terminal_in_training_and_evaluation(cli):
     ).err
     assert err.count("labels [16] True\n") == 4
     assert err.count("labels [16] False\n") == 1
-    assert err.count("in a cond\n") == 5
+    assert err.count("in a cond\n") == err.count("in a function [16 7]\n") == 5
+    assert err.count("backwards\n") == 4
+    model = launcher.load("runs/Planted")  # which has no labels to print
+    assert model(np.zeros((1, 16, 16, 3), np.uint8))["logits"].shape == (1, 7)
+
+
+def test_a_fault_on_every_tower_is_not_blamed_on_the_first_ones_examples(cli):
+    err = cli("run", PLANTED, *sets("model.bug=log", "trainer.cpu_towers=2"), status=1).err
+    assert re.search("The examples of the batch: .*, and 8 more", err)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["dcgan.py:DCGAN", "keras_classifier.py:KerasClassifier"])
+def test_each_layer_has_an_output_of_its_own_for_the_batch(cli, example):
+    layers = json.loads(cli("debug", f"{ROOT}/examples/{example}", "--json").out)["layers"]
+    assert all(len(layer["shape"]) > 1 for layer in layers)
+    assert len({layer["mean"] for layer in layers}) == len(layers)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +187,4 @@ def test_histograms_and_the_graph_reach_tensorboard_and_change_no_bit(cli):
 
 
 def test_a_breakpoint_outside_a_graph_does_nothing():
-    import launcher
-    from tests.support import eagerly
-
     assert eagerly(lambda: launcher.breakpoint(x=tf.ones(2))) is None
