@@ -139,7 +139,7 @@ class ExtraEvaluation(Callback):
 def pictures_of(metrics: Sequence[Inferencer]) -> dict[str, Array]:
     """Return the pictures of metrics that have just been evaluated."""
     ours = (metric for metric in metrics if isinstance(metric, Metric))
-    return {name: picture for metric in ours for name, picture in metric.pictures().items()}
+    return {name: picture for metric in ours for name, picture in metric.score_pictures().items()}
 
 
 def stat_name(metric: str) -> str:
@@ -183,12 +183,15 @@ def _measure(
 
 
 def _scores(metrics: Sequence[Inferencer], headline: str | None = None) -> dict[str, float]:
+    each = [inferencer_scores(metric) for metric in metrics]
+    taken = {name for own in each for name in own}
     scores: dict[str, float] = {}
-    for metric in metrics:
-        for name, value in inferencer_scores(metric).items():
-            scores[name] = float(value)
-            if isinstance(metric, Metric) and headline and stat_name(name) == stat_name(headline):
-                scores |= zip((f"{name}_low", f"{name}_high"), metric.interval(name) or ())
+    for metric, own in zip(metrics, each):
+        for name, value in own.items():
+            scores[name], ends = float(value), (f"{name}_low", f"{name}_high")
+            is_headline = headline and stat_name(name) == stat_name(headline)
+            if is_headline and isinstance(metric, Metric) and taken.isdisjoint(ends):
+                scores |= zip(ends, metric.interval_of(name) or ())
     return scores
 
 

@@ -372,7 +372,7 @@ class Classifier(
     def crop(self) -> CentreCrop:
         return _centre_crop(self.config)
 
-    def cropping(self) -> str:
+    def training_crop_kind(self) -> str:
         return _cropping(self.config)
 
     def check_batch(self, batch_size: int, microbatch_size: int) -> None:

@@ -10,11 +10,12 @@ from tensorpack import Callback, Inferencer
 from launcher import ImageExperiment, Mean, current_tower
 from launcher.callbacks.image_summary import ImageSummary
 from launcher.callbacks.pictures import reconstruction_grid
-from launcher.config.schema import Config, DatasetSettings
+from launcher.config.schema import Config
 from launcher.config.settings import MUTABLE_ON_RESUME, Count, Natural, NonNegative, Positive
 from launcher.config.trainer import Schedule
 from launcher.core.arrays import Array, Weights, generator
 from launcher.models.base import fid
+from launcher.models.base.augmented import AugmentedDataset
 from launcher.models.base.capabilities import (
     BLOCK,
     Draw,
@@ -30,7 +31,7 @@ from launcher.models.layers.linear import conv, conv_transpose, dense, flatten, 
 from launcher.models.layers.variables import scope
 
 
-class VAEDataset(DatasetSettings):
+class VAEDataset(AugmentedDataset):
     binarizer: bool | Literal["dynamic"] = False
     """true: pixels above a half are 1, the rest 0. dynamic: each pixel is drawn anew, with its
     value as its probability.

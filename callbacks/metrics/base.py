@@ -58,15 +58,15 @@ class Metric(Inferencer):
         """
         raise NotImplementedError
 
-    def columns(self) -> dict[str, Array]:
+    def example_values(self) -> dict[str, Array]:
         """After `scores`, return each example's values by name: by default, all that was kept."""
         return {name: self.kept(name) for name in self.rows}
 
-    def interval(self, name: str) -> intervals.Interval | None:
+    def interval_of(self, name: str) -> intervals.Interval | None:
         """After `scores`, return the 95% interval of one of them, or None if it has none."""
         return None
 
-    def pictures(self) -> dict[str, Array]:
+    def score_pictures(self) -> dict[str, Array]:
         """After `scores`, return uint8 RGB images by name, such as a confusion matrix."""
         return {}
 
@@ -131,11 +131,11 @@ class Mean(Metric):
     def scores(self) -> Mapping[str, float]:
         return dict(zip(self.fetches, self.sums["sums"] / self.sums["count"]))
 
-    def columns(self) -> dict[str, Array]:
+    def example_values(self) -> dict[str, Array]:
         return {name: self.kept(name) for name in self.rows if name not in self.of_batches}
 
-    def interval(self, name: str) -> intervals.Interval | None:
-        values = self.columns().get(name)
+    def interval_of(self, name: str) -> intervals.Interval | None:
+        values = self.example_values().get(name)
         # A subclass may score something else under the same name.
         is_mean = values is not None and np.isclose(self.scores().get(name, np.nan), values.mean())
         return intervals.of_mean(self.kept(name)) if is_mean else None

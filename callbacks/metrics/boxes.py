@@ -88,7 +88,7 @@ class AveragePrecision(Metric):
         scores["f1_threshold"] = best
         return scores | by_class(self._names, {"ap": each} | _ratios(*counts.T))
 
-    def columns(self) -> dict[str, Array]:
+    def example_values(self) -> dict[str, Array]:
         is_confident = self.kept("detected")[:, 5] >= self.threshold
         count = len(self.kept("true_counts"))
         return {
@@ -97,7 +97,7 @@ class AveragePrecision(Metric):
             **dict(zip(("hits", "false_alarms", "misses"), self._outcomes().sum(axis=0))),
         }
 
-    def interval(self, name: str) -> intervals.Interval | None:
+    def interval_of(self, name: str) -> intervals.Interval | None:
         if name != "map":
             return None
         known = [matches for matches in self._matches if matches.objects.any()]
@@ -113,7 +113,7 @@ class AveragePrecision(Metric):
 
         return intervals.bootstrap(resampled, len(known[0].objects)) if known else None
 
-    def pictures(self) -> dict[str, Array]:
+    def score_pictures(self) -> dict[str, Array]:
         return {
             "precision-recall": precision_recall_picture(self._curves, self._names),
             "confusion": confusion_picture(self.confusion(), [*self._names, "(background)"]),

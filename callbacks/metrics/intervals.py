@@ -17,7 +17,9 @@ Resampled = Callable[[Array], Array]
 
 _TAIL = 0.025
 _MOST_BIAS = 0.2  # as the least share of resamples on one side; beyond it an interval would vanish
-_RESAMPLES, _COUNTS_AT_ONCE = 1000, 1 << 20
+_LEAST_RESAMPLES, _MOST_RESAMPLES = 200, 1000
+_MOST_DRAWS, _COUNTS_AT_ONCE = 5_000_000, 1 << 20
+_NORMAL_FROM = 25_000  # examples, at which a mean's resamples follow the normal distribution
 
 
 def bootstrap(score: Resampled, count: int) -> Interval | None:
@@ -29,11 +31,11 @@ def bootstrap(score: Resampled, count: int) -> Interval | None:
     if count < 2:
         return None
     rng, at_once = generator("bootstrap"), min(max(_COUNTS_AT_ONCE // count, 1), 100)
-    parts = []
+    parts, resamples = [], min(max(_MOST_DRAWS // count, _LEAST_RESAMPLES), _MOST_RESAMPLES)
     with np.errstate(invalid="ignore", divide="ignore"):
         (measured,) = score(np.ones((count, 1)))
-        for start in range(0, _RESAMPLES, at_once):
-            drawn = rng.integers(count, size=(min(at_once, _RESAMPLES - start), count))
+        for start in range(0, resamples, at_once):
+            drawn = rng.integers(count, size=(min(at_once, resamples - start), count))
             counts = np.stack([np.bincount(row, minlength=count) for row in drawn], axis=1)
             parts.append(score(counts.astype(np.float64)))
     scores = np.concatenate(parts)
@@ -43,6 +45,8 @@ def bootstrap(score: Resampled, count: int) -> Interval | None:
     bias = special.ndtri(np.clip(below, _MOST_BIAS, 1 - _MOST_BIAS))
     reach = math.sqrt(count / (count - 1)) * special.stdtrit(count - 1, 1 - _TAIL)
     low, high = np.quantile(scores, special.ndtr([2 * bias - reach, 2 * bias + reach])).tolist()
+    if np.isclose(low, high, 1e-9, 0):  # Examples that all score alike prove no certainty.
+        return None
     return min(low, float(measured)), max(high, float(measured))
 
 
@@ -52,11 +56,14 @@ def of_mean(values: Array) -> Interval | None:
     For values of 0 and 1, resampling would take 12 of 12 for certainty. They get Jeffreys's
     interval, which is the Bayesian bootstrap's with half an example of each kind added.
     """
-    if not (len(values) and np.isin(values, (0, 1)).all()):
+    if len(values) and np.isin(values, (0, 1)).all():
+        ones, zeros = int(values.sum()), int((values == 0).sum())
+        low, high = special.betaincinv(ones + 0.5, zeros + 0.5, [_TAIL, 1 - _TAIL]).tolist()
+        return low if ones else 0.0, high if zeros else 1.0
+    if len(values) < _NORMAL_FROM:
         return bootstrap(lambda counts: values @ counts / len(values), len(values))
-    ones, zeros = int(values.sum()), int((values == 0).sum())
-    low, high = special.betaincinv(ones + 0.5, zeros + 0.5, [_TAIL, 1 - _TAIL]).tolist()
-    return low if ones else 0.0, high if zeros else 1.0
+    mean, reach = values.mean(), -special.ndtri(_TAIL) * values.std() / math.sqrt(len(values))
+    return (float(mean - reach), float(mean + reach)) if reach > 0 else None
 
 
 class Ranking:

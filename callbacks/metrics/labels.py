@@ -41,7 +41,7 @@ class ClassScores(Metric):
         means = {"balanced_accuracy": np.nanmean(recall), "f1": np.nanmean(f1)}
         return means | by_class(self.names, {"precision": precision, "recall": recall, "f1": f1})
 
-    def pictures(self) -> dict[str, Array]:
+    def score_pictures(self) -> dict[str, Array]:
         return {"confusion": confusion_picture(self.matrix, self.names)}
 
 
@@ -52,8 +52,8 @@ class NamedColumns(Columns):
         super().__init__(*fetches)
         self._names = np.array(names, object)
 
-    def columns(self) -> dict[str, Array]:
-        columns = super().columns()
+    def example_values(self) -> dict[str, Array]:
+        columns = super().example_values()
         for rank in range(len(self._names) + 1, 6):
             if f"top{rank}" in columns:
                 columns[f"top{rank}"] = np.full(len(columns["label"]), "", object)
@@ -104,7 +104,7 @@ class MultiLabelScores(Metric):
             "f1_micro": 2 * hits.sum() / sizes.sum(),
         } | by_class(self._names, {"ap": ap, "f1": f1})
 
-    def interval(self, name: str) -> intervals.Interval | None:
+    def interval_of(self, name: str) -> intervals.Interval | None:
         truth, logits = self.kept("truth"), self.kept("logits")
         if name != "map" or not truth.any():
             return None
@@ -137,7 +137,7 @@ class RegressionErrors(Metric):
         self.add("squared", np.square(errors).sum(0))
         self.keep("mae", abs(errors).mean(1))
 
-    def interval(self, name: str) -> intervals.Interval | None:
+    def interval_of(self, name: str) -> intervals.Interval | None:
         return intervals.of_mean(self.kept(name)) if name == "mae" else None
 
     def scores(self) -> Mapping[str, float]:
@@ -180,7 +180,7 @@ class Retrieval(Metric):
         recall = self._hits.mean() if len(self._hits) else np.nan
         return {"recall_at_1": recall, **self._more(embeddings, labels)}
 
-    def interval(self, name: str) -> intervals.Interval | None:
+    def interval_of(self, name: str) -> intervals.Interval | None:
         return intervals.of_mean(self._hits) if name == "recall_at_1" else None
 
 

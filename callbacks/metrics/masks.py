@@ -58,10 +58,10 @@ class Confusion(Metric):
                 scores[name] = np.nanmean(counted)
         return scores | by_class(self._names, {"iou": iou} | rates)
 
-    def columns(self) -> dict[str, Array]:
+    def example_values(self) -> dict[str, Array]:
         return {name: self.kept(name) for name in self.rows if name != "counts"}
 
-    def interval(self, name: str) -> intervals.Interval | None:
+    def interval_of(self, name: str) -> intervals.Interval | None:
         by_image = self.kept("counts").transpose(1, 2, 0).astype(np.float64)
 
         def resampled(counts: Array) -> Array:
@@ -70,7 +70,7 @@ class Confusion(Metric):
 
         return intervals.bootstrap(resampled, by_image.shape[2]) if name == "miou" else None
 
-    def pictures(self) -> dict[str, Array]:
+    def score_pictures(self) -> dict[str, Array]:
         return {"confusion": confusion_picture(self.sums["confusion"], self._names)}
 
 
@@ -139,8 +139,8 @@ class ByImage(Metric):
             if not np.isnan(self.kept(name)).all()
         }
 
-    def interval(self, name: str) -> intervals.Interval | None:
-        values = self.columns().get(name)
+    def interval_of(self, name: str) -> intervals.Interval | None:
+        values = self.example_values().get(name)
         return None if values is None else intervals.of_mean(values[~np.isnan(values)])
 
 

@@ -48,7 +48,7 @@ from launcher.engine.plan import ResolvedPhase
 from launcher.engine.resume import session_init
 from launcher.engine.run import Run
 from launcher.inference.evaluator import stock_evaluator
-from launcher.inference.mistakes import draw_mistakes, why_not_drawn
+from launcher.inference.mistakes import drawing_in_training, why_not_drawn
 from launcher.models.base.experiment import has_custom_optimizer, watches_test
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
@@ -157,8 +157,7 @@ def _judging(
     keeper = saver(stat, history.rows, expected)
     callbacks: list[Callback] = [keeper]
     if (val := run.val) and _draws(run) and not why_not_drawn(run.model, val):
-        count = run.settings.num_examples_to_generate
-        draw = functools.partial(draw_mistakes, run.model, loader=val, metrics=metrics, count=count)
+        draw = drawing_in_training(run.model, val, metrics)
         callbacks.append(ImageSummary("mistakes", draw, keeper.stands_for_the_run))
     if stopping.patience and not watches_test(run.model):
         callbacks.append(EarlyStopping(stat, maximise, stopping.patience, stopping.min_delta))

@@ -122,7 +122,7 @@ def _rows(table: Metric, model: Experiment, loader: Evaluator, count: int) -> li
     names = [loader.name(index) for index in range(count)]
     bare = [PurePosixPath(name).name for name in names]
     columns = {"file": bare if len(set(bare)) == count else names}
-    columns |= {name: list(map(_cell, values)) for name, values in table.columns().items()}
+    columns |= {name: list(map(_cell, values)) for name, values in table.example_values().items()}
     if isinstance(model, DatasetExperiment) and model.config.dataset.path:
         split = model.data.splits[-1]
         if names == [split.name(index) for index in range(len(split))]:

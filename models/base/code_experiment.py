@@ -18,7 +18,7 @@ from launcher.core.arrays import Array, Weights, generator
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.load import READING_KEYS
 from launcher.dataflows.datasets.splits import Purpose
-from launcher.dataflows.images import CodeExamples, ImageExamples, encoded
+from launcher.dataflows.images import CentreCrop, CodeExamples, ImageExamples, encoded
 from launcher.models.base import fid
 from launcher.models.base.capabilities import (
     BLOCK,
@@ -112,6 +112,13 @@ class CodeExperiment(ImageExperiment[S]):
 
     def served_inputs(self) -> list[tf.TensorSpec]:
         return super().inputs()[:1]
+
+    def crop(self) -> CentreCrop:
+        """Cut images as the tokenizer's evaluation does, if it has trained on resized crops."""
+        tokenizer = self.tokenizer.model
+        is_ours = isinstance(tokenizer, ImageExperiment)
+        is_cropped = is_ours and tokenizer.training_crop_kind() == "resized-crop"
+        return tokenizer.crop() if is_cropped else super().crop()
 
     def dataflow(self, training: bool) -> CodeExamples | None:
         split, tokenizer = self.data.train if training else self.data.val, self.tokenizer

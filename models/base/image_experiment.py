@@ -198,7 +198,7 @@ class ImageExperiment(DatasetExperiment[S]):
             return None if split is None else ImageExamples(split, crop)
         dataset, augmentation, is_balanced = self.config.dataset, None, False
         if isinstance(dataset, AugmentedDataset):
-            augmentation = augmentation_of(dataset, crop, self.cropping())
+            augmentation = augmentation_of(dataset, crop, self.training_crop_kind())
             is_balanced = dataset.balanced_sampling
             if is_balanced and (split.labels is None or split.labels.ndim > 1):
                 raise InputError("dataset.balanced_sampling needs one class an image. Remove it.")
@@ -218,7 +218,7 @@ class ImageExperiment(DatasetExperiment[S]):
         """
         return image
 
-    def cropping(self) -> str:
+    def training_crop_kind(self) -> str:
         """Return how training crops an image: none, shift or resized-crop."""
         dataset = self.config.dataset
         if not isinstance(dataset, AugmentedDataset):
@@ -244,7 +244,7 @@ class ImageExperiment(DatasetExperiment[S]):
 
     def crop(self) -> CentreCrop:
         """Return the transform that brings an image to the input's shape outside training."""
-        share = RESIZED_CROP_SHARE if self.cropping() == "resized-crop" else 1.0
+        share = RESIZED_CROP_SHARE if self.training_crop_kind() == "resized-crop" else 1.0
         return CentreCrop(self.settings.image_shape, share)
 
     def shown(self) -> list[Array]:

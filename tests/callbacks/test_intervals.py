@@ -24,7 +24,7 @@ def test_a_resample_scores_as_the_set_of_its_examples_does(simulate, name, monke
     metric.scores()
     counts = np.bincount(drawn, minlength=30)[:, None].astype(float)
     monkeypatch.setattr(intervals, "bootstrap", lambda score, _: score(counts))
-    assert metric.interval(name) == pytest.approx([repeated.scores()[name]], abs=1e-9)
+    assert metric.interval_of(name) == pytest.approx([repeated.scores()[name]], abs=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +53,13 @@ def test_the_interval_of_a_mean_is_near_students_and_the_same_each_time():
     assert intervals.of_mean(values) == intervals.of_mean(values)
 
 
+def test_a_large_set_gets_the_normal_interval_and_equal_scores_none():
+    values = np.random.default_rng(0).normal(size=30_000)
+    wanted = stats.ttest_1samp(values, 0).confidence_interval()
+    assert intervals.of_mean(values) == pytest.approx(tuple(wanted), abs=1e-5)
+    assert intervals.of_mean(np.full(8, 0.3)) is None
+
+
 def test_a_mean_that_scores_something_else_has_no_interval():
     class Root(Mean):
         def scores(self):
@@ -60,4 +67,4 @@ def test_a_mean_that_scores_something_else_has_no_interval():
 
     metric = Root("error")
     metric.measure(np.arange(9.0))
-    assert metric.interval("error") is None
+    assert metric.interval_of("error") is None

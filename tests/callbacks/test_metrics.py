@@ -79,8 +79,12 @@ def test_mask_metrics_come_from_one_confusion_matrix_without_ignored_pixels_or_a
         "miou": 5 / 8,
         "pixel_accuracy": 4 / 5,
         "dice": (2 / 3 + 6 / 7) / 2,
-        "sensitivity/a": 1 / 2, "sensitivity/b": 1, "sensitivity": 3 / 4,
-        "specificity/a": 1, "specificity/b": 1 / 2, "specificity": 3 / 4,
+        "sensitivity/a": 1 / 2,
+        "sensitivity/b": 1,
+        "sensitivity": 3 / 4,
+        "specificity/a": 1,
+        "specificity/b": 1 / 2,
+        "specificity": 3 / 4,
     }
     assert scores == pytest.approx(expected)
 

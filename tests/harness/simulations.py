@@ -61,6 +61,6 @@ def coverage(simulate: Simulation, name: str, count: int, simulations: int, many
     for seed in range(1, simulations + 1):
         metric = simulate(np.random.default_rng(seed), count)
         metric.scores()
-        low, high = metric.interval(name) or (np.nan, np.nan)
+        low, high = metric.interval_of(name) or (np.nan, np.nan)
         covered += low <= truth <= high
     return covered / simulations

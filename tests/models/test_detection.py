@@ -94,7 +94,7 @@ def test_the_confusion_matrix_and_the_counts_of_a_worked_image():
     assert scores["f1_threshold"] == pytest.approx((0.7 + 0.1) / 2)
     assert [scores[name] for name in ("precision", "recall", "f1")] == pytest.approx([1 / 3] * 3)
     assert metric.confusion().tolist() == [[1, 1, 0], [0, 0, 1], [1, 0, 0]]
-    counts = [metric.columns()[name].tolist() for name in ("hits", "false_alarms", "misses")]
+    counts = [metric.example_values()[name].tolist() for name in ("hits", "false_alarms", "misses")]
     assert counts == [[1, 0], [2, 0], [2, 0]]
 
 

@@ -170,8 +170,6 @@ def test_evaluation_and_export_have_the_checkpoints_global_step_and_their_tables
     assert launcher.evaluate("run") == {
         "count": 13,
         "step": 4,
-        "step_low": 4,
-        "step_high": 4,
         "word": pytest.approx(words.mean()),
     }
     cli("export", "run/model-8", "--format", "npz", "--out", "weights.npz")

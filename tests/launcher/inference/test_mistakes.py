@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 from sklearn import metrics
+from tensorpack import FullyConnected
 
 import launcher
 from launcher.callbacks.metrics.masks import Confusion
@@ -96,6 +98,51 @@ def test_a_model_that_has_only_its_batchs_loss_gets_a_sheet_and_no_false_interva
     assert len(set(losses)) > 8
     assert np.mean(losses) == pytest.approx(scores["loss"], rel=0.01)
     assert all(re.fullmatch(r"predicted: \w+ \(0\.\d+\)", lines[3]) for lines in captions)
+
+
+class Parity(launcher.Examples):
+    def __len__(self):
+        return 16
+
+    def load(self, index, rng):
+        return np.full((8, 8, 3), 255 * (index % 2), np.uint8), index % 2, "ab"[index % 2]
+
+
+class OneLogit(launcher.Experiment):
+    defaults = {"model": {"learning_rate": 0.05}, "trainer": {"batch_size": 8, "max_epochs": 8}}
+
+    def inputs(self):
+        specs = ([None, 8, 8, 3], tf.uint8), ([None], tf.int32), ([None], tf.string)
+        return [tf.TensorSpec(*spec, name) for spec, name in zip(specs, ("image", "label", "text"))]
+
+    def dataflow(self, training):
+        return Parity()
+
+    def build_graph(self, images, labels, texts):
+        logits = FullyConnected("linear", tf.cast(images, tf.float32) / 255 - 0.5, 1)
+        loss = tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(labels, tf.float32), logits[:, 0])
+        launcher.current_tower().report(logits=logits, loss=loss, loss_high=loss * 0 + 77)
+        return tf.reduce_mean(loss)
+
+    def metrics(self):
+        return [launcher.Mean("loss_high", "loss")]
+
+
+def test_one_logit_is_read_as_a_sigmoid_and_a_users_metric_keeps_its_name(captions):
+    assert launcher.run(OneLogit, dir="run")[-1]["validation_loss_high"] == 77
+    assert {(lines[2], lines[3][:12]) for lines in captions} == {
+        (f"true: {label}", f"predicted: {label}") for label in (0, 1)
+    }
+
+
+def test_a_picture_that_fails_ends_no_run(capfd):
+    class Undrawable(OneLogit):
+        def outputs(self, names, *inputs):
+            assert names is not None
+            return super().outputs(names, *inputs)
+
+    assert len(launcher.run(Undrawable, dir="run")) == 8
+    assert capfd.readouterr().err.count("mistakes cannot be drawn") == 1
 
 
 def test_what_cannot_be_drawn_is_refused(cli):
