@@ -141,7 +141,9 @@ def _cell(model: Any, image: Array, targets: list[Array], outputs: dict[str, Arr
         if "probabilities" not in outputs:
             shares = special.softmax(shares) if len(shares) > 1 else special.expit(shares)
         shares = shares if len(shares) > 1 else np.array([1 - shares[0], shares[0]])
-        lines.append(f"predicted: {in_words(model, shares.argmax())} ({shares.max():.3f})")
+        lines.append(
+            f"predicted: {in_words(model, np.array(shares.argmax()))} ({shares.max():.3f})"
+        )
     return Cell([_as_pixels(image)], "\n".join(lines))
 
 
