@@ -273,6 +273,6 @@ def test_the_report_shows_the_pictures_of_the_epoch_whose_score_it_gives(cli):
     launcher.run(model, dir="run", set=["model.scores=[3, 1, 2]", "trainer.max_epochs=3"])
     cli("report", "run")
     page = Path("report.html").read_text()
-    (shown,) = re.findall('data:image/png;base64,([^"]*)', page)
+    (shown,) = re.findall('<img alt="" src="data:image/png;base64,([^"]*)', page)
     assert base64.b64decode(shown) == Path("run/images/epoch-0002-confusion.png").read_bytes()
     assert "confusion, epoch 2 (best)" in page

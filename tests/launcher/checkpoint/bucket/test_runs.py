@@ -183,7 +183,7 @@ def test_a_url_goes_wherever_a_run_does(bucket, s3, cli, trained):
         (url, "finished"),
     ]
     cli("report", bucket.url("runs"))
-    assert Path("report.html").read_text().count("data:image/png") == 2
+    assert Path("report.html").read_text().count('<img alt="" src="data:image/png') == 3
     assert {request.method for request in s3.requests} == {"GET"}
     assert not [request for request in s3.requests if "data-0" in request.key]
     assert "does not exist" in cli("eval", bucket.url("runs/none"), status=2).err
