@@ -168,6 +168,12 @@ def stats(run, name=None):
     return rows if name is None else [row.get(name) for row in rows]
 
 
+def validation_scores(row):
+    """A row of stats.json, under the names that eval gives."""
+    prefix = "validation_"
+    return {name.removeprefix(prefix): row[name] for name in row if name.startswith(prefix)}
+
+
 def logged_steps(run, tag):
     """The steps at which TensorBoard shows a scalar."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

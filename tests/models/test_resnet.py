@@ -256,6 +256,7 @@ def test_timms_weights_give_timms_predictions(depth, flags, public_data, cli):
         "top4",
         "top5",
         "top1_probability",
+        *("label_probability", "loss", "label_name", "top1_name", "path"),
     ]
     assert [(row["file"], row["top1"]) for row in ours] == [
         (row["file"], row["top1"]) for row in theirs

@@ -10,7 +10,15 @@ from pathlib import Path
 import pytest
 
 import launcher
-from tests.support import contents, die_at_file_operation, flip_a_bit, toy, users_files, variables
+from tests.support import (
+    contents,
+    die_at_file_operation,
+    flip_a_bit,
+    toy,
+    users_files,
+    validation_scores,
+    variables,
+)
 
 ACTIONS = (
     "start",
@@ -52,10 +60,8 @@ def assert_all_agree(cli, best_is_damaged):
         best["validation_loss"],
         best["epoch_num"],
     )
-    assert launcher.evaluate("run") == {
-        "count": val_rows,
-        "loss": pytest.approx(best["validation_loss"], rel=1e-6),
-    }
+    wanted = {"count": val_rows} | validation_scores(best)
+    assert launcher.evaluate("run") == pytest.approx(wanted, rel=1e-6)
     if not best_is_damaged:
         assert variables(copy.with_suffix(""))["global_step"] == best["global_step"]
 

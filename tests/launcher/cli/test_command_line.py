@@ -22,6 +22,7 @@ from tests.support import (
     stats,
     tiny_config,
     toy,
+    validation_scores,
     variables,
     write_config,
 )
@@ -161,7 +162,7 @@ def test_the_python_api_can_be_called_twice_with_a_class():
         launcher.run(Linear, dir=name, config={"trainer": {"max_epochs": 3}}) for name in "ab"
     )
     assert differences(Path("a"), Path("b")) == []
-    assert launcher.evaluate("a") == {"count": 13, "loss": first[-1]["validation_loss"]}
+    assert launcher.evaluate("a") == {"count": 13} | validation_scores(first[-1])
     assert launcher.evaluate(Linear, load="b")["loss"] == second[-1]["validation_loss"]
     with pytest.raises(launcher.InputError, match="trainer.seed"):
         launcher.run(Linear, dir="a", set=["trainer.seed=1"])

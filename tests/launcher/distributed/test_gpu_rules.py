@@ -17,7 +17,7 @@ from launcher.models import registry
 from tests.harness.bare import bare_step, built_trainer
 from tests.harness.compare_runs import differences
 from tests.harness.pretend_gpus import pretend
-from tests.support import ROOT, VARIANTS, sets, stats, tiny_config
+from tests.support import ROOT, VARIANTS, sets, stats, tiny_config, validation_scores
 
 EXAMPLES = [f"{ROOT}/examples/my_model.py:MyModel"]
 MODELS = """
@@ -203,7 +203,8 @@ def test_only_training_uses_tf32_and_evaluation_meets_none_of_its_shapes(on_a_gp
     Path("switch.jsonl").unlink()
     scores = json.loads("{" + on_a_gpu("eval", "run", "--json").rpartition("{")[2])
     assert switches() == {(False, 4, False), (False, 5, False)}
-    assert scores == pytest.approx({"count": 13, "loss": min(stats("run", "validation_loss"))})
+    best = min(stats("run"), key=lambda row: row["validation_loss"])
+    assert scores == pytest.approx({"count": 13} | validation_scores(best))
 
 
 @pytest.mark.slow

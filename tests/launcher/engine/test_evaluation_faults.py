@@ -100,7 +100,7 @@ def test_evaluation_builds_its_graph_once_without_the_weights_and_sees_each_epoc
         return session
 
     monkeypatch.setattr(Predictor, "_open", noted)
-    config = tiny_config("resnet", trainer={"max_epochs": 3})
+    config = tiny_config("resnet", trainer={"max_epochs": 3, "num_examples_to_generate": 0})
     cli("run", "resnet", "--config", write_config(config), "--dir", "run")
     assert len(graphs) == 3
     assert len(set(graphs)) == 1
