@@ -53,9 +53,8 @@ def grid(rows: Sequence[Sequence[Array]]) -> Array:
 
 
 def sample_grid(images: Array, labels: Array | None, names: Sequence[str]) -> Array:
-    """Lay out uint8 images in a named row for each label or, without labels, in a square."""
-    if labels is not None:
-        shown = np.unique(labels).tolist()
+    """Lay out uint8 images in a named row for each label or, without several, in a square."""
+    if labels is not None and len(shown := np.unique(labels).tolist()) > 1:
         picture = grid([list(images[labels == label]) for label in shown])
         titles = [(names[x] if x < len(names) else str(x))[:_LONGEST_NAME] for x in shown]
         left = math.ceil(max(_font(12).getlength(_one_line(title)) for title in titles)) + _MARGIN

@@ -206,3 +206,4 @@ def test_samples_stand_in_a_named_row_for_each_class():
     titles, grid = picture[:, :-200], picture[:, -200:, 0]
     assert grid[[34, 100], 34::66].tolist() == [[50, 50, 50], [150, 150, 255]]
     assert 0 < (titles[:67] < 128).sum() < (titles[67:] < 128).sum()
+    assert sample_grid(images[:4], np.zeros(4, int), ["cat"]).shape[:2] == (134, 134)
