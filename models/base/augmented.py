@@ -25,7 +25,7 @@ RESIZED_CROP_SHARE = 0.875  # of the short side, which evaluation keeps after tr
 
 
 class AugmentedDataset(DatasetSettings):
-    augmentation: Annotated[Literal["none", "shift", "resized-crop"], TRAINING_ONLY] = "none"
+    augmentation: Literal["none", "shift", "resized-crop"] = "none"
     """none; shift (pad and crop); or resized-crop (Szegedy et al. 2015), after which evaluation
     keeps the middle 0.875 of the short side.
     """

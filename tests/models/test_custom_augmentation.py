@@ -47,3 +47,10 @@ def test_a_hook_that_returns_floats_is_refused():
 
 def test_a_run_with_the_hook_resumes_exactly(resumes_exactly):
     resumes_exactly(Marked, 3, set=["dataset.augmentation=resized-crop", "trainer.max_epochs=2"])
+
+
+def test_a_crop_that_changes_evaluation_starts_the_best_score_anew(capfd):
+    launcher.run(Planted, dir="run")
+    keys = ["dataset.augmentation=resized-crop", "trainer.max_epochs=2"]
+    launcher.run(Planted, dir="run", set=keys, allow_changes=True)
+    assert "the best score starts anew" in capfd.readouterr().err
