@@ -40,8 +40,9 @@ def write_sheet(path: Path, name: str | None, request: Request, data: DatasetSpl
         data: The data, as `check-data` opened it.
     """
     first = data.splits[0]
+    has_boxes = isinstance(first.image_source, BoxSource)
     usual = registry.usual_for(
-        has_boxes=isinstance(first.image_source, BoxSource),
+        has_boxes=has_boxes,
         has_masks=isinstance(first.image_source, AnnotatedSource),
         has_labels=first.labels is not None,
         is_loaded=bool(request.load),
@@ -66,7 +67,7 @@ def write_sheet(path: Path, name: str | None, request: Request, data: DatasetSpl
         )
     with console.quietly():
         model = loading.build_model(experiment, config, Context(), purpose, False, with_recipe)
-    side = _SIDE_WITH_BOXES if usual == "detection" else _SIDE
+    side = _SIDE_WITH_BOXES if has_boxes else _SIDE
     legend = model.legend() if isinstance(model, Illustrator) else ()
     outputs.write(path, encode_png(captioned_grid(list(_cells(model)), side, legend)))
     console.log.info("Drew %s", path)
