@@ -85,8 +85,7 @@ class CentreCrop:
     def description(self) -> dict[str, Any]:
         """Return what another program must know to prepare an image in the same way."""
         height, width, _ = self.shape
-        least = [int(height / self.share), int(width / self.share)]
-        size = "{} pixels high and {} wide".format(*least)
+        size = "{} pixels high and {} wide".format(*self._least_size)
         resize = (
             f"to {size}"
             if self.resize == "stretch"
@@ -96,10 +95,15 @@ class CentreCrop:
             "resize": self.interpolation,
             "centre_crop_share": self.share,
             **({} if self.resize == "crop" else {"fit": self.resize}),
-            "resize_to": least,
+            "resize_to": list(self._least_size),
             "input_size": [height, width],
             "steps": f"Resize the image {resize}. Cut out the middle {height} by {width} pixels.",
         }
+
+    @property
+    def _least_size(self) -> tuple[int, int]:
+        """The height and the width that a resized image covers."""
+        return int(self.shape[0] / self.share), int(self.shape[1] / self.share)
 
     def _resized(self, image: Array, size: tuple[int, int]) -> Array:
         if self.interpolation in _OPENCV:
@@ -115,7 +119,7 @@ class CentreCrop:
     def _geometry(self, rows: int, columns: int) -> tuple[tuple[int, int], int, int]:
         """Return the resized image's (width, height), and the top and left of the crop in it."""
         height, width, _ = self.shape
-        least_height, least_width = int(height / self.share), int(width / self.share)
+        least_height, least_width = self._least_size
         if self.resize == "stretch":
             size = (least_width, least_height)
         elif rows * least_width <= columns * least_height:
