@@ -1,4 +1,4 @@
-"""Pictures: grids of images, masks and boxes, and plots of scores."""
+"""Pictures: grids of images, masks and objects, and plots of scores."""
 
 import colorsys
 import functools
@@ -10,8 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
+from scipy import ndimage
 
 from launcher.core.arrays import Array, viewable
+from launcher.dataflows.box_results import Detections
+from launcher.dataflows.examples import Objects, areas
+from launcher.dataflows.instance_masks import affine
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,7 +28,8 @@ _GOLDEN_RATIO = 0.618033988749895  # Steps of this size keep nearby labels' hues
 _ROWS_AT_ONCE = 256
 
 _LEAST_SIDE_WITH_BOXES = 256  # smaller images can be enlarged, to make room for captions
-_LONGEST_CAPTION = 40
+_LONGEST_CAPTION, _MOST_CAPTIONED = 40, 12
+_OPACITY = 0.4  # of an object's mask
 
 _SHEET_WIDTH, _MARGIN, _LINE = 1560, 10, 16  # in pixels
 _LONGEST_FILE_NAME, _MOST_IN_LEGEND, _MOST_CURVES = 26, 40, 10
@@ -177,29 +182,47 @@ def overlay(image: Array, mask: Array) -> Array:
     return picture
 
 
-def with_boxes(
-    image: Array, boxes: Array, labels: Array, captions: Sequence[str] = (), enlarge: bool = False
+def with_objects(
+    image: Array,
+    objects: Objects | Detections,
+    labels: Array,
+    captions: Sequence[str] = (),
+    edges: Sequence[Sequence[int]] = (),
+    enlarge: bool = False,
 ) -> Array:
-    """Return an RGB copy of `image` with boxes in their classes' colours, the first on top.
+    """Return an RGB copy of `image` with objects in their classes' colours, the first on top.
+
+    A mask is drawn in the place of its box. Among many masks, only a class's first has a caption.
 
     Args:
         image: uint8 pixels.
-        boxes: Rows of left, top, right and bottom.
+        objects: Their boxes, masks and keypoints. A keypoint needs a confidence of a half.
         labels: The class of each. One below 0 is drawn in white.
         captions: The text above each box, or none.
+        edges: The pairs of keypoints to join.
         enlarge: Whether to enlarge a small image by a whole factor.
     """
     zoom = max(_LEAST_SIDE_WITH_BOXES // max(image.shape[:2]), 1) if enlarge else 1
-    pixels = np.broadcast_to(viewable(image), (*image.shape[:2], 3))
-    picture = Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
-    draw, unit = ImageDraw.Draw(picture), max(max(picture.size) / 640, 0.75)
-    font = _font(round(12 * unit))
+    pixels = np.broadcast_to(viewable(image), (*image.shape[:2], 3)).repeat(zoom, 0).repeat(zoom, 1)
+    masks = np.zeros(0) if objects.masks is None else objects.masks
+    boxes, unit = objects.boxes, max(max(pixels.shape[:2]) / 640, 0.75)
     colours = coloured(np.where(labels < 0, -1, labels % 255 + 1))
+    for index in np.argsort(-areas(boxes), kind="stable") if len(masks) else ():
+        window, inside = masks[index].moved(affine((zoom, zoom))).pixels(pixels.shape[:2])
+        part, colour = pixels[window], colours[index]
+        part[inside] = part[inside] * (1 - _OPACITY) + colour * _OPACITY
+        part[inside & ~ndimage.binary_erosion(inside, iterations=round(unit))] = colour
+    picture = Image.fromarray(pixels)
+    draw, font = ImageDraw.Draw(picture), _font(round(12 * unit))
+    is_crowded = len(masks) > _MOST_CAPTIONED
     for index in reversed(range(len(boxes))):
         colour, (left, top, right, bottom) = tuple(colours[index]), boxes[index] * zoom
-        corners = (left, top, max(right - 1, left), max(bottom - 1, top))
-        draw.rectangle(corners, outline=colour, width=round(2 * unit))
-        if captions:
+        if not len(masks):
+            corners = (left, top, max(right - 1, left), max(bottom - 1, top))
+            draw.rectangle(corners, outline=colour, width=round(2 * unit))
+        if objects.keypoints is not None:
+            _draw_keypoints(draw, objects.keypoints[index] * [zoom, zoom, 1], edges, colour, unit)
+        if captions and not (is_crowded and labels[index] in labels[:index]):
             text = _one_line(captions[index])[-_LONGEST_CAPTION:]
             width, height = draw.textlength(text, font) + 2, 1.2 * font.size
             x, y = max(min(left, picture.width - width), 0), max(top - height, 0)
@@ -207,6 +230,22 @@ def with_boxes(
             is_dark = np.dot(colour, (0.299, 0.587, 0.114)) < 128
             draw.text((x + 1, y), text, "white" if is_dark else "black", font)
     return np.asarray(picture)
+
+
+def _draw_keypoints(
+    draw: ImageDraw.ImageDraw,
+    points: Array,
+    edges: Sequence[Sequence[int]],
+    colour: tuple,
+    unit: float,
+) -> None:
+    """Draw the edges in the object's colour, and each keypoint in one of its own."""
+    is_shown, places = points[:, 2] >= 0.5, (points[:, :2] - 0.5).tolist()
+    for start, end in edges:
+        if is_shown[start] and is_shown[end]:
+            draw.line([*places[start], *places[end]], colour, round(2 * unit))
+    for at in np.flatnonzero(is_shown).tolist():
+        draw.circle(places[at], 3.5 * unit, tuple(_PALETTE[at % 255 + 1]), "black")
 
 
 @functools.cache

@@ -13,10 +13,12 @@ from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.probe import probed_decoding, with_decoding
 from launcher.dataflows.datasets.sources.box_sources import BoxSource, faults_of
+from launcher.dataflows.datasets.sources.conversions import objects_behind
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.examples import CROWD, DIFFICULT
 from launcher.dataflows.formats.samples import Decoding
+from launcher.dataflows.keypoints import HIDDEN
 from launcher.dataflows.masks import MaskContents, check_single_values
 
 _AT_ONCE = 1024
@@ -78,8 +80,8 @@ def audit(data: DatasetSplits, decoding: Decoding) -> dict[str, Any]:
         "unreadable": unreadable,
         "duplicates": [files(group) for group in doubled if len(dict(group)) < len(group)],
         "in_both_splits": [files(group) for group in doubled if len(dict(group)) > 1],
-        "classes": _class_sizes(data),
-        **_box_findings(data),
+        "classes": _class_sizes(objects_behind(data)),
+        **_box_findings(objects_behind(data)),
         **_moments(histograms),
         "unused": list(data.unused),
         "why_unused": dict(data.unused),
@@ -114,11 +116,11 @@ def _moments(histograms: dict[int, Array]) -> dict[str, list[float]]:
 
 
 def _box_findings(data: DatasetSplits) -> dict[str, Any]:
-    """Return the counts of boxes and the faults of their annotations, if the data has boxes."""
+    """Return the counts of objects and the faults of their annotations, if the data has boxes."""
     counts = {}
     for name, split in data.by_name.items():
         if isinstance(source := split.image_source, BoxSource):
-            kinds = source.objects_in(split.rows).kinds
+            _, _, kinds, masks, keypoints, _ = source.objects_in(split.rows)
             counts[name] = {
                 "boxes": len(kinds),
                 "crowds": int((kinds == CROWD).sum()),
@@ -126,6 +128,11 @@ def _box_findings(data: DatasetSplits) -> dict[str, Any]:
                 "images_with_no_object": int((source.counts[split.rows] == 0).sum()),
                 "most_in_an_image": int(source.counts[split.rows].max()),
             }
+            if masks is not None:
+                counts[name]["masks"] = sum(bool(mask.content()) for mask in masks)
+            if keypoints is not None:
+                counts[name]["keypoints"] = int((keypoints[..., 2] > 0).sum())
+                counts[name]["hidden_keypoints"] = int((keypoints[..., 2] == HIDDEN).sum())
     return {"boxes": counts, "box_faults": faults_of(data)} if counts else {}
 
 

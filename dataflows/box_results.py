@@ -5,7 +5,10 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from pycocotools import mask as coco_mask
 
 from launcher.config.schema import BoxDataset
 from launcher.core.arrays import Array
@@ -14,42 +17,83 @@ from launcher.core.errors import InputError
 from launcher.dataflows.datasets.box_formats import coco
 from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.sources.box_sources import CocoIds
+from launcher.dataflows.examples import Boxes, mask_column
+from launcher.dataflows.instance_masks import Probabilities, Size
 
 
 class Detections(NamedTuple):
-    """What was found in one image, the best first. The boxes are in its pixels."""
+    """What was found in one image, the best first, in its pixels.
+
+    `masks` are `InstanceMask`s, and `keypoints` have rows of x, y and a confidence.
+    """
 
     boxes: Array
     scores: Array
     classes: Array
+    masks: Array | None = None
+    keypoints: Array | None = None
 
     @classmethod
-    def first_of(cls, served: Mapping[str, Array]) -> "Detections":
-        """Return those of the first image of a served batch."""
-        return cls(*(served[name][0] for name in cls._fields))
+    def of(cls, served: Mapping[str, Array], row: int = 0, factors: Any = (1.0,) * 4) -> Self:
+        """Return those of one image of a batch, before a resize by a box's four `factors`."""
+        is_real, factors = served["classes"][row] >= 0, np.asarray(factors, float)
+        own = {name: x[row][is_real] for name, x in served.items() if np.ndim(x) > 1}
+        masks = keypoints = None
+        if "masks" in own:
+            masks = mask_column(map(Probabilities.over, own["masks"], own["mask_boxes"] / factors))
+        if "keypoints" in own:
+            keypoints = own["keypoints"] / np.array([*factors[:2], 1])
+        return cls(own["boxes"] / factors, own["scores"], own["classes"], masks, keypoints)
 
     def above(self, score: float) -> "Detections":
-        """Return those that have at least this score, without padding."""
-        wanted = (self.scores >= score) & (self.classes >= 0)
-        return Detections(*(column[wanted] for column in self))
+        """Return those that have at least this score."""
+        return Detections._make(
+            None if each is None else each[self.scores >= score] for each in self
+        )
+
+    def results(self, size: Size) -> list["Result"]:
+        """Return each as plain values, in an image of this size. They take little memory."""
+        none = [None] * len(self.scores)
+        rles = none if self.masks is None else [mask.rle(size) for mask in self.masks]
+        keypoints = none if self.keypoints is None else self.keypoints
+        return list(map(Result, *(each.tolist() for each in self[:3]), rles, keypoints))
+
+
+class Result(NamedTuple):
+    """One detection, to be written."""
+
+    box: list[float]
+    score: float
+    label: int
+    rle: dict[str, Any] | None
+    keypoints: Array | None
 
 
 def detections_table(
-    files: Sequence[str], found: Sequence[Detections], names: Sequence[str]
+    found: Sequence[tuple[str, Result]], names: Sequence[str], more: Sequence[str]
 ) -> list[list]:
-    """Return a header, and a row for each detection."""
-    rows: list[list] = [["file", "class", "score", "left", "top", "right", "bottom"]]
-    for file, detections in zip(files, found):
-        for box, score, label in zip(*(column.tolist() for column in detections)):
-            rows.append([file, names[label], round(score, 4), *(round(edge, 2) for edge in box)])
+    """Return a header, and a row for each detection in a file.
+
+    `more` are the titles of a mask's area, or of each keypoint's x, y and confidence.
+    """
+    rows: list[list] = [["file", "class", "score", "left", "top", "right", "bottom", *more]]
+    for file, (box, score, label, rle, keypoints) in found:
+        rows.append([file, names[label], round(score, 4), *(round(edge, 2) for edge in box)])
+        rows[-1] += [int(coco_mask.area(rle))] if rle else []
+        rows[-1] += [] if keypoints is None else keypoints.round(2).ravel().tolist()
     return rows
 
 
 def coco_results(
-    files: Sequence[str], found: Sequence[Detections], names: Sequence[str], dataset: BoxDataset
+    files: Sequence[str],
+    found: Sequence[Sequence[Result]],
+    names: Sequence[str],
+    dataset: BoxDataset,
+    target: Boxes,
 ) -> list[dict[str, Any]]:
     """Return an entry for each detection, as pycocotools' loadRes takes them."""
-    ids = _ids_in_the_data(files, dataset) or [CocoIds(number, {}) for number in _numbers(files)]
+    ids = _ids_in_the_data(files, dataset, target)
+    ids = ids or [CocoIds(number, {}) for number in _numbers(files)]
     own = dataset.category_ids or range(1, len(names) + 1)
     return [
         {
@@ -58,9 +102,11 @@ def coco_results(
             "bbox": [left, top, right - left, bottom - top],
             "score": score,
             "file_name": file,
+            **({"segmentation": rle | {"counts": rle["counts"].decode()}} if rle else {}),
+            **({} if keypoints is None else {"keypoints": keypoints.ravel().tolist()}),
         }
-        for file, (image_id, categories), detections in zip(files, ids, found)
-        for (left, top, right, bottom), score, label in zip(*(each.tolist() for each in detections))
+        for file, (image_id, categories), results in zip(files, ids, found)
+        for (left, top, right, bottom), score, label, rle, keypoints in results
     ]
 
 
@@ -71,7 +117,9 @@ def _category_id(name: str, own: int, categories: Mapping[str, int]) -> int:
     return own + max(categories.values()) + 1 if own in categories.values() else own
 
 
-def _ids_in_the_data(files: Sequence[str], dataset: BoxDataset) -> list[CocoIds] | None:
+def _ids_in_the_data(
+    files: Sequence[str], dataset: BoxDataset, target: Boxes
+) -> list[CocoIds] | None:
     """Return the ids that the run's COCO data has, if it has all of these files."""
     if not dataset.path:
         return None
@@ -86,6 +134,7 @@ def _ids_in_the_data(files: Sequence[str], dataset: BoxDataset) -> list[CocoIds]
                 False,
                 with_train,
                 dataset=dataset.replace(accept_missing=True),
+                objects=target,
             )
             ids = {
                 os.path.realpath(each.image): CocoIds(each.id, each.category_ids or {})

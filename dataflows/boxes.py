@@ -1,4 +1,4 @@
-"""Examples with boxes, at a detector's input size: whole, or augmented for training."""
+"""Examples with objects, at a detector's input size: whole, or augmented for training."""
 
 import dataclasses
 import functools
@@ -23,10 +23,12 @@ from launcher.dataflows.examples import (
     by_bands,
     padded,
     randomly_flipped,
+    rotation,
 )
 from launcher.dataflows.images import with_channels
+from launcher.dataflows.instance_masks import Size, affine
 
-Size = tuple[int, int]  # height, width
+MASK_SIDE = 28  # of the grid over an object's box on which training gets its mask
 
 _GREY = 114  # beyond the image
 
@@ -70,7 +72,7 @@ class Letterbox:
 
 @dataclasses.dataclass(frozen=True)
 class RandomView:
-    """Scales an image about its fitted size, flips it, and takes a window at a random place.
+    """Scales an image about its fitted size, flips and rotates it, and takes a random window.
 
     The window lies within the image where that is the larger, and around it where it is smaller.
     """
@@ -78,14 +80,20 @@ class RandomView:
     letterbox: Letterbox
     scale: tuple[float, float]
     flip: str  # none, horizontal, or both, which adds quarter turns
+    degrees: float = 0.0  # of the largest rotation
+    may_mirror: bool = True
 
     def __call__(self, image: Array, size: Size, rng: np.random.Generator) -> tuple[Array, Warp]:
         factor = math.exp(rng.uniform(*np.log(self.scale)))
         scaled = self.letterbox.fitted(image.shape[:2], factor)
         linear = randomly_flipped(np.eye(2), self.flip, rng)
+        if not self.may_mirror and np.linalg.det(linear) < 0:
+            linear = linear * [-1, 1]
         window, whole = np.array(size[::-1]), np.array(scaled[::-1])
         slack = whole - np.abs(linear) @ window
         centre = (whole - 1) / 2 + rng.uniform(-0.5, 0.5, 2) * slack
+        if self.degrees:
+            linear = linear @ rotation(rng.uniform(-self.degrees, self.degrees))
         # A shift by whole pixels only copies them, so the image is resampled once.
         to_scaled = np.column_stack([linear, np.rint(centre - linear @ (window - 1) / 2)])
         view = by_bands(
@@ -93,7 +101,7 @@ class RandomView:
             cv2.warpAffine,
             to_scaled,
             size[::-1],
-            flags=cv2.INTER_NEAREST | cv2.WARP_INVERSE_MAP,
+            flags=(cv2.INTER_LINEAR if self.degrees else cv2.INTER_NEAREST) | cv2.WARP_INVERSE_MAP,
             borderValue=(_GREY,) * 3,
         )
         step = box_factors(scaled, image.shape[:2])[:2, None]
@@ -126,7 +134,8 @@ class BoxExamples(Examples):
     """Whole images, fitted into the letterbox, with all their boxes as the data gives them.
 
     An example is (uint8 image, boxes, labels, kinds, frame). The boxes are in that image's pixels.
-    The frame is two rows: the height and width of the original, and what they became.
+    The frame is two rows: the height and width of the original, and what they became. Objects with
+    keypoints add those, and objects with masks add each one's on a grid over its box.
     """
 
     split: Subset
@@ -140,19 +149,34 @@ class BoxExamples(Examples):
         return len(self.split)
 
     def load(self, index: int, rng: np.random.Generator) -> Example:
+        image, objects, frame = self.scene(index, rng)
+        columns = [objects.boxes, objects.labels, objects.kinds]
+        if objects.masks is not None:
+            columns.append(self._mask_grids(objects))
+        if objects.keypoints is not None:
+            columns.append(objects.keypoints.astype(np.float32))
+        columns = list(map(self._padded, columns))
+        return image, *columns[:3], frame, *columns[3:]
+
+    def scene(self, index: int, rng: np.random.Generator) -> tuple[Array, Objects, Array]:
+        """Return an example's image, its objects and its frame."""
         image, objects = self.read(index)
         size = image.shape[:2]
         frame = np.array([size, self.letterbox.fitted(size)], np.int32)
-        boxes = objects.boxes * self.letterbox.factors(size)
-        return self.letterbox(image), boxes, objects.labels, objects.kinds, frame
+        return self.letterbox(image), objects.scaled(self.letterbox.factors(size)), frame
 
     def read(self, index: int) -> tuple[Array, Objects]:
         """Return an image, which dataset.cache may have reduced, and its objects in its pixels."""
         image = with_channels(self.split.image(index), self.channels)
         source, row = box_source(self.split), int(self.split.rows[index])
-        objects = source.objects(row)
-        factors = box_factors(source.size(row), image.shape[:2])
-        return image, objects._replace(boxes=objects.boxes * factors)
+        return image, source.objects(row).scaled(box_factors(source.size(row), image.shape[:2]))
+
+    def _padded(self, column: Array) -> Array:
+        return column
+
+    def _mask_grids(self, objects: Objects) -> Array:
+        """Return none, since evaluation takes the masks from the data."""
+        return np.zeros((0, MASK_SIDE, MASK_SIDE), np.int32)
 
     def name(self, index: int) -> str:
         return self.split.name(index)
@@ -171,15 +195,29 @@ class AugmentedBoxExamples(BoxExamples):
     view: RandomView
     colour: Colour
     mosaic: float
+    flip_idx: tuple[int, ...] = ()
 
-    def load(self, index: int, rng: np.random.Generator) -> Example:
+    def scene(self, index: int, rng: np.random.Generator) -> tuple[Array, Objects, Array]:
         size = self.letterbox.size
         if rng.random() < self.mosaic:
             image, objects = self._mosaic(index, rng)
         else:
             image, objects = self._viewed(index, size, rng)
-        columns = (padded(column, self._rows) for column in objects)
-        return image, *columns, np.array([size, size], np.int32)
+        if objects.masks is not None or objects.keypoints is not None:
+            objects = objects.take(rng.permutation(len(objects.labels)))  # The first are a sample.
+        return image, objects, np.array([size, size], np.int32)
+
+    def _padded(self, column: Array) -> Array:
+        return padded(column, self._rows)
+
+    def _mask_grids(self, objects: Objects) -> Array:
+        assert objects.masks is not None
+        grids = np.zeros((len(objects.masks), MASK_SIDE, MASK_SIDE), np.int32)
+        for grid, box, mask in zip(grids, objects.boxes, objects.masks):
+            scale = MASK_SIDE / np.maximum(box[2:] - box[:2], 1)
+            window, inside = mask.moved(affine(scale, -box[:2] * scale)).pixels(grid.shape)
+            grid[window] = inside
+        return grids
 
     @functools.cached_property
     def _rows(self) -> int:
@@ -190,7 +228,7 @@ class AugmentedBoxExamples(BoxExamples):
         image, objects = self.read(index)
         inside = objects._replace(boxes=objects.boxes.clip(0, image.shape[1::-1] * 2))
         view, warp = self.view(image, size, rng)
-        return self.colour(view, rng), BOXES.follow(inside, warp)
+        return self.colour(view, rng), BOXES.follow(inside, warp, self.flip_idx)
 
     def _mosaic(self, index: int, rng: np.random.Generator) -> tuple[Array, Objects]:
         size = self.letterbox.size
@@ -201,5 +239,6 @@ class AugmentedBoxExamples(BoxExamples):
         for own, ((top, bottom), (left, right)) in zip(indices.tolist(), tiles):
             tile, objects = self._viewed(own, (bottom - top, right - left), rng)
             image[top:bottom, left:right] = tile
-            parts.append(objects._replace(boxes=objects.boxes + np.array([left, top] * 2)))
+            shift = (left, top)
+            parts.append(objects.moved(objects.boxes + np.array(shift * 2), affine(shift=shift)))
         return image, Objects.joined(parts)

@@ -1,17 +1,20 @@
 """Indexed examples, the order in which a run takes them, and how their targets follow a warp.
 
-A new target type, such as keypoints, is one more class with the members of `TargetType`.
+A new target type is one more class with the members of `TargetType`.
 """
 
 import abc
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from launcher.core.arrays import Array, derive_seed, digest, generator
 from launcher.dataflows.datasets.splits import evenly_spaced
+from launcher.dataflows.instance_masks import InstanceMask, affine, moved_points
 
 MatrixRow = tuple[float, float, float]
 WarpWindow = tuple[float, float, float, float]  # top, left, height, width
@@ -43,6 +46,11 @@ class Warp(NamedTuple):
     size: tuple[int, int]
     reflect: bool = False
 
+    def forward(self) -> Array:
+        """Return the 3x3 matrix that moves the source's points, counted from its corner."""
+        to_source = np.array([*self.matrix, (0, 0, 1)])
+        return affine(shift=(0.5, 0.5)) @ np.linalg.inv(to_source) @ affine(shift=(-0.5, -0.5))
+
 
 def window_warp(window: WarpWindow, size: tuple[int, int], flipped: bool = False) -> Warp:
     """Return the warp that resizes a window of the source to `size`, and perhaps mirrors it."""
@@ -52,6 +60,12 @@ def window_warp(window: WarpWindow, size: tuple[int, int], flipped: bool = False
         left, step_x = left + width, -step_x
     matrix = (step_x, 0.0, left + (step_x - 1) / 2), (0.0, step_y, top + (step_y - 1) / 2)
     return Warp(matrix, size)
+
+
+def rotation(degrees: float) -> Array:
+    """Return the 2x2 matrix of a rotation."""
+    cosine, sine = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    return np.array([[cosine, -sine], [sine, cosine]])
 
 
 def randomly_flipped(linear: Array, flip: str, rng: np.random.Generator) -> Array:
@@ -74,9 +88,11 @@ def by_bands(image: Array, function: Callable[..., Array], *arguments: Any, **na
 class TargetType(Protocol):
     """A kind of value that a model learns to predict from an image."""
 
-    plural: str
+    @property
+    def plural(self) -> str:
+        """What messages call several of them."""
 
-    def follow(self, targets: Sequence[Array], warp: Warp) -> Sequence[Array]:
+    def follow(self, targets: Sequence[Array], warp: Warp) -> Sequence[Any]:
         """Move one example's targets as its image was moved.
 
         Args:
@@ -135,35 +151,76 @@ class Objects(NamedTuple):
             so a box around all of it is (0, 0, width, height).
         labels: The int32 class of each.
         kinds: PLAIN, CROWD or DIFFICULT for each, as int32.
+        masks: The `InstanceMask` of each, if the target has masks.
+        keypoints: float64 [objects, keypoints, (x, y, visibility)], if the target has keypoints.
+        stated_areas: With keypoints, the area that the file gives each in the original, or 0.
     """
 
     boxes: Array
     labels: Array
     kinds: Array
+    masks: Array | None = None
+    keypoints: Array | None = None
+    stated_areas: Array | None = None
 
     @classmethod
-    def joined(cls, parts: Sequence[Sequence[Array]]) -> Self:
+    def joined(cls, parts: Sequence["Objects"]) -> Self:
         """Return the objects of all `parts`, of which there is at least one."""
-        return cls(*map(np.concatenate, zip(*parts)))
+        return cls._make(None if each[0] is None else np.concatenate(each) for each in zip(*parts))
 
     def take(self, which: Array | slice) -> "Objects":
         """Return some of the objects."""
-        return Objects(*(column[which] for column in self))
+        return Objects._make(None if column is None else column[which] for column in self)
+
+    def moved(self, boxes: Array, matrix: Array) -> "Objects":
+        """Return the objects with new boxes, and with their masks and keypoints transformed."""
+        masks, keypoints = self.masks, self.keypoints
+        if masks is not None:
+            masks = mask_column(mask.moved(matrix) for mask in masks)
+        if keypoints is not None:
+            moved = np.dstack([moved_points(keypoints, matrix), keypoints[..., 2]])
+            keypoints = np.where(keypoints[..., 2:] > 0, moved, 0)
+        return self._replace(boxes=boxes, masks=masks, keypoints=keypoints)
+
+    def scaled(self, factors: Array) -> "Objects":
+        """Return the objects in a resized image, given the factors of a box's four coordinates."""
+        return self.moved(self.boxes * factors, affine(factors))
 
 
+def mask_column(masks: Iterable[InstanceMask]) -> Array:
+    """Return masks as an array of objects."""
+    return np.fromiter(masks, object)
+
+
+@dataclasses.dataclass(frozen=True)
 class Boxes:
-    """The three arrays of `Objects`. A batch pads each with rows of `IGNORED`."""
+    """The arrays of `Objects`. A batch pads each with rows of `IGNORED`."""
 
-    plural = "boxes"
+    plural: str = "boxes"
+    has_masks: bool = False
+    has_keypoints: bool = False
 
-    def follow(self, targets: Sequence[Array], warp: Warp) -> Objects:
-        """Move each box, cut it to the new image, and drop those that are outside."""
-        boxes, labels, kinds = targets
-        moved = moved_boxes(boxes, warp)
+    def follow(self, targets: Sequence[Any], warp: Warp, flip_idx: Sequence[int] = ()) -> Objects:
+        """Move each object, cut its box to the new image, and drop those that are outside.
+
+        A keypoint that is outside loses its label. A mirror swaps the keypoints by `flip_idx`.
+        """
+        objects, matrix = Objects(*targets), warp.forward()
+        moved = moved_boxes(objects.boxes, warp)
+        objects = objects.moved(moved, matrix)
+        if (keypoints := objects.keypoints) is not None:
+            if matrix[0, 0] * matrix[0, 1]:
+                moved = _turned_boxes(targets[0], matrix, keypoints).clip(
+                    np.tile(moved[:, :2], 2), np.tile(moved[:, 2:], 2)
+                )
+            if flip_idx and np.linalg.det(matrix) < 0:
+                keypoints = keypoints[:, list(flip_idx)]
+            is_seen = (keypoints[..., :2] >= 0) & (keypoints[..., :2] <= warp.size[::-1])
+            objects = objects._replace(keypoints=keypoints * is_seen.all(axis=2, keepdims=True))
         inside = moved.clip(0, warp.size[::-1] * 2)
-        is_cut_off = (areas(inside) < _LEAST_VISIBLE * areas(moved)) & (kinds == PLAIN)
-        kinds = np.where(is_cut_off, np.int32(DIFFICULT), kinds)
-        return Objects(inside, labels, kinds).take(areas(inside) > 0)
+        is_cut_off = (areas(inside) < _LEAST_VISIBLE * areas(moved)) & (objects.kinds == PLAIN)
+        kinds = np.where(is_cut_off, np.int32(DIFFICULT), objects.kinds)
+        return objects._replace(boxes=inside, kinds=kinds).take(areas(inside) > 0)
 
     def batch(self, values: Sequence[Array]) -> Array:
         most = max(1, *map(len, values))
@@ -173,6 +230,21 @@ class Boxes:
 LABEL: TargetType = Label()
 MASK: TargetType = Mask()
 BOXES = Boxes()
+INSTANCES = Boxes("instance masks", has_masks=True)
+KEYPOINTS = Boxes("keypoints", has_keypoints=True)
+ANY_OBJECTS = Boxes("boxes", has_masks=True, has_keypoints=True)  # whichever the data has
+
+
+def _turned_boxes(boxes: Array, matrix: Array, keypoints: Array) -> Array:
+    """Return the boxes around each box's rotated inner ellipse and its moved keypoints.
+
+    The box around a box's rotated corners is up to twice its area (Kalra et al. 2021).
+    """
+    centres = moved_points((boxes[:, :2] + boxes[:, 2:]) / 2, matrix)
+    halves = np.sqrt(np.square((boxes[:, 2:] - boxes[:, :2]) / 2) @ np.square(matrix[:2, :2]).T)
+    points = np.where(keypoints[..., 2:] > 0, keypoints[..., :2], centres[:, None])
+    low, high = points.min(axis=1), points.max(axis=1)
+    return np.hstack([np.minimum(centres - halves, low), np.maximum(centres + halves, high)])
 
 
 def areas(boxes: Array) -> Array:

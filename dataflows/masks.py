@@ -21,13 +21,22 @@ from launcher.dataflows.cache import cache_path, read_cached, write_cached
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import Subset
 from launcher.dataflows.examples import IGNORED as IGNORED
-from launcher.dataflows.examples import MASK, Example, Examples, Warp, by_bands, randomly_flipped
+from launcher.dataflows.examples import (
+    MASK,
+    Example,
+    Examples,
+    Warp,
+    by_bands,
+    randomly_flipped,
+    rotation,
+)
 from launcher.dataflows.formats.images import UnreadableImage
 from launcher.dataflows.images import with_channels
 
 Masks = list[Array]  # int32 masks of the image's size
 
 BACKGROUND, INTERIOR, CONTOUR = 0, 1, 2
+USUAL_IGNORE_LABEL = 255
 
 _CACHE_FROM_IMAGES = 2000
 
@@ -57,11 +66,7 @@ class RandomWarp:
     def _to_source(self, source: tuple[int, ...], rng: np.random.Generator) -> Array:
         """Draw the matrix that maps the crop's (x, y) to the image's."""
         scale = math.exp(rng.uniform(*np.log(self.scale)))
-        angle = math.radians(rng.uniform(-self.degrees, self.degrees))
-        linear = (
-            np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
-            / scale
-        )
+        linear = rotation(rng.uniform(-self.degrees, self.degrees)) / scale
         linear = randomly_flipped(linear, self.flip, rng)
         crop, whole = np.array(self.size[::-1]), np.array(source[::-1])
         slack = np.maximum(whole - crop / scale, 0)
@@ -158,6 +163,22 @@ def from_offsets(foreground: Array, offsets: Array, edge_threshold: float, min_a
     return _grown(foreground, foreground & (edges < edge_threshold), edges, min_area)
 
 
+def distance_map(instances: Array) -> Array:
+    """Return [height, width, 1]: the distance from an instance's edge, scaled to reach 1."""
+    distances = np.zeros(instances.shape, np.float32)
+    for number, box in enumerate(ndimage.find_objects(instances), 1):
+        if box:
+            inside = instances[box] == number
+            own = ndimage.distance_transform_edt(np.pad(inside, 1))[1:-1, 1:-1]
+            distances[box][inside] = own[inside] / own.max()
+    return distances[..., None]
+
+
+def from_distances(foreground: Array, distances: Array, min_area: int) -> Array:
+    """Return the instance ids for a foreground mask. Distances above a half mark the watershed."""
+    return _grown(foreground, foreground & (distances[..., 0] > 0.5), -distances[..., 0], min_area)
+
+
 def contour_classes(instances: Array, width: int) -> Array:
     """Return each pixel's class: background, interior or contour. Ignored pixels stay ignored.
 
@@ -252,7 +273,7 @@ def _of_split(split: Subset) -> list[MaskContents]:
         except UnreadableImage:
             return None  # reported, or replaced, when it is loaded
         return [
-            None if plane is None else np.unique(plane).tolist()
+            None if plane is None else np.setdiff1d(np.unique(plane), [IGNORED]).tolist()
             for plane in image_source.annotation(row)[:2]
         ]
 

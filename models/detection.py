@@ -1,9 +1,10 @@
 """Object detection: one stage and no anchors, on a feature pyramid over any backbone."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import tensorflow as tf
 from pydantic import Field
+from typing_extensions import TypeVar
 
 from launcher import current_tower
 from launcher.config.schema import Config, ImageShape
@@ -28,6 +29,8 @@ from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.layers.detection import (
     SUPPRESSION,
     Cells,
+    Targets,
+    assign,
     detection_head,
     detection_losses,
     feature_pyramid,
@@ -75,10 +78,27 @@ class DetectionSettings(BoxSettings):
     """Detections of a lower score are dropped everywhere: in metrics, results and exports."""
 
 
-class Detection(BoxExperiment[DetectionSettings], WeightConverter):
+class Network(NamedTuple):
+    """What the detector's network gives.
+
+    Attributes:
+        cells: The head's outputs.
+        pyramid: The feature map of each stride, the finest first.
+        finer: The backbone's map of half the finest stride, if it has one.
+    """
+
+    cells: Cells
+    pyramid: dict[int, tf.Tensor]
+    finer: list[tf.Tensor]
+
+
+S = TypeVar("S", bound=DetectionSettings, default=DetectionSettings)
+
+
+class Detection(BoxExperiment[S], WeightConverter):
     """Predicts a box and a score for each class at each cell of a feature pyramid."""
 
-    Settings = DetectionSettings
+    Settings: ClassVar[type[DetectionSettings]] = DetectionSettings
     defaults = {
         "trainer": {
             "batch_size": 8,
@@ -87,7 +107,7 @@ class Detection(BoxExperiment[DetectionSettings], WeightConverter):
             "schedule": {"type": "cosine", "warmup": 0.5},
         }
     }
-    head = ("^decoder/stride[0-9]+/classes/output/",)
+    head: ClassVar[tuple[str, ...]] = ("^decoder/stride[0-9]+/classes/output/",)
     output_meanings = {
         "boxes": "Left, top, right and bottom, in the input's pixels, the best detection first. "
         "Divide by the factor of the resize for the original's pixels. Padding rows are 0.",
@@ -97,35 +117,50 @@ class Detection(BoxExperiment[DetectionSettings], WeightConverter):
     }
 
     def build_graph(self, *inputs: tf.Tensor) -> tf.Tensor | None:
-        images, boxes, labels, kinds, _ = inputs
+        images, boxes, labels, kinds, _, *more = inputs
         if not self.training:
             self.report_served(self.serve(images), *inputs)
             return None
+        truth = [to_float(boxes), labels, kinds, *more]
         if not self.config.trainer.xla:  # which would compile anew for each length
             rows = tf.reduce_max(tf.reduce_sum(tf.cast(labels >= 0, tf.int32), axis=1))
-            boxes, labels, kinds = (x[:, : tf.maximum(rows, 1)] for x in (boxes, labels, kinds))
-        losses = detection_losses(self.cells(images), to_float(boxes), labels, kinds)
+            truth = [x[:, : tf.maximum(rows, 1)] for x in truth]
+        network = self.network(images)
+        weighted = self.losses(network, assign(network.cells, *truth[:3]), *truth)
         # The launcher averages over the parts of the total batch, so this divides each loss by the
         # objects that a total batch has on average. Every object then weighs the same, however the
         # batch is divided among towers, hosts and accumulation steps.
         objects = self.objects_an_image * to_float(tf.shape(images)[0])
-        class_loss, box_loss = (loss / objects for loss in losses)
-        current_tower().track(class_loss=class_loss, box_loss=box_loss)
-        return class_loss + self.settings.box_weight * box_loss
+        losses = {name: loss / objects for name, (_, loss) in weighted.items()}
+        current_tower().track(**losses)
+        return sum(weight * losses[name] for name, (weight, _) in weighted.items())
 
-    def cells(self, images: tf.Tensor) -> Cells:
+    def losses(
+        self, network: Network, targets: Targets, *truth: tf.Tensor
+    ) -> dict[str, tuple[float, tf.Tensor]]:
+        """Return each loss's weight, and its sum over all objects."""
+        class_loss, box_loss = detection_losses(network.cells, targets)
+        return {"class_loss": (1.0, class_loss), "box_loss": (self.settings.box_weight, box_loss)}
+
+    def network(self, images: tf.Tensor) -> Network:
         """Build the network, up to the outputs of each cell."""
         settings, strides = self.settings, decoder_strides(self.settings)
         first = sum(stride < min(settings.min_stride, strides[-1]) for stride in strides)
-        features = encode(images, settings)[first:]
+        features = encode(images, settings)
         with scope("decoder"):
-            pyramid = feature_pyramid(features, settings.pyramid_channels)
-            return detection_head(
+            pyramid = feature_pyramid(features[first:], settings.pyramid_channels)
+            cells = detection_head(
                 pyramid, strides[first:], settings.num_labels, settings.head_layers
             )
+        return Network(cells, dict(zip(strides[first:], pyramid)), features[:first][-1:])
 
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        settings, cells = self.settings, self.cells(images)
+        found = self.detections(self.network(images))
+        return {name: x for name, x in found.items() if name != "cells"}
+
+    def detections(self, network: Network) -> dict[str, tf.Tensor]:
+        """Return the served outputs, and the `cells` that they come from."""
+        settings, cells = self.settings, network.cells
         count, (height, width, _) = settings.max_detections, settings.image_shape
         inside = tf.minimum(tf.maximum(cells.boxes, 0.0), [width, height, width, height])
         with tf.name_scope(SUPPRESSION):
@@ -144,6 +179,11 @@ class Detection(BoxExperiment[DetectionSettings], WeightConverter):
     def recipe(cls, facts: Facts, train: Subset) -> Tree:
         if facts.has_photos and not facts.is_loaded:
             suggest_weights()
+        return cls.sized_recipe(facts, train)
+
+    @classmethod
+    def sized_recipe(cls, facts: Facts, train: Subset) -> Tree:
+        """Return the keys that follow from the objects in the training split."""
         return detection_recipe(facts, *cls.measure_boxes(train))
 
     @classmethod

@@ -22,8 +22,11 @@ from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import Subset
 from launcher.dataflows.examples import IGNORED, Example
 from launcher.dataflows.masks import (
+    USUAL_IGNORE_LABEL,
     Masks,
     connected,
+    distance_map,
+    from_distances,
     from_offsets,
     majority_types,
     marks_ignored_pixels,
@@ -44,7 +47,7 @@ from launcher.models.layers.variables import scope
 from launcher.models.recipes import Facts, hovernet_recipe
 
 _MOST_TYPES = 255
-_USUAL_IGNORE_LABEL = 255
+_WIDTHS = {"offsets": 2, "distances": 1}
 
 
 class HoVerNetSettings(EncoderDecoderSettings):
@@ -59,12 +62,16 @@ class HoVerNetSettings(EncoderDecoderSettings):
     """The mask value that counts in no loss and no metric: a type or, in masks without types, an
     instance id.
     """
+    variant: Literal["np+hv", "np+dist"] = "np+hv"
+    """What separates touching nuclei: np+hv, the horizontal and vertical offsets from their
+    centres; or np+dist, the distance from their edges.
+    """
     shared_decoder: bool = False
     """One decoder with a head for each branch, in place of the paper's decoder for each."""
     offset_weight: Annotated[NonNegative, TRAINING_ONLY] = 1.0
-    """The weight of the offsets' squared error."""
+    """The weight of the squared error of the offsets, or of the distances."""
     gradient_weight: Annotated[NonNegative, TRAINING_ONLY] = 2.0
-    """The weight of the squared error of the offsets' gradients, inside nuclei."""
+    """The weight of the squared error of the offsets' gradients, inside nuclei, for np+hv."""
     dice_reduction: Annotated[Literal["mean", "sum"], TRAINING_ONLY] = "mean"
     """How a branch's Dice loss joins its classes: mean, or sum, as in the authors' code."""
     edge_threshold: Positive = 0.1
@@ -80,6 +87,7 @@ class HoVerNet(MaskExperiment[HoVerNetSettings]):
     output_meanings = {
         "foreground": "Each pixel's probabilities of background and of a nucleus.",
         "offsets": "Each pixel's horizontal and vertical offset within its nucleus, -1 to 1.",
+        "distances": "Each pixel's distance from the edge of its nucleus, 0 to 1.",
         "types": "Each pixel's probabilities, in the order of class_names.",
     }
     defaults = {"dataset": {"flip": "both"}, "trainer": {"batch_size": 8, "max_epochs": 3}}
@@ -94,23 +102,27 @@ class HoVerNet(MaskExperiment[HoVerNetSettings]):
         return [
             self.image_input(),
             *masks,
-            tf.TensorSpec([None, None, None, 2], tf.float32, "true_offsets"),
+            tf.TensorSpec(
+                [None, None, None, _WIDTHS[self._maps]], tf.float32, f"true_{self._maps}"
+            ),
         ]
 
+    @property
+    def _maps(self) -> str:
+        """The name of the branch that separates nuclei."""
+        return "offsets" if self.settings.variant == "np+hv" else "distances"
+
     def build_graph(self, *inputs: tf.Tensor) -> tf.Tensor:
-        images, instances, types, offsets = self.cropped(*inputs)
+        images, instances, types, maps = self.cropped(*inputs)
         branches, inside = self.branches(images), tf.cast(instances > 0, tf.int32)
         current_tower().report(**postprocess(branches))
 
         # Equation 1.
-        error, foreground = branches["offsets"] - offsets, inside
-        if self.settings.ignore_label is not None:
-            error *= to_float(instances >= 0)[..., None]
-            foreground, types = (
-                tf.where(instances < 0, IGNORED, labels) for labels in (inside, types)
-            )
+        error = (branches[self._maps] - maps) * to_float(instances >= 0)[..., None]
+        foreground, types = (tf.where(instances < 0, IGNORED, x) for x in (inside, types))
         loss = self.settings.offset_weight * tf.reduce_mean(tf.square(error))
-        loss += self.settings.gradient_weight * gradient_error(error, to_float(inside))
+        if self._maps == "offsets":
+            loss += self.settings.gradient_weight * gradient_error(error, to_float(inside))
         for name, labels in (("foreground", foreground), ("types", types)):
             if name in branches:
                 weight = branches[name].shape[-1] if self.settings.dice_reduction == "sum" else 1
@@ -120,9 +132,9 @@ class HoVerNet(MaskExperiment[HoVerNetSettings]):
         return loss
 
     def branches(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Return the logits of foreground and types, and the offsets, for each pixel."""
+        """Return the logits of foreground and types, and the offsets or the distances."""
         settings, features, outputs = self.settings, encode(images, self.settings), {}
-        widths = {"foreground": 2, "offsets": 2}
+        widths = {"foreground": 2, self._maps: _WIDTHS[self._maps]}
         if settings.num_labels:
             widths["types"] = settings.num_labels
         with scope("decoder"):
@@ -136,7 +148,7 @@ class HoVerNet(MaskExperiment[HoVerNetSettings]):
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         branches = self.branches(images)
         return {
-            name: value if name == "offsets" else tf.nn.softmax(value)
+            name: value if name in _WIDTHS else tf.nn.softmax(value)
             for name, value in branches.items()
         }
 
@@ -147,18 +159,17 @@ class HoVerNet(MaskExperiment[HoVerNetSettings]):
         return postprocess(self.branches(images))
 
     def segment(self, outputs: dict[str, Array]) -> tuple[Array, Array | None]:
-        instances = from_offsets(
-            outputs["foreground"],
-            outputs["offsets"],
-            self.settings.edge_threshold,
-            self.settings.min_area,
-        )
+        settings, foreground, maps = self.settings, outputs["foreground"], outputs[self._maps]
+        if self._maps == "offsets":
+            instances = from_offsets(foreground, maps, settings.edge_threshold, settings.min_area)
+        else:
+            instances = from_distances(foreground, maps, settings.min_area)
         if "types" not in outputs:
             return instances, None
         return instances, majority_types(instances, outputs["types"])
 
     def metrics(self) -> list[Inferencer]:
-        names = ["foreground", "offsets"]
+        names = ["foreground", self._maps]
         if self.settings.num_labels:
             names.append("types")
 
@@ -193,7 +204,8 @@ class HoVerNet(MaskExperiment[HoVerNetSettings]):
     def targets(self, masks: Masks, training: bool) -> Example:
         known = np.maximum(masks[0], 0)
         instances = connected(known) if training else known
-        return np.where(masks[0] < 0, IGNORED, instances), masks[1], offset_maps(instances)
+        maps = (offset_maps if self._maps == "offsets" else distance_map)(instances)
+        return np.where(masks[0] < 0, IGNORED, instances), masks[1], maps
 
     @classmethod
     def needs_instances(cls, settings: Any) -> bool:
@@ -206,7 +218,7 @@ class HoVerNet(MaskExperiment[HoVerNetSettings]):
     @classmethod
     def infer_classes(cls, config: Config, info: DatasetInfo) -> Config:
         ignored = config.model.ignore_label
-        if ignored is None and marks_ignored_pixels(_USUAL_IGNORE_LABEL, list(info.masks)):
+        if ignored is None and marks_ignored_pixels(USUAL_IGNORE_LABEL, list(info.masks)):
             log.warning(
                 "255 in these masks seems to mark pixels to ignore. If it does, set "
                 "model.ignore_label to 255."
@@ -240,10 +252,10 @@ class HoVerNet(MaskExperiment[HoVerNetSettings]):
 
 
 def postprocess(branches: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    """Return each pixel's offsets, whether it is foreground, and its most probable nucleus type."""
+    """Return each pixel's offsets or distance, whether it is foreground, and its likeliest type."""
     outputs = {
         "foreground": branches["foreground"][..., 1] > branches["foreground"][..., 0],
-        "offsets": branches["offsets"],
+        **{name: branches[name] for name in _WIDTHS if name in branches},
     }
     if "types" in branches:
         outputs["types"] = tf.cast(

@@ -214,7 +214,11 @@ def _crops(facts: Facts, side: int, exposure: int, is_coarse: bool) -> Tree:
     if _may_choose_network(facts):
         if facts.backbone == "unet" and is_coarse:
             model["stem_stride"] = 2
-        if facts.backbone == "resnet" and max(crop) < 6 * _STRIDE:
+        if (
+            facts.backbone == "resnet"
+            and max(crop) < 6 * _STRIDE
+            and not facts.has("model.output_stride")
+        ):
             model["max_stride"] = 16
     optimizer = _optimizer(facts, rate=2e-3 if facts.is_loaded else 5e-3)
     length = _by_square_root(facts, exposure, max(height * width / math.prod(crop), 1))
@@ -224,29 +228,51 @@ def _crops(facts: Facts, side: int, exposure: int, is_coarse: bool) -> Tree:
 # Boxes
 
 
-def detection_recipe(facts: Facts, frame: tuple[int, ...], objects: ObjectSizes) -> Tree:
-    """Return the recipe of `detection`: the least input at which small objects span two cells.
+def detection_recipe(
+    facts: Facts,
+    frame: tuple[int, ...],
+    objects: ObjectSizes,
+    cells: float = 2,
+    exposure: int = 400,
+) -> Tree:
+    """Return the recipe of `detection`: the least input at which small objects span some cells.
 
     Args:
         facts: The data's facts.
         frame: The height and width that hold every image, at most `LONGEST_DETECTED_SIDE`.
         objects: The objects' sizes in images that are fitted into `frame`.
+        cells: How many cells of 8 pixels that is.
+        exposure: The factor of `_by_square_root`.
     """
     model: Tree = {}
     if shape := facts.config["model.image_shape"]:
         factor = min(shape[0] / frame[0], shape[1] / frame[1])
     else:
-        long_side = max(_rounded_up(max(frame) * 16 / objects.small, _STRIDE), 256)
+        long_side = max(_rounded_up(max(frame) * 8 * cells / objects.small, _STRIDE), 256)
         factor = min(long_side / max(frame), 1)
         model["image_shape"] = [max(round(side * factor), 8) for side in frame]
     if not facts.loads_whole_network:
-        if objects.median * factor < 12:
+        if objects.median * factor < 6 * cells:
             model["min_stride"] = 4
         if facts.backbone == "resnet" and objects.large * factor <= 128 < max(frame) * factor:
             model["max_stride"] = 16
-    return _merged(
-        {"model": model}, _optimizer(facts, rate=2e-3), _by_square_root(facts, exposure=400)
-    )
+    return _merged({"model": model}, _optimizer(facts, rate=2e-3), _by_square_root(facts, exposure))
+
+
+def mask_detection_recipe(facts: Facts, frame: tuple[int, ...], objects: ObjectSizes) -> Tree:
+    """Return the recipe of `instances`, whose steps cost more than the detector's."""
+    return detection_recipe(facts, frame, objects, exposure=300)
+
+
+def pose_recipe(
+    facts: Facts, frame: tuple[int, ...], objects: ObjectSizes, is_upright: bool
+) -> Tree:
+    """Return the recipe of `pose`. Objects that face all ways may be turned all ways."""
+    recipe = detection_recipe(facts, frame, objects, cells=6, exposure=800)
+    if not facts.config["dataset.path"]:  # The built-in corners are named by their direction.
+        return recipe
+    turns = {"rotation": 30.0} if is_upright else {"rotation": 45.0, "flip": "both"}
+    return merge(recipe, {"dataset": turns})
 
 
 # What the tasks share

@@ -81,6 +81,12 @@ BUILTIN = {
     "detection": RegisteredExperiment(
         "launcher.models.detection:Detection", "Objects' boxes, without anchors, on any backbone"
     ),
+    "instances": RegisteredExperiment(
+        "launcher.models.instances:Instances", "Instance segmentation: a mask for each detection"
+    ),
+    "pose": RegisteredExperiment(
+        "launcher.models.pose:Pose", "Pose estimation: the keypoints of each detection"
+    ),
 }
 
 
@@ -275,10 +281,12 @@ def _import_file(path: Path, class_name: str) -> ModuleType:
     return module
 
 
-def usual_for(has_boxes: bool, has_masks: bool, has_labels: bool, is_loaded: bool) -> str:
+def usual_for(
+    has_keypoints: bool, has_boxes: bool, has_masks: bool, has_labels: bool, is_loaded: bool
+) -> str:
     """Return the built-in experiment that such data is usually for."""
     if has_boxes:
-        return "detection"
+        return "pose" if has_keypoints else "instances" if has_masks else "detection"
     if has_masks:
         return "segmentation"
     if not has_labels:

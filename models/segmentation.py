@@ -20,6 +20,7 @@ from launcher.config.trees import Tree
 from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.dataflows import questions
+from launcher.dataflows.datasets.sources.conversions import PaintedObjects
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import Purpose, Subset, evenly_spaced, numbered
 from launcher.dataflows.examples import IGNORED, Example
@@ -205,7 +206,7 @@ class Segmentation(MaskExperiment[SegmentationSettings]):
             return [np.where(self.is_ignored(annotation), IGNORED, values > 0).astype(np.int32)]
         labels, first = values if types is None else types, self.first_label
         odd = np.unique(labels[(labels < first) | (labels >= first + self.settings.num_labels)])
-        check_labels(self.config, image_source.mask_where(row), odd.tolist())
+        check_labels(self.config, image_source.mask_where(row), odd[odd != IGNORED].tolist())
         return [np.where(labels == self.settings.ignore_label, IGNORED, labels - first)]
 
     def targets(self, masks: Masks, training: bool) -> Example:
@@ -394,6 +395,11 @@ def _fill_num_labels(config: Any, info: DatasetInfo) -> Config:
     used = {value for _, values in labels for value in values}
     highest = max(used - {config.model.ignore_label}, default=0)
     named = len(config.dataset.class_names or info.splits.class_names)
+    is_painted = isinstance(info.splits.splits[0].image_source, PaintedObjects)
+    if is_painted and config.model.ignore_label == _WHITE < named:
+        raise InputError(
+            f"model.ignore_label is 255, one of the polygons' {named} classes. Set it to null."
+        )
     counts_from_1 = {1, 2} <= used and 0 not in used and not config.dataset.colours
     has_no_room_for_0 = (named or config.model.num_labels) in (0, None, highest)
     is_open = info.purpose is Purpose.TRAIN and config.dataset.first_label is None

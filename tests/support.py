@@ -29,6 +29,8 @@ _SMALL_NET = {"num_hiddens": 4, "num_layers": 2, "image_shape": [32, 32]}
 _SMALL_VQVAE = {"num_hiddens": 8, "num_residual_hiddens": 4, "num_embeddings": 16, "num_layers": 1}
 _SMALL_VIT = {"patch_size": 4, "width": 8, "depth": 2, "heads": 2, "grid": 3}
 _SMALL_ENCODER = _SMALL_NET | {"max_stride": 4, "stochastic_depth": 0.3}
+_SMALL_DETECTOR = _SMALL_NET | {"backbone": "unet", "num_layers": 3, "min_stride": 2}
+_SMALL_DETECTOR |= {"pyramid_channels": 4, "min_score": 0.0, "max_detections": 10}
 KERAS_FAMILIES = [
     "mobilenet_v2_0.35",
     "mobilenet_v3_small",
@@ -69,11 +71,15 @@ _TINY = {
     },
     "segmentation": {"model": _SMALL_NET | {"auxiliary_weight": 0.3}, "dataset": {"rotation": 20}},
     "hovernet": {"model": _SMALL_NET | {"shared_decoder": True}},
-    "detection": {
-        "model": _SMALL_NET
-        | {"backbone": "unet", "num_layers": 3, "min_stride": 2, "pyramid_channels": 4}
-        | {"min_score": 0.0, "max_detections": 10},
+    "detection": {"model": _SMALL_DETECTOR, "dataset": {"mosaic": 0.5, "flip": "both"}},
+    "instances": {
+        "model": _SMALL_DETECTOR | {"num_prototypes": 4},
         "dataset": {"mosaic": 0.5, "flip": "both"},
+    },
+    "pose": {"model": _SMALL_DETECTOR, "dataset": {"mosaic": 0.5, "rotation": 10}},
+    "hovernet/dilated": {
+        "model": _SMALL_NET
+        | {"variant": "np+dist", "backbone": "resnet", "resnet_width": 4, "output_stride": 8}
     },
     "classifier": {
         "model": {

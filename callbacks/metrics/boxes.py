@@ -1,37 +1,28 @@
-"""The scores of boxes: COCO's, as pycocotools computes them, and those at one threshold."""
+"""The scores of detections: COCO's, of boxes, masks and keypoints, and those at a threshold."""
 
-import contextlib
-import io
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from pycocotools import mask
 
-from launcher.callbacks.metrics import intervals
-from launcher.callbacks.metrics.base import Metric
+from launcher.callbacks.metrics.coco import CocoScores, Matches, entries, with_sizes
 from launcher.callbacks.metrics.labels import by_class
 from launcher.callbacks.pictures import confusion_picture, precision_recall_picture
 from launcher.core.arrays import Array
+from launcher.dataflows.box_results import Detections
+from launcher.dataflows.examples import CROWD, DIFFICULT, Objects, areas
+from launcher.dataflows.instance_masks import Size
 
 DEFAULT_THRESHOLD = 0.4  # where no validation has found a better one
 
+Truth = Callable[[int], tuple[Objects, Size]]  # an example's objects, and its original's size
+
 _FETCHES = ("boxes", "scores", "classes", "true_boxes", "labels", "is_crowd", "is_difficult")
-_SIZES = ("", "_small", "_medium", "_large")  # in the order of pycocotools' ranges of areas
-_RECALLS = np.linspace(0, 1, 101)
 _MATCHING_IOU = 0.5
+_OUTCOMES = ("hits", "false_alarms", "misses")
 
 
-class _Matches(NamedTuple):
-    """The detections of one class, the best first, as pycocotools has matched them."""
-
-    images: Array
-    scores: Array
-    is_hit: Array  # [IoU 0.5 to 0.95, detections]
-    is_counted: Array  # the same; false for one that found a crowd or a difficult object
-    objects: Array  # how many each image has
-
-
-class AveragePrecision(Metric):
+class AveragePrecision(CocoScores):
     """Scores `map` and `ar`, also by size; `map50` and `map75`; and precision, recall and F1.
 
     Those three count the detections of at least `threshold`, at an IoU of 0.5. `f1_threshold` is
@@ -48,75 +39,57 @@ class AveragePrecision(Metric):
         threshold: The one that the latest evaluation has used.
     """
 
+    kind = "bbox"
+    sizes = {
+        "": [0, 1e10],
+        "_small": [0, 32**2],
+        "_medium": [32**2, 96**2],
+        "_large": [96**2, 1e10],
+    }
+
     def __init__(
         self, names: Sequence[str], limit: int | None = None, threshold: float | None = None
     ) -> None:
-        super().__init__(*_FETCHES)
-        self._names, self._limit, self._is_tuned = names, limit, threshold is None
+        super().__init__(names, limit, *_FETCHES)
+        self._is_tuned = threshold is None
         self.threshold = DEFAULT_THRESHOLD if threshold is None else threshold
 
     def measure(self, *values: Array) -> None:
         boxes, scores, classes, true_boxes, labels, is_crowd, is_difficult = values
-        self.keep("detected", np.dstack([boxes, classes, scores])[classes >= 0])
-        self.keep("true", np.dstack([true_boxes, labels, is_crowd, is_difficult])[labels >= 0])
-        self.keep("detected_counts", (classes >= 0).sum(axis=1))
-        self.keep("true_counts", (labels >= 0).sum(axis=1))
-
-    def scores(self) -> Mapping[str, float]:
-        evaluation = self._evaluated()
-        self._matches = list(_matches_of(evaluation))
-        # [IoU, recall, class, size] and [IoU, class, size]; -1 without an object
-        precision, recall = (evaluation.eval[name][..., 0] for name in ("precision", "recall"))
-        self._curves, has_objects = precision[0, :, :, 0].T, recall[0] > -1
-        best = _best_threshold(self._matches)
-        self.threshold = best if self._is_tuned else self.threshold
-
-        scores = dict.fromkeys(("map", "map50", "map75", "ar"), 0.0)
-        if has_objects.any():
-            scores["map50"], scores["map75"] = precision[[0, 5]][:, :, has_objects[:, 0], 0].mean(
-                (1, 2)
+        rows = (
+            np.dstack([true_boxes, labels, is_crowd, is_difficult]),
+            np.dstack([boxes, classes, scores]),
+        )
+        for image in zip(*rows):
+            true, detected = (each[each[:, 4] >= 0] for each in image)
+            self.keep_image("true", true)
+            self.keep_image("detected", detected)
+            self.match(
+                entries(true, true[:, 4], iscrowd=true[:, 5] > 0, is_difficult=true[:, 6]),
+                entries(detected, detected[:, 4], score=detected[:, 5]),
             )
-        for size, suffix in enumerate(_SIZES):
-            if (known := has_objects[:, size]).any():
-                scores[f"map{suffix}"] = precision[:, :, known, size].mean()
-                scores[f"ar{suffix}"] = recall[:, known, size].mean()
-        counts = self._outcomes().sum(axis=2)
-        scores |= {
-            name: float(np.nan_to_num(x)) for name, x in _ratios(*counts.sum(axis=0)).items()
-        }
-        each = np.where(has_objects[:, 0], precision[..., 0].mean(axis=(0, 1)), np.nan)
-        scores["f1_threshold"] = best
-        return scores | by_class(self._names, {"ap": each} | _ratios(*counts.T))
+
+    def scores(self) -> dict[str, float]:
+        scores, best = super().scores(), _best_threshold(self.matches)
+        self.threshold = best if self._is_tuned else self.threshold
+        counts = self.outcomes(self.threshold).sum(axis=2)
+        overall = {name: value for name, value in scores.items() if "/" not in name}
+        overall |= {name: float(np.nan_to_num(x)) for name, x in _ratios(*counts.sum(0)).items()}
+        return overall | {"f1_threshold": best} | scores | by_class(self.names, _ratios(*counts.T))
 
     def example_values(self) -> dict[str, Array]:
         is_confident = self.kept("detected")[:, 5] >= self.threshold
         count = len(self.kept("true_counts"))
         return {
             "objects": self.kept("true_counts"),
-            "detections": np.bincount(self._images("detected")[is_confident], minlength=count),
-            **dict(zip(("hits", "false_alarms", "misses"), self._outcomes().sum(axis=0))),
+            "detections": np.bincount(self.images_of("detected")[is_confident], minlength=count),
+            **dict(zip(_OUTCOMES, self.outcomes(self.threshold).sum(axis=0))),
         }
-
-    def interval_of(self, name: str) -> intervals.Interval | None:
-        if name != "map":
-            return None
-        known = [matches for matches in self._matches if matches.objects.any()]
-        rankings = [list(_rankings(matches)) for matches in known]
-
-        def resampled(counts: Array) -> Array:
-            objects = np.array([matches.objects @ counts for matches in known])
-            each = [
-                np.mean([_interpolated(ranking, total, counts) for ranking in own], axis=0)
-                for own, total in zip(rankings, objects)
-            ]
-            return np.where(objects > 0, each, 0).sum(axis=0) / (objects > 0).sum(axis=0)
-
-        return intervals.bootstrap(resampled, len(known[0].objects)) if known else None
 
     def score_pictures(self) -> dict[str, Array]:
         return {
-            "precision-recall": precision_recall_picture(self._curves, self._names),
-            "confusion": confusion_picture(self.confusion(), [*self._names, "(background)"]),
+            "precision-recall": precision_recall_picture(self.curves, self.names),
+            "confusion": confusion_picture(self.confusion(), [*self.names, "(background)"]),
         }
 
     def confusion(self) -> Array:
@@ -124,9 +97,7 @@ class AveragePrecision(Metric):
 
         The best detection first takes the free object that it overlaps most, of whichever class.
         """
-        from pycocotools import mask
-
-        background = len(self._names)
+        background = len(self.names)
         matrix = np.zeros((background + 1, background + 1), int)
         by_image = (
             np.split(self.kept(name), np.cumsum(self.kept(f"{name}_counts"))[:-1])
@@ -135,7 +106,7 @@ class AveragePrecision(Metric):
         for true, detected in zip(*by_image):
             detected = detected[np.argsort(-detected[:, 5], kind="stable")]
             detected = detected[detected[:, 5] >= self.threshold]
-            overlaps = mask.iou(_with_sizes(detected), _with_sizes(true), true[:, 5].astype("u1"))
+            overlaps = mask.iou(with_sizes(detected), with_sizes(true), true[:, 5].astype("u1"))
             is_plain, labels = ~true[:, 5:].any(axis=1), true[:, 4].astype(int)
             is_free = is_plain.copy()
             overlaps = np.reshape(overlaps, (len(detected), len(true)))
@@ -149,87 +120,79 @@ class AveragePrecision(Metric):
             np.add.at(matrix[:, background], labels[is_free], 1)
         return matrix
 
-    def _outcomes(self) -> Array:
-        """Return the hits, the false alarms and the misses, as [class, 3, image]."""
-        outcomes = []
-        for images, scores, is_hit, is_counted, objects in self._matches:
-            is_shown = is_counted[0] & (scores >= self.threshold)
-            hits, false_alarms = (
-                np.bincount(images[is_shown & kind], minlength=len(objects))
-                for kind in (is_hit[0], ~is_hit[0])
-            )
-            outcomes.append([hits, false_alarms, objects - hits])
-        return np.array(outcomes)
 
-    def _evaluated(self) -> Any:
-        from pycocotools.coco import COCO
-        from pycocotools.cocoeval import COCOeval
+class _OfObjects(CocoScores):
+    """Scores more of each detection than its box. The truth comes from the data, by example.
 
-        class Evaluation(COCOeval):
-            def evaluateImg(self, image: int, label: int, *limits: object) -> object:
-                # Now that the overlaps are known, a difficult object takes any number of matches.
-                for entry in self._gts[image, label]:
-                    entry["iscrowd"] |= entry["area"] < 0
-                return super().evaluateImg(image, label, *limits)
+    `boxes` is the metric beside it, at whose threshold its mistakes are counted.
+    """
 
-        # pycocotools ignores an object whose area is out of range, as VOC does a difficult one.
-        true = [
-            entry | {"iscrowd": int(is_crowd)} | ({"area": -1} if is_difficult else {})
-            for entry, (is_crowd, is_difficult) in self._entries("true")
-        ]
-        detected = [entry | {"score": score} for entry, (score,) in self._entries("detected")]
-        counts = self.kept("detected_counts")
-        images = [{"id": number} for number in range(len(counts))]
-        categories = [{"id": label} for label in range(len(self._names))]
-        with contextlib.redirect_stdout(io.StringIO()):  # It prints each step.
-            sets = COCO(), COCO()
-            for coco, annotations in zip(sets, (true, detected)):
-                coco.dataset = {
-                    "images": images,
-                    "categories": categories,
-                    "annotations": annotations,
-                }
-                coco.createIndex()
-            evaluation = Evaluation(*sets, "bbox")
-            evaluation.params.maxDets = [self._limit or int(counts.max(initial=1))]
-            evaluation.evaluate()
-            evaluation.accumulate()
-        return evaluation
+    def __init__(
+        self, boxes: AveragePrecision, limit: int | None, truth: Truth, *more: str
+    ) -> None:
+        super().__init__(boxes.names, limit, "example", "boxes", "scores", "classes", *more)
+        self._boxes, self._truth = boxes, truth
 
-    def _images(self, name: str) -> Array:
-        """Return the image of each kept box."""
-        counts = self.kept(f"{name}_counts")
-        return np.repeat(np.arange(len(counts)), counts)
+    def measure(self, *values: Array) -> None:
+        for row, example in enumerate(values[0].tolist()):
+            true, size = self._truth(example)
+            found = Detections.of(dict(zip(self.fetches, values)), row)
+            kinds = {"iscrowd": true.kinds == CROWD, "is_difficult": true.kinds == DIFFICULT}
+            self._match(true, found, size, kinds)
 
-    def _entries(self, name: str) -> Iterator[tuple[dict, list[float]]]:
-        """Yield each kept box as COCO's format has it, with the rest of its row."""
-        rows = self.kept(name)
-        columns = self._images(name).tolist(), _with_sizes(rows).tolist(), rows[:, 4:].tolist()
-        for number, (image, bbox, (label, *rest)) in enumerate(zip(*columns), 1):
-            entry = {"id": number, "image_id": image, "category_id": int(label), "bbox": bbox}
-            yield entry | {"area": max(bbox[2] * bbox[3], 0)}, rest
-
-
-def _with_sizes(rows: Array) -> Array:
-    """Return the boxes at the start of `rows` as left, top, width and height."""
-    return np.hstack([rows[:, :2], rows[:, 2:4] - rows[:, :2]]).astype(np.float64)
-
-
-def _matches_of(evaluation: Any) -> Iterator[_Matches]:
-    count = len(evaluation.params.imgIds)
-    for start in range(0, len(evaluation.evalImgs), len(_SIZES) * count):
-        results = [found for found in evaluation.evalImgs[start : start + count] if found]
-        objects = np.zeros(count, int)
-        for found in results:
-            objects[found["image_id"]] = np.count_nonzero(found["gtIgnore"] == 0)
-        images = np.array([found["image_id"] for found in results for _ in found["dtIds"]], int)
-        scores = np.array([score for found in results for score in found["dtScores"]])
-        order, none = np.argsort(-scores, kind="stable"), np.zeros((10, 0))
-        is_hit, is_ignored = (
-            np.hstack([none, *(found[key] for found in results)])[:, order] > 0
-            for key in ("dtMatches", "dtIgnore")
+    def example_values(self) -> dict[str, Array]:
+        threshold = self._boxes.threshold
+        outcomes = dict(zip(_OUTCOMES, self.outcomes(threshold).sum(axis=0)))
+        return (
+            self._boxes.example_values() | outcomes | {"mean_misses": self.mean_misses(threshold)}
         )
-        yield _Matches(images[order], scores[order], is_hit, ~is_ignored, objects)
+
+    def _match(self, true: Objects, found: Detections, size: Size, kinds: dict[str, Array]) -> None:
+        raise NotImplementedError
+
+
+class MaskPrecision(_OfObjects):
+    """Scores `mask_map` and the like, by the IoU of masks in the original image's pixels."""
+
+    kind, prefix = "segm", "mask_"
+
+    def __init__(self, boxes: AveragePrecision, limit: int | None, truth: Truth) -> None:
+        super().__init__(boxes, limit, truth, "masks", "mask_boxes")
+
+    def _match(self, true: Objects, found: Detections, size: Size, kinds: dict[str, Array]) -> None:
+        assert true.masks is not None and found.masks is not None
+        theirs, ours = ([each.rle(size) for each in masks] for masks in (true.masks, found.masks))
+        self.match(
+            entries(true.boxes, true.labels, segmentation=theirs, **kinds),
+            entries(found.boxes, found.classes, segmentation=ours, score=found.scores),
+        )
+
+
+class KeypointPrecision(_OfObjects):
+    """Scores `keypoint_map` and the like. OKS takes an object's stated area, or else its box's."""
+
+    kind, prefix = "keypoints", "keypoint_"
+
+    def __init__(
+        self, boxes: AveragePrecision, limit: int | None, truth: Truth, sigmas: Sequence[float]
+    ) -> None:
+        super().__init__(boxes, limit, truth, "keypoints")
+        self._sigmas = np.array(sigmas)
+
+    def _match(self, true: Objects, found: Detections, size: Size, kinds: dict[str, Array]) -> None:
+        assert not (true.keypoints is None or true.stated_areas is None or found.keypoints is None)
+        theirs, ours = (
+            x.reshape(-1, 3 * len(self._sigmas)) for x in (true.keypoints, found.keypoints)
+        )
+        more = {
+            "num_keypoints": (true.keypoints[..., 2] > 0).sum(axis=1),
+            "area": np.where(true.stated_areas > 0, true.stated_areas, areas(true.boxes)),
+        }
+        self.match(
+            entries(true.boxes, true.labels, keypoints=theirs, **more, **kinds),
+            entries(found.boxes, found.classes, keypoints=ours, score=found.scores),
+            kpt_oks_sigmas=self._sigmas,
+        )
 
 
 def _ratios(hits: Array, false_alarms: Array, misses: Array) -> dict[str, Array]:
@@ -241,7 +204,7 @@ def _ratios(hits: Array, false_alarms: Array, misses: Array) -> dict[str, Array]
         }
 
 
-def _best_threshold(classes: Sequence[_Matches]) -> float:
+def _best_threshold(classes: Sequence[Matches]) -> float:
     """Return the threshold of the best F1. It lies between two scores, so rounding moves none."""
     scores = np.concatenate([own.scores[own.is_counted[0]] for own in classes])
     is_hit = np.concatenate([own.is_hit[0, own.is_counted[0]] for own in classes])
@@ -252,18 +215,3 @@ def _best_threshold(classes: Sequence[_Matches]) -> float:
     f1 = 2 * np.cumsum(is_hit[order]) / (np.arange(1, len(order) + 1) + objects)
     last = np.where(np.diff(scores) < 0, f1, -1).argmax()  # Equal scores go together.
     return float(scores[last : last + 2].mean())
-
-
-def _rankings(matches: _Matches) -> Iterator[intervals.Ranking]:
-    """Yield a class's ranking at each IoU."""
-    for is_hit, is_counted in zip(matches.is_hit, matches.is_counted):
-        hits, count = is_hit[is_counted], len(matches.objects)
-        yield intervals.Ranking(matches.images[is_counted], hits, np.flatnonzero(hits), count)
-
-
-def _interpolated(ranking: intervals.Ranking, objects: Array, counts: Array) -> Array:
-    """Return COCO's average precision of each resample, which has this many objects."""
-    hits, precision = ranking.hits_and_precision(counts)
-    best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
-    reached = np.searchsorted(_RECALLS, hits / objects, "right")
-    return (np.diff(reached, axis=0, prepend=0) * best_from_here).sum(axis=0) / len(_RECALLS)

@@ -8,15 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
+from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.environment import cache_folder
 from launcher.core.errors import InputError, listing, suggestion
 from launcher.dataflows.datasets.label_formats.cifar10 import open_cifar10
 from launcher.dataflows.datasets.label_formats.idx import open_idx
-from launcher.dataflows.datasets.sources.box_sources import boxes_around_instances
+from launcher.dataflows.datasets.sources.box_sources import BoxSource
+from launcher.dataflows.datasets.sources.conversions import objects_of
 from launcher.dataflows.datasets.sources.mask_sources import SyntheticShapes
 from launcher.dataflows.datasets.splits import ArraySource, DatasetSplits, Subset
+from launcher.dataflows.examples import Boxes
 from launcher.dataflows.formats.images import decode
+from launcher.dataflows.instance_masks import Window
+from launcher.dataflows.keypoints import VISIBLE, Skeleton
 
 _PHOTOGRAPHS = (
     "astronaut.png",
@@ -28,6 +33,9 @@ _PHOTOGRAPHS = (
     "rocket.jpg",
 )
 _PATCH, _TILE, _STRIDE = 32, 64, 8
+
+_DIRECTIONS = ("top", "right", "bottom", "left")
+_CORNERS = Skeleton(_DIRECTIONS, tuple(zip(_DIRECTIONS, _DIRECTIONS[1:] + _DIRECTIONS[:1])))
 
 _IDX_FILES = tuple(
     f"{split}-{kind}-ubyte.gz"
@@ -80,14 +88,33 @@ def synthetic_shapes() -> DatasetSplits:
     return DatasetSplits("synthetic shapes", train, val, SyntheticShapes.CLASSES)
 
 
-def synthetic_boxes() -> DatasetSplits:
-    """Return `synthetic` with a box around each shape."""
+def synthetic_objects(target: Boxes) -> DatasetSplits:
+    """Return `synthetic` with each shape's box, and its mask or its corners if they are wanted."""
+
+    def with_objects(split: Subset) -> Subset:
+        shapes, size = split.image_source, (SyntheticShapes.SIDE, SyntheticShapes.SIDE)
+        assert isinstance(shapes, SyntheticShapes)
+        each = [objects_of(*shapes.annotation(row)[:2]) for row in range(len(shapes))]
+        source = BoxSource.of(shapes, [size] * len(each), each)
+        objects = source.everything
+        assert objects.masks is not None
+        if target.has_keypoints:
+            corners = np.array([_corners(*mask.pixels(size)) for mask in objects.masks])
+            objects = objects._replace(keypoints=corners, stated_areas=np.zeros(len(corners)))
+            source.skeleton = _CORNERS
+        source.everything = objects if target.has_masks else objects._replace(masks=None)
+        return Subset.whole(source, None)
+
     data = synthetic_shapes()
-    train, val = (
-        Subset.whole(boxes_around_instances(SyntheticShapes(name, len(split))), None)
-        for name, split in data.by_name.items()
-    )
-    return DatasetSplits(data.layout, train, val, data.class_names[1:])
+    return dataclasses.replace(data.map(with_objects), class_names=data.class_names[1:])
+
+
+def _corners(window: Window, inside: Array) -> Array:
+    """Return the points of a mask that lie furthest up, right, down and left."""
+    y, x = np.nonzero(inside)
+    points = np.column_stack([x + window[1].start + 0.5, y + window[0].start + 0.5])
+    ends = (y == y.min(), x == x.max(), y == y.max(), x == x.min())
+    return np.array([[*points[end].mean(axis=0), VISIBLE] for end in ends])
 
 
 def download(name: str, address: str, checksums: dict[str, str]) -> list[Path]:

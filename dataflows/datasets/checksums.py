@@ -71,7 +71,10 @@ def of_targets(split: Subset, data: DatasetSplits) -> Array:
     classes = _of_texts(data.class_names + data.test_only_classes)
     if isinstance(source, BoxSource):
         objects = map(source.objects, split.rows.tolist())
-        found = (checksum(own.boxes, classes[own.labels], own.kinds) for own in objects)
+        found = (
+            checksum(own.boxes, classes[own.labels], own.kinds, *source.details(own))
+            for own in objects
+        )
         return np.fromiter(found, np.uint64)
     if labels is None:
         return np.zeros(len(split), np.uint64)

@@ -12,13 +12,17 @@ from launcher.dataflows.datasets.finder import Finder
 from launcher.dataflows.datasets.ledger import Ledger
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.tables.sheet import Sheet, find_sheets
-from launcher.dataflows.examples import TargetType
+from launcher.dataflows.examples import BOXES, Boxes, TargetType
 
 _SAMPLED_FOLDERS = 3
 
 
 class NothingFound(InputError):
     """A place holds nothing that the format can read. The registry adds what it does hold."""
+
+
+class OnlyBoxes(InputError):
+    """The annotations have boxes, but not the masks or the keypoints that are wanted."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Location:
         is_one_split: True if `path` is the `train/` or `val/` folder of a data set with masks.
         dataset: The config's `dataset` section.
         ledger: Where a format notes the files and folders that it reads.
+        objects: What is to be read of each object, in a format with boxes.
         doubts: Why each table that has been read so far cannot be used, by its path.
     """
 
@@ -46,6 +51,7 @@ class Location:
     is_one_split: bool = False
     dataset: DatasetSettings = dataclasses.field(default_factory=DatasetSettings)
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
+    objects: Boxes = BOXES
     doubts: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property

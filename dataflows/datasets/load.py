@@ -14,9 +14,10 @@ from launcher.dataflows.datasets.opening import open_dataset
 from launcher.dataflows.datasets.record import DataRecord, Selection
 from launcher.dataflows.datasets.sides import TESTS, TRAINS, VALIDATES, divide
 from launcher.dataflows.datasets.sources.box_sources import faults_of
+from launcher.dataflows.datasets.sources.conversions import objects_behind
 from launcher.dataflows.datasets.split_names import SPLITS
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, Subset, limited
-from launcher.dataflows.examples import BOXES, LABEL, MASK, TargetType
+from launcher.dataflows.examples import LABEL, Boxes, TargetType
 
 # The keys that say how to read the data and how to split it, beside dataset.name and dataset.path.
 READING_KEYS = (
@@ -87,7 +88,7 @@ def load_dataset(
         data = _external(data, dataset, known)
     else:
         data = _for_purpose(_divided(data, dataset, purpose, run, known), dataset, purpose)
-    for fault, places in faults_of(data).items() if target is BOXES else ():
+    for fault, places in faults_of(objects_behind(data)).items():
         log.warning("%s %s:%s", f"{len(places):,}", fault, listing(places, 5))
     return data
 
@@ -112,8 +113,10 @@ def whole_dataset(
         data = open_dataset(dataset.path, target, dataset, with_train, instances)
     elif target is LABEL:
         data = builtin.open_builtin(dataset.name or "photos")
+    elif isinstance(target, Boxes):
+        data = builtin.synthetic_objects(target)
     else:
-        data = builtin.synthetic_shapes() if target is MASK else builtin.synthetic_boxes()
+        data = builtin.synthetic_shapes()
     if dataset.task and dataset.task != data.task:
         source = str(dataset.path or data.layout)
         return labels.with_task(data, dataset.task, dataset.label_separator, source)

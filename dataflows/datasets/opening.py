@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from launcher.config.schema import DatasetSettings, MaskDataset
+from launcher.config.schema import DatasetSettings, MaskFiles
 from launcher.core.errors import InputError, listing
 from launcher.dataflows import questions
 from launcher.dataflows.datasets import (
@@ -22,7 +22,7 @@ from launcher.dataflows.datasets import (
 )
 from launcher.dataflows.datasets.box_formats import annotations
 from launcher.dataflows.datasets.finder import is_plain_folder
-from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
+from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound, OnlyBoxes
 from launcher.dataflows.datasets.label_formats import cifar10
 from launcher.dataflows.datasets.mask_formats import (
     cityscapes,
@@ -35,6 +35,7 @@ from launcher.dataflows.datasets.mask_formats import (
     pascal_voc,
 )
 from launcher.dataflows.datasets.published_splits import with_columns, with_published_splits
+from launcher.dataflows.datasets.sources.conversions import as_masks, as_objects
 from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.sources.mask_sources import (
     AnnotatedSource,
@@ -46,7 +47,7 @@ from launcher.dataflows.datasets.sources.stacks import with_slices
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.datasets.tables.parsing import is_image_name
 from launcher.dataflows.datasets.tables.sheet import Sheet
-from launcher.dataflows.examples import BOXES, LABEL, MASK, TargetType
+from launcher.dataflows.examples import BOXES, INSTANCES, LABEL, MASK, Boxes, TargetType
 from launcher.dataflows.formats.masks import Colours, MaskValues
 
 _MOST_USUAL = ("folders", "images-and-masks")
@@ -74,16 +75,42 @@ def open_dataset(
 
     Returns:
         The splits as they are published, with nothing held out. For masks, each image source is an
-        `AnnotatedSource`; for boxes, a `BoxSource`.
+        `AnnotatedSource`; for objects, a `BoxSource`. Polygons serve as masks, and masks of
+        instances as objects.
     """
     dataset = dataset or DatasetSettings()
-    formats = registry.candidates(target, dataset.format)
     if not path.exists():
         raise InputError(
             f"dataset.path: {path} does not exist. Give the data's folder or file with --data."
         )
     if target is not LABEL or not cifar10.FORMAT.detect(Location(path)):
         path = archives.unpacked(path, also_plain_tar=target is not LABEL)
+    try:
+        return _open(path, target, dataset, with_train, instances)
+    except InputError as error:
+        if not _needs_converting(path, target, dataset.format, error):
+            raise
+    if target is MASK:
+        return as_masks(_open(path, INSTANCES, dataset, True, instances))
+    return as_objects(_open(path, MASK, dataset, True, True))
+
+
+def _needs_converting(path: Path, target: TargetType, name: str | None, error: InputError) -> bool:
+    """Return whether data that lacks masks has polygons in their place, or the other way round."""
+    if target not in (MASK, INSTANCES):
+        return False
+    named = {entry.target for entry in registry.formats_named(name)} if name else set()
+    if target is MASK:
+        return named == {BOXES} if name else _has_only_boxes(path) and not has_masks(path)
+    if name:
+        return MASK in named
+    return isinstance(error, NothingFound | OnlyBoxes) and has_masks(path)
+
+
+def _open(
+    path: Path, target: TargetType, dataset: DatasetSettings, with_train: bool, instances: bool
+) -> DatasetSplits:
+    formats = registry.candidates(target, dataset.format)
     if target is MASK and path.is_file():
         if path.suffix.lower() != ".parquet":
             raise InputError(
@@ -96,12 +123,13 @@ def open_dataset(
         with_train or target is MASK,
         instances,
         dataset=dataset,
+        objects=target if isinstance(target, Boxes) else BOXES,
     )
     try:
-        read = _open_masks if target is MASK else _open_boxes if target is BOXES else _open_labels
+        read = _open_masks if target is MASK else _open_labels if target is LABEL else _open_boxes
         data = _with_published_splits(read(location, formats), location, target)
     except NothingFound as error:
-        raise InputError(f"{error}{explain(path, target)}") from None
+        raise NothingFound(f"{error}{explain(path, target)}") from None
     data = _with_mask_settings(data, location) if target is MASK else data
     return dataclasses.replace(data, unused=_unused(data, location, target))
 
@@ -137,7 +165,7 @@ def _open_labels(location: Location, formats: Sequence[DatasetFormat]) -> Datase
 
 def _open_boxes(location: Location, formats: Sequence[DatasetFormat]) -> DatasetSplits:
     if not (found := _detected(location, formats)):
-        raise NothingFound(f"{location.path}: holds no images with boxes.")
+        raise NothingFound(f"{location.path}: holds no images with {location.objects.plural}.")
     return _opened(found, location)
 
 
@@ -211,7 +239,7 @@ def _nothing_fits(location: Location, formats: Sequence[DatasetFormat], what: st
 
 def _with_mask_settings(data: DatasetSplits, location: Location) -> DatasetSplits:
     given, instances = location.dataset, location.instances
-    dataset = given if isinstance(given, MaskDataset) else MaskDataset()
+    dataset = given if isinstance(given, MaskFiles) else MaskFiles()
     sources = (split.image_source for split in data.by_name.values())
     masks = [source.masks for source in sources if isinstance(source, PairedFiles)]
     kind: MaskValues = "index" if dataset.mask_values == "auto" else dataset.mask_values
@@ -248,7 +276,7 @@ def _with_published_splits(
 ) -> DatasetSplits:
     """Apply the tables and lists that give splits, folds and groups. Cut TIFFs into slices."""
     dataset = location.dataset
-    if target is BOXES:  # These formats read their lists themselves.
+    if isinstance(target, Boxes):  # These formats read their lists themselves.
         data = with_columns(data, location, _group_sheets(location))
     else:
         if location.with_train:
@@ -286,7 +314,7 @@ def _check_column_keys(data: DatasetSplits, location: Location) -> None:
 def _unused(data: DatasetSplits, location: Location, target: TargetType) -> dict[str, str]:
     """Return the files and folders beside the data that were not read, each with the reason."""
     path = location.path
-    if target is BOXES:
+    if isinstance(target, Boxes):
         return location.ledger.unused(path, with_folders=True) if location.with_train else {}
     unused = location.ledger.unused(path, with_folders=data.format != "hovernet-patches")
     first = next(iter(data.by_name.values()))
@@ -306,7 +334,7 @@ def _unused(data: DatasetSplits, location: Location, target: TargetType) -> dict
 
 def locate(path: Path, target: TargetType) -> Path:
     """Return where the data begins in an existing path, past the folders that only wrap it."""
-    if target is BOXES:
+    if isinstance(target, Boxes):
         whole = Path(os.path.abspath(path))  # noqa: PTH100  (without .. and with its links)
         return next((inner for inner in _wrapped(whole) if _has_yaml(inner)), whole)
     if target is LABEL:

@@ -4,7 +4,7 @@ To add one, write a file with a `DatasetFormat`, such as label_formats/npz.py, a
 """
 
 from launcher.core.errors import InputError, suggestion
-from launcher.dataflows.datasets.box_formats import coco, yolo
+from launcher.dataflows.datasets.box_formats import coco, cvat, labelme, yolo
 from launcher.dataflows.datasets.box_formats import pascal_voc as voc_boxes
 from launcher.dataflows.datasets.format import DatasetFormat
 from launcher.dataflows.datasets.label_formats import (
@@ -67,6 +67,8 @@ FORMATS = (
     yolo.FORMAT,
     coco.FORMAT,
     voc_boxes.FORMAT,
+    labelme.FORMAT,
+    cvat.FORMAT,
 )
 
 
@@ -80,7 +82,7 @@ def formats_named(name: str) -> list[DatasetFormat]:
 
 def candidates(target: TargetType, name: str | None) -> list[DatasetFormat]:
     """Return the formats to try in turn, given dataset.format."""
-    offering = [entry for entry in FORMATS if entry.target is target]
+    offering = [entry for entry in FORMATS if type(entry.target) is type(target)]
     if not name:
         return offering
     named = formats_named(name)[0]

@@ -102,7 +102,7 @@ def _what_to_open(arguments: argparse.Namespace) -> tuple["DatasetSettings", "Ta
     """Return the `dataset` section, the target type, and whether masks of instances are wanted."""
     from launcher.config.schema import BoxDataset, DatasetSettings, MaskDataset
     from launcher.dataflows.datasets.opening import guess_target
-    from launcher.dataflows.examples import LABEL, MASK
+    from launcher.dataflows.examples import ANY_OBJECTS, BOXES, LABEL, MASK
 
     if arguments.experiment:
         experiment = registry.find(arguments.experiment)
@@ -116,7 +116,7 @@ def _what_to_open(arguments: argparse.Namespace) -> tuple["DatasetSettings", "Ta
     target = guess_target(dataset)
     if target is not LABEL:
         dataset = _section(MaskDataset if target is MASK else BoxDataset, arguments)
-    return dataset, target, False
+    return dataset, ANY_OBJECTS if target is BOXES else target, False
 
 
 def _section(settings: Any, arguments: argparse.Namespace) -> Any:

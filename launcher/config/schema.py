@@ -134,11 +134,18 @@ class DatasetSettings(Settings):
         return self
 
 
-class MaskDataset(DatasetSettings):
-    """The keys of `dataset` for images with masks."""
+class ObjectFiles(DatasetSettings):
+    """The keys of `dataset` that say how to read boxes, polygons and keypoints."""
 
-    class_names: tuple[str, ...] = ()
-    """The name of each label, from 0. []: the labels' numbers."""
+    box_orientation: Literal["auto", "upright", "stored"] = "auto"
+    """For an image with an EXIF orientation: whether its objects were drawn on it upright or as
+    stored. auto refuses the data unless the width and height in the annotations decide it.
+    """
+
+
+class MaskFiles(DatasetSettings):
+    """The keys of `dataset` that say how to read a mask's file."""
+
     colours: Annotated[tuple[tuple[Byte, Byte, Byte], ...], Alias("colors")] = ()
     """For colour masks: [red, green, blue] of each label, from 0."""
     mask_values: Literal["auto", "index", "grey", "alpha"] = "auto"
@@ -149,6 +156,13 @@ class MaskDataset(DatasetSettings):
     """For an image with an EXIF orientation and a mask without: whether the mask matches the image
     upright or as stored. auto refuses the pair unless their sizes decide it.
     """
+
+
+class MaskDataset(MaskFiles, ObjectFiles):
+    """The keys of `dataset` for images with masks."""
+
+    class_names: tuple[str, ...] = ()
+    """The name of each label, from 0. []: the labels' numbers."""
     scale: Annotated[tuple[Positive, Positive], TRAINING_ONLY] = (0.8, 1.25)
     """[min, max] of the random factor by which training scales an image."""
     rotation: Annotated[float, Field(ge=0, le=180), TRAINING_ONLY] = 0.0
@@ -204,13 +218,9 @@ class Config(Settings):
     trainer: TrainerSettings
 
 
-class BoxDataset(DatasetSettings):
+class BoxDataset(ObjectFiles):
     """The keys of `dataset` for images with boxes."""
 
-    box_orientation: Literal["auto", "upright", "stored"] = "auto"
-    """For an image with an EXIF orientation: whether its boxes were drawn on it upright or as
-    stored. auto refuses the data unless the width and height in the annotations decide it.
-    """
     category_ids: Annotated[tuple[Natural, ...], MUTABLE_ON_RESUME] = ()
     """Each class's category_id in the results that predict writes. []: those of COCO's JSON, or
     else 1, 2, 3 and so on.

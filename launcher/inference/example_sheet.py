@@ -3,25 +3,26 @@
 import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from launcher.assembly import loading
 from launcher.assembly.request import Request
-from launcher.callbacks.pictures import Cell, captioned_grid, coloured, short_name, with_boxes
+from launcher.callbacks.pictures import Cell, captioned_grid, coloured, short_name
 from launcher.config.schema import Config
 from launcher.config.trees import merge
 from launcher.core import console
 from launcher.core.arrays import generator
 from launcher.core.errors import InputError
+from launcher.dataflows.boxes import BoxExamples
 from launcher.dataflows.datasets.sources.box_sources import BoxSource
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, evenly_spaced
-from launcher.dataflows.examples import BOXES, LABEL, MASK, PLAIN, Examples
+from launcher.dataflows.examples import LABEL, MASK, Examples, Objects
 from launcher.dataflows.formats.images import encode_png, skip_unreadable
 from launcher.inference.mistakes import in_words
 from launcher.inference.outputs import Outputs
 from launcher.models import registry
+from launcher.models.base.box_experiment import BoxExperiment
 from launcher.models.base.capabilities import Illustrator
 from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.experiment import Experiment
@@ -40,10 +41,12 @@ def write_sheet(path: Path, name: str | None, request: Request, data: DatasetSpl
         data: The data, as `check-data` opened it.
     """
     first = data.splits[0]
-    has_boxes = isinstance(first.image_source, BoxSource)
+    source = first.image_source
+    objects = source.everything if isinstance(source, BoxSource) else None
     usual = registry.usual_for(
-        has_boxes=has_boxes,
-        has_masks=isinstance(first.image_source, AnnotatedSource),
+        has_keypoints=objects is not None and objects.keypoints is not None,
+        has_boxes=objects is not None,
+        has_masks=_mostly_has_masks(objects) if objects else isinstance(source, AnnotatedSource),
         has_labels=first.labels is not None,
         is_loaded=bool(request.load),
     )
@@ -67,10 +70,15 @@ def write_sheet(path: Path, name: str | None, request: Request, data: DatasetSpl
         )
     with console.quietly():
         model = loading.build_model(experiment, config, Context(), purpose, False, with_recipe)
-    side = _SIDE_WITH_BOXES if has_boxes else _SIDE
+    side = _SIDE_WITH_BOXES if isinstance(model, BoxExperiment) else _SIDE
     legend = model.legend() if isinstance(model, Illustrator) else ()
     outputs.write(path, encode_png(captioned_grid(list(_cells(model)), side, legend)))
     console.log.info("Drew %s", path)
+
+
+def _mostly_has_masks(objects: Objects) -> bool:
+    masks = () if objects.masks is None else objects.masks
+    return 2 * sum(bool(mask.content()) for mask in masks) > len(objects.labels)
 
 
 def _cells(model: Experiment) -> Iterator[Cell]:
@@ -87,12 +95,11 @@ def _cells(model: Experiment) -> Iterator[Cell]:
 
 
 def _cell(model: Experiment, examples: Examples, split: str, index: int) -> Cell:
-    image, target, *rest = examples.load(index, generator("sheet", index))
+    load: Any = examples.scene if isinstance(examples, BoxExamples) else examples.load
+    image, target, *_ = load(index, generator("sheet", index))
     caption = f"{short_name(examples.name(index))}\n{split}, {image.shape[1]}x{image.shape[0]}"
     if examples.target_type is MASK:
         return Cell([image, coloured(target)], caption)
-    if examples.target_type is BOXES:
-        labels, kinds = rest[:2]
-        shown = np.where(kinds == PLAIN, labels, -1)[labels >= 0]
-        return Cell([with_boxes(image, target[labels >= 0], shown, enlarge=True)], caption)
+    if isinstance(model, BoxExperiment):
+        return Cell([model.with_truth(image, target, has_captions=False)], caption)
     return Cell([image], f"{caption}\n{in_words(model, target) if model.class_names else ''}")

@@ -179,16 +179,17 @@ def _boxes(model: BoxExperiment, weights: Weights, inputs: Subset) -> Work:
         for index, name in enumerate(overlays):
             image = inputs.image(index)
             fitted = letterbox(with_channels(image, model.settings.image_shape[2]))
-            raw = Detections.first_of(network(fitted[None]))
-            boxes = np.minimum(
-                raw.boxes / letterbox.factors(image.shape[:2]), image.shape[1::-1] * 2
-            )
-            found.append(raw._replace(boxes=boxes).above(0))
-            yield name, encode_png(model.overlay(image, found[-1]))
+            size = image.shape[:2]
+            own = Detections.of(network(fitted[None]), factors=letterbox.factors(size))
+            own = own._replace(boxes=np.minimum(own.boxes, size[::-1] * 2))
+            found.append(own.results(size))
+            yield name, encode_png(model.overlay(image, own))
         sources, classes = [inputs.name(index) for index in range(len(inputs))], model.class_names
-        confident = [detections.above(model.score_threshold) for detections in found]
-        yield table, to_csv(box_results.detections_table(sources, confident, classes))
-        yield coco, to_json(box_results.coco_results(sources, found, classes, model.config.dataset))
+        pairs = ((source, each) for source, results in zip(sources, found) for each in results)
+        sure = [(source, each) for source, each in pairs if each.score >= model.score_threshold]
+        yield table, to_csv(box_results.detections_table(sure, classes, model.table_columns))
+        dataset, target = model.config.dataset, model.target_type
+        yield coco, to_json(box_results.coco_results(sources, found, classes, dataset, target))
 
     return [*overlays, table, coco], files()
 

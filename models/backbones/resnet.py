@@ -65,6 +65,8 @@ class ResNetBackbone:
     """A `Backbone` whose feature maps are the stem's and each group's.
 
     The depths for small images leave out the stem's, which has the stride of their first group.
+    Beyond model.output_stride, a group dilates its convolutions in the place of its stride (Yu and
+    Koltun 2016), and its map replaces the one before.
     """
 
     side_multiple = 1
@@ -77,12 +79,17 @@ class ResNetBackbone:
         groups = range(len(self._blocks))
         first_stride = 1 + settings.stem_pool if settings.for_small_images else 4
         strides = [first_stride << group for group in groups]
+        limit = getattr(settings, "output_stride", None) or strides[-1]  # a key of masks
+        self._dilations = [max(stride // limit, 1) for stride in strides]
         channels = [expansion * self._width << group for group in groups]
         self.receptive_field = convs_3x3 * sum(
             blocks * stride for blocks, stride in zip(self._blocks, strides)
         )
-        self.strides = strides if settings.for_small_images else [2, *strides]
-        self.channels = channels if settings.for_small_images else [self._width, *channels]
+        strides = [min(stride, limit) for stride in strides]
+        maps = ({} if settings.for_small_images else {2: self._width}) | dict(
+            zip(strides, channels)
+        )
+        self.strides, self.channels = list(maps), list(maps.values())
         self.sees_whole_image = settings.mode == "se"
         self.blocks = [Block(("conv0/",), self.strides[0])]
         for group, (count, stride) in enumerate(zip(self._blocks, strides)):
@@ -103,11 +110,15 @@ class ResNetBackbone:
             x = _max_pool(x, settings.padding)
         drops = iter(drop_probabilities(settings.stochastic_depth, sum(self._blocks)))
         for group, length in enumerate(self._blocks):
-            if len(features) == count:
+            if (dilation := self._dilations[group]) > 1:
+                features.pop()  # This group's map has the same stride.
+            elif len(features) == count:
                 break
             with scope(f"group{group}"):
                 own_drops = list(itertools.islice(drops, length))
-                x = _group(x, settings, own_drops, self._width << group, stride=2 if group else 1)
+                x = _group(
+                    x, settings, own_drops, self._width << group, 2 if group else 1, dilation
+                )
             features.append(x)
         return features
 
@@ -124,6 +135,7 @@ class _Conv(NamedTuple):
     size: int
     stride: int = 1
     groups: int = 1
+    dilation: int = 1
 
 
 def _stem(settings: BackboneSettings, width: int) -> list[_Conv]:
@@ -158,15 +170,19 @@ def _conv_bn(settings: BackboneSettings) -> Callable[..., tf.Tensor]:
 
 
 def _group(
-    x: tf.Tensor, settings: BackboneSettings, drops: list[float], width: int, stride: int
+    x: tf.Tensor,
+    settings: BackboneSettings,
+    drops: list[float],
+    width: int,
+    stride: int,
+    dilation: int,
 ) -> tf.Tensor:
     """Apply a block for each probability of stochastic depth. The first has the stride."""
     is_preact = settings.mode == "preact"
     for number, drop in enumerate(drops):
         build = functools.partial(_preact_block, first=number == 0) if is_preact else _block
-        block = functools.partial(
-            build, settings=settings, width=width, stride=1 if number else stride, drop=drop
-        )
+        convs = _convolutions(settings, width, 1 if number else stride, dilation)
+        block = functools.partial(build, settings=settings, convs=convs, drop=drop)
         x = recompute_grad(f"block{number}", block, x)
     if is_preact:
         with scope("bnlast"):
@@ -181,29 +197,45 @@ def _max_pool(x: tf.Tensor, padding: Padding) -> tf.Tensor:
     return tf.nn.max_pool2d(tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]), 3, 2, "VALID")
 
 
-def _convolutions(settings: BackboneSettings, width: int, stride: int) -> list[_Conv]:
-    """Return the layers of a block. Its first 3x3 convolution has the stride."""
+def _convolutions(
+    settings: BackboneSettings, width: int, stride: int, dilation: int
+) -> list[_Conv]:
+    """Return the layers of a block. Its first 3x3 convolution has the stride, unless dilated."""
+    first = dilation
+    if dilation > 1:
+        first, stride = dilation // stride, 1  # That layer still reads the group before.
     if settings.depth not in BOTTLENECK_DEPTHS:
-        return [_Conv("conv1", width, 3, stride), _Conv("conv2", width, 3)]
+        return [
+            _Conv("conv1", width, 3, stride, 1, first),
+            _Conv("conv2", width, 3, 1, 1, dilation),
+        ]
     inner, groups = (2 * width, 32) if settings.mode == "resnext" else (width, 1)
     return [
         _Conv("conv1", inner * settings.widen_factor, 1),
-        _Conv("conv2", inner * settings.widen_factor, 3, stride, groups),
+        _Conv("conv2", inner * settings.widen_factor, 3, stride, groups, first),
         _Conv("conv3", 4 * width, 1),
     ]
 
 
-def _block(
-    x: tf.Tensor, settings: BackboneSettings, width: int, stride: int, drop: float
-) -> tf.Tensor:
+def _block(x: tf.Tensor, settings: BackboneSettings, convs: list[_Conv], drop: float) -> tf.Tensor:
     layer = _conv_bn(settings)
-    *inner, last = _convolutions(settings, width, stride)
+    (*inner, last), stride = convs, max(conv.stride for conv in convs)
     y = x
     for conv in inner:
-        y = layer(conv.name, y, conv.channels, conv.size, conv.stride, groups=conv.groups)
+        y = layer(
+            conv.name,
+            y,
+            conv.channels,
+            conv.size,
+            conv.stride,
+            groups=conv.groups,
+            dilation=conv.dilation,
+        )
         y = _rounded(conv.name, tf.nn.relu(y), settings)
     first_scale = 0.0 if settings.zero_init_residual else 1.0
-    y = layer(last.name, y, last.channels, last.size, first_scale=first_scale)
+    y = layer(
+        last.name, y, last.channels, last.size, first_scale=first_scale, dilation=last.dilation
+    )
     y = _rounded(last.name, y, settings)
     if settings.mode == "se":
         squeezed = tf.nn.relu(dense("fc1", tf.reduce_mean(y, [1, 2]), max(last.channels // 16, 4)))
@@ -216,29 +248,29 @@ def _block(
 
 
 def _preact_block(
-    x: tf.Tensor, settings: BackboneSettings, width: int, stride: int, drop: float, first: bool
+    x: tf.Tensor, settings: BackboneSettings, convs: list[_Conv], drop: float, first: bool
 ) -> tf.Tensor:
     """Apply a pre-activation block. The `first` of a group gets an input that is activated."""
     layer = _conv_bn(settings)
-    *inner, last = _convolutions(settings, width, stride)
+    (*inner, last), stride = convs, max(conv.stride for conv in convs)
     y = x
     if not first:
         with scope("preact"):
             y = tf.nn.relu(batch_norm(y))
     for conv in inner:
-        y = tf.nn.relu(layer(conv.name, y, conv.channels, conv.size, conv.stride))
-    y = _plain_conv(last.name, y, last.channels, last.size, 1, settings.initializer)
+        y = tf.nn.relu(
+            layer(conv.name, y, conv.channels, conv.size, conv.stride, dilation=conv.dilation)
+        )
+    y = _plain_conv(y, last, settings.initializer)
     if x.shape[-1] != last.channels:
-        x = _plain_conv("convshortcut", x, last.channels, 1, stride, settings.initializer)
+        x = _plain_conv(x, _Conv("convshortcut", last.channels, 1, stride), settings.initializer)
     return drop_path("branch", y, drop) + x
 
 
-def _plain_conv(
-    name: str, x: tf.Tensor, channels: int, size: int, stride: int, initializer: Initializer
-) -> tf.Tensor:
-    return convolve(
-        x, random_variable(f"{name}/W", [size, size, x.shape[-1], channels], initializer), stride
-    )
+def _plain_conv(x: tf.Tensor, conv: _Conv, initializer: Initializer) -> tf.Tensor:
+    shape = [conv.size, conv.size, x.shape[-1], conv.channels]
+    kernel = random_variable(f"{conv.name}/W", shape, initializer)
+    return convolve(x, kernel, conv.stride, dilation=conv.dilation)
 
 
 def convert_resnet_weights(pretrained: Pretrained) -> Pretrained | None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +13,7 @@ from typing_extensions import TypeVar
 from launcher.callbacks.image_summary import ImageSummary
 from launcher.callbacks.metrics.base import Metric
 from launcher.callbacks.metrics.boxes import DEFAULT_THRESHOLD, AveragePrecision
-from launcher.callbacks.pictures import Legend, grid, with_boxes
+from launcher.callbacks.pictures import Legend, grid, with_objects
 from launcher.config.schema import BoxDataset, Config
 from launcher.config.settings import MUTABLE_ON_RESUME, NOT_LOADED, Count, Fraction, FromData
 from launcher.core.arrays import Array, Weights, generator
@@ -31,10 +31,11 @@ from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probe_images
 from launcher.dataflows.datasets.sources.box_sources import with_classes
 from launcher.dataflows.datasets.splits import DatasetSplits, Purpose, Subset, evenly_spaced
-from launcher.dataflows.examples import BOXES, CROWD, DIFFICULT, PLAIN
+from launcher.dataflows.examples import BOXES, CROWD, DIFFICULT, PLAIN, Boxes, Objects
 from launcher.dataflows.formats.images import skip_unreadable
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.images import check_channels
+from launcher.dataflows.instance_masks import Size
 from launcher.models.backbones.registry import backbone_of
 from launcher.models.base.capabilities import ExportScorer, Illustrator
 from launcher.models.base.context import Context, DatasetInfo
@@ -51,7 +52,6 @@ from launcher.models.recipes import LONGEST_DETECTED_SIDE, ObjectSizes
 
 MOST_DETECTIONS = 100_000
 
-_COCO_LIMIT = 100  # detections that COCO's metric takes of an image
 _LONGEST_SIDE, _SHORTEST_SIDE = 512, 8
 _MOST_SHOWN = 4
 
@@ -62,8 +62,8 @@ class BoxSettings(EncoderSettings):
     max_detections: Annotated[
         Annotated[int, Field(ge=1, le=MOST_DETECTIONS)] | FromData, NOT_LOADED
     ] = None
-    """The most detections in an image. null: 100, as in COCO, unless an image of the data has more
-    objects; then twice as many as it has.
+    """The most detections in an image. null: as in COCO, 100, or 20 with keypoints. If an image of
+    the data has more objects, twice as many as it has.
     """
     score_threshold: Annotated[Fraction | None, MUTABLE_ON_RESUME, NOT_LOADED] = None
     """The least score of a detection in pictures, tables, precision, recall and an export's count.
@@ -80,20 +80,28 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
 
     A subclass defines `serve`, which gives `boxes`, `scores` and `classes` as `suppress` does, and
     `build_graph`, which outside training passes those to `report_served`.
+
+    Attributes:
+        table_columns: The titles of what follows a detection's box in the table of `predict`.
+        usual_detections: How many of an image's detections COCO's metric takes.
+        edges: The pairs of keypoints that pictures join.
     """
 
     DatasetSettings = BoxDataset
-    target_type = BOXES
+    target_type: ClassVar[Boxes] = BOXES
     predicts = "boxes"
     panel_names = ("truth", "prediction")
     best_metric, best_mode = "map", "max"
     derived_keys = ("model.max_detections",)
+    usual_detections: ClassVar[int] = 100
+    table_columns: Sequence[str] = ()
+    edges: Sequence[Sequence[int]] = ()
 
     # Data
 
     @classmethod
     def open_data(cls, config: Config, context: Context, purpose: Purpose) -> DatasetInfo:
-        splits = load_dataset(config.dataset, BOXES, purpose, run=context.run_data)
+        splits = load_dataset(config.dataset, cls.target_type, purpose, run=context.run_data)
         if context.class_names and purpose is not Purpose.TRAIN:
             splits = with_classes(splits, context.class_names)
         for name, split in (("training", splits.train), ("validation", splits.val)):
@@ -107,7 +115,7 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
 
     @classmethod
     def open_fake_data(cls, config: Config, context: Context) -> DatasetInfo:
-        return cls.open_data(config.replace(dataset=BoxDataset()), context, Purpose.TRAIN)
+        return cls.open_data(config.replace(dataset=cls.DatasetSettings()), context, Purpose.TRAIN)
 
     @classmethod
     def measure_boxes(cls, train: Subset) -> tuple[tuple[int, ...], ObjectSizes]:
@@ -115,7 +123,7 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
         source, frame = box_source(train), _input_size(train, LONGEST_DETECTED_SIDE)
         rows = np.unique(train.rows)
         factors = np.repeat((frame / source.sizes[rows]).min(axis=1), source.counts[rows])
-        boxes, _, kinds = source.objects_in(rows)
+        boxes, _, kinds, *_ = source.objects_in(rows)
         areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) * factors**2
         return frame, ObjectSizes.of(areas[kinds == PLAIN])
 
@@ -138,7 +146,9 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
         if not ids and count == len(names) and info.purpose is Purpose.TRAIN:
             ids = _category_ids(info.splits)
         most = max(map(_most_objects, info.splits.by_name.values()))
-        limit = _COCO_LIMIT if most <= _COCO_LIMIT else min(2 * most, MOST_DETECTIONS)
+        limit = (
+            cls.usual_detections if most <= cls.usual_detections else min(2 * most, MOST_DETECTIONS)
+        )
         config = with_defaults(config, "model", max_detections=limit)
         config = with_values(config, "model", image_shape=shape, num_labels=count)
         return with_scale(with_values(config, "dataset", category_ids=ids), images)
@@ -190,7 +200,7 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
 
     def report_served(self, served: dict[str, tf.Tensor], *inputs: tf.Tensor) -> None:
         """Report the detections, cut to the image, and the truth, in the original's pixels."""
-        _, boxes, _, kinds, frame = inputs
+        _, boxes, _, kinds, frame, *_ = inputs
         original, fitted = (
             tf.gather(tf.cast(frame[:, at], tf.float64), [1, 0, 1, 0], axis=1)[:, None]
             for at in (0, 1)
@@ -204,12 +214,26 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
             is_crowd=tf.equal(kinds, CROWD),
             is_difficult=tf.equal(kinds, DIFFICULT),
         )
+        self.report_more(served, factors)
+
+    def report_more(self, served: dict[str, tf.Tensor], factors: tf.Tensor) -> None:
+        """Report what a detection has beside its box, given the factors of the resize."""
+
+    def truth(self, index: int) -> tuple[Objects, Size]:
+        """Return a validation example's objects in its original image, and the size of that."""
+        split = self.data.splits[-1]
+        source, row = box_source(split), int(split.rows[index])
+        return source.objects(row), source.size(row)
+
+    def scored_detections(self) -> int | None:
+        """Return COCO's limit for a metric, or None if an image has more objects."""
+        usual = self.usual_detections
+        return None if _most_objects(self.data.splits[-1]) > usual else usual
 
     @functools.cached_property
     def _metric(self) -> AveragePrecision:
-        is_crowded = _most_objects(self.data.splits[-1]) > _COCO_LIMIT
         threshold = None if self._tunes_threshold else self.score_threshold
-        return AveragePrecision(self.class_names, None if is_crowded else _COCO_LIMIT, threshold)
+        return AveragePrecision(self.class_names, self.scored_detections(), threshold)
 
     @property
     def _tunes_threshold(self) -> bool:
@@ -233,17 +257,22 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
         return [self._metric]
 
     def worst_by(self, columns: Collection[str]) -> list[str]:
-        return [name for name in ("misses", "false_alarms") if name in columns]
+        misses = "mean_misses" if "mean_misses" in columns else "misses"
+        return [name for name in (misses, "false_alarms") if name in columns]
 
     def score_notes(self) -> dict[str, str]:
         limit, most = self.settings.max_detections, _most_objects(self.data.splits[-1])
         note = f"{limit} detections an image (model.max_detections), for up to {most} objects"
-        if most <= _COCO_LIMIT <= limit:
-            note = f"{_COCO_LIMIT} detections, as in COCO's evaluation"
+        if most <= self.usual_detections <= limit:
+            note = f"{self.usual_detections} detections, as in COCO's evaluation"
         return {"map_limit": note}
 
     def predictions(self) -> Metric:
-        return self._metric
+        return self.metrics()[0]
+
+    def export_facts(self) -> dict[str, object]:
+        """Return what an export's description says beside the class names."""
+        return {"score_threshold": self.score_threshold}
 
     # Pictures
 
@@ -258,22 +287,28 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
     def illustrate(self, weights: Weights, indices: Sequence[int]) -> Iterator[list[Array]]:
         plain = BoxExamples(self.data.splits[-1], self.settings.image_shape[2], self.crop())
         network = self.predictor(self.serve, weights)
-        examples = skip_unreadable(lambda index: plain.load(index, generator()), indices)
-        for image, boxes, labels, kinds, (_, (height, width)) in examples:
-            shown, names = image[:height, :width], [self.class_names[label] for label in labels]
-            truth = with_boxes(shown, boxes, np.where(kinds == PLAIN, labels, -1), names, True)
-            yield [truth, self.overlay(shown, Detections.first_of(network(image[None])), True)]
+        scenes = skip_unreadable(lambda index: plain.scene(index, generator()), indices)
+        for image, objects, (_, (height, width)) in scenes:
+            shown, found = image[:height, :width], Detections.of(network(image[None]))
+            yield [self.with_truth(shown, objects, True), self.overlay(shown, found, True)]
+
+    def with_truth(self, image: Array, objects: Objects, has_captions: bool) -> Array:
+        """Return the image with its objects drawn on it. Those that do not count are white."""
+        names = [self.class_names[label] for label in objects.labels] * has_captions
+        labels = np.where(objects.kinds == PLAIN, objects.labels, -1)
+        return with_objects(image, objects, labels, names, self.edges, enlarge=True)
 
     def legend(self) -> Legend:
         return list(enumerate(self.class_names, 1))
 
     def overlay(self, image: Array, found: Detections, enlarge: bool = False) -> Array:
         """Return the image with the detections of at least `score_threshold` drawn on it."""
-        boxes, scores, classes = found.above(self.score_threshold)
+        shown = found.above(self.score_threshold)
         captions = [
-            f"{self.class_names[label]} {score:.2f}" for label, score in zip(classes, scores)
+            f"{self.class_names[label]} {score:.2f}"
+            for label, score in zip(shown.classes, shown.scores)
         ]
-        return with_boxes(image, boxes, classes, captions, enlarge)
+        return with_objects(image, shown, shown.classes, captions, self.edges, enlarge)
 
 
 def _category_ids(data: DatasetSplits) -> tuple[int, ...]:

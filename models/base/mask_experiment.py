@@ -20,6 +20,7 @@ from launcher.core.errors import InputError
 from launcher.dataflows.augmentation import Colour
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probe_images
+from launcher.dataflows.datasets.sources.conversions import with_painted_classes
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource, PairedFiles
 from launcher.dataflows.datasets.splits import (
     DatasetSplits,
@@ -235,7 +236,7 @@ class MaskExperiment(
         Where instances have types, the types are the labels, and an id may be any number.
         """
         labels = annotation.values if annotation.types is None else annotation.types
-        return _equals(labels, self.ignored)
+        return _equals(labels, self.ignored) | (annotation.values == IGNORED)
 
     @functools.cached_property
     def _is_binary(self) -> bool:
@@ -360,6 +361,7 @@ def _describe(
     splits: DatasetSplits, dataset: MaskDataset, context: Context, purpose: Purpose
 ) -> DatasetInfo:
     if splits.class_names and context.class_order:  # A file of names may have come after the run.
+        splits = with_painted_classes(splits, context.class_order)
         splits = dataclasses.replace(splits, class_names=tuple(context.class_order))
     images = probe_images(splits.splits, Decoding.of(dataset), purpose is Purpose.TRAIN)
     masks = scan_masks(splits.splits)

@@ -40,6 +40,7 @@ def conv_bn(
     groups: int = 1,
     first_scale: float = 1.0,
     quantized: bool = False,
+    dilation: int = 1,
 ) -> tf.Tensor:
     """Apply a convolution and its BatchNorm.
 
@@ -53,9 +54,11 @@ def conv_bn(
         with scope("bn"):
             variables = _variables(channels, first_scale)
             if _uses_batch():
-                return _normalise_by_batch(convolve(x, kernel, stride, padding), variables, EPSILON)
+                return _normalise_by_batch(
+                    convolve(x, kernel, stride, padding, dilation), variables, EPSILON
+                )
         scale, shift = _affine(variables, EPSILON)
-        folded = convolve(x, precomputed(operator.mul, kernel, scale), stride, padding)
+        folded = convolve(x, precomputed(operator.mul, kernel, scale), stride, padding, dilation)
         return tf.nn.bias_add(folded, tf.cast(shift, folded.dtype))
 
 

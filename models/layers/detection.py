@@ -1,7 +1,7 @@
 """A detector's box arithmetic, feature pyramid (Lin et al. 2017), head and losses.
 
-A box is (left, top, right, bottom) along the last axis. Outside its loop, suppression never adds
-floats, clips or multiplies matrices, because an int8 export would round those to 256 levels.
+A box is (left, top, right, bottom) along the last axis. Decoding a box never adds floats,
+because an int8 export would round those to 256 levels. It leaves the scope `SUPPRESSION` alone.
 
 The assignment is the task-aligned one of Feng et al. 2021 ("TOOD"): an object is learned by the
 cells inside it whose class and box already fit it best. A cell's score is trained towards how well
@@ -64,7 +64,8 @@ def suppress(
         min_score: Boxes of a lower score are dropped.
 
     Returns:
-        `boxes`, `scores` and int32 `classes`, the best first. Spare rows are 0, with the class -1.
+        `boxes`, `scores` and int32 `classes`, the best first, and the `cells` that they come from.
+        Spare rows are 0, with the class -1.
     """
     _, cells, num_classes = logits.shape
     pairs = tf.reshape(logits, [-1, cells * num_classes])
@@ -75,15 +76,16 @@ def suppress(
 
     ranks = _kept_ranks(boxes, classes, totals, count, block, iou)
     is_kept, last = ranks < totals[:, None], tf.shape(places)[1] - 1
-    boxes, best, classes = (
+    boxes, best, classes, cell = (
         tf.gather(column, tf.minimum(ranks, last), batch_dims=1)
-        for column in (boxes, best, classes)
+        for column in (boxes, best, classes, cell)
     )
     kept = tf.cast(is_kept, tf.float32)
     return {
         "boxes": boxes * kept[..., None],
         "scores": tf.sigmoid(best) * kept,
         "classes": tf.where(is_kept, classes, -1),
+        "cells": tf.where(is_kept, cell, 0),
     }
 
 
@@ -192,21 +194,22 @@ def detection_head(
     logits, numbers, centres, sides = [], [], [], []
     for x, stride in zip(pyramid, strides):
         with scope(f"stride{stride}"):
-            logits.append(_branch("classes", x, num_classes, layers))
-            numbers.append(_branch("boxes", x, 4, layers))
+            logits.append(head_branch("classes", x, num_classes, layers))
+            numbers.append(head_branch("boxes", x, 4, layers))
         rows, columns = np.indices(x.shape[1:3], np.float32).reshape(2, -1)
         centres.append((np.stack([columns, rows], axis=1) + 0.5) * stride)
         sides.append(np.full(len(rows), stride, np.float32))
     centre, side = np.concatenate(centres), np.concatenate(sides)
     shift, log_size = tf.split(tf.concat(numbers, axis=1), 2, axis=2)
-    # These subtract where they could add; boxes.py has the reason.
+    # These subtract where they could add; the top of this file has the reason.
     middle = centre - shift * side[:, None]
     half = tf.exp(tf.minimum(log_size, _LARGEST_LOG)) * (_FIRST_SIDE / 2 * side[:, None])
     boxes = tf.tile(middle, [1, 1, 2]) - tf.tile(half, [1, 1, 2]) * [1.0, 1.0, -1.0, -1.0]
     return Cells(tf.concat(logits, axis=1) - abs(_PRIOR_LOGIT), boxes, centre, side)
 
 
-def _branch(name: str, x: tf.Tensor, outputs: int, layers: int) -> tf.Tensor:
+def head_branch(name: str, x: tf.Tensor, outputs: int, layers: int) -> tf.Tensor:
+    """Return `outputs` numbers for each cell of one level, as [images, cells, outputs]."""
     with scope(name):
         for layer in range(layers):
             x = tf.nn.relu(conv_bn(f"conv{layer}", x, x.shape[3], 3))
@@ -221,20 +224,11 @@ class Targets(NamedTuple):
     counts: tf.Tensor  # for each class: 0 in a crowd or a difficult object of it, and else 1
     boxes: tf.Tensor
     box_weights: tf.Tensor  # which sum to 1 for each object
+    shares: tf.Tensor  # those weights, as [images, objects, cells]
 
 
-def detection_losses(
-    cells: Cells, boxes: tf.Tensor, labels: tf.Tensor, kinds: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Return the losses of the classes and of the boxes, each summed over all objects.
-
-    Args:
-        cells: The head's outputs.
-        boxes: The true ones, as [images, objects, 4].
-        labels: Their classes, and -1 for padding.
-        kinds: Their kinds.
-    """
-    targets = Targets(*map(tf.stop_gradient, assign(cells, boxes, labels, kinds)))
+def detection_losses(cells: Cells, targets: Targets) -> tuple[tf.Tensor, tf.Tensor]:
+    """Return the losses of the classes and of the boxes, each summed over all objects."""
     entropy = tf.nn.sigmoid_cross_entropy_with_logits(targets.scores, cells.logits)
     # The quality focal loss (Li et al. 2020). Without its factor, the background silences a rare
     # class for good.
@@ -247,7 +241,14 @@ def detection_losses(
 
 
 def assign(cells: Cells, boxes: tf.Tensor, labels: tf.Tensor, kinds: tf.Tensor) -> Targets:
-    """Choose the cells of each object. Most tensors here are [images, objects, cells]."""
+    """Choose the cells of each object. Most tensors here are [images, objects, cells].
+
+    Args:
+        cells: The head's outputs.
+        boxes: The true ones, as [images, objects, 4].
+        labels: Their classes, and -1 for padding.
+        kinds: Their kinds.
+    """
     classes = tf.one_hot(labels, cells.logits.shape[2])
     is_plain = tf.cast(tf.equal(kinds, PLAIN), tf.float32)[..., None]
     inside = _inside(cells, boxes)
@@ -270,7 +271,8 @@ def assign(cells: Cells, boxes: tf.Tensor, labels: tf.Tensor, kinds: tf.Tensor) 
     scores = tf.matmul(quality, classes, transpose_a=True)
     is_ignored = tf.matmul(inside * (1 - is_plain), classes, transpose_a=True) > 0
     counts = tf.cast(~is_ignored | (scores > 0), tf.float32)
-    return Targets(scores, counts, tf.gather(boxes, owner, batch_dims=1), tf.reduce_sum(weights, 1))
+    wanted = scores, counts, tf.gather(boxes, owner, batch_dims=1), tf.reduce_sum(weights, 1)
+    return Targets(*map(tf.stop_gradient, (*wanted, weights)))
 
 
 def _inside(cells: Cells, boxes: tf.Tensor) -> tf.Tensor:

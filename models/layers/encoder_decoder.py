@@ -2,10 +2,10 @@
 
 import functools
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import tensorflow as tf
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from launcher.config.schema import ImageShape
 from launcher.config.settings import MUTABLE_ON_RESUME, Alias, Count, FromData, Natural
@@ -55,6 +55,8 @@ class EncoderDecoderSettings(EncoderSettings):
 
     Evaluation takes whole images. null: the data's, up to 256.
     """
+    output_stride: Literal[8, 16] | None = None
+    """Dilate a ResNet's stages beyond this stride, as DeepLab does, for finer maps at more cost."""
     decoder: Literal["unet", "fpn"] = "unet"
     """unet, or fpn: a feature pyramid with bilinear upsampling, for a pretrained encoder."""
     tile_size: Annotated[Count, MUTABLE_ON_RESUME] = 768
@@ -64,6 +66,14 @@ class EncoderDecoderSettings(EncoderSettings):
 
     null: as in evaluation, so that tiles change no pixel.
     """
+
+    @model_validator(mode="after")
+    def _check_dilation(self) -> Self:
+        if self.output_stride and self.encoder != "resnet":
+            raise ValueError(
+                f"model.output_stride is for a resnet, not {self.encoder}; leave it out"
+            )
+        return self
 
 
 def encoder_strides(settings: EncoderSettings) -> list[int]:

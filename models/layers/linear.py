@@ -17,9 +17,11 @@ Padding = Literal["even", "same"]
 
 
 def convolve(
-    x: tf.Tensor, kernel: tf.Tensor, stride: int = 1, padding: Padding = "same"
+    x: tf.Tensor, kernel: tf.Tensor, stride: int = 1, padding: Padding = "same", dilation: int = 1
 ) -> tf.Tensor:
     """Convolve NHWC `x`. A kernel with fewer input channels than `x` works in groups."""
+    if dilation > 1 and kernel.shape[0] > 1:
+        return _dilated(x, kernel, dilation)
     dtype = current_tower().dtype
     x, kernel = tf.cast(x, dtype), tf.cast(kernel, dtype)
     is_same = padding == "same" or stride == 1
@@ -30,6 +32,19 @@ def convolve(
     rows, columns = (size // 2 for size in kernel.shape[:2])
     padded = tf.pad(x, [[0, 0], [rows, rows], [columns, columns], [0, 0]]) if rows or columns else x
     return tf.nn.conv2d(padded, kernel, stride, "VALID")
+
+
+def _dilated(x: tf.Tensor, kernel: tf.Tensor, dilation: int) -> tf.Tensor:
+    """Convolve at a stride of 1, with the kernel's taps `dilation` apart.
+
+    That is a plain convolution of each sub-grid, which has the fast kernels on every device.
+    """
+    sides = [x.shape[at] or tf.shape(x)[at] for at in (1, 2)]
+    extra = [[0, (dilation - side % dilation) % dilation] for side in sides]
+    grids = tf.space_to_batch(x, [dilation] * 2, extra)
+    grids = tf.ensure_shape(grids, [None, None, None, x.shape[3]])
+    y = tf.batch_to_space(convolve(grids, kernel), [dilation] * 2, extra)
+    return tf.ensure_shape(y, [*x.shape[:3], kernel.shape[3]])
 
 
 def conv(

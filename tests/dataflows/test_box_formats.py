@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 
 from launcher.config.schema import BoxDataset
 from launcher.core.errors import InputError
+from launcher.dataflows.datasets.box_formats.annotations import NO_MASK
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.opening import guess_target
 from launcher.dataflows.datasets.splits import Purpose
@@ -30,7 +31,7 @@ def boxes_of(data, split):
     """Rows of (class, left, top, right, bottom), by the image's stem."""
     subset, found = data.by_name[split], {}
     for row in subset.rows:
-        boxes, labels, _ = subset.image_source.objects(row)
+        boxes, labels, *_ = subset.image_source.objects(row)
         names = [data.class_names[label] for label in labels]
         rows = [(name, *box) for name, box in zip(names, boxes.round(3).tolist())]
         found[Path(subset.image_source.name(row)).stem] = rows
@@ -65,7 +66,7 @@ def test_one_data_set_gives_the_same_boxes_in_every_layout(write, cli):
     assert boxes_of(opened(purpose=Purpose.EVAL_EXTERNAL), "val") == written("val")
     assert boxes_of(opened(purpose=Purpose.TEST), "val") == written("test")
     found = findings(cli)
-    assert found["box_faults"] == {}
+    assert list(found["box_faults"]) == [NO_MASK] * (write is layouts.yolo_roboflow)
     assert found["boxes"]["train"]["images_with_no_object"] == 2
     labels = [box[0] for photo in layouts.of_split(PHOTOS, "val") for box in photo.boxes]
     assert [found["classes"][name]["val"] for name in CLASSES] == list(map(labels.count, range(3)))

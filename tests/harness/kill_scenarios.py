@@ -50,6 +50,8 @@ SCENARIOS = {
     "segmentation": Scenario("segmentation"),
     "hovernet": Scenario("hovernet"),
     "detection": Scenario("detection"),
+    "instances": Scenario("instances"),
+    "pose": Scenario("pose"),
     # Layers that are wide enough for the fast CPU kernels
     "winograd-vqvae": Scenario("vqvae", (*_WINOGRAD_VQVAE, "model.image_shape=[28, 28]")),
     "winograd-resnet": Scenario("resnet", _WINOGRAD_RESNET),

@@ -114,7 +114,7 @@ def test_cocos_sample_detections_score_what_cocos_own_evaluation_gives(public_da
         x, y, width, height = found["bbox"]
         row = [x, y, x + width, y + height, labels[found["category_id"]], found["score"]]
         detections[found["image_id"]].append(row)
-    truths = [np.column_stack(source.objects(row)) for row in range(100)]
+    truths = [np.column_stack(source.objects(row)[:3]) for row in range(100)]
     scores = scored(truths, detections.values(), data.class_names)
     assert (scores["map"], scores["map50"]) == pytest.approx((0.504581, 0.696973), abs=5e-7)
 

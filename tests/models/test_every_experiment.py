@@ -44,6 +44,8 @@ def experiment(name):
         "segmentation",
         "hovernet",
         "detection",
+        "instances",
+        "pose",
         "embedding/triplet",
     ]
 )
@@ -151,6 +153,8 @@ def test_all_trainers_agree_to_rounding(name, trained):
         "embedding",
         "classifier",
         "resnet",
+        "instances",
+        "pose",
         "vqvae/adversarial",
     ]
 )
@@ -172,7 +176,9 @@ def test_eval_gives_the_runs_own_figures_at_any_batch_size_and_changes_nothing(n
             f"trainer.cpu_towers={towers}",
         ]
         scores = json.loads(cli("eval", run, "--json", "--predictions", "rows.csv", *flags).out)
-        assert bool(scores.pop("map_limit", None)) == name.startswith("detection")
+        assert bool(scores.pop("map_limit", None)) == (
+            experiment(name) in ("detection", "instances", "pose")
+        )
         assert scores == pytest.approx(own | {"count": 23}, rel=1e-6, abs=1e-5)
         assert len(Path("rows.csv").read_text().splitlines()) == 24
     assert contents(run) == before

@@ -5,19 +5,25 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 from scipy import ndimage
 
 import launcher
 from launcher.assembly.request import Request
 from launcher.dataflows.datasets.sources.mask_sources import SyntheticShapes
-from launcher.dataflows.masks import look_like_instance_ids
+from launcher.dataflows.masks import distance_map, from_distances, look_like_instance_ids
 from launcher.distributed.devices import Devices
 from launcher.inference.trained import open_trained
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
 from launcher.models.hovernet import gradient_error
-from launcher.models.layers.encoder_decoder import receptive_field
+from launcher.models.layers.encoder_decoder import (
+    EncoderDecoderSettings,
+    encode,
+    encoder_strides,
+    receptive_field,
+)
 from launcher.models.layers.losses import cross_entropy, dice_loss
 from tests.support import ROOT, picture, save_image, sets, stats, tiny_config, write_config
 
@@ -147,11 +153,53 @@ def test_tiles_give_what_the_whole_image_gives(network):
     )
 
 
+def test_the_distance_map_of_touching_discs_gives_them_back():
+    y, x = np.indices((21, 40))
+    truth = sum(
+        number * (np.hypot(x - centre, y - 10) < 8.6) for number, centre in ((1, 10), (3, 27))
+    )
+    distances = distance_map(truth)
+    assert distances[10, [10, 27], 0].tolist() == [1, 1]
+    assert distances[10, 18, 0] == pytest.approx(1 / np.hypot(7, 5))
+    assert ndimage.label(truth)[1] == 1
+    assert np.array_equal(from_distances(truth > 0, distances, 10), np.minimum(truth, 2))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"output_stride": 8},
+        {"output_stride": 16, "depth": 50},
+        {"output_stride": 8, "mode": "preact"},
+    ],
+)
+def test_a_dilated_resnet_has_the_strided_ones_features_among_its_own(keys):
+    keys = keys | {"encoder": "resnet", "resnet_width": 2, "zero_init_residual": False}
+    keys |= {"padding": "even"}  # which keeps the first of each two pixels
+    dilated, found = EncoderDecoderSettings(**keys), []
+    step = 32 // dilated.output_stride
+    with tf.Graph().as_default(), Tower().active(), tf.compat.v1.Session() as session:
+        images = tf.constant(picture(0, (96, 64))[None])
+        for settings in (dilated.replace(output_stride=None), dilated):
+            with tf.compat.v1.variable_scope("net", reuse=tf.compat.v1.AUTO_REUSE):
+                found.append(encode(images, settings))
+        session.run(tf.compat.v1.global_variables_initializer())
+        strided, dense = session.run(found)
+    assert [96 // x.shape[1] for x in dense] == encoder_strides(dilated)
+    assert strided[-1].std() > 0
+    kept = dense[-1][:, ::step, ::step]
+    np.testing.assert_allclose(kept, strided[-1], atol=1e-4 * strided[-1].max())
+
+
 @pytest.mark.slow
-@pytest.mark.cases(extended=["segmentation-model1-object_dice"])
+@pytest.mark.cases(extended=["segmentation-model1-object_dice", "hovernet-model2-pq"])
 @pytest.mark.parametrize(
     ("name", "model", "metric"),
-    [("hovernet", {}, "pq"), ("segmentation", {"target": "contours"}, "object_dice")],
+    [
+        ("hovernet", {}, "pq"),
+        ("segmentation", {"target": "contours"}, "object_dice"),
+        ("hovernet", {"variant": "np+dist"}, "pq"),
+    ],
 )
 def test_instances_are_learnt_and_predict_writes_a_mask_an_overlay_and_their_table(
     name, model, metric, cli

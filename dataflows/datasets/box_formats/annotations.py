@@ -1,27 +1,43 @@
-"""What the box formats share: finding annotations and their images, and checking boxes."""
+"""What the box formats share: finding annotations and their images, and checking objects."""
 
 import collections
+import contextlib
 import dataclasses
+import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from launcher.core import limits
 from launcher.core.arrays import Array
+from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.core.files import read_text
 from launcher.dataflows import questions
-from launcher.dataflows.boxes import Size, box_factors
+from launcher.dataflows.boxes import box_factors
 from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.finder import is_plain_folder, split_of
-from launcher.dataflows.datasets.format import Location
+from launcher.dataflows.datasets.format import Location, OnlyBoxes
 from launcher.dataflows.datasets.sources.box_sources import BoxSource, CocoIds
 from launcher.dataflows.datasets.sources.file_index import index_files
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
-from launcher.dataflows.examples import PLAIN, Objects, areas
+from launcher.dataflows.examples import (
+    ANY_OBJECTS,
+    DIFFICULT,
+    INSTANCES,
+    PLAIN,
+    Boxes,
+    Objects,
+    areas,
+    mask_column,
+)
 from launcher.dataflows.formats.images import Header, UnreadableImage
+from launcher.dataflows.instance_masks import InstanceMask, Polygons, Size, affine, corners_of
+from launcher.dataflows.keypoints import Skeleton
 
 _MOST_FOLDERS = 64  # that `folders_near` gives
 _MOST_CLASS_FOLDERS = 3  # that it enters in one place
@@ -33,10 +49,13 @@ PARTLY_OUTSIDE = "boxes that stick out of their image, cut to it in training"
 RESIZED = "images annotated at another size, whose boxes are scaled to fit"
 OTHER_SIZE = "images whose annotation gives another shape, which is ignored"
 UNANNOTATED = "images with no annotation file, which count as having no object"
+NO_MASK = "objects with no mask, which only detection learns and scores"
+NO_POLYGON = "lines and polygons of under 3 points, left out"
 
 _TURNED = "images whose EXIF orientation leaves open how their boxes lie"
 
 _SLACK = 1.0  # pixels by which rounding, or counting from 0 or 1, may push a box out
+_LONGEST_OUTLINE = 1 << 20  # pixels; pycocotools takes memory for each
 
 
 def folders_near(root: Path) -> Iterator[Path]:
@@ -79,6 +98,32 @@ def ends_of(file: Path, count: int) -> bytes:
         return b""
 
 
+def parse_json(file: Path, hook: Callable[[dict], dict] | None = None) -> Any:
+    """Return what a JSON file holds, with `hook` applied to each of its objects."""
+    try:
+        return json.loads(read_text(file, limits.TABLE_BYTES), object_hook=hook)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{file}, line {error.lineno}: is not valid JSON ({error.msg}, column {error.colno}). "
+            "Correct it, or export it again."
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError(
+            f"{file}: has a value too deep or too long. Is it the right file?"
+        ) from None
+
+
+@contextlib.contextmanager
+def named_faults(file: Path, place: str) -> Iterator[None]:
+    """Turn what a faulty entry raises in the block into an `InputError` that says where it is."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        problem = str(error) if isinstance(error, ValueError) else "is not as the format has it"
+        problem = f"has no {error}" if isinstance(error, KeyError) else problem
+        raise InputError(f"{file}, {place}: {problem}. Correct or remove it.") from None
+
+
 def by_folder_split(location: Location, files: Iterable[str]) -> dict[str, list[str]]:
     """Return relative paths by the split of their folders. With no such folder, all train."""
     said = {file: split_of(file) for file in files}
@@ -108,6 +153,13 @@ def wanted_splits(location: Location, present: Iterable[str]) -> list[str]:
 Corners = tuple[float, float, float, float]  # left, top, right, bottom
 
 
+class Keypoints(NamedTuple):
+    """One object's keypoints, as rows of x, y and visibility."""
+
+    skeleton: Skeleton
+    rows: Array
+
+
 class Box(NamedTuple):
     """One object, as a file gives it."""
 
@@ -115,6 +167,9 @@ class Box(NamedTuple):
     name: str  # of its class
     place: str  # in the file, such as "line 3"
     kind: int = PLAIN
+    mask: InstanceMask | None = None
+    keypoints: Keypoints | None = None
+    area: float = 0.0  # if the file gives one
 
 
 @dataclasses.dataclass
@@ -129,6 +184,7 @@ class AnnotatedImage:
         in_fractions: Whether the corners are fractions of the width and the height, not pixels.
         id: Its id in COCO's JSON.
         category_ids: The id that each class has in that file.
+        faults: What its reader has left out, each with its place in the file.
     """
 
     image: str
@@ -138,6 +194,24 @@ class AnnotatedImage:
     in_fractions: bool = False
     id: int | str = 0
     category_ids: Mapping[str, int] | None = None
+    faults: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+
+
+# Stand for a mask and for keypoints that are not there, or were not asked for.
+UNREAD_MASK, UNREAD_KEYPOINTS = Polygons(()), Keypoints(Skeleton(), np.zeros((0, 3)))
+
+
+def coordinates(values: object, width: int, what: str) -> Array:
+    """Return numbers, flat or in rows, as rows of `width`, or raise `ValueError`."""
+    try:
+        rows = np.array(values, float).reshape(-1, width)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"its {what} should be numbers, {width} for each point") from None
+    if width == 3:  # Tools write anything for the place of a keypoint that is not labelled.
+        rows = np.where(rows[:, 2:] > 0, rows, 0)
+    if not (np.abs(rows) < 1e12).all():
+        raise ValueError(f"its {what} should be finite numbers")
+    return rows
 
 
 def number(value: object) -> float:
@@ -163,11 +237,12 @@ def assemble(
         layout: What was found, for the log.
         location: Where it is.
         splits: The images of train, val and test.
-        class_names: The classes, among which is that of each box.
+        class_names: The classes, among which is that of each box but an ignored region.
     """
     labels = {name: label for label, name in enumerate(class_names)}
     orientation = getattr(location.dataset, "box_orientation", "auto")
     found = {}
+    target, skeleton = _what_there_is(location, splits)
     is_annotated = any(each.file for images in splits.values() for each in images)
     for split, given in splits.items():
         images = _each_once(sorted(given, key=lambda each: walk.normalize_nfc(each.image)))
@@ -178,7 +253,7 @@ def assemble(
             for folder in {Path(annotated.image).parent for annotated in images}:
                 location.ledger.leave(folder, "its images have no annotations")
             continue
-        source = _source(location.folder, images, labels, orientation)
+        source = _source(location.folder, images, labels, orientation, target, skeleton)
         if images[0].category_ids:
             source.ids = [CocoIds(each.id, each.category_ids or {}) for each in images]
         found[split] = Subset.whole(source, None)
@@ -187,6 +262,30 @@ def assemble(
     if not (found and class_names):
         raise InputError(f"{location.path}: has no image with a box. Give annotated images.")
     return DatasetSplits.of(layout, found, class_names)
+
+
+def _what_there_is(
+    location: Location, splits: Mapping[str, Sequence[AnnotatedImage]]
+) -> tuple[Boxes, Skeleton]:
+    """Return as much of the wanted target as the objects have, and their keypoints' names."""
+    boxes = [box for images in splits.values() for each in images for box in each.boxes]
+    skeleton = Skeleton.union(box.keypoints.skeleton for box in boxes if box.keypoints)
+    has_masks, wanted = any(box.mask for box in boxes), location.objects
+    has_keypoints = any(box.keypoints for box in boxes)
+    if wanted is ANY_OBJECTS:
+        return dataclasses.replace(
+            wanted, has_masks=has_masks, has_keypoints=has_keypoints
+        ), skeleton
+    if boxes and (wanted.has_masks > has_masks or wanted.has_keypoints > has_keypoints):
+        raise OnlyBoxes(
+            f"{location.path}: its objects have no {wanted.plural}. Use detection, or export the "
+            "data with them." + " YOLO's data.yaml needs kpt_shape." * wanted.has_keypoints
+        )
+    if location.with_train and has_masks > wanted.has_masks:
+        log.info("The objects also have masks, which the experiment instances learns.")
+    if location.with_train and has_keypoints > wanted.has_keypoints:
+        log.info("The objects also have keypoints, which the experiment pose learns.")
+    return wanted, skeleton
 
 
 def _each_once(images: list[AnnotatedImage]) -> list[AnnotatedImage]:
@@ -203,7 +302,12 @@ def _each_once(images: list[AnnotatedImage]) -> list[AnnotatedImage]:
 
 
 def _source(
-    root: Path, images: Sequence[AnnotatedImage], labels: Mapping[str, int], orientation: str
+    root: Path,
+    images: Sequence[AnnotatedImage],
+    labels: Mapping[str, int],
+    orientation: str,
+    target: Boxes,
+    skeleton: Skeleton,
 ) -> BoxSource:
     inside = os.path.join(root, "")  # noqa: PTH118
     paths = (annotated.image for annotated in images)
@@ -215,14 +319,10 @@ def _source(
             header = files.header(row)
         except UnreadableImage:  # It is reported when it is loaded.
             header = Header(*(annotated.size or (1, 1)), 3, False)
-        corners = _upright_corners(annotated, header, orientation, faults)
-        own = Objects(
-            corners,
-            np.array([labels[box.name] for box in annotated.boxes], np.int32),
-            np.array([box.kind for box in annotated.boxes], np.int32),
-        )
+        own = _as_written(annotated, labels, target, skeleton)
+        own = _upright(own, annotated, header, orientation, faults)
         sizes.append(header[:2])
-        objects.append(own.take(_sound(annotated, corners, header, faults)))
+        objects.append(own.take(_sound(annotated, own, header, faults)))
         if not annotated.file:
             faults[UNANNOTATED].append(annotated.image)
     source = BoxSource.of(files, sizes, objects)
@@ -238,18 +338,48 @@ def _source(
             f"{next(each.file for each in images if each.boxes)}: its boxes are smaller than a "
             "pixel. If they are fractions of the image, write them in pixels."
         )
-    return dataclasses.replace(source, faults=dict(faults))
+    return dataclasses.replace(source, faults=dict(faults), skeleton=skeleton)
 
 
-def _upright_corners(
-    annotated: AnnotatedImage, header: Header, orientation: str, faults: dict[str, list[str]]
-) -> Array:
-    """Return the boxes in the pixels of the image as it is decoded."""
-    corners = np.array([box.corners for box in annotated.boxes], float).reshape(-1, 4)
+def _as_written(
+    annotated: AnnotatedImage, labels: Mapping[str, int], target: Boxes, skeleton: Skeleton
+) -> Objects:
+    boxes = annotated.boxes
+    corners = np.array([box.corners for box in boxes], float).reshape(-1, 2, 2)
+    objects = Objects(
+        np.sort(corners, axis=1).reshape(-1, 4),  # if drawn backwards
+        np.array([labels.get(box.name, 0) for box in boxes], np.int32),
+        np.array([box.kind for box in boxes], np.int32),
+    )
+    if target.has_masks:
+        masks = mask_column(box.mask or UNREAD_MASK for box in boxes)
+        for at, box in ((at, box) for at, box in enumerate(boxes) if not box.mask):
+            annotated.faults += [(NO_MASK, box.place)] * (box.kind == PLAIN)
+            if target is INSTANCES:  # and not a survey of what the data has
+                masks[at] = Polygons((corners_of(box.corners),))
+                objects.kinds[at] = DIFFICULT if box.kind == PLAIN else box.kind
+        objects = objects._replace(masks=masks)
+    if target.has_keypoints:
+        keypoints = np.zeros((len(boxes), len(skeleton.names), 3))
+        for row, own in zip(keypoints, (box.keypoints for box in boxes)):
+            if own:
+                row[list(map(skeleton.names.index, own.skeleton.names))] = own.rows
+        stated = np.array([box.area for box in boxes], float)
+        objects = objects._replace(keypoints=keypoints, stated_areas=stated)
+    return objects
+
+
+def _upright(
+    objects: Objects,
+    annotated: AnnotatedImage,
+    header: Header,
+    orientation: str,
+    faults: dict[str, list[str]],
+) -> Objects:
+    """Return the objects in the pixels of the image as it is decoded."""
     upright, exif, given = header[:2], header.orientation, annotated.size
-    if not len(corners):
-        return corners
-    corners = np.sort(corners.reshape(-1, 2, 2), axis=1).reshape(-1, 4)  # if drawn backwards
+    if not annotated.boxes:
+        return objects
     stored = upright[::-1] if exif > 4 else upright
     if orientation == "auto" and exif != 1:
         if stored == upright or not given:
@@ -258,31 +388,45 @@ def _upright_corners(
             orientation = "stored"
     size = stored if orientation == "stored" else upright
     if annotated.in_fractions:
-        corners *= size[::-1] * 2
+        objects = objects.scaled(np.array(size[::-1] * 2))
     elif given and max(abs(given[0] - size[0]), abs(given[1] - size[1])) > _SLACK:
         factors = box_factors(given, size)
         is_resized = math.isclose(factors[0], factors[1], rel_tol=0.01)
-        corners *= factors if is_resized else 1
+        objects = objects.scaled(factors) if is_resized else objects
+        if is_resized and objects.stated_areas is not None:
+            objects.stated_areas[:] *= factors[0] * factors[1]
         faults[RESIZED if is_resized else OTHER_SIZE].append(
             f"{annotated.image} is {size[1]}x{size[0]}, not {given[1]}x{given[0]}"
         )
-    return _turned(corners, exif, upright) if orientation == "stored" else corners
+    return _turned(objects, exif, upright) if orientation == "stored" else objects
 
 
-def _turned(corners: Array, exif: int, upright: Size) -> Array:
-    """Move boxes as `upright` in formats/images.py moves pixels."""
-    left, top, right, bottom = corners.T[[1, 0, 3, 2]] if exif > 4 else corners.T
+def _turned(objects: Objects, exif: int, upright: Size) -> Objects:
+    """Move objects as `upright` in formats/images.py moves pixels."""
+    left, top, right, bottom = objects.boxes.T[[1, 0, 3, 2]] if exif > 4 else objects.boxes.T
+    matrix = np.eye(3)[[1, 0, 2]] if exif > 4 else np.eye(3)
     if exif in (3, 4, 7, 8):
         top, bottom = upright[0] - bottom, upright[0] - top
+        matrix = affine((1, -1), (0, upright[0])) @ matrix
     if exif in (2, 3, 6, 7):
         left, right = upright[1] - right, upright[1] - left
-    return np.column_stack([left, top, right, bottom])
+        matrix = affine((-1, 1), (upright[1], 0)) @ matrix
+    return objects.moved(np.column_stack([left, top, right, bottom]), matrix)
 
 
 def _sound(
-    annotated: AnnotatedImage, corners: Array, header: Header, faults: dict[str, list[str]]
+    annotated: AnnotatedImage, objects: Objects, header: Header, faults: dict[str, list[str]]
 ) -> Array:
     """Return which boxes have some area within the image, and note the faults of all."""
+    for fault, place in annotated.faults:
+        faults[fault].append(f"{annotated.file}, {place}")
+    for box, mask in zip(annotated.boxes, () if objects.masks is None else objects.masks):
+        if mask.reach() > _LONGEST_OUTLINE:
+            raise InputError(
+                f"{annotated.file}, {box.place}: its outline is over {_LONGEST_OUTLINE:,} pixels "
+                "long, or that far outside the image. Correct or remove it."
+            )
+    corners = objects.boxes
     inside = corners.clip(0, (header.width, header.height) * 2)
     has_area, is_seen = areas(corners) > 0, areas(inside) > 0
     sticks_out = np.abs(corners - inside).max(axis=1, initial=0) > _SLACK

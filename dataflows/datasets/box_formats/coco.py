@@ -2,29 +2,34 @@
 
 import collections
 import functools
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
-from launcher.core.files import read_text
 from launcher.dataflows import questions
 from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.box_formats import annotations
 from launcher.dataflows.datasets.box_formats.annotations import (
+    NO_POLYGON,
+    UNREAD_KEYPOINTS,
+    UNREAD_MASK,
     AnnotatedImage,
     Box,
+    Keypoints,
     assemble,
+    coordinates,
     number,
+    parse_json,
 )
 from launcher.dataflows.datasets.finder import Finder, is_plain_folder, split_of
 from launcher.dataflows.datasets.format import DatasetFormat, Location
-from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.examples import BOXES, CROWD, DIFFICULT, PLAIN
+from launcher.dataflows.datasets.splits import DatasetSplits, numbered
+from launcher.dataflows.examples import BOXES, CROWD, DIFFICULT, KEYPOINTS, PLAIN, Boxes
+from launcher.dataflows.instance_masks import InstanceMask, Polygons, Runs, box_around
+from launcher.dataflows.keypoints import Skeleton
 
 _OTHER_TASKS = re.compile("captions_|stuff_|panoptic_|.*image_info_")
 _SNIFFED_BYTES = 1 << 20
@@ -65,7 +70,7 @@ def read_splits(location: Location) -> tuple[dict[str, list[AnnotatedImage]], li
     splits, classes = collections.defaultdict(list), dict[str, int]()
     for split in annotations.wanted_splits(location, files):
         for file in files[split]:
-            images, own = read_coco(file)
+            images, own = read_coco(file, location.objects)
             location.ledger.use(file)
             is_labelled = split != split_names.TEST or any(each.boxes for each in images)
             classes |= own if is_labelled else {}
@@ -86,9 +91,9 @@ def _folders_above(file: Path) -> list[Path]:
     return list(file.parents[: 3 if split_names.names_masks(file.parent.parent.name) else 2])
 
 
-def read_coco(file: Path) -> Coco:
+def read_coco(file: Path, target: Boxes = BOXES) -> Coco:
     """Read one file, without looking at any image."""
-    tree, reader = _parse(file), _CocoReader(file)
+    tree, reader = _parse(file, target), _CocoReader(file, target)
     lists = {
         "categories": reader.add_class,
         "images": reader.add_image,
@@ -98,14 +103,8 @@ def read_coco(file: Path) -> Coco:
         for position, entry in enumerate(tree[key], 1):
             has_id = isinstance(entry, dict) and "id" in entry
             place = f"id {str(entry['id'])[:40]}" if has_id else f"entry {position}"
-            try:
+            with annotations.named_faults(file, f"{key}, {place}"):
                 add(entry, f"{key}, {place}")
-            except (KeyError, TypeError, ValueError, AttributeError) as error:
-                problems = {KeyError: f"has no {error}", ValueError: str(error)}
-                problem = problems.get(type(error), "is not as COCO's format has it")
-                raise InputError(
-                    f"{file}, {key}, {place}: {problem}. Correct or remove it."
-                ) from None
     if any("neg_category_ids" in entry for entry in tree["images"][:1]):
         log.info("%s is scored by COCO's rules, and not by LVIS's federated ones.", file.name)
     return Coco(list(reader.images.values()), reader.categories())
@@ -114,9 +113,10 @@ def read_coco(file: Path) -> Coco:
 class _CocoReader:
     """Takes the entries of a file's three lists. A faulty one raises `ValueError` or the like."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, target: Boxes) -> None:
         self.images: dict[int | str, AnnotatedImage] = {}
-        self._file = file
+        self._file, self._target = file, target
+        self._skeletons: dict[int | str, Skeleton] = {}
         self._names: dict[int | str, str] = {}
         self._with_boxes: set[int | str] = set()
         self._supercategories: set[str] = set()
@@ -126,6 +126,8 @@ class _CocoReader:
             raise ValueError("another category has this id")
         self._names[key] = name = _name(entry["name"])
         self._supercategories |= {_name(entry.get("supercategory"))} - {name}
+        if self._target.has_keypoints and entry.get("keypoints"):
+            self._skeletons[key] = _skeleton(entry)
 
     def add_image(self, entry: dict, _: str) -> None:
         if (key := _id(entry["id"])) in self.images:
@@ -142,14 +144,48 @@ class _CocoReader:
             raise ValueError(f"no image has the id {image}")
         if category not in self._names:
             raise ValueError(f"no category has the id {category}")
-        if not isinstance(bbox := entry["bbox"], list) or len(bbox) not in (0, 4):
+        mask, keypoints = self._mask(entry, self.images[image], place), self._keypoints(entry)
+        bbox = entry.get("bbox") or _box_around(mask, keypoints) or entry["bbox"]
+        if not isinstance(bbox, list) or len(bbox) not in (0, 4):
             raise ValueError("its bbox should be [x, y, width, height]")
         left, top, width, height = map(number, bbox or [0] * 4)
         is_crowd, is_ignored = (entry.get(key) in (1, "1") for key in ("iscrowd", "ignore"))
         kind = CROWD if is_crowd else DIFFICULT if is_ignored else PLAIN
         corners = (left, top, left + width, top + height)
-        self.images[image].boxes.append(Box(corners, self._names[category], place, kind))
+        area = max(number(entry.get("area") or 0), 0) if self._target.has_keypoints else 0
+        box = Box(corners, self._names[category], place, kind, mask, keypoints, area)
+        self.images[image].boxes.append(box)
         self._with_boxes.add(category)
+
+    def _mask(self, entry: dict, annotated: AnnotatedImage, place: str) -> InstanceMask | None:
+        if not (given := entry.get("segmentation")):
+            return None
+        if not self._target.has_masks:
+            return UNREAD_MASK
+        if isinstance(given, dict):
+            height, width = (int(number(side)) for side in given["size"])
+            runs = Runs.of_counts(given["counts"], (height, width))
+            annotated.size = size = annotated.size or runs.size
+            if runs.size != size:
+                raise ValueError(f"its RLE is {width}x{height}, and its image {size[1]}x{size[0]}")
+            return None if runs.is_empty else runs
+        lists = given if isinstance(given[0], list) else [given]  # Some tools leave out a level.
+        parts = [coordinates(part, 2, "polygon") for part in lists]
+        annotated.faults += [(NO_POLYGON, place) for part in parts if 0 < len(part) < 3]
+        parts = [part for part in parts if len(part) >= 3]
+        return Polygons(tuple(parts)) if parts else None
+
+    def _keypoints(self, entry: dict) -> Keypoints | None:
+        if not entry.get("keypoints"):
+            return None
+        if not self._target.has_keypoints:
+            return UNREAD_KEYPOINTS
+        rows = coordinates(entry["keypoints"], 3, "keypoints")
+        key = _id(entry["category_id"])
+        skeleton = self._skeletons.get(key) or Skeleton(numbered(len(rows)))
+        if len(rows) != len(self._skeletons.setdefault(key, skeleton).names):
+            raise ValueError(f"has {len(rows)} keypoints, and its category {len(skeleton.names)}")
+        return Keypoints(skeleton, rows)
 
     def categories(self) -> dict[str, int]:
         """Return the classes by the order of their ids.
@@ -169,22 +205,33 @@ class _CocoReader:
         return found
 
 
-def _parse(file: Path) -> dict[str, list]:
+def _skeleton(category: dict) -> Skeleton:
+    """Return a category's keypoints. Its edges count from 1, unless one has a 0."""
+    names = tuple(map(_name, category["keypoints"]))
+    names = names if len(set(names)) == len(names) else numbered(len(names))
+    pairs = [pair for pair in category.get("skeleton") or () if len(pair) == 2]
+    known = dict(enumerate(names, int(all(0 not in pair for pair in pairs))))
+    return Skeleton(names, tuple((known[a], known[b]) for a, b in pairs if {a, b} <= known.keys()))
+
+
+def _box_around(mask: InstanceMask | None, keypoints: Keypoints | None) -> list[float]:
+    """Return the bbox of an annotation that has none, from as much as was read of it."""
+    if mask and mask is not UNREAD_MASK:
+        box = mask.box()
+    elif keypoints and keypoints.rows.any():
+        box = box_around(keypoints.rows[keypoints.rows[:, 2] > 0, :2])
+    else:
+        return []
+    return [*box[:2], *(box[2:] - box[:2])]
+
+
+def _parse(file: Path, target: Boxes) -> dict[str, list]:
     def without_outline(entry: dict) -> dict:
-        entry.pop("segmentation", None)  # which is most of the file
+        if "segmentation" in entry:  # which is most of the file
+            entry["segmentation"] = bool(entry["segmentation"]) and entry["segmentation"] != [[]]
         return entry
 
-    try:
-        tree = json.loads(read_text(file, limits.TABLE_BYTES), object_hook=without_outline)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{file}, line {error.lineno}: is not valid JSON ({error.msg}, column {error.colno}). "
-            "Correct it, or export it again."
-        ) from None
-    except (RecursionError, ValueError):
-        raise InputError(
-            f"{file}: has a value too deep or too long. Is it the right file?"
-        ) from None
+    tree = parse_json(file, None if target.has_masks else without_outline)
     tree = {"annotations": []} | tree if isinstance(tree, dict) else {}
     for key in ("images", "categories", "annotations"):
         if not isinstance(tree.get(key), list):
@@ -207,9 +254,11 @@ def _files(location: Location) -> Iterator[Path]:
         yield from [location.path] if location.path.suffix.lower() == ".json" else ()
         return
     near = list(annotations.files_near(location.path, ".json"))
+    tasks = ("instances_", "person_keypoints_")
+    wanted, other = tasks[::-1] if location.objects is KEYPOINTS else tasks
     for file in near:
-        boxes = file.with_name(file.name.replace("person_keypoints_", "instances_"))
-        if _OTHER_TASKS.match(file.name) or (boxes != file and boxes in near):
+        better = file.with_name(file.name.replace(other, wanted))
+        if _OTHER_TASKS.match(file.name) or (better != file and better in near):
             location.ledger.leave(file, "it is for another of COCO's tasks")
         elif _A_LIST.search(annotations.ends_of(file, _SNIFFED_BYTES)):
             yield file

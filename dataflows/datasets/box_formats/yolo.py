@@ -94,12 +94,20 @@ def open_splits(location: Location) -> DatasetSplits:
     classes, by_folder = _class_lists(location, stated, lines)
     are_polygons = yolo_lines.are_polygons(lines, settings)
 
+    skeleton_of = functools.cache(
+        functools.partial(yolo_lines.skeleton_of, settings, file or location.path)
+    )
+
     def annotated(image: str, text: Path | None) -> AnnotatedImage:
-        boxes = (
-            yolo_lines.boxes(text, lines[text], by_folder[text.parent], are_polygons)
-            if text
-            else []
-        )
+        if not text:
+            return AnnotatedImage(image, None, in_fractions=True)
+        boxes = yolo_lines.boxes(text, lines[text], by_folder[text.parent], are_polygons)
+        for at, line in enumerate(lines[text] if "kpt_shape" in settings else ()):
+            boxes[at] = (
+                yolo_lines.with_keypoints(boxes[at], text, line, *skeleton_of(line.label))
+                if location.objects.has_keypoints
+                else boxes[at]._replace(keypoints=annotations.UNREAD_KEYPOINTS)
+            )
         return AnnotatedImage(image, text, boxes, in_fractions=True)
 
     splits = {

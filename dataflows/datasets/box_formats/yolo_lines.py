@@ -1,4 +1,4 @@
-"""The lines of YOLO's text files: boxes, which more numbers may follow, or polygons."""
+"""The lines of YOLO's text files: boxes, which keypoints may follow, or polygons."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,8 +10,10 @@ import numpy as np
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
-from launcher.dataflows.datasets.box_formats.annotations import Box, number
-from launcher.dataflows.datasets.splits import evenly_spaced
+from launcher.dataflows.datasets.box_formats.annotations import Box, Keypoints, coordinates, number
+from launcher.dataflows.datasets.splits import evenly_spaced, numbered
+from launcher.dataflows.instance_masks import Polygons
+from launcher.dataflows.keypoints import VISIBLE, Skeleton
 
 _MOST_BYTES = 16 << 20
 _SAMPLED = 200  # lines that decide what long lines are
@@ -48,8 +50,42 @@ def count_classes(lines: Mapping[Path, Sequence[Line]]) -> int:
     return max((line.label + 1 for each in lines.values() for line in each), default=0)
 
 
+def skeleton_of(settings: Mapping[str, Any], file: Path, label: int) -> tuple[Skeleton, int]:
+    """Return a class's keypoints by data.yaml, and how many numbers a line has for each."""
+    shape, flips, names = (settings.get(key) for key in ("kpt_shape", "flip_idx", "kpt_names"))
+    if not (
+        isinstance(shape, list) and re.fullmatch("[1-9][0-9]{0,3} [23]", " ".join(map(str, shape)))
+    ):
+        raise InputError(f"{file}: kpt_shape should be [keypoints, 2 or 3]. Correct it.")
+    count, width = map(int, shape)
+    names = (names.get(str(label)) if isinstance(names, dict) else names) or list(numbered(count))
+    if not (isinstance(names, list) and len(names) == len(set(map(str, names))) == count):
+        raise InputError(f"{file}: kpt_names should give {count} different names. Correct it.")
+    if flips and sorted(map(str, flips)) != sorted(numbered(count)):
+        raise InputError(f"{file}: flip_idx should have each of 0 to {count - 1} once. Correct it.")
+    names = tuple(map(str, names))
+    return Skeleton(names, (), tuple(zip(names, (names[int(at)] for at in flips or ())))), width
+
+
+def with_keypoints(box: Box, file: Path, line: Line, skeleton: Skeleton, width: int) -> Box:
+    """Add the keypoints that follow a line's box. Without visibility, 0 or less is no label."""
+    values, count = line.values[4:], len(skeleton.names)
+    if not values:
+        return box
+    if len(values) != count * width:
+        raise _fault(
+            file,
+            line.number,
+            f"should have {count * width} numbers after its box, as kpt_shape says",
+        )
+    rows = np.reshape(values, (count, width))
+    if width == 2:
+        rows = np.column_stack([rows, VISIBLE * ((rows >= 0).all(axis=1) & rows.any(axis=1))])
+    return box._replace(keypoints=Keypoints(skeleton, coordinates(rows, 3, "keypoints")))
+
+
 def boxes(file: Path, lines: Sequence[Line], classes: Sequence[str], polygons: bool) -> list[Box]:
-    """Return the box of each line. With `polygons`, a line of three points or more is one."""
+    """Return the box of each line. With `polygons`, a line of three points or more is a mask."""
     found = []
     for line, label, values in lines:
         is_polygon = polygons and len(values) > 5
@@ -62,7 +98,8 @@ def boxes(file: Path, lines: Sequence[Line], classes: Sequence[str], polygons: b
         else:
             x, y, width, height = values[:4]
             corners = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-        found.append(Box(corners, classes[label], f"line {line}"))
+        mask = Polygons((np.reshape(values, (-1, 2)),)) if is_polygon else None
+        found.append(Box(corners, classes[label], f"line {line}", mask=mask))
     return found
 
 

@@ -1,19 +1,20 @@
-"""The image source whose images each have boxes."""
+"""The image source whose images each have objects: boxes, perhaps with masks or keypoints."""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from launcher.core.arrays import Array, digest
-from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
+from launcher.core.errors import InputError, listing
 from launcher.dataflows.datasets.splits import DatasetSplits, ImageSource, Subset, check_known
-from launcher.dataflows.examples import PLAIN, Objects
+from launcher.dataflows.examples import Objects
 from launcher.dataflows.formats.images import Header
 from launcher.dataflows.formats.samples import Decoding
+from launcher.dataflows.keypoints import Skeleton, are_numbers
 
 
 class CocoIds(NamedTuple):
@@ -34,6 +35,7 @@ class BoxSource(ImageSource):
         everything: Those objects.
         faults: For each kind of fault in the annotations, the places that have it.
         ids: By row, and only from COCO's JSON.
+        skeleton: What the objects' keypoints are, if they have any.
     """
 
     images: ImageSource
@@ -42,6 +44,7 @@ class BoxSource(ImageSource):
     everything: Objects
     faults: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     ids: Sequence[CocoIds] = ()
+    skeleton: Skeleton = dataclasses.field(default_factory=Skeleton)
 
     def __post_init__(self) -> None:
         self.is_decoded = self.images.is_decoded
@@ -58,7 +61,7 @@ class BoxSource(ImageSource):
 
     @property
     def pixel_source(self) -> ImageSource:
-        return self.images
+        return self.images.pixel_source
 
     def objects(self, row: int) -> Objects:
         """Return the objects of an image. A box may stick out of it."""
@@ -71,6 +74,18 @@ class BoxSource(ImageSource):
     def size(self, row: int) -> tuple[int, int]:
         """Return the height and width that an image's boxes are measured in."""
         return int(self.sizes[row, 0]), int(self.sizes[row, 1])
+
+    def details(self, objects: Objects) -> Iterator[Array]:
+        """Yield the arrays of some objects' masks and keypoints, for a checksum.
+
+        Keypoints count by their names, in any order.
+        """
+        for mask in () if objects.masks is None else objects.masks:
+            yield from (mask.matrix, *mask.content())
+        if objects.keypoints is not None and objects.stated_areas is not None:
+            yield objects.stated_areas
+            for name, column in sorted(zip(self.skeleton.names, objects.keypoints.swapaxes(0, 1))):
+                yield from (np.array(name), column) if column.any() else ()
 
     def image(self, row: int, decoding: Decoding) -> Array:
         return self.images.image(row, decoding)
@@ -95,23 +110,8 @@ class BoxSource(ImageSource):
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        return digest(self.images.fingerprint(), self.counts, *self.everything)
-
-
-def boxes_around_instances(source: AnnotatedSource) -> BoxSource:
-    """Return a box for each instance of masks that have types, of which 0 is the background."""
-    from scipy import ndimage
-
-    sizes, objects = [], []
-    for row in range(len(source)):
-        instances, types, *_ = source.annotation(row)
-        assert types is not None
-        found = {at: box for at, box in enumerate(ndimage.find_objects(instances), 1) if box}
-        boxes = [[x.start, y.start, x.stop, y.stop] for y, x in found.values()]
-        labels = np.array([types[instances == number][0] - 1 for number in found], np.int32)
-        sizes.append(instances.shape)
-        objects.append(Objects(np.array(boxes, float), labels, np.full_like(labels, PLAIN)))
-    return BoxSource.of(source, sizes, objects)
+        details = self.details(self.everything)
+        return digest(self.images.fingerprint(), self.counts, *self.everything[:3], *details)
 
 
 def faults_of(data: DatasetSplits) -> dict[str, list[str]]:
@@ -139,3 +139,29 @@ def with_classes(data: DatasetSplits, class_names: Sequence[str]) -> DatasetSpli
         return dataclasses.replace(split, image_source=source)
 
     return dataclasses.replace(data.map(relabelled), class_names=tuple(class_names))
+
+
+def with_keypoints(data: DatasetSplits, names: Sequence[str]) -> DatasetSplits:
+    """Return the data with a model's keypoints. If either has only numbers, they count in order."""
+
+    def reordered(split: Subset) -> Subset:
+        source = split.image_source
+        assert isinstance(source, BoxSource) and source.everything.keypoints is not None
+        skeleton, given = source.skeleton, source.everything.keypoints
+        if len(names) == len(skeleton.names) and any(map(are_numbers, (names, skeleton.names))):
+            skeleton = skeleton.renamed(names)
+        if unknown := [name for name in skeleton.names if name not in names]:
+            raise InputError(
+                f"The data has keypoints that model.keypoint_names lacks:{listing(unknown)}\n"
+                f"It has:{listing(names, 10)}\nRename or remove them."
+            )
+        keypoints = np.zeros((len(given), len(names), 3))
+        keypoints[:, list(map(names.index, skeleton.names))] = given
+        source = dataclasses.replace(
+            source,
+            everything=source.everything._replace(keypoints=keypoints),
+            skeleton=skeleton._replace(names=tuple(names)),
+        )
+        return dataclasses.replace(split, image_source=source)
+
+    return data.map(reordered)

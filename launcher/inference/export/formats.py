@@ -125,6 +125,8 @@ def write_onnx_int8(served: Served, path: Path, calibration: Calibration) -> Non
         ranges = {name: learned[name] for name in learned if name in kept}
         extra["TensorQuantOverrides"] = ranges | _kernel_levels(graph)
         options |= {"op_types_to_quantize": _QUANTIZED, "activation_type": q.QuantType.QUInt8}
+        in_float = [node.name for node in graph.node if f"/{SUPPRESSION}/" in node.name]
+        options |= {"nodes_to_exclude": in_float}
         q.quantize_static(fused, path, Reader(), **options)
 
 

@@ -97,7 +97,7 @@ def serving_graph(
     for name in model.output_meanings.keys() & description["outputs"].keys():
         description["outputs"][name]["meaning"] = model.output_meanings[name]
     if isinstance(model, BoxExperiment):
-        description["score_threshold"] = model.score_threshold
+        description |= model.export_facts()
     if takes_pixels:
         description["pixels"] = (
             "[batch, height, width, channels] of 0 to 255, grey or RGB. null is any size."

@@ -65,7 +65,9 @@ def assert_end(hosts, *statuses):
         ("resnet", 2, {"cpu_towers": 2, "prefetch_to_device": True}),
         ("resnet", 3, {}),
         ("embedding/triplet", 2, {}),
+        ("instances", 2, {}),
         pytest.param("detection", 2, {}, marks=pytest.mark.extended),
+        pytest.param("pose", 3, {}, marks=pytest.mark.extended),
     ],
 )
 def test_several_hosts_agree_with_one_and_count_every_image_once(
@@ -94,9 +96,9 @@ def test_several_hosts_agree_with_one_and_count_every_image_once(
     own = {
         key[11:]: value for key, value in stats("run")[0].items() if key.startswith("validation_")
     }
-    assert json.loads(cli("eval", "run", "--json").out) == pytest.approx(
-        own | {"count": 32 if name == "detection" else 499}, rel=1e-6
-    )
+    scores = json.loads(cli("eval", "run", "--json").out)
+    count = 32 if scores.pop("map_limit", None) else 499
+    assert scores == pytest.approx(own | {"count": count}, rel=1e-6)
 
 
 def test_hosts_train_a_gan_as_one_does_and_count_a_shuffled_dataflows_examples_once(cluster, cli):

@@ -87,6 +87,8 @@ def test_synchronised_batch_norm_sums_by_nccl_in_one_order(trainer):
         "segmentation",
         "hovernet",
         "detection",
+        "instances",
+        "pose",
     ]
 )
 @pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this TensorFlow has no GPU kernels")
