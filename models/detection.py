@@ -1,7 +1,10 @@
 """Object detection: one stage and no anchors, on a feature pyramid over any backbone."""
 
+import functools
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 from pydantic import Field
 from typing_extensions import TypeVar
@@ -9,6 +12,7 @@ from typing_extensions import TypeVar
 from launcher import current_tower
 from launcher.config.schema import Config, ImageShape
 from launcher.config.settings import (
+    NOT_LOADED,
     TRAINING_ONLY,
     Alias,
     Count,
@@ -19,7 +23,10 @@ from launcher.config.settings import (
     Positive,
 )
 from launcher.config.trees import Tree
+from launcher.core.arrays import Array
+from launcher.dataflows.boxes import box_source
 from launcher.dataflows.datasets.splits import Subset
+from launcher.dataflows.examples import PLAIN
 from launcher.models.backbones.published import suggest_weights
 from launcher.models.backbones.registry import BackboneName, as_encoder, backbone_of, rate_factor
 from launcher.models.base.box_experiment import BoxExperiment, BoxSettings
@@ -38,6 +45,7 @@ from launcher.models.layers.detection import (
 )
 from launcher.models.layers.encoder_decoder import decoder_strides, encode, unused_stages
 from launcher.models.layers.linear import to_float
+from launcher.models.layers.losses import ClassWeights, check_class_weights, class_weights
 from launcher.models.layers.variables import scope
 from launcher.models.recipes import Facts, detection_recipe
 
@@ -72,6 +80,10 @@ class DetectionSettings(BoxSettings):
     """The 3x3 convolutions in each level's branch for classes, and in that for boxes."""
     box_weight: Annotated[NonNegative, TRAINING_ONLY] = 2.0
     """The weight of the boxes' GIoU loss, beside that of the classes."""
+    class_weights: Annotated[ClassWeights, TRAINING_ONLY, NOT_LOADED] = ()
+    """A weight for each class in all losses; or auto, for its share of the training objects to the
+    power -0.5; or balanced, for the power -1. []: all 1.
+    """
     nms_iou: Annotated[float, Field(gt=0, le=1)] = 0.6
     """Non-maximum suppression drops a box that a better one of its class overlaps by more."""
     min_score: Fraction = 0.02
@@ -126,7 +138,10 @@ class Detection(BoxExperiment[S], WeightConverter):
             rows = tf.reduce_max(tf.reduce_sum(tf.cast(labels >= 0, tf.int32), axis=1))
             truth = [x[:, : tf.maximum(rows, 1)] for x in truth]
         network = self.network(images)
-        weighted = self.losses(network, assign(network.cells, *truth[:3]), *truth)
+        targets = assign(network.cells, *truth[:3])
+        if self._class_weights:
+            targets = targets.weighted(self._class_weights, truth[1])
+        weighted = self.losses(network, targets, *truth)
         # The launcher averages over the parts of the total batch, so this divides each loss by the
         # objects that a total batch has on average. Every object then weighs the same, however the
         # batch is divided among towers, hosts and accumulation steps.
@@ -134,6 +149,15 @@ class Detection(BoxExperiment[S], WeightConverter):
         losses = {name: loss / objects for name, (_, loss) in weighted.items()}
         current_tower().track(**losses)
         return sum(weight * losses[name] for name, (weight, _) in weighted.items())
+
+    @functools.cached_property
+    def _class_weights(self) -> Sequence[float]:
+        def count() -> Array:
+            split = self.data.splits[0]
+            _, labels, kinds, *_ = box_source(split).objects_in(split.rows)
+            return np.bincount(labels[kinds == PLAIN], minlength=self.settings.num_labels)
+
+        return class_weights(self.settings.class_weights, count)
 
     def losses(
         self, network: Network, targets: Targets, *truth: tf.Tensor
@@ -189,6 +213,7 @@ class Detection(BoxExperiment[S], WeightConverter):
     @classmethod
     def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
         config = super().fill_config(config, info)
+        check_class_weights(config.model)
         strides, side = backbone_of(config.model).strides, max(config.model.image_shape[:2])
         fitting = (stride for stride in strides if _LEAST_CELLS * stride <= side)
         return with_defaults(config, "model", max_stride=max(fitting, default=strides[0]))

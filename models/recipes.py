@@ -260,19 +260,34 @@ def detection_recipe(
 
 
 def mask_detection_recipe(facts: Facts, frame: tuple[int, ...], objects: ObjectSizes) -> Tree:
-    """Return the recipe of `instances`, whose steps cost more than the detector's."""
-    return detection_recipe(facts, frame, objects, exposure=300)
+    """Return the recipe of `instances`. Its score is a mean over classes, rare ones too."""
+    weights = {"model": {"class_weights": "auto"}}
+    return _merged(
+        detection_recipe(facts, frame, objects, exposure=350), _frozen_start(facts), weights
+    )
 
 
 def pose_recipe(
     facts: Facts, frame: tuple[int, ...], objects: ObjectSizes, is_upright: bool
 ) -> Tree:
     """Return the recipe of `pose`. Objects that face all ways may be turned all ways."""
-    recipe = detection_recipe(facts, frame, objects, cells=6, exposure=800)
+    recipe = detection_recipe(facts, frame, objects, cells=6, exposure=700)
+    recipe = merge(recipe, _frozen_start(facts))
     if not facts.config["dataset.path"]:  # The built-in corners are named by their direction.
         return recipe
     turns = {"rotation": 30.0} if is_upright else {"rotation": 45.0, "flip": "both"}
     return merge(recipe, {"dataset": turns})
+
+
+def _frozen_start(facts: Facts) -> Tree:
+    """Keep a published ResNet's stem and first group on photos, as Mask R-CNN does.
+
+    They have few weights, but take a quarter of a step.
+    """
+    is_published = facts.weight_scale and facts.backbone == "resnet"
+    if not (is_published and facts.has_photos) or facts.has("trainer.phases"):
+        return {}
+    return {"trainer": {"freeze": ["^conv0/", "^group0/"]}}
 
 
 # What the tasks share

@@ -105,7 +105,7 @@ class RegionDetection(Detection[S]):
         shares, places = tf.math.top_k(targets.shares[:, :most], count)
         objects = tf.reduce_sum(to_float(labels >= 0), axis=1)[:, None, None]
         weights = tf.math.divide_no_nan(shares, tf.reduce_sum(shares, axis=2, keepdims=True))
-        weights *= tf.maximum(objects / most, 1)
+        weights *= tf.reduce_sum(targets.shares[:, :most], 2, True) * tf.maximum(objects / most, 1)
         columns = tf.stop_gradient(network.cells.boxes), numbers
         cells = Chosen(*(tf.gather(x, places, batch_dims=1) for x in columns))
         own = self.region_losses(maps, cells, weights, boxes[:, :most], to_float(more[:, :most]))
@@ -130,7 +130,8 @@ class RegionDetection(Detection[S]):
         with scope("decoder"), scope("regions"):
             for level, x in network.pyramid.items():
                 numbers.append(head_branch(f"stride{level}", x, width, settings.head_layers))
-            fine = feature_pyramid([*network.finer, finest], settings.pyramid_channels)[0]
+            hiddens = max(settings.pyramid_channels // 2, channels)
+            fine = feature_pyramid([*network.finer, finest], hiddens)[0]
             maps = tf.transpose(to_float(conv("output", fine, channels, 1)), [0, 3, 1, 2])
         return SharedMaps(maps, stride >> len(network.finer)), tf.concat(numbers, axis=1)
 

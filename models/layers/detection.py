@@ -226,6 +226,13 @@ class Targets(NamedTuple):
     box_weights: tf.Tensor  # which sum to 1 for each object
     shares: tf.Tensor  # those weights, as [images, objects, cells]
 
+    def weighted(self, class_weights: Sequence[float], labels: tf.Tensor) -> "Targets":
+        """Return the targets with each class's losses multiplied by its weight."""
+        weights = tf.constant(class_weights, tf.float32)
+        shares = self.shares * tf.gather(weights, tf.maximum(labels, 0))[..., None]
+        counts, box_weights = self.counts * weights, tf.reduce_sum(shares, axis=1)
+        return self._replace(counts=counts, box_weights=box_weights, shares=shares)
+
 
 def detection_losses(cells: Cells, targets: Targets) -> tuple[tf.Tensor, tf.Tensor]:
     """Return the losses of the classes and of the boxes, each summed over all objects."""
