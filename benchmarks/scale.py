@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import os
 import shutil
 import statistics
@@ -174,6 +175,40 @@ def large_image(arguments: argparse.Namespace, folder: Path) -> None:
     )
 
 
+def masks(_: argparse.Namespace, folder: Path) -> None:
+    """Evaluate 640 x 640 images with 100 true and 100 detected masks each, of 80 classes.
+
+    The long evaluation has a narrow ResNet, to save time. The short one shows the usual one's cost.
+    """
+    rng, data = np.random.default_rng(0), folder / "data"
+    data.mkdir()
+    angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+    for split, count in (("train", 8), ("val", 5000)):
+        images, objects = [], []
+        for number in range(count):
+            images.append({"id": number, "file_name": f"{split}{number}.jpg"})
+            coarse = Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8))
+            coarse.resize((640, 640)).save(data / images[-1]["file_name"])
+            for label in rng.integers(80, size=100).tolist():
+                radii = rng.uniform(5, 80) * rng.uniform(0.7, 1, (24, 1))
+                points = rng.uniform(80, 560, 2) + radii * np.c_[np.cos(angles), np.sin(angles)]
+                outline = [points.round(2).ravel().tolist()]
+                objects.append({"image_id": number, "category_id": label, "segmentation": outline})
+        classes = [{"id": label, "name": f"c{label}"} for label in range(80)]
+        tree = {"images": images, "annotations": objects, "categories": classes}
+        (data / f"{split}.json").write_text(json.dumps(tree))
+    del tree, objects
+    keys = sets("model.image_shape=[640,640]", "model.min_score=0", "trainer.batch_size=8")
+    narrow = sets("model.resnet_width=4", "model.pyramid_channels=8", "model.head_layers=0")
+    for name, network, count in (("ResNet-18", [], 40), ("a narrow ResNet", narrow, 5000)):
+        run = folder / str(count)
+        usage(
+            *LAUNCHER, "run", "instances", "--data", data, "--dir", run, *_ONE_STEP, *keys, *network
+        )
+        used = usage(*LAUNCHER, "eval", run, *sets(f"dataset.limit_val={count}"))
+        print(f"{count:,} images with {name}: {used.seconds:.0f} s and {used.megabytes:.0f} MB")
+
+
 def status(_: argparse.Namespace, folder: Path) -> None:
     usage(
         *LAUNCHER,
@@ -204,5 +239,6 @@ if __name__ == "__main__":
         "--picture", type=Path, help="for large_image: one of its images, of at least 160 x 160"
     )
     run_chosen(
-        [index, record, checksums, evaluation, towers, recompute, large_image, status], parser
+        [index, record, checksums, evaluation, towers, recompute, large_image, masks, status],
+        parser,
     )

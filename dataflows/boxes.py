@@ -26,7 +26,7 @@ from launcher.dataflows.examples import (
     rotation,
 )
 from launcher.dataflows.images import with_channels
-from launcher.dataflows.instance_masks import Size, affine
+from launcher.dataflows.instance_masks import LONGEST_OUTLINE, Size, affine
 
 MASK_SIDE = 28  # of the grid over an object's box on which training gets its mask
 
@@ -215,7 +215,9 @@ class AugmentedBoxExamples(BoxExamples):
         grids = np.zeros((len(objects.masks), MASK_SIDE, MASK_SIDE), np.int32)
         for grid, box, mask in zip(grids, objects.boxes, objects.masks):
             scale = MASK_SIDE / np.maximum(box[2:] - box[:2], 1)
-            window, inside = mask.moved(affine(scale, -box[:2] * scale)).pixels(grid.shape)
+            mask = mask.moved(affine(scale, -box[:2] * scale))
+            # A mask that is thousands of times as large as its box counts as filling it.
+            window, inside = mask.pixels(grid.shape) if mask.reach() < LONGEST_OUTLINE else (..., 1)
             grid[window] = inside
         return grids
 

@@ -19,6 +19,8 @@ from launcher.core.arrays import Array
 Size = tuple[int, int]  # height, width
 Window = tuple[slice, slice]  # rows, columns
 
+LONGEST_OUTLINE = 1 << 20  # pixels; pycocotools takes memory for each
+
 _IDENTITY = np.eye(3)
 _LONGEST_SIDE = 1 << 30
 _MOST_DIGITS = 12  # of 5 bits, in one number of a compressed RLE
@@ -169,27 +171,32 @@ class Runs(InstanceMask):
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Union(InstanceMask):
-    """The pixels of several masks of any form."""
+    """The pixels of several masks of any form, without those of `holes`."""
 
     parts: tuple[InstanceMask, ...]
+    holes: tuple[InstanceMask, ...] = ()
 
     @classmethod
-    def of(cls, parts: Sequence[InstanceMask]) -> InstanceMask:
+    def of(cls, parts: Sequence[InstanceMask], holes: Sequence[InstanceMask] = ()) -> InstanceMask:
         """Return the union of at least one mask."""
-        return parts[0] if len(parts) == 1 else cls(tuple(parts))
+        return cls(tuple(parts), tuple(holes)) if parts[1:] or holes else parts[0]
 
     def content(self) -> Sequence[Array]:
-        return [array for part in self.parts for array in (part.matrix, *part.content())]
+        each = (*self.parts, *self.holes)
+        return [array for part in each for array in (part.matrix, *part.content())]
 
     def _hull(self) -> Array:
         return np.concatenate([corners_of(part.box()) for part in self.parts])
 
     def reach(self) -> float:
-        return sum(part.moved(self.matrix).reach() for part in self.parts)
+        return sum(part.moved(self.matrix).reach() for part in (*self.parts, *self.holes))
 
     def pixels(self, size: Size) -> tuple[Window, Array]:
-        whole = coco_mask.merge([part.moved(self.matrix).rle(size) for part in self.parts])
-        return Runs.of_counts(whole["counts"], size).pixels(size)
+        whole = np.zeros(size, bool)
+        for parts, value in ((self.parts, True), (self.holes, False)):
+            for window, inside in (part.moved(self.matrix).pixels(size) for part in parts):
+                whole[window][inside] = value
+        return (window := self._window(size)), whole[window]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)

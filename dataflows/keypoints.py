@@ -36,11 +36,11 @@ class Skeleton(NamedTuple):
 
     @classmethod
     def union(cls, skeletons: Iterable["Skeleton"]) -> "Skeleton":
-        """Return all keypoints of several. Unless they have one order, they are sorted by name."""
+        """Return all keypoints of several. Numbers, and names in several orders, are sorted."""
         distinct = list(dict.fromkeys(skeletons))
         columns = (dict.fromkeys(itertools.chain(*column)) for column in zip(cls(), *distinct))
         names, edges, mirrored = map(tuple, columns)
-        if any(each.names != names for each in distinct):
+        if any(each.names != names for each in distinct) or "".join(names).isdecimal():
             names = tuple(sorted(names, key=lambda name: name.zfill(9 * name.isdecimal())))
         return cls(names, edges, mirrored)
 
@@ -58,6 +58,9 @@ class Skeleton(NamedTuple):
         words = [tuple(word.lower() for word in _WORD.findall(name)) for name in self.names]
         swapped = [tuple(_OTHER_SIDE.get(word, word) for word in each) for each in words]
         if swapped == words or len(set(words)) < len(words) or set(swapped) != set(words):
+            return ()
+        unpaired = ["".join(each) for each, other in zip(words, swapped) if each == other]
+        if len({name.replace("r", "l") for name in unpaired}) < len(unpaired):  # FL_paw and FR_paw
             return ()
         return tuple(map(words.index, swapped))
 

@@ -212,10 +212,11 @@ class Pose(RegionDetection[PoseSettings]):
         flip_idx = config.dataset.flip_idx or skeleton.flip_idx()
         if flip_idx and sorted(flip_idx) != list(range(len(names))):
             raise InputError(f"dataset.flip_idx should have each of 0 to {len(names) - 1} once.")
-        if not flip_idx and config.dataset.flip != "none" and info.purpose is Purpose.TRAIN:
-            log.info(
-                "The keypoints have no left and right, so no image is mirrored (dataset.flip_idx)."
-            )
+        if config.dataset.flip != "none" and info.purpose is Purpose.TRAIN:
+            swapped = sum(place != other for place, other in enumerate(flip_idx))
+            effect = f"A mirrored image swaps {swapped} of {len(names)} keypoints"
+            reason = "No image is mirrored, as the keypoints' left and right are unknown"
+            log.info("%s (dataset.flip_idx).", effect if flip_idx else reason)
         sigmas = model.keypoint_sigmas or coco_sigmas(names) or DEFAULT_SIGMA
         if isinstance(sigmas, tuple) and len(sigmas) != len(names):
             raise InputError(

@@ -92,7 +92,7 @@ def open_dataset(
             raise
     if target is MASK:
         return as_masks(_open(path, INSTANCES, dataset, True, instances))
-    return as_objects(_open(path, MASK, dataset, True, True))
+    return as_objects(_open(path, MASK, dataset, True, True), is_guess=not dataset.format)
 
 
 def _needs_converting(path: Path, target: TargetType, name: str | None, error: InputError) -> bool:

@@ -29,6 +29,7 @@ from launcher.dataflows.datasets.sides import (
     divide,
 )
 from launcher.dataflows.datasets.sources.box_sources import BoxSource, with_classes
+from launcher.dataflows.datasets.sources.conversions import with_painted_classes
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.split_names import SPLITS, TRAIN
 from launcher.dataflows.datasets.splits import (
@@ -224,9 +225,11 @@ def with_recorded_classes(data: DatasetSplits, record: DataRecord) -> DatasetSpl
     known, test_only = map(tuple, record.classes)
     present = data.class_names + data.test_only_classes
     source = next(iter(data.by_name.values())).image_source
-    if known + test_only == present or not known or isinstance(source, AnnotatedSource):
+    if known + test_only == present or not known:
         return data
     names = tuple(dict.fromkeys(known + test_only + present))
+    if isinstance(source, AnnotatedSource):
+        return with_painted_classes(data, names)
     if isinstance(source, BoxSource):
         return with_classes(data, names)
     return data if data.task == "regression" else data.renumbered(names)

@@ -17,7 +17,9 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.load import load_dataset
+from launcher.dataflows.datasets.load import RunData, load_dataset
+from launcher.dataflows.datasets.sources.box_sources import with_classes, with_keypoints
+from launcher.dataflows.datasets.sources.conversions import with_painted_classes
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.examples import (
     BOXES,
@@ -177,7 +179,7 @@ def test_an_object_with_no_usable_mask_is_named_and_counts_for_nothing():
     assert source.objects(0).kinds.tolist() == [PLAIN, DIFFICULT, PLAIN]
     assert source.objects(0).boxes.tolist() == [[2, 2, 12, 12]] * 3
     places = {fault.split()[0]: place.split(", ")[-1] for fault, (place,) in source.faults.items()}
-    assert places == {"lines": "id 1", "objects": "id 2"}
+    assert places == {"lines,": "id 1", "objects": "id 2"}
 
 
 def test_a_size_that_is_only_claimed_takes_no_memory():
@@ -261,6 +263,7 @@ def test_yolos_poses_may_lack_visibility_and_give_their_flips():
         ("0 1 2", ()),
         ("head tail", ()),
         ("left_eye right_eye left_ear", ()),
+        ("left_eye right_eye FL_paw FR_paw", ()),
     ],
 )
 def test_left_and_right_are_paired_by_their_names_or_else_not_at_all(names, flip_idx):
@@ -287,8 +290,9 @@ def test_labelmes_shapes_become_the_masks_that_labelme_draws():
     shapes = [
         shape("a", "polygon", np.reshape(SQUARE, (4, 2)), 4),
         brushed,
+        shape("_background_", "rectangle", [[4, 4], [6, 6]]),
         shape("b", "rectangle", [[9, 8], [4, 3]]),
-        shape("b", "circle", [[15, 10], [15, 17]]),
+        shape("b", "circle", [[15, 10], [15, 17]]) | {"difficult": True},
         shape("b", "line", [[0, 0], [5, 5]]),
         shape("__ignore__", "polygon", np.reshape(SQUARE, (4, 2))),
     ]
@@ -296,13 +300,15 @@ def test_labelmes_shapes_become_the_masks_that_labelme_draws():
     data = opened()
     joined, rectangle, circle, _ = masks_of(source := data.train.image_source)
     assert data.class_names == ("a", "b")
-    assert source.objects(0).kinds.tolist() == [PLAIN] * 3 + [DIFFICULT]
+    assert not joined[4:6, 4:6].any()
+    joined[4:6, 4:6] = True
+    assert source.objects(0).kinds.tolist() == [PLAIN] * 2 + [DIFFICULT] * 2
     assert np.array_equal(
         joined, filled((20, 30), np.s_[2:12, 2:12], np.s_[5, 21:23], np.s_[6, 22])
     )
     assert np.array_equal(rectangle, filled((20, 30), np.s_[3:8, 4:9]))
     assert np.array_equal(circle, np.hypot(*(np.indices((20, 30)) - [[[9.5]], [[14.5]]])) < 6.95)
-    assert [place[-7:] for (place,) in source.faults.values()] == ["shape 5"]
+    assert [place[-7:] for (place,) in source.faults.values()] == ["shape 6"]
 
 
 def test_a_point_of_no_group_goes_to_the_only_box_that_holds_it_or_is_refused():
@@ -383,3 +389,57 @@ def test_masks_of_instances_give_objects(layout):
     assert source.objects(0).boxes.tolist() == [[3, 2, 9, 6], [20, 10, 23, 18]]
     names = [data.class_names[label] for label in source.objects(0).labels]
     assert names == (["2", "3"] if layout == "patches" else ["object"] * 2)
+
+
+def evaluated(target, **more):
+    dataset = InstanceDataset(path=DATA.absolute())
+    return load_dataset(dataset, target, Purpose.VALIDATE, **more)
+
+
+def test_numbered_keypoints_keep_their_numbers_in_whichever_order_they_were_drawn():
+    for photo, order in ((BLANK, "123"), (BLANK._replace(split="val", number=1), "312")):
+        points = [layouts.shape(name, "point", [[5 * int(name), 3 * int(name)]]) for name in order]
+        layouts.labelme_file(photo, DATA / photo.split, points)
+    for names in ("123", "012", "abc"):
+        source = with_keypoints(evaluated(KEYPOINTS), tuple(names)).val.image_source
+        assert source.objects(0).keypoints[0, :, 0].tolist() == [5, 10, 15]
+    with pytest.raises(InputError, match="has no image with a box"):
+        opened(BOXES)
+
+
+@pytest.mark.parametrize("target", [MASK, INSTANCES])
+@pytest.mark.parametrize("new", ["ant", "zebra"])
+def test_a_class_that_came_after_the_run_changes_none_of_its_examples(target, new):
+    """Validation has only a rectangle, which is a mask because training has a polygon."""
+    polygon = layouts.shape("cat", "polygon", np.reshape(SQUARE, (4, 2)))
+    layouts.labelme_file(BLANK, DATA / "train", [polygon])
+    rectangle = layouts.shape("cat", "rectangle", [[2, 2], [12, 12]])
+    layouts.labelme_file(BLANK._replace(number=1), DATA / "val", [rectangle])
+    first = load_dataset(InstanceDataset(path=DATA.absolute()), target, Purpose.TRAIN)
+    layouts.labelme_file(BLANK._replace(number=2), DATA / "val", [rectangle | {"label": new}])
+    data = evaluated(target, run=RunData(first.record, is_started=True))
+    relabel = with_painted_classes if target is MASK else with_classes
+    val = relabel(data, first.class_names).val
+    assert (len(val), data.class_names) == (1, first.class_names)
+    if target is MASK:
+        assert val.image_source.annotation(0).types.sum() == 100
+    else:
+        assert val.image_source.objects(0).labels.tolist() == [0]
+
+
+def test_all_of_cvats_task_folders_are_read_and_a_skeleton_joins_the_box_around_it():
+    inside = """<box label="no" xtl="2" ytl="2" xbr="20" ybr="12"/><skeleton label="no">
+        <points label="eye" occluded="1" points="5,6"/></skeleton>"""
+    for number in range(6):
+        layouts.cvat_file(DATA / f"task_{number}", [(BLANK._replace(number=number), inside)])
+    objects = opened(KEYPOINTS).train.image_source.everything
+    assert objects.keypoints.tolist() == [[[5, 6, 1]]] * 6
+    assert objects.boxes.tolist() == [[2, 2, 20, 12]] * 6
+
+
+def test_masks_of_classes_are_not_taken_for_instances():
+    save_image(DATA / "images/a.png", picture(size=(20, 30)))
+    save_image(DATA / "masks/a.png", np.tile(np.uint8([0, 1, 2]), (20, 10)))
+    with pytest.raises(InputError, match="seem to hold classes.*dataset.format=images-and-masks"):
+        opened()
+    assert len(masks_of(opened(format="images-and-masks").train.image_source)) == 2

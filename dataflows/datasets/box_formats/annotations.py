@@ -36,7 +36,14 @@ from launcher.dataflows.examples import (
     mask_column,
 )
 from launcher.dataflows.formats.images import Header, UnreadableImage
-from launcher.dataflows.instance_masks import InstanceMask, Polygons, Size, affine, corners_of
+from launcher.dataflows.instance_masks import (
+    LONGEST_OUTLINE,
+    InstanceMask,
+    Polygons,
+    Size,
+    affine,
+    corners_of,
+)
 from launcher.dataflows.keypoints import Skeleton
 
 _MOST_FOLDERS = 64  # that `folders_near` gives
@@ -50,12 +57,11 @@ RESIZED = "images annotated at another size, whose boxes are scaled to fit"
 OTHER_SIZE = "images whose annotation gives another shape, which is ignored"
 UNANNOTATED = "images with no annotation file, which count as having no object"
 NO_MASK = "objects with no mask, which only detection learns and scores"
-NO_POLYGON = "lines and polygons of under 3 points, left out"
+NO_POLYGON = "lines, loose points and polygons of under 3 points, left out"
 
 _TURNED = "images whose EXIF orientation leaves open how their boxes lie"
 
 _SLACK = 1.0  # pixels by which rounding, or counting from 0 or 1, may push a box out
-_LONGEST_OUTLINE = 1 << 20  # pixels; pycocotools takes memory for each
 
 
 def folders_near(root: Path) -> Iterator[Path]:
@@ -421,9 +427,9 @@ def _sound(
     for fault, place in annotated.faults:
         faults[fault].append(f"{annotated.file}, {place}")
     for box, mask in zip(annotated.boxes, () if objects.masks is None else objects.masks):
-        if mask.reach() > _LONGEST_OUTLINE:
+        if mask.reach() > LONGEST_OUTLINE:
             raise InputError(
-                f"{annotated.file}, {box.place}: its outline is over {_LONGEST_OUTLINE:,} pixels "
+                f"{annotated.file}, {box.place}: its outline is over {LONGEST_OUTLINE:,} pixels "
                 "long, or that far outside the image. Correct or remove it."
             )
     corners = objects.boxes

@@ -1,8 +1,8 @@
 """The `cvat` format: "CVAT for images 1.1", an XML file with the shapes of many images."""
 
 import collections
+import itertools
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -30,7 +30,10 @@ _SNIFFED = 64  # files
 
 def detect(location: Location) -> bool:
     """Return whether the location is, or has, such a file."""
-    return next(_files(location), None) is not None
+    near = (
+        annotations.files_near(location.path, ".xml") if location.path.is_dir() else location.files
+    )
+    return any(map(_is_cvat, itertools.islice(near, _SNIFFED)))
 
 
 def open_splits(location: Location) -> DatasetSplits:
@@ -38,7 +41,7 @@ def open_splits(location: Location) -> DatasetSplits:
     root = location.folder
     root = root if next(walk.images_below(root), None) else root.parent
     finder, said, images, listed = Finder.below(root), {}, list[AnnotatedImage](), list[str]()
-    for file in _files(location):
+    for file in filter(_is_cvat, _xml_files(location.path)):
         tree, relative = parse_xml(file, limits.TABLE_BYTES), file.relative_to(root).as_posix()
         if tree.find("track") is not None:
             raise InputError(f"{file}: has the tracks of a video. Export it as CVAT for images.")
@@ -67,15 +70,15 @@ def open_splits(location: Location) -> DatasetSplits:
     return annotations.assemble("CVAT's XML", location, wanted, classes)
 
 
-def _files(location: Location) -> Iterator[Path]:
-    is_folder = location.path.is_dir()
-    files = annotations.files_near(location.path, ".xml") if is_folder else [location.path]
-    others = 0
-    for file in files:
-        if _ROOT.search(annotations.ends_of(file, 1024)):
-            yield file
-        elif (others := others + 1) == _SNIFFED:
-            return
+def _xml_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    below = walk.images_below(path, also=".xml")
+    return [path / name for name, _ in below if name.lower().endswith(".xml")]
+
+
+def _is_cvat(file: Path) -> bool:
+    return bool(_ROOT.search(annotations.ends_of(file, 1024)))
 
 
 def _read_image(image: Element, file: Path, target: Boxes) -> AnnotatedImage:
@@ -88,7 +91,7 @@ def _read_image(image: Element, file: Path, target: Boxes) -> AnnotatedImage:
                     found.append(shape)
                 else:
                     annotated.faults.append((annotations.NO_POLYGON, place))
-    annotated.boxes = shapes.objects_of(found, file, target)
+    shapes.add_objects(annotated, found, target)
     return annotated
 
 

@@ -1,8 +1,10 @@
 """The `labelme` format: a JSON file of shapes for each image."""
 
 import base64
+import dataclasses
 import itertools
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,9 @@ from launcher.dataflows.datasets.box_formats.annotations import AnnotatedImage, 
 from launcher.dataflows.datasets.box_formats.shapes import Shape
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.splits import DatasetSplits
-from launcher.dataflows.examples import BOXES, PLAIN, Boxes
+from launcher.dataflows.examples import BOXES, DIFFICULT, PLAIN, Boxes
 from launcher.dataflows.formats.images import decode
-from launcher.dataflows.instance_masks import Polygons, Runs, box_around, corners_of
+from launcher.dataflows.instance_masks import Polygons, Runs, Union, box_around, corners_of
 from launcher.dataflows.keypoints import VISIBLE
 
 _SHAPES = re.compile(rb'"shapes"\s*:\s*\[|"imagePath"\s*:')
@@ -45,6 +47,8 @@ def open_splits(location: Location) -> DatasetSplits:
                 else box
                 for box in annotated.boxes
             ]
+    elif location.objects.has_masks and not location.with_train:  # The polygons may be there.
+        return open_splits(dataclasses.replace(location, with_train=True))
     return per_image.assembled("labelme's JSON", location, found)
 
 
@@ -59,10 +63,22 @@ def read_labelme(file: Path, target: Boxes) -> AnnotatedImage | None:
         with annotations.named_faults(file, place := f"shape {number}"):
             if not (shape := _shape(entry, place, file)):
                 annotated.faults.append((annotations.NO_POLYGON, place))
-            elif shape.label != _BACKGROUND:
-                found.append(shape)
-    annotated.boxes = shapes.objects_of(found, file, target)
+            else:
+                found.append(shape._replace(kind=DIFFICULT) if entry.get("difficult") else shape)
+    shapes.add_objects(annotated, list(_with_holes(found)), target)
     return annotated
+
+
+def _with_holes(found: Sequence[Shape]) -> Iterator[Shape]:
+    """Yield the shapes, without those called _background_, which erase the masks before them."""
+    holes = {
+        at: shape.mask or Polygons((corners_of(shape.box),))
+        for at, shape in enumerate(found)
+        if shape.label == _BACKGROUND
+    }
+    for at, shape in ((at, shape) for at, shape in enumerate(found) if at not in holes):
+        later = [hole for place, hole in holes.items() if place > at]
+        yield shape._replace(mask=Union.of([shape.mask], later)) if shape.mask else shape
 
 
 def _shape(entry: dict[str, Any], place: str, file: Path) -> Shape | None:

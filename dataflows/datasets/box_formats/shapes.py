@@ -10,8 +10,13 @@ import numpy as np
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import walk
-from launcher.dataflows.datasets.box_formats.annotations import Box, Keypoints
-from launcher.dataflows.examples import DIFFICULT, Boxes, rotation
+from launcher.dataflows.datasets.box_formats.annotations import (
+    NO_POLYGON,
+    AnnotatedImage,
+    Box,
+    Keypoints,
+)
+from launcher.dataflows.examples import DIFFICULT, PLAIN, Boxes, rotation
 from launcher.dataflows.instance_masks import InstanceMask, Polygons, Size, Union, box_around
 from launcher.dataflows.keypoints import Skeleton
 
@@ -30,6 +35,7 @@ class Shape(NamedTuple):
         box: The left, top, right and bottom of a rectangle.
         mask: That of any other area.
         keypoints: The x, y and visibility of each, by name.
+        kind: That of its object.
     """
 
     label: str
@@ -38,6 +44,7 @@ class Shape(NamedTuple):
     box: Array | None = None
     mask: InstanceMask | None = None
     keypoints: dict[str, Sequence[float]] | None = None
+    kind: int = PLAIN
 
 
 def size_of(height: object, width: object) -> Size | None:
@@ -59,10 +66,11 @@ def ellipse(centre: Array, radii: Array | float, degrees: float = 0) -> Polygons
     return Polygons(((_ELLIPSE * radii) @ rotation(degrees).T + centre,))
 
 
-def objects_of(shapes: Sequence[Shape], file: Path, target: Boxes) -> list[Box]:
-    """Return one object for the areas of each label in a group, with the group's keypoints.
+def add_objects(annotated: AnnotatedImage, shapes: Sequence[Shape], target: Boxes) -> None:
+    """Give an image one object for the areas of each label in a group, with the group's keypoints.
 
-    A point of no group belongs to the image's only object, or to the only one that holds it.
+    A point of no group belongs to the image's only object, or to the only one that holds it. A
+    skeleton of no group belongs to the only object of its label that holds it, or else is its own.
     """
     groups: dict[object, list[Shape]] = collections.defaultdict(list)
     for number, shape in enumerate(shapes):
@@ -71,21 +79,22 @@ def objects_of(shapes: Sequence[Shape], file: Path, target: Boxes) -> list[Box]:
     found = list(groups.values())
     boxes = [_box_of(parts) for parts in found]
     for shape in (shape for shape in shapes if shape.keypoints):
+        if not (shape.label or target.has_keypoints):
+            annotated.faults += [(NO_POLYGON, shape.place)] * (not boxes)
+            continue
+        centre = _box_of([shape]).reshape(2, 2).mean(axis=0)
         owners = [at for at, parts in enumerate(found) if parts[0].group == shape.group]
-        if not shape.group and shape.label:  # a whole skeleton
-            owners = []
-        elif not shape.group and boxes:
-            (point,) = (values[:2] for values in (shape.keypoints or {}).values())
-            inside = [at for at, box in enumerate(boxes) if _holds(box, point)]
-            owners = inside if len(boxes) > 1 else [0]
-            if len(owners) != 1 and target.has_keypoints:
-                raise _unowned(file, shape)
-            owners = owners or [0]
+        around = [at for at, box in enumerate(boxes) if _holds(box, centre)]
+        if shape.label and not shape.group:
+            owners = [at for at in around if [each.label for each in found[at]] == [shape.label]]
+            owners = owners if len(owners) == 1 else []
+        elif boxes and not shape.group and len(owners := around if boxes[1:] else [0]) != 1:
+            raise _unowned(annotated.file, shape)
         if owners:
             found[owners[0]].append(shape)
         else:
             found.append([shape])
-    return [_joined(parts, file, target) for parts in found]
+    annotated.boxes = [_joined(parts, annotated.file, target) for parts in found]
 
 
 def _box_of(parts: Sequence[Shape]) -> Array:
@@ -96,11 +105,11 @@ def _box_of(parts: Sequence[Shape]) -> Array:
     return box_around(np.reshape(around or points or [0, 0], (-1, 2)))
 
 
-def _holds(box: Array, point: Sequence[float]) -> bool:
+def _holds(box: Array, point: Array) -> bool:
     return bool(((box[:2] <= point) & (box[2:] >= point)).all())
 
 
-def _joined(parts: Sequence[Shape], file: Path, target: Boxes) -> Box:
+def _joined(parts: Sequence[Shape], file: Path | None, target: Boxes) -> Box:
     masks, points = [part.mask for part in parts if part.mask], dict[str, Sequence[float]]()
     for part in parts:
         if target.has_keypoints and points.keys() & (part.keypoints or {}).keys():
@@ -110,6 +119,7 @@ def _joined(parts: Sequence[Shape], file: Path, target: Boxes) -> Box:
         tuple(_box_of(parts).tolist()),
         parts[0].label or _NO_CLASS,
         parts[0].place,
+        parts[0].kind,
         mask=Union.of(masks) if masks else None,
         keypoints=Keypoints(Skeleton(tuple(points)), np.array([*points.values()]))
         if points
@@ -118,7 +128,7 @@ def _joined(parts: Sequence[Shape], file: Path, target: Boxes) -> Box:
     return box._replace(name="", kind=DIFFICULT) if box.name == _IGNORED_REGION else box
 
 
-def _unowned(file: Path, shape: Shape) -> InputError:
+def _unowned(file: Path | None, shape: Shape) -> InputError:
     return InputError(
         f"{file}, {shape.place}: it is unclear which object this keypoint belongs to. Give each "
         "object and its keypoints a group id of their own."

@@ -58,7 +58,9 @@ def skeleton_of(settings: Mapping[str, Any], file: Path, label: int) -> tuple[Sk
     ):
         raise InputError(f"{file}: kpt_shape should be [keypoints, 2 or 3]. Correct it.")
     count, width = map(int, shape)
-    names = (names.get(str(label)) if isinstance(names, dict) else names) or list(numbered(count))
+    if isinstance(names, dict):
+        names = names.get(str(label), next(iter(names.values()), None))
+    names = names or list(numbered(count))
     if not (isinstance(names, list) and len(names) == len(set(map(str, names))) == count):
         raise InputError(f"{file}: kpt_names should give {count} different names. Correct it.")
     if flips and sorted(map(str, flips)) != sorted(numbered(count)):

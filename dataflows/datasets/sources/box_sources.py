@@ -134,7 +134,10 @@ def with_classes(data: DatasetSplits, class_names: Sequence[str]) -> DatasetSpli
         assert isinstance(source, BoxSource)
         used = np.unique(source.objects_in(split.rows).labels)
         check_known([data.class_names[label] for label in used], indices, class_names)
-        objects = source.everything._replace(labels=table[source.everything.labels])
+        # Images that came after the run may have classes that `data` no longer names.
+        objects = source.everything._replace(
+            labels=table.take(source.everything.labels, mode="clip")
+        )
         source = dataclasses.replace(source, everything=objects)
         return dataclasses.replace(split, image_source=source)
 
@@ -148,7 +151,8 @@ def with_keypoints(data: DatasetSplits, names: Sequence[str]) -> DatasetSplits:
         source = split.image_source
         assert isinstance(source, BoxSource) and source.everything.keypoints is not None
         skeleton, given = source.skeleton, source.everything.keypoints
-        if len(names) == len(skeleton.names) and any(map(are_numbers, (names, skeleton.names))):
+        is_known = set(skeleton.names) <= set(names) or len(names) != len(skeleton.names)
+        if not is_known and any(map(are_numbers, (names, skeleton.names))):
             skeleton = skeleton.renamed(names)
         if unknown := [name for name in skeleton.names if name not in names]:
             raise InputError(

@@ -10,22 +10,33 @@ from scipy import ndimage
 
 from launcher.core.arrays import Array
 from launcher.core.console import Progress, log
+from launcher.dataflows import questions
 from launcher.dataflows.datasets.sources.box_sources import BoxSource, with_classes
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
-from launcher.dataflows.datasets.splits import DatasetSplits, ImageSource, Subset, numbered, verify
+from launcher.dataflows.datasets.splits import (
+    DatasetSplits,
+    ImageSource,
+    Subset,
+    evenly_spaced,
+    numbered,
+    verify,
+)
 from launcher.dataflows.examples import DIFFICULT, IGNORED, PLAIN, Objects, areas, mask_column
-from launcher.dataflows.formats.images import Header, UnreadableImage
+from launcher.dataflows.formats.images import Header, UnreadableImage, skip_unreadable
 from launcher.dataflows.formats.masks import Annotation
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.instance_masks import Runs
 from launcher.dataflows.masks import (
     USUAL_IGNORE_LABEL,
     connected,
+    look_like_instance_ids,
     majority_types,
     marks_ignored_pixels,
     renumbered,
     scan_masks,
 )
+
+_SAMPLED = 32  # masks
 
 
 @dataclasses.dataclass
@@ -115,7 +126,7 @@ def with_painted_classes(data: DatasetSplits, class_names: Sequence[str]) -> Dat
     return data if objects is data else as_masks(with_classes(objects, class_names[1:]))
 
 
-def as_objects(data: DatasetSplits) -> DatasetSplits:
+def as_objects(data: DatasetSplits, is_guess: bool) -> DatasetSplits:
     """Return masks of instances as objects. Any types, from 1, are their classes."""
     splits = list(data.by_name.values())
     scanned, source = scan_masks(splits), splits[0].image_source
@@ -126,11 +137,28 @@ def as_objects(data: DatasetSplits) -> DatasetSplits:
     values = {value for mask in scanned for value in mask.values} - no_objects
     if is_binary := len(values) == 1 and not source.holds_instances:
         log.warning("The masks have no instance ids, so each connected piece is one object.")
+    elif is_guess and not source.holds_instances:
+        _check_are_ids(data, [set(mask.values) - no_objects for mask in scanned])
     convert = functools.partial(_with_objects, is_binary=is_binary, is_ignored=is_ignored)
     highest = max({0}.union(*(mask.types or () for mask in scanned)) - no_objects, default=0)
     names = data.class_names[1:] if highest else ("object",)
     names += numbered(highest + 1)[len(names) + 1 :]
     return dataclasses.replace(data.map(convert), class_names=names)
+
+
+def _check_are_ids(data: DatasetSplits, values: Sequence[set[int]]) -> None:
+    """Ask about masks whose values do not count objects, and mostly lie in several pieces."""
+    split = next(iter(data.by_name.values()))
+    source, ids, pieces = split.image_source, 0, 0
+    assert isinstance(source, AnnotatedSource)
+    rows = split.rows[evenly_spaced(len(split), _SAMPLED)].tolist()
+    for mask in skip_unreadable(lambda row: source.annotation(row).values, rows):
+        ids, pieces = ids + renumbered(mask).max(), pieces + connected(mask).max()
+    if pieces > 1.5 * ids and not look_like_instance_ids(values):
+        questions.ask(
+            f"The masks, such as {source.mask_where(rows[0])}, seem to hold classes. Use "
+            f"segmentation or, if each value is one object, set dataset.format={data.format}."
+        )
 
 
 def objects_of(instances: Array, types: Array | None) -> Objects:
