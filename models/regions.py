@@ -130,7 +130,7 @@ class RegionDetection(Detection[S]):
         with scope("decoder"), scope("regions"):
             for level, x in network.pyramid.items():
                 numbers.append(head_branch(f"stride{level}", x, width, settings.head_layers))
-            hiddens = max(settings.pyramid_channels // 2, channels)
+            hiddens = max(settings.pyramid_channels // 2, 1)
             fine = feature_pyramid([*network.finer, finest], hiddens)[0]
             maps = tf.transpose(to_float(conv("output", fine, channels, 1)), [0, 3, 1, 2])
         return SharedMaps(maps, stride >> len(network.finer)), tf.concat(numbers, axis=1)
