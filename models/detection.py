@@ -180,15 +180,17 @@ class Detection(BoxExperiment[S], WeightConverter):
 
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         found = self.detections(self.network(images))
-        return {name: x for name, x in found.items() if name != "cells"}
+        del found["cells"]
+        is_shown = (found["scores"] >= self.score_threshold) & (found["classes"] >= 0)
+        return found | {"count": tf.reduce_sum(tf.cast(is_shown, tf.int32), axis=1)}
 
     def detections(self, network: Network) -> dict[str, tf.Tensor]:
-        """Return the served outputs, and the `cells` that they come from."""
+        """Return a row for each detection in each served output, and in the `cells` that they come from."""
         settings, cells = self.settings, network.cells
         count, (height, width, _) = settings.max_detections, settings.image_shape
         inside = tf.minimum(tf.maximum(cells.boxes, 0.0), [width, height, width, height])
         with tf.name_scope(SUPPRESSION):
-            found = suppress(
+            return suppress(
                 inside,
                 cells.logits,
                 count,
@@ -196,8 +198,6 @@ class Detection(BoxExperiment[S], WeightConverter):
                 settings.nms_iou,
                 settings.min_score,
             )
-            is_shown = (found["scores"] >= self.score_threshold) & (found["classes"] >= 0)
-            return found | {"count": tf.reduce_sum(tf.cast(is_shown, tf.int32), axis=1)}
 
     @classmethod
     def recipe(cls, facts: Facts, train: Subset) -> Tree:

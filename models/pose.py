@@ -35,7 +35,8 @@ from launcher.dataflows.examples import KEYPOINTS
 from launcher.dataflows.keypoints import DEFAULT_SIGMA, coco_sigmas
 from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.dataset_experiment import with_values
-from launcher.models.detection import Detection, DetectionSettings
+from launcher.models.detection import Detection, DetectionSettings, Network
+from launcher.models.layers.detection import SUPPRESSION
 from launcher.models.layers.linear import to_float
 from launcher.models.recipes import Facts, pose_recipe
 from launcher.models.regions import (
@@ -145,7 +146,18 @@ class Pose(RegionDetection[PoseSettings]):
         for _ in range(2):
             rows, columns = map(tf.exp, search.log_gaussians(places, _WINDOW))
             places, share = search.mean(shares * rows[..., None] * columns[..., None, :])
-        return {"keypoints": tf.concat([places, share * tf.sigmoid(logits)[..., None]], axis=3)}
+        labelled = tf.sigmoid(logits)[..., None]
+        confidences, total = share * labelled, tf.maximum(tf.reduce_sum(labelled, [2, 3]), 1e-9)
+        certainty = tf.reduce_sum(confidences, [2, 3]) / total
+        return {"keypoints": tf.concat([places, confidences], axis=3), "certainty": certainty}
+
+    def detections(self, network: Network) -> dict[str, tf.Tensor]:
+        """Rank by the keypoints too, since a good box may hold a poor pose."""
+        found = super().detections(network)
+        with tf.name_scope(f"ranking/{SUPPRESSION}"):
+            found["scores"] *= found.pop("certainty")
+            _, order = tf.math.top_k(found["scores"], self.settings.max_detections)
+            return {name: tf.gather(x, order, batch_dims=1) for name, x in found.items()}
 
     def report_more(self, served: dict[str, tf.Tensor], factors: tf.Tensor) -> None:
         super().report_more(served, factors)

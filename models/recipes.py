@@ -228,31 +228,42 @@ def _crops(facts: Facts, side: int, exposure: int, is_coarse: bool) -> Tree:
 # Boxes
 
 
+class Resolution(NamedTuple):
+    """What a task needs of its input, in pixels."""
+
+    small_object: int
+    long_side: int  # at least
+    median_object: int  # below which the pyramid starts at a stride of 4
+
+
+_FOR_BOXES, _FOR_KEYPOINTS = Resolution(16, 256, 12), Resolution(80, 192, 36)
+
+
 def detection_recipe(
     facts: Facts,
     frame: tuple[int, ...],
     objects: ObjectSizes,
-    cells: float = 2,
+    needs: Resolution = _FOR_BOXES,
     exposure: int = 400,
 ) -> Tree:
-    """Return the recipe of `detection`: the least input at which small objects span some cells.
+    """Return the recipe of `detection`: the least input at which small objects are large enough.
 
     Args:
         facts: The data's facts.
         frame: The height and width that hold every image, at most `LONGEST_DETECTED_SIDE`.
         objects: The objects' sizes in images that are fitted into `frame`.
-        cells: How many cells of 8 pixels that is.
+        needs: What is large enough.
         exposure: The factor of `_by_square_root`.
     """
     model: Tree = {}
     if shape := facts.config["model.image_shape"]:
         factor = min(shape[0] / frame[0], shape[1] / frame[1])
     else:
-        long_side = max(_rounded_up(max(frame) * 8 * cells / objects.small, _STRIDE), 256)
-        factor = min(long_side / max(frame), 1)
+        long_side = _rounded_up(max(frame) * needs.small_object / objects.small, _STRIDE)
+        factor = min(max(long_side, needs.long_side) / max(frame), 1)
         model["image_shape"] = [max(round(side * factor), 8) for side in frame]
     if not facts.loads_whole_network:
-        if objects.median * factor < 6 * cells:
+        if objects.median * factor < needs.median_object:
             model["min_stride"] = 4
         if facts.backbone == "resnet" and objects.large * factor <= 128 < max(frame) * factor:
             model["max_stride"] = 16
@@ -271,7 +282,7 @@ def pose_recipe(
     facts: Facts, frame: tuple[int, ...], objects: ObjectSizes, is_upright: bool
 ) -> Tree:
     """Return the recipe of `pose`. Objects that face all ways may be turned all ways."""
-    recipe = detection_recipe(facts, frame, objects, cells=6, exposure=700)
+    recipe = detection_recipe(facts, frame, objects, _FOR_KEYPOINTS, exposure=1200)
     recipe = merge(recipe, _frozen_start(facts))
     if not facts.config["dataset.path"]:  # The built-in corners are named by their direction.
         return recipe
