@@ -185,7 +185,7 @@ class Detection(BoxExperiment[S], WeightConverter):
         return found | {"count": tf.reduce_sum(tf.cast(is_shown, tf.int32), axis=1)}
 
     def detections(self, network: Network) -> dict[str, tf.Tensor]:
-        """Return a row for each detection in each served output, and in the `cells` that they come from."""
+        """Return the served outputs that have a row for each detection, and its `cells`."""
         settings, cells = self.settings, network.cells
         count, (height, width, _) = settings.max_detections, settings.image_shape
         inside = tf.minimum(tf.maximum(cells.boxes, 0.0), [width, height, width, height])
