@@ -131,7 +131,7 @@ class _OfObjects(CocoScores):
         self, boxes: AveragePrecision, limit: int | None, truth: Truth, *more: str
     ) -> None:
         super().__init__(boxes.names, limit, "example", "boxes", "scores", "classes", *more)
-        self._boxes, self._truth = boxes, truth
+        self._boxes, self._truth, self.image_ids = boxes, truth, boxes.image_ids
 
     def measure(self, *values: Array) -> None:
         for row, example in enumerate(values[0].tolist()):

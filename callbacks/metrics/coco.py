@@ -55,6 +55,7 @@ class CocoScores(Metric):
         *fetches: As for `Metric`.
 
     Attributes:
+        image_ids: Those of the images, if they have any. pycocotools ranks equal scores by them.
         matches: After `scores`, those of each class.
         curves: After `scores`, each class's precision at 101 recalls, at a level of 0.5.
     """
@@ -67,6 +68,7 @@ class CocoScores(Metric):
     def __init__(self, names: Sequence[str], limit: int | None, *fetches: str) -> None:
         super().__init__(*fetches)
         self.names, self._limit = names, limit or _NO_LIMIT
+        self.image_ids: Sequence[int | str] = ()
 
     def match(self, true: list[Entry], detected: list[Entry], **params: Any) -> None:
         """Match one image's entries. Each true one says whether it `is_difficult`."""
@@ -160,9 +162,10 @@ class CocoScores(Metric):
         (labels, scores), images = self.kept("found").T, self.images_of("found")
         objects, outcomes = self.kept("objects"), self.kept("outcomes")
         homes, count = self.images_of("objects"), len(self.kept("found_counts"))
+        ids = np.array(self.image_ids or range(count))[images]
         for label in range(len(self.names)):
             own, is_own = np.flatnonzero(labels == label), objects[:, 0] == label
-            own = own[np.argsort(-scores[own], kind="stable")]
+            own = own[np.lexsort([ids[own], -scores[own]])]
             by_size = np.moveaxis(outcomes[own], 0, 3)
             evaluation.evalImgs += (
                 {"dtScores": scores[own], "dtMatches": is_hit, "dtIgnore": is_ignored}

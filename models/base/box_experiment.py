@@ -233,7 +233,10 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
     @functools.cached_property
     def _metric(self) -> AveragePrecision:
         threshold = None if self._tunes_threshold else self.score_threshold
-        return AveragePrecision(self.class_names, self.scored_detections(), threshold)
+        metric = AveragePrecision(self.class_names, self.scored_detections(), threshold)
+        ids, rows = box_source(self.data.splits[-1]).ids, self.data.splits[-1].rows
+        metric.image_ids = [ids[row].image for row in rows.tolist()] if ids else []
+        return metric
 
     @property
     def _tunes_threshold(self) -> bool:

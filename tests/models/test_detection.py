@@ -143,6 +143,14 @@ def test_images_with_no_object_or_no_detection_count():
     )
 
 
+def test_equal_scores_rank_by_the_images_ids_as_in_pycocotools():
+    box = [0, 0, 10, 10, 0]
+    metric = measured([[], [[*box, PLAIN]]], [[[*box, 0.9]]] * 2)
+    assert metric.scores()["map"] == pytest.approx(0.5)
+    metric.image_ids = [10, 9]
+    assert metric.scores()["map"] == pytest.approx(1)
+
+
 CELLS, IOU = 60, 0.5
 
 
