@@ -138,7 +138,7 @@ class RegionDetection(Detection[S]):
 
 def centres_and_sizes(boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Return the x and y of each box's centre, and its width and height of at least a pixel."""
-    start, end = tf.split(boxes, 2, axis=-1)
+    start, end = boxes[..., :2], boxes[..., 2:]  # ONNX Runtime confuses two splits of one tensor.
     return (start + end) / 2, tf.maximum(end - start, 1.0)
 
 
