@@ -224,6 +224,9 @@ def test_a_tiny_object_gets_cells_and_a_crowd_is_no_background_of_its_class():
     np.testing.assert_allclose(targets.scores[0], [[0, 0], [4 / 64, 0], [0, 0], [0, 0]], atol=1e-9)
     np.testing.assert_allclose(targets.box_weights[0], [0, 1, 0, 0], atol=1e-9)
     assert targets.counts[0].tolist() == [[1, 1], [1, 1], [1, 0], [1, 0]]
+    weighted = computed(lambda: build().weighted((3, 5), tf.constant([[0, 1, -1]])))
+    np.testing.assert_allclose(weighted.box_weights[0], [0, 3, 0, 0], atol=1e-9)
+    assert weighted.counts[0].tolist() == [[3, 5], [3, 5], [3, 0], [3, 0]]
 
 
 @pytest.mark.slow

@@ -15,6 +15,8 @@ from launcher.models.recipes import (
     classification_recipe,
     detection_recipe,
     hovernet_recipe,
+    mask_detection_recipe,
+    pose_recipe,
     segmentation_recipe,
 )
 from tests.support import class_folders, picture, save_image, sets, stats, toy
@@ -299,3 +301,14 @@ def test_a_run_that_is_no_better_than_the_commonest_class_says_so(cli):
 def test_a_run_that_ends_while_improving_fast_says_what_to_type(name, scores, is_improving, cli):
     keys = (f"model.scores={scores}", f"trainer.max_epochs={len(scores)}")
     assert ("--set trainer.max_epochs=4" in cli(*toy(name, *keys)).err) == is_improving
+
+
+def test_keypoints_get_more_pixels_than_boxes_and_only_a_published_resnet_is_partly_frozen():
+    measured = {"frame": (480, 640), "objects": ObjectSizes(160, 200, 400), "implied": DENSE}
+    masks = recipe(task=mask_detection_recipe, **measured)
+    points = recipe(task=pose_recipe, is_upright=True, **measured)
+    assert (masks["model.image_shape"], points["model.image_shape"]) == ([192, 256], [240, 320])
+    assert masks["trainer.freeze"] == points["trainer.freeze"] == ["^conv0/", "^group0/"]
+    assert (masks["model.class_weights"], points["dataset.rotation"]) == ("auto", 30)
+    scratch = recipe(task=pose_recipe, is_upright=False, weight_scale=None, **measured)
+    assert (scratch["dataset.flip"], scratch.get("trainer.freeze")) == ("both", None)
