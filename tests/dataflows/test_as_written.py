@@ -157,8 +157,8 @@ def test_each_file_is_read_with_its_own_classes_ids_and_encoding():
     tree = json.loads(file.read_text()) | {"annotations": []}
     put(file, json.dumps(tree | {"categories": [{"id": 1, "name": CLASSES[0]}]}))
     files = ["coco/test/photo 010.png", "coco/valid/photo 006.png"]
-    found = [Detections(np.ones((1, 4)), np.ones(1), np.zeros(1, int))] * 2
-    results = coco_results(files, found, CLASSES, BoxDataset(path="coco"))
+    found = [Detections(np.ones((1, 4)), np.ones(1), np.zeros(1, int)).results((9, 9))] * 2
+    results = coco_results(files, found, CLASSES, BoxDataset(path="coco"), BOXES)
     assert [(each["image_id"], each["category_id"]) for each in results] == [(490, 1), (494, 2)]
 
     for photo, encoding in zip(PHOTOS[2:], ("utf-8", "GB2312", "Shift_JIS")):
@@ -175,7 +175,7 @@ def test_boxes_that_are_backwards_ignored_fractional_or_under_a_pixel():
 
     def read(**changes):
         put(DATA / "a.json", json.dumps(tree | {"annotations": [tree["annotations"][0] | changes]}))
-        boxes, _, kinds = opened().train.image_source.objects(0)
+        boxes, _, kinds, *_ = opened().train.image_source.objects(0)
         return *boxes[0], *kinds
 
     assert read(bbox=[20, 16, -16, -10]) == (4, 6, 20, 16, PLAIN)
