@@ -29,7 +29,7 @@ from launcher.dataflows.datasets.sides import (
     divide,
 )
 from launcher.dataflows.datasets.sources.box_sources import BoxSource, with_classes
-from launcher.dataflows.datasets.sources.conversions import with_painted_classes
+from launcher.dataflows.datasets.sources.conversions import PaintedObjects, with_painted_classes
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.split_names import SPLITS, TRAIN
 from launcher.dataflows.datasets.splits import (
@@ -155,7 +155,8 @@ class Selection(NamedTuple):
             return False
         if isinstance(source, ArraySource):
             return not self.edited(data)
-        if not isinstance(source, AnnotatedSource) and not np.array_equal(
+        is_in_memory = isinstance(source, PaintedObjects) or not isinstance(source, AnnotatedSource)
+        if is_in_memory and not np.array_equal(
             checksums.of_targets(split, data), entries.targets[self.indices]
         ):
             return False

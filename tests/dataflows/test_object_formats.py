@@ -443,3 +443,20 @@ def test_masks_of_classes_are_not_taken_for_instances():
     with pytest.raises(InputError, match="seem to hold classes.*dataset.format=images-and-masks"):
         opened()
     assert len(masks_of(opened(format="images-and-masks").train.image_source)) == 2
+
+
+def test_a_resumed_run_on_painted_masks_notices_an_edit_to_any_polygon(monkeypatch):
+    monkeypatch.setattr("launcher.dataflows.datasets.record._SAMPLED", 1)  # the first image
+    dataset = InstanceDataset(path=DATA.absolute(), train_val_split=0)
+
+    def draw(number, corner):
+        polygon = layouts.shape("cat", "polygon", [[2, 2], [12, 2], [corner, 12]])
+        layouts.labelme_file(BLANK._replace(number=number), DATA, [polygon])
+
+    for number in range(3):
+        draw(number, 5)
+    run = RunData(load_dataset(dataset, MASK, Purpose.TRAIN).record, is_started=True)
+    assert load_dataset(dataset, MASK, Purpose.TRAIN, run=run).changes == ()
+    draw(1, 6)
+    (change,) = load_dataset(dataset, MASK, Purpose.TRAIN, run=run).changes
+    assert "edited files (1): the annotation of" in change

@@ -19,7 +19,6 @@ from launcher.dataflows.datasets.splits import (
     Subset,
     evenly_spaced,
     numbered,
-    verify,
 )
 from launcher.dataflows.examples import DIFFICULT, IGNORED, PLAIN, Objects, areas, mask_column
 from launcher.dataflows.formats.images import Header, UnreadableImage, skip_unreadable
@@ -86,7 +85,6 @@ class PaintedObjects(AnnotatedSource):
         return f"the annotation of {self.where(row)}"
 
     def annotation(self, row: int) -> Annotation:
-        verify(self.expected_masks, row, self.mask_where, *self.mask_content(row))
         own, size = self.objects.objects(row), self.objects.size(row)
         assert own.masks is not None
         instances, types = np.zeros((2, *size), np.int32)
