@@ -141,6 +141,37 @@ class EncodedSource(ImageSource):
             return read_header(file, self.where(row))
 
 
+class SourceWithTargets(ImageSource):
+    """Adds masks or objects to the images of another source."""
+
+    images: ImageSource
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @property
+    def pixel_source(self) -> ImageSource:
+        return self.images.pixel_source
+
+    def image(self, row: int, decoding: Decoding) -> Array:
+        return self.images.image(row, decoding)
+
+    def header(self, row: int) -> Header:
+        return self.images.header(row)
+
+    def name(self, row: int) -> str:
+        return self.images.name(row)
+
+    def where(self, row: int) -> str:
+        return self.images.where(row)
+
+    def encoded(self, row: int) -> bytes | None:
+        return self.images.encoded(row)
+
+    def version(self) -> str | None:
+        return self.images.version()
+
+
 class ArraySource(ImageSource):
     """Images of one size in memory. `scale` says how they were brought to uint8."""
 

@@ -10,10 +10,14 @@ import numpy as np
 
 from launcher.core.arrays import Array, digest
 from launcher.core.errors import InputError, listing
-from launcher.dataflows.datasets.splits import DatasetSplits, ImageSource, Subset, check_known
+from launcher.dataflows.datasets.splits import (
+    DatasetSplits,
+    ImageSource,
+    SourceWithTargets,
+    Subset,
+    check_known,
+)
 from launcher.dataflows.examples import Objects
-from launcher.dataflows.formats.images import Header
-from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.keypoints import Skeleton, are_numbers
 
 
@@ -25,7 +29,7 @@ class CocoIds(NamedTuple):
 
 
 @dataclasses.dataclass
-class BoxSource(ImageSource):
+class BoxSource(SourceWithTargets):
     """Images, and the objects of all of them end to end, in the upright images' pixels.
 
     Attributes:
@@ -56,13 +60,6 @@ class BoxSource(ImageSource):
         counts = np.array([len(own.labels) for own in objects])
         return cls(images, np.array(sizes), counts, Objects.joined(objects))
 
-    def __len__(self) -> int:
-        return len(self.images)
-
-    @property
-    def pixel_source(self) -> ImageSource:
-        return self.images.pixel_source
-
     def objects(self, row: int) -> Objects:
         """Return the objects of an image. A box may stick out of it."""
         return self.everything.take(slice(self._ends[row] - self.counts[row], self._ends[row]))
@@ -87,26 +84,8 @@ class BoxSource(ImageSource):
             for name, column in sorted(zip(self.skeleton.names, objects.keypoints.swapaxes(0, 1))):
                 yield from (np.array(name), column) if column.any() else ()
 
-    def image(self, row: int, decoding: Decoding) -> Array:
-        return self.images.image(row, decoding)
-
-    def header(self, row: int) -> Header:
-        return self.images.header(row)
-
-    def name(self, row: int) -> str:
-        return self.images.name(row)
-
-    def where(self, row: int) -> str:
-        return self.images.where(row)
-
-    def encoded(self, row: int) -> bytes | None:
-        return self.images.encoded(row)
-
     def fingerprint(self) -> str:
         return self._fingerprint
-
-    def version(self) -> str | None:
-        return self.images.version()
 
     @functools.cached_property
     def _fingerprint(self) -> str:

@@ -15,15 +15,14 @@ from launcher.dataflows.datasets.sources.box_sources import BoxSource, with_clas
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import (
     DatasetSplits,
-    ImageSource,
+    SourceWithTargets,
     Subset,
     evenly_spaced,
     numbered,
 )
 from launcher.dataflows.examples import DIFFICULT, IGNORED, PLAIN, Objects, areas, mask_column
-from launcher.dataflows.formats.images import Header, UnreadableImage, skip_unreadable
+from launcher.dataflows.formats.images import UnreadableImage, skip_unreadable
 from launcher.dataflows.formats.masks import Annotation
-from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.instance_masks import Runs
 from launcher.dataflows.masks import (
     USUAL_IGNORE_LABEL,
@@ -39,53 +38,28 @@ _SAMPLED = 32  # masks
 
 
 @dataclasses.dataclass
-class PaintedObjects(AnnotatedSource):
+class PaintedObjects(SourceWithTargets, AnnotatedSource):
     """Images whose masks are painted from their objects, the small ones over the large.
 
     A pixel's type is its object's class plus 1. A crowd is no instance, but has its type. A
     difficult object has neither. Both lie below the others.
     """
 
-    objects: BoxSource
+    images: BoxSource
     holds_instances = True
 
-    def __len__(self) -> int:
-        return len(self.objects)
-
-    @property
-    def pixel_source(self) -> ImageSource:
-        return self.objects.pixel_source
-
-    def image(self, row: int, decoding: Decoding) -> Array:
-        return self.objects.image(row, decoding)
-
-    def header(self, row: int) -> Header:
-        return self.objects.header(row)
-
-    def name(self, row: int) -> str:
-        return self.objects.name(row)
-
-    def where(self, row: int) -> str:
-        return self.objects.where(row)
-
-    def encoded(self, row: int) -> bytes | None:
-        return self.objects.encoded(row)
-
     def fingerprint(self) -> str:
-        return self.objects.fingerprint()
-
-    def version(self) -> str | None:
-        return self.objects.version()
+        return self.images.fingerprint()
 
     def mask_content(self, row: int) -> Sequence[Array]:
-        own = self.objects.objects(row)
-        return [own.labels, own.kinds, *self.objects.details(own)]
+        own = self.images.objects(row)
+        return [own.labels, own.kinds, *self.images.details(own)]
 
     def mask_where(self, row: int) -> str:
         return f"the annotation of {self.where(row)}"
 
     def annotation(self, row: int) -> Annotation:
-        own, size = self.objects.objects(row), self.objects.size(row)
+        own, size = self.images.objects(row), self.images.size(row)
         assert own.masks is not None
         instances, types = np.zeros((2, *size), np.int32)
         for at in np.lexsort([-areas(own.boxes), own.kinds == PLAIN]).tolist():
@@ -113,7 +87,7 @@ def objects_behind(data: DatasetSplits) -> DatasetSplits:
 
     def unpainted(split: Subset) -> Subset:
         assert isinstance(split.image_source, PaintedObjects)
-        return dataclasses.replace(split, image_source=split.image_source.objects)
+        return dataclasses.replace(split, image_source=split.image_source.images)
 
     return dataclasses.replace(data.map(unpainted), class_names=data.class_names[1:])
 

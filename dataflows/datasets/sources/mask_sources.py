@@ -18,7 +18,13 @@ from launcher.core.errors import InputError
 from launcher.dataflows import questions
 from launcher.dataflows.cache import cache_path, read_cached, write_cached
 from launcher.dataflows.datasets.sources.file_index import FileSource
-from launcher.dataflows.datasets.splits import EncodedSource, ImageSource, evenly_spaced, verify
+from launcher.dataflows.datasets.splits import (
+    EncodedSource,
+    ImageSource,
+    SourceWithTargets,
+    evenly_spaced,
+    verify,
+)
 from launcher.dataflows.formats.arrays import read_npy
 from launcher.dataflows.formats.images import Header, UnreadableImage, opened, upright
 from launcher.dataflows.formats.masks import (
@@ -63,7 +69,7 @@ class AnnotatedSource(ImageSource):
 
 
 @dataclasses.dataclass
-class PairedFiles(AnnotatedSource):
+class PairedFiles(SourceWithTargets, AnnotatedSource):
     """Image and mask files. Image `row` has the masks `starts[row]` to `starts[row + 1]`."""
 
     images: EncodedSource
@@ -82,28 +88,6 @@ class PairedFiles(AnnotatedSource):
             or self.void is not None
             or self.masks.name(0).lower().endswith(".mat")
         )
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def image(self, row: int, decoding: Decoding) -> Array:
-        return self.images.image(row, decoding)
-
-    def header(self, row: int) -> Header:
-        return self.images.header(row)
-
-    def name(self, row: int) -> str:
-        return self.images.name(row)
-
-    def where(self, row: int) -> str:
-        return self.images.where(row)
-
-    def encoded(self, row: int) -> bytes:
-        return self.images.encoded(row)
-
-    @property
-    def pixel_source(self) -> ImageSource:
-        return self.images
 
     def mask_content(self, row: int) -> Sequence[bytes | Array]:
         return [self.masks.content(file) for file in self._mask_rows(row)]
