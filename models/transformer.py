@@ -16,6 +16,7 @@ from launcher.config.settings import TRAINING_ONLY, Count, Fraction, Positive
 from launcher.core.arrays import Array, Weights
 from launcher.core.variables import with_prefix
 from launcher.models.base.code_experiment import Choose, Prior, PriorSettings
+from launcher.models.layers.attention import attention
 from launcher.models.layers.linear import dense, to_float
 from launcher.models.layers.recompute import recompute_grad
 from launcher.models.layers.regularization import drop_path, drop_probabilities
@@ -116,21 +117,10 @@ class Transformer(Prior[TransformerSettings]):
         channels, heads = self.settings.num_hiddens, self.settings.num_heads
         offsets = offset_indices(self.settings.latent_shape)
         length = len(offsets)
-
-        def by_head(name: str) -> tf.Tensor:
-            projected = tf.reshape(
-                dense(name, rows, channels), [-1, length, heads, channels // heads]
-            )
-            return tf.transpose(projected, [0, 2, 1, 3])
-
-        queries, keys, values = map(by_head, ("query", "key", "value"))
         bias = tf.gather(filled_variable("offset_bias", [offsets.max() + 1, heads]), offsets)
         bias = tf.transpose(bias, [2, 0, 1]) + _MASKED * (1 - np.tri(length, dtype=np.float32))
-        scores = to_float(tf.matmul(queries * (channels // heads) ** -0.5, keys, transpose_b=True))
-        mixed = tf.matmul(tf.cast(tf.nn.softmax(scores + bias), values.dtype), values)
-        return dense(
-            "projection", tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, channels]), channels
-        )
+        tokens = tf.reshape(rows, [-1, length, channels])
+        return attention(tokens, tokens, tokens, heads, bias, "fan-in")
 
     def _mlp(self, rows: tf.Tensor) -> tf.Tensor:
         channels = self.settings.num_hiddens

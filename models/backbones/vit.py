@@ -18,6 +18,7 @@ from launcher.models.backbones.published import TIMM_VIT, TRANSFORMERS_VITS, tim
 from launcher.models.backbones.settings import AnyBackboneSettings, Block
 from launcher.models.base.context import Pretrained
 from launcher.models.base.tower import current_tower
+from launcher.models.layers.attention import attention, layer_norm, side_of
 from launcher.models.layers.linear import add_bias, dense, to_float
 from launcher.models.layers.recompute import recompute_grad
 from launcher.models.layers.regularization import drop_path, drop_probabilities
@@ -79,7 +80,7 @@ class ViT:
     def features(self, x: tf.Tensor, count: int | None = None) -> list[tf.Tensor]:
         """Return the patches' tokens, as one feature map."""
         patches = tf.cast(self._tokens(x)[:, 1 + self._size.registers :], current_tower().dtype)
-        return [tf.reshape(patches, [_side(x, 0), *self._grid(x), self._size.width])]
+        return [tf.reshape(patches, [side_of(x, 0), *self._grid(x), self._size.width])]
 
     def pooled(self, x: tf.Tensor) -> tf.Tensor:
         """Return the class token and, as model.vit.pooling says, the patches' mean or registers."""
@@ -91,7 +92,7 @@ class ViT:
         return tf.concat([tokens[:, 0], tf.reduce_mean(tokens[:, leading:], 1)], 1)
 
     def _grid(self, x: tf.Tensor) -> list[tf.Tensor | int]:
-        return [_side(x, axis) // self._size.patch_size for axis in (1, 2)]
+        return [side_of(x, axis) // self._size.patch_size for axis in (1, 2)]
 
     def _tokens(self, x: tf.Tensor, only_first: bool = False) -> tf.Tensor:
         """Return [batch, 1 + registers + patches, width], in float32 at any precision.
@@ -104,7 +105,7 @@ class ViT:
                 is_last = number == len(self._drops) - 1
                 block = functools.partial(self._block, drop=drop, only_first=only_first and is_last)
                 tokens = recompute_grad(f"block{number}", block, tokens)
-            return _layer_norm("norm", tokens, self._size.epsilon)
+            return layer_norm("norm", tokens, self._size.epsilon)
 
     def _embed(self, x: tf.Tensor) -> tf.Tensor:
         patch, width, side = self._size.patch_size, self._size.width, self._size.grid
@@ -114,7 +115,7 @@ class ViT:
             flat = tf.reshape(tf.nn.space_to_depth(x, patch), [-1, patch * patch * inputs])
             matrix = tf.reshape(kernel, [-1, width])
             patches = add_bias(tf.matmul(tf.cast(flat, dtype), tf.cast(matrix, dtype)))
-        patches = tf.reshape(to_float(patches), [_side(x, 0), rows * columns, width])
+        patches = tf.reshape(to_float(patches), [side_of(x, 0), rows * columns, width])
         positions = random_variable("positions", [1 + side * side, width], "truncated-normal")
         first = random_variable("class_token", [width], "truncated-normal", fan_in=1) + positions[0]
         resizing = _antialiased_bicubic if self._size.antialias else _bicubic
@@ -125,36 +126,20 @@ class ViT:
         leading = [first[None, None]]
         if count := self._size.registers:
             leading.append(random_variable("registers", [count, width], "truncated-normal")[None])
-        return tf.concat([*(tf.tile(each, [_side(x, 0), 1, 1]) for each in leading), patches], 1)
+        return tf.concat([*(tf.tile(each, [side_of(x, 0), 1, 1]) for each in leading), patches], 1)
 
     def _block(self, x: tf.Tensor, drop: float, only_first: bool) -> tf.Tensor:
         def add(number: int, x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-            y = tf.reshape(to_float(rows), [_side(x, 0), _side(x, 1), self._size.width])
+            y = tf.reshape(to_float(rows), [side_of(x, 0), side_of(x, 1), self._size.width])
             if self.has_layer_scale:
                 y *= filled_variable(f"scale{number}", y.shape[-1:], _FIRST_LAYER_SCALE)
             return x + drop_path(f"branch{number}", y, drop)
 
-        asking = seen = _layer_norm("norm1", x, self._size.epsilon)
+        asking = seen = layer_norm("norm1", x, self._size.epsilon)
         if only_first:
             x, asking = x[:, :1], seen[:, :1]
-        x = add(1, x, self._attention(asking, seen))
-        return add(2, x, self._mlp(_layer_norm("norm2", x, self._size.epsilon)))
-
-    def _attention(self, asking: tf.Tensor, seen: tf.Tensor) -> tf.Tensor:
-        """Return a row for each of the tokens `asking`, which attend to those `seen`."""
-        width, heads = self._size.width, self._size.heads
-
-        def by_head(name: str, tokens: tf.Tensor) -> tf.Tensor:
-            projected = dense(name, tf.reshape(tokens, [-1, width]), width, "xavier")
-            split = tf.reshape(projected, [-1, _side(tokens, 1), heads, width // heads])
-            return tf.transpose(split, [0, 2, 1, 3])
-
-        queries = by_head("query", asking)
-        keys, values = by_head("key", seen), by_head("value", seen)
-        scores = tf.matmul(queries * (width // heads) ** -0.5, keys, transpose_b=True)
-        mixed = tf.matmul(tf.cast(tf.nn.softmax(to_float(scores)), values.dtype), values)
-        joined = tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, width])
-        return dense("projection", joined, width, "xavier")
+        x = add(1, x, attention(asking, seen, seen, self._size.heads))
+        return add(2, x, self._mlp(layer_norm("norm2", x, self._size.epsilon)))
 
     def _mlp(self, tokens: tf.Tensor) -> tf.Tensor:
         width = self._size.width
@@ -167,21 +152,6 @@ class DINOv2(ViT):
     """A ViT with LayerScale (Touvron et al. 2021)."""
 
     has_layer_scale: ClassVar[bool] = True
-
-
-def _side(x: tf.Tensor, axis: int) -> tf.Tensor | int:
-    return x.shape[axis] or tf.shape(x)[axis]
-
-
-def _layer_norm(name: str, x: tf.Tensor, epsilon: float) -> tf.Tensor:
-    with scope(name):
-        gamma, beta = (
-            filled_variable("gamma", x.shape[-1:], 1),
-            filled_variable("beta", x.shape[-1:]),
-        )
-    centred = x - tf.reduce_mean(x, -1, keepdims=True)
-    variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
-    return centred * tf.math.rsqrt(variance + epsilon) * gamma + beta
 
 
 def _bicubic(old: int, new: tf.Tensor | int) -> tf.Tensor:
