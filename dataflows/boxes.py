@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import cv2
 import numpy as np
@@ -40,6 +40,8 @@ class Letterbox:
     """Resizes a whole image to fit into `size`, and fills the rest, below or right, with grey."""
 
     size: Size
+
+    is_padded: ClassVar[bool] = True  # If not, the network takes images of any size.
 
     def description(self) -> dict[str, Any]:
         """Return what another program must know to prepare an image in the same way."""

@@ -42,7 +42,12 @@ from launcher.models.backbones.registry import (
     convert_backbone_weights,
     rate_factor,
 )
-from launcher.models.backbones.settings import AnyBackboneSettings, BackboneSettings, normalise
+from launcher.models.backbones.settings import (
+    AnyBackboneSettings,
+    BackboneSettings,
+    check_quantizable,
+    normalise,
+)
 from launcher.models.base.augmented import RESIZED_CROP_SHARE, AugmentedDataset
 from launcher.models.base.capabilities import (
     ExportScorer,
@@ -143,15 +148,8 @@ class ClassificationSettings(BackboneSettings):
 
     @model_validator(mode="after")
     def _can_be_quantized(self) -> Self:
-        if not self.quantization_aware:
-            return self
-        if self.backbone != "resnet" or self.mode not in ("resnet", "resnext") or self.resnet_d:  # type: ignore[attr-defined]
-            raise ValueError(
-                "model.quantization_aware needs the backbone resnet, with model.mode resnet or "
-                "resnext and without model.resnet_d. For others, export --int8 calibrates after "
-                "training"
-            )
-        if self.linear_probe:
+        check_quantizable(self)
+        if self.quantization_aware and self.linear_probe:
             raise ValueError("model.linear_probe needs model.quantization_aware set to false")
         return self
 

@@ -1,116 +1,75 @@
-"""Object detection: one stage and no anchors, on a feature pyramid over any backbone."""
+"""Object detection, by one of the architectures in detectors/."""
 
 import functools
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import tensorflow as tf
-from pydantic import Field
+from pydantic import model_validator
 from typing_extensions import TypeVar
 
-from launcher import current_tower
-from launcher.config.schema import Config, ImageShape
-from launcher.config.settings import (
-    NOT_LOADED,
-    TRAINING_ONLY,
-    Alias,
-    Count,
-    Fraction,
-    FromData,
-    Natural,
-    NonNegative,
-    Positive,
-)
+from launcher import InputError, current_tower
+from launcher.config.schema import Config
+from launcher.config.trainer import Distillation
 from launcher.config.trees import Tree
 from launcher.core.arrays import Array
-from launcher.dataflows.boxes import box_source
+from launcher.core.errors import listing
+from launcher.dataflows.boxes import Letterbox, box_factors, box_source
 from launcher.dataflows.datasets.splits import Subset
-from launcher.dataflows.examples import PLAIN
+from launcher.dataflows.examples import DIFFICULT, PLAIN
 from launcher.models.backbones.published import suggest_weights
-from launcher.models.backbones.registry import BackboneName, as_encoder, backbone_of, rate_factor
-from launcher.models.base.box_experiment import BoxExperiment, BoxSettings
+from launcher.models.backbones.registry import as_encoder, rate_factor
+from launcher.models.base.box_experiment import BoxExperiment
 from launcher.models.base.capabilities import WeightConverter
 from launcher.models.base.context import DatasetInfo, Pretrained
-from launcher.models.base.dataset_experiment import with_defaults
-from launcher.models.layers.detection import (
-    SUPPRESSION,
-    Cells,
-    Targets,
-    assign,
-    detection_head,
-    detection_losses,
-    feature_pyramid,
-    suppress,
-)
-from launcher.models.layers.encoder_decoder import decoder_strides, encode, unused_stages
+from launcher.models.base.experiment import TEACHER, TEACHER_KEY
+from launcher.models.detectors.base import Detector, Losses, Truth
+from launcher.models.detectors.detr import Detr, DetrSettings
+from launcher.models.detectors.pyramid import Pyramid, PyramidSettings
+from launcher.models.layers.detection import SUPPRESSION
+from launcher.models.layers.encoder_decoder import unused_stages
 from launcher.models.layers.linear import to_float
-from launcher.models.layers.losses import ClassWeights, check_class_weights, class_weights
-from launcher.models.layers.variables import scope
-from launcher.models.recipes import Facts, detection_recipe
+from launcher.models.layers.losses import check_class_weights, class_weights
+from launcher.models.layers.quantization import RANGE
+from launcher.models.recipes import Facts
 
-_SUPPRESSION_BLOCK = 128
-_LEAST_CELLS = 4
+DETECTORS: dict[str, type[Detector]] = {"pyramid": Pyramid, "detr": Detr}
 
-
-class DetectionSettings(BoxSettings):
-    learning_rate: Positive = 2e-3
-    """The base learning rate, which trainer.schedule varies."""
-    image_shape: ImageShape | FromData = None
-    """[height, width, channels] of the input, into which each image is fitted whole.
-
-    null: the data's size, with a long side of at most 512. A new run's recipe sets it from the
-    size of the objects.
-    """
-    encoder: Annotated[BackboneName, Alias("backbone")] = "resnet"
-    """Any backbone of the classifier, or unet. --load chooses it."""
-    max_stride: Count | None = None
-    """Leave out the backbone's stages that are coarser than this. null: those with fewer than 4
-    cells along the input's long side.
-    """
-    num_hiddens: Count = 16
-    """Channels of a U-Net's finest level, or of the finest map that is made from a ViT's."""
-    stem_stride: Literal[1, 2] = 1
-    """2 runs a U-Net at half the resolution."""
-    min_stride: Count = 8
-    """The pyramid starts at the first feature map of at least this stride. 4 suits tiny objects."""
-    pyramid_channels: Count = 64
-    """Channels of the feature pyramid and of the heads."""
-    head_layers: Natural = 1
-    """The 3x3 convolutions in each level's branch for classes, and in that for boxes."""
-    box_weight: Annotated[NonNegative, TRAINING_ONLY] = 2.0
-    """The weight of the boxes' GIoU loss, beside that of the classes."""
-    class_weights: Annotated[ClassWeights, TRAINING_ONLY, NOT_LOADED] = ()
-    """A weight for each class in all losses; or auto, for its share of the training objects to the
-    power -0.5; or balanced, for the power -1. []: all 1.
-    """
-    nms_iou: Annotated[float, Field(gt=0, le=1)] = 0.6
-    """Non-maximum suppression drops a box that a better one of its class overlaps by more."""
-    min_score: Fraction = 0.02
-    """Detections of a lower score are dropped everywhere: in metrics, results and exports."""
+_OWN_KEYS = {
+    "pyramid": (
+        *("encoder", "min_stride", "pyramid_channels", "head_layers", "box_weight", "nms_iou"),
+        "quantization_aware",
+    ),
+    "detr": ("detr",),
+}
 
 
-class Network(NamedTuple):
-    """What the detector's network gives.
+class DetectionSettings(PyramidSettings):
+    architecture: Literal["pyramid", "detr"] = "pyramid"
+    """pyramid: one stage on a feature pyramid; or detr. --load chooses it."""
+    detr: DetrSettings = DetrSettings()
+    """The size and the losses of DETR, in a section of its own."""
 
-    Attributes:
-        cells: The head's outputs.
-        pyramid: The feature map of each stride, the finest first.
-        finer: The backbone's map of half the finest stride, if it has one.
-    """
+    @model_validator(mode="after")
+    def _keys_fit_architecture(self) -> Self:
+        for owner, keys in _OWN_KEYS.items():
+            for key in keys if owner != self.architecture else ():
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(
+                        f"model.{key} needs model.architecture {owner}, and this is "
+                        f"{self.architecture}. Remove it"
+                    )
+        return self
 
-    cells: Cells
-    pyramid: dict[int, tf.Tensor]
-    finer: list[tf.Tensor]
 
-
-S = TypeVar("S", bound=DetectionSettings, default=DetectionSettings)
+S = TypeVar("S", bound=PyramidSettings, default=DetectionSettings)
 
 
 class Detection(BoxExperiment[S], WeightConverter):
-    """Predicts a box and a score for each class at each cell of a feature pyramid."""
+    """Predicts boxes, each with a class and a score."""
 
-    Settings: ClassVar[type[DetectionSettings]] = DetectionSettings
+    Settings: ClassVar[type[PyramidSettings]] = DetectionSettings
     defaults = {
         "trainer": {
             "batch_size": 8,
@@ -119,7 +78,6 @@ class Detection(BoxExperiment[S], WeightConverter):
             "schedule": {"type": "cosine", "warmup": 0.5},
         }
     }
-    head: ClassVar[tuple[str, ...]] = ("^decoder/stride[0-9]+/classes/output/",)
     output_meanings = {
         "boxes": "Left, top, right and bottom, in the input's pixels, the best detection first. "
         "Divide by the factor of the resize for the original's pixels. Padding rows are 0.",
@@ -128,27 +86,74 @@ class Detection(BoxExperiment[S], WeightConverter):
         "count": "How many of the first rows reach score_threshold. Show only those.",
     }
 
+    @functools.cached_property
+    def detector(self) -> Any:
+        """The `Detector` that model.architecture names."""
+        return _detector_of(self.settings)(self.settings)
+
+    @property
+    def head(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.detector.head
+
+    def crop(self) -> Letterbox:
+        return self.detector.fit(self.settings.image_shape[:2])
+
     def build_graph(self, *inputs: tf.Tensor) -> tf.Tensor | None:
         images, boxes, labels, kinds, _, *more = inputs
         if not self.training:
             self.report_served(self.serve(images), *inputs)
             return None
-        truth = [to_float(boxes), labels, kinds, *more]
+        images = tf.ensure_shape(images, [None, *self.settings.image_shape])
+        columns = [to_float(boxes), labels, kinds, *more]
         if not self.config.trainer.xla:  # which would compile anew for each length
             rows = tf.reduce_max(tf.reduce_sum(tf.cast(labels >= 0, tf.int32), axis=1))
-            truth = [x[:, : tf.maximum(rows, 1)] for x in truth]
-        network = self.network(images)
-        targets = assign(network.cells, *truth[:3])
-        if self._class_weights:
-            targets = targets.weighted(self._class_weights, truth[1])
-        weighted = self.losses(network, targets, *truth)
-        # The launcher averages over the parts of the total batch, so this divides each loss by the
-        # objects that a total batch has on average. Every object then weighs the same, however the
-        # batch is divided among towers, hosts and accumulation steps.
-        objects = self.objects_an_image * to_float(tf.shape(images)[0])
-        losses = {name: loss / objects for name, (_, loss) in weighted.items()}
-        current_tower().track(**losses)
-        return sum(weight * losses[name] for name, (weight, _) in weighted.items())
+            columns = [x[:, : tf.maximum(rows, 1)] for x in columns]
+        usual_count = self.objects_an_image * to_float(tf.shape(images)[0])
+        truth = Truth._make([*columns[:3], self._class_weights, usual_count])
+        network, tower = self.detector.network(images), current_tower()
+        losses = self.losses(network, truth, *columns[3:])
+        tower.track(**{name: loss for name, (_, loss) in losses.items()})
+        if TEACHER in self.upstream:
+            taught = self.detector.losses(network, self._taught(images, truth))
+            tower.report(distillation_loss=_total(taught))
+        return _total(losses)
+
+    def losses(self, network: Any, truth: Truth, *more: tf.Tensor) -> Losses:
+        """Return the losses. `more` has the objects' masks or keypoints."""
+        return self.detector.losses(network, truth)
+
+    def _taught(self, images: tf.Tensor, truth: Truth) -> Truth:
+        """Return the teacher's detections as the truth. It sees the images at its own scale.
+
+        Those of at least half its threshold, but below it, are neither objects nor background.
+        """
+        frozen, size = self.upstream[TEACHER], images.shape[1:3]
+        teacher = frozen.model
+        self._check_teacher(teacher)
+        seen = teacher.crop().fitted(size)
+        resized = tf.image.resize(images, seen, antialias=True)
+        found = frozen.apply(teacher.serve, resized)
+        places = [
+            self.class_names.index(name) if name in self.class_names else -1
+            for name in teacher.class_names
+        ]
+        labels = tf.gather([-1, *places], found["classes"] + 1)
+        labels = tf.where(found["scores"] >= teacher.score_threshold / 2, labels, -1)
+        kinds = tf.where(found["scores"] >= teacher.score_threshold, PLAIN, DIFFICULT)
+        boxes = found["boxes"] * box_factors(seen, size).astype(np.float32)
+        return truth._replace(boxes=boxes, labels=labels, kinds=tf.where(labels < 0, -1, kinds))
+
+    def _check_teacher(self, teacher: object) -> None:
+        if not isinstance(teacher, Detection):
+            raise InputError(f"{TEACHER_KEY} is a {type(teacher).__name__}. Give a detector.")
+        if unknown := [name for name in self.class_names if name not in teacher.class_names]:
+            raise InputError(
+                f"{TEACHER_KEY} lacks these classes. Train it on this data:{listing(unknown)}"
+            )
+        if teacher.settings.image_shape[2] != self.settings.image_shape[2]:
+            raise InputError(f"{TEACHER_KEY} takes other channels than model.image_shape gives.")
+        if self.config.trainer.distillation.temperature != Distillation().temperature:
+            raise InputError("trainer.distillation.temperature is not for detectors. Remove it.")
 
     @functools.cached_property
     def _class_weights(self) -> Sequence[float]:
@@ -159,45 +164,16 @@ class Detection(BoxExperiment[S], WeightConverter):
 
         return class_weights(self.settings.class_weights, count)
 
-    def losses(
-        self, network: Network, targets: Targets, *truth: tf.Tensor
-    ) -> dict[str, tuple[float, tf.Tensor]]:
-        """Return each loss's weight, and its sum over all objects."""
-        class_loss, box_loss = detection_losses(network.cells, targets)
-        return {"class_loss": (1.0, class_loss), "box_loss": (self.settings.box_weight, box_loss)}
-
-    def network(self, images: tf.Tensor) -> Network:
-        """Build the network, up to the outputs of each cell."""
-        settings, strides = self.settings, decoder_strides(self.settings)
-        first = sum(stride < min(settings.min_stride, strides[-1]) for stride in strides)
-        features = encode(images, settings)
-        with scope("decoder"):
-            pyramid = feature_pyramid(features[first:], settings.pyramid_channels)
-            cells = detection_head(
-                pyramid, strides[first:], settings.num_labels, settings.head_layers
-            )
-        return Network(cells, dict(zip(strides[first:], pyramid)), features[:first][-1:])
-
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        found = self.detections(self.network(images))
-        del found["cells"]
-        is_shown = (found["scores"] >= self.score_threshold) & (found["classes"] >= 0)
-        return found | {"count": tf.reduce_sum(tf.cast(is_shown, tf.int32), axis=1)}
+        found = self.detections(self.detector.network(images))
+        found.pop("cells", None)
+        with tf.name_scope(f"count/{SUPPRESSION}"):
+            is_shown = (found["scores"] >= self.score_threshold) & (found["classes"] >= 0)
+            return found | {"count": tf.reduce_sum(tf.cast(is_shown, tf.int32), axis=1)}
 
-    def detections(self, network: Network) -> dict[str, tf.Tensor]:
-        """Return the served outputs that have a row for each detection, and its `cells`."""
-        settings, cells = self.settings, network.cells
-        count, (height, width, _) = settings.max_detections, settings.image_shape
-        inside = tf.minimum(tf.maximum(cells.boxes, 0.0), [width, height, width, height])
-        with tf.name_scope(SUPPRESSION):
-            return suppress(
-                inside,
-                cells.logits,
-                count,
-                _SUPPRESSION_BLOCK,
-                settings.nms_iou,
-                settings.min_score,
-            )
+    def detections(self, network: Any) -> dict[str, tf.Tensor]:
+        """Return the served outputs that have a row for each detection."""
+        return self.detector.detections(network)
 
     @classmethod
     def recipe(cls, facts: Facts, train: Subset) -> Tree:
@@ -208,24 +184,44 @@ class Detection(BoxExperiment[S], WeightConverter):
     @classmethod
     def sized_recipe(cls, facts: Facts, train: Subset) -> Tree:
         """Return the keys that follow from the objects in the training split."""
-        return detection_recipe(facts, *cls.measure_boxes(train))
+        detector = DETECTORS[facts.config["model.architecture"]]
+        return detector.recipe(facts, *cls.measure_boxes(train))
 
     @classmethod
     def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
         config = super().fill_config(config, info)
         check_class_weights(config.model)
-        strides, side = backbone_of(config.model).strides, max(config.model.image_shape[:2])
-        fitting = (stride for stride in strides if _LEAST_CELLS * stride <= side)
-        return with_defaults(config, "model", max_stride=max(fitting, default=strides[0]))
+        return _detector_of(config.model).fill_config(config)
+
+    @classmethod
+    def check_architecture(cls, name: str, hub_config: dict[str, Any]) -> None:
+        if not cls._publisher(hub_config):
+            super().check_architecture(name, hub_config)
 
     @classmethod
     def convert_weights(cls, pretrained: Pretrained) -> Pretrained:
-        """Turn whatever the experiment `classifier` loads into the backbone."""
-        return as_encoder(pretrained, cls.Settings, {})
+        """Convert a published detector, or turn whatever `classifier` loads into the backbone."""
+        detector = cls._publisher(pretrained.hub_config)
+        return detector.convert_weights(pretrained) if detector else as_encoder(pretrained, {})
+
+    @classmethod
+    def _publisher(cls, hub_config: dict[str, Any]) -> type[Detector] | None:
+        """Return the architecture of the published weights with this config.json, if any."""
+        choices = DETECTORS.values() if issubclass(cls.Settings, DetectionSettings) else ()
+        kind = hub_config.get("model_type", "")
+        return next((each for each in choices if each.hub_type == kind), None)
 
     @property
     def optional_weights(self) -> tuple[str, ...]:  # type: ignore[override]
-        return unused_stages(self.settings)
+        return (*unused_stages(self.settings), f"/{RANGE}$")
 
     def rate_factor(self, variable: str) -> float:
         return rate_factor(variable, self.settings)
+
+
+def _detector_of(settings: PyramidSettings) -> type[Detector]:
+    return DETECTORS[settings.architecture] if isinstance(settings, DetectionSettings) else Pyramid
+
+
+def _total(losses: Losses) -> tf.Tensor:
+    return sum(weight * loss for weight, loss in losses.values())

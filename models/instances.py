@@ -18,7 +18,9 @@ from launcher.config.trees import Tree
 from launcher.dataflows.boxes import MASK_SIDE
 from launcher.dataflows.datasets.splits import Subset
 from launcher.dataflows.examples import INSTANCES
-from launcher.models.detection import Detection, DetectionSettings
+from launcher.models.detection import Detection
+from launcher.models.detectors.base import Losses
+from launcher.models.detectors.pyramid import PyramidSettings
 from launcher.models.recipes import Facts, mask_detection_recipe
 from launcher.models.regions import (
     Chosen,
@@ -37,7 +39,7 @@ class InstanceDataset(BoxDataset, MaskFiles):
     """The keys of `dataset` for objects with masks, which may come as files of instance ids."""
 
 
-class InstanceSettings(DetectionSettings):
+class InstanceSettings(PyramidSettings):
     num_prototypes: Count = 32
     """The number of maps of which each mask is a weighted sum."""
     mask_weight: Annotated[NonNegative, TRAINING_ONLY] = 2.0
@@ -74,7 +76,7 @@ class Instances(RegionDetection[InstanceSettings]):
         weights: tf.Tensor,
         boxes: tf.Tensor,
         truth: tf.Tensor,
-    ) -> dict[str, tuple[float, tf.Tensor]]:
+    ) -> Losses:
         grid = Grid.over(_region(boxes)[:, :, None], MASK_SIDE + 2 * _MARGIN)
         logits = mask_logits(maps, cells.numbers, grid)
         truth = tf.pad(tf.maximum(truth, 0), [[0, 0]] * 2 + [[_MARGIN] * 2] * 2)[:, :, None]

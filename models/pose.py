@@ -35,7 +35,9 @@ from launcher.dataflows.examples import KEYPOINTS
 from launcher.dataflows.keypoints import DEFAULT_SIGMA, coco_sigmas
 from launcher.models.base.context import Context, DatasetInfo
 from launcher.models.base.dataset_experiment import with_values
-from launcher.models.detection import Detection, DetectionSettings, Network
+from launcher.models.detection import Detection
+from launcher.models.detectors.base import Losses
+from launcher.models.detectors.pyramid import Network, Pyramid, PyramidSettings
 from launcher.models.layers.detection import SUPPRESSION
 from launcher.models.layers.linear import to_float
 from launcher.models.recipes import Facts, pose_recipe
@@ -54,6 +56,7 @@ _MARGIN, _GUESS_SIGMA = 0.2, 0.15
 _SHARPNESS = 30.0  # of the softmax that stands in for an argmax, which runtimes round differently
 _WINDOW = 2.5  # the sigma of what is averaged around a peak, over that of the training target
 _MEASURED_OBJECTS, _MEASURED_KEYPOINTS = 500, 32
+_KEYPOINT_HEAD = "^decoder/regions/(stride[0-9]+/)?output/"
 
 
 class PoseDataset(BoxDataset):
@@ -66,7 +69,7 @@ class PoseDataset(BoxDataset):
     """
 
 
-class PoseSettings(DetectionSettings):
+class PoseSettings(PyramidSettings):
     pyramid_channels: Count = 96
     """Channels of the feature pyramid and of the heads."""
     keypoint_names: Annotated[tuple[str, ...], NOT_LOADED] = ()
@@ -95,7 +98,7 @@ class Pose(RegionDetection[PoseSettings]):
     DatasetSettings = PoseDataset
     target_type = KEYPOINTS
     best_metric = "keypoint_map"
-    head = (*Detection.head, "^decoder/regions/(stride[0-9]+/)?output/")
+    head = (*Pyramid.head, _KEYPOINT_HEAD)
     trained_objects, trained_cells = 16, 10
     usual_detections = 20
     output_meanings = Detection.output_meanings | {
@@ -117,7 +120,7 @@ class Pose(RegionDetection[PoseSettings]):
         weights: tf.Tensor,
         boxes: tf.Tensor,
         truth: tf.Tensor,
-    ) -> dict[str, tuple[float, tf.Tensor]]:
+    ) -> Losses:
         places, is_labelled = truth[..., :2], to_float(truth[..., 2] > 0)
         shares = tf.math.divide_no_nan(is_labelled, tf.reduce_sum(is_labelled, 2, keepdims=True))
         guesses, logits = _guesses(cells)

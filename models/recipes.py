@@ -237,6 +237,7 @@ class Resolution(NamedTuple):
 
 
 _FOR_BOXES, _FOR_KEYPOINTS = Resolution(16, 256, 12), Resolution(80, 192, 36)
+_FOR_DETR = Resolution(24, 384, 0)
 
 
 def detection_recipe(
@@ -259,8 +260,7 @@ def detection_recipe(
     if shape := facts.config["model.image_shape"]:
         factor = min(shape[0] / frame[0], shape[1] / frame[1])
     else:
-        long_side = _rounded_up(max(frame) * needs.small_object / objects.small, _STRIDE)
-        factor = min(max(long_side, needs.long_side) / max(frame), 1)
+        factor = _input_factor(frame, objects, needs)
         model["image_shape"] = [max(round(side * factor), 8) for side in frame]
     if not facts.loads_whole_network:
         if objects.median * factor < needs.median_object:
@@ -268,6 +268,28 @@ def detection_recipe(
         if facts.backbone == "resnet" and objects.large * factor <= 128 < max(frame) * factor:
             model["max_stride"] = 16
     return _merged({"model": model}, _optimizer(facts, rate=2e-3), _by_square_root(facts, exposure))
+
+
+def detr_recipe(facts: Facts, frame: tuple[int, ...], objects: ObjectSizes) -> Tree:
+    """Return the recipe of DETR, whose cells have a stride of 32. The rates are the paper's."""
+    model: Tree = {"learning_rate": 1e-4, "backbone_rate": 0.1 if facts.is_loaded else 1.0}
+    if facts.weight_scale or not facts.config["model.image_shape"]:  # A run's weights keep theirs.
+        factor = _input_factor(frame, objects, _FOR_DETR)
+        model["image_shape"] = [max(round(side * factor), 8) for side in frame]
+    trainer: Tree = {"weight_decay": 1e-4}
+    if not facts.has("trainer.clip_value"):
+        trainer["clip_norm"] = 0.1
+    if not facts.has("trainer.accumulation_steps"):
+        trainer["batch_size"] = 4
+    if facts.is_loaded and not facts.has("trainer.phases"):
+        trainer["freeze"] = ["^conv0/", "^group0/", "/bn/"]
+    return merge({"model": model, "trainer": trainer}, _by_square_root(facts, exposure=200))
+
+
+def _input_factor(frame: tuple[int, ...], objects: ObjectSizes, needs: Resolution) -> float:
+    """Return the least share of `frame` at which small objects are large enough."""
+    long_side = _rounded_up(max(frame) * needs.small_object / objects.small, _STRIDE)
+    return min(max(long_side, needs.long_side) / max(frame), 1)
 
 
 def mask_detection_recipe(facts: Facts, frame: tuple[int, ...], objects: ObjectSizes) -> Tree:

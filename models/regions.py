@@ -12,9 +12,12 @@ import numpy as np
 import tensorflow as tf
 
 from launcher import current_tower
-from launcher.models.detection import Detection, Network, S
-from launcher.models.layers.detection import SUPPRESSION, Targets, feature_pyramid, head_branch
+from launcher.models.detection import Detection, S
+from launcher.models.detectors.base import Losses, Truth
+from launcher.models.detectors.pyramid import Network, head_branch
+from launcher.models.layers.detection import SUPPRESSION, feature_pyramid
 from launcher.models.layers.linear import conv, to_float
+from launcher.models.layers.quantization import quantize_activation
 from launcher.models.layers.variables import scope
 
 
@@ -80,7 +83,7 @@ class RegionDetection(Detection[S]):
         weights: tf.Tensor,
         boxes: tf.Tensor,
         truth: tf.Tensor,
-    ) -> dict[str, tuple[float, tf.Tensor]]:
+    ) -> Losses:
         """Return each loss's weight, and its sum over all objects.
 
         Args:
@@ -96,20 +99,20 @@ class RegionDetection(Detection[S]):
         """Return the served outputs for the cell of each detection: [images, detections, ...]."""
         raise NotImplementedError
 
-    def losses(
-        self, network: Network, targets: Targets, *truth: tf.Tensor
-    ) -> dict[str, tuple[float, tf.Tensor]]:
+    def losses(self, network: Network, truth: Truth, *more: tf.Tensor) -> Losses:
+        targets = self.detector.targets(network, truth)
         (maps, numbers), most = self._head(network), self.trained_objects
-        boxes, labels, _, more = truth
         count = min(self.trained_cells, len(network.cells.strides))
         shares, places = tf.math.top_k(targets.shares[:, :most], count)
-        objects = tf.reduce_sum(to_float(labels >= 0), axis=1)[:, None, None]
+        objects = tf.reduce_sum(to_float(truth.labels >= 0), axis=1)[:, None, None]
         weights = tf.math.divide_no_nan(shares, tf.reduce_sum(shares, axis=2, keepdims=True))
         weights *= tf.reduce_sum(targets.shares[:, :most], 2, True) * tf.maximum(objects / most, 1)
         columns = tf.stop_gradient(network.cells.boxes), numbers
         cells = Chosen(*(tf.gather(x, places, batch_dims=1) for x in columns))
-        own = self.region_losses(maps, cells, weights, boxes[:, :most], to_float(more[:, :most]))
-        return super().losses(network, targets, *truth) | own
+        boxes, details = truth.boxes[:, :most], to_float(more[0][:, :most])
+        sums = self.region_losses(maps, cells, weights, boxes, details)
+        own = {name: (weight, loss / truth.usual_count) for name, (weight, loss) in sums.items()}
+        return self.detector.losses(network, truth, targets) | own
 
     def detections(self, network: Network) -> dict[str, tf.Tensor]:
         found, (maps, numbers) = super().detections(network), self._head(network)
@@ -129,10 +132,13 @@ class RegionDetection(Detection[S]):
         (stride, finest), *_ = network.pyramid.items()
         with scope("decoder"), scope("regions"):
             for level, x in network.pyramid.items():
-                numbers.append(head_branch(f"stride{level}", x, width, settings.head_layers))
+                numbers.append(head_branch(f"stride{level}", x, width, settings))
             hiddens = max(settings.pyramid_channels // 2, 1)
-            fine = feature_pyramid([*network.finer, finest], hiddens)[0]
-            maps = tf.transpose(to_float(conv("output", fine, channels, 1)), [0, 3, 1, 2])
+            quantized = settings.quantization_aware
+            fine = feature_pyramid([*network.finer, finest], hiddens, quantized)[0]
+            maps = conv("output", fine, channels, 1, quantized=quantized)
+            maps = to_float(quantize_activation("rounded", maps, quantized))
+            maps = tf.transpose(maps, [0, 3, 1, 2])
         return SharedMaps(maps, stride >> len(network.finer)), tf.concat(numbers, axis=1)
 
 

@@ -161,7 +161,7 @@ class Phase(Settings):
 
 
 class Distillation(Settings):
-    """Distillation trains on the logits of a frozen teacher (Hinton et al. 2015)."""
+    """Distillation trains on a frozen teacher's logits (Hinton et al. 2015) or detections."""
 
     teacher: Annotated[Place | None, MUTABLE_ON_RESUME] = None
     """The teacher's run folder or checkpoint, which is copied into this run. null: no teacher."""
@@ -362,7 +362,7 @@ class _Weights(Settings):
     strict_load: Annotated[bool, MUTABLE_ON_RESUME] = True
     """false: --load skips variables that are missing or have the wrong shape, and lists them."""
     distillation: Distillation = Distillation()
-    """Knowledge distillation from a teacher, for models that report logits."""
+    """Knowledge distillation from a teacher, for detectors and models that report logits."""
 
 
 class _CodeModels(Settings):

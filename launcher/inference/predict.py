@@ -175,7 +175,8 @@ def _boxes(model: BoxExperiment, weights: Weights, inputs: Subset) -> Work:
     table, coco = "detections.csv", "coco-results.json"
 
     def files() -> OutputFiles:
-        network, letterbox, found = model.predictor(model.serve, weights), model.crop(), []
+        network = model.predictor(model.serve, weights, model.served_inputs())
+        letterbox, found = model.crop(), []
         for index, name in enumerate(overlays):
             image = inputs.image(index)
             fitted = letterbox(with_channels(image, model.settings.image_shape[2]))

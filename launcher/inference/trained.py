@@ -254,8 +254,12 @@ def _open_with_data(loaded: _Loaded) -> tuple[Trained, Evaluator]:
             )
         config = _for_other_data(loaded)
     else:
-        names_data = pretrained.config.get("dataset") or config.dataset.name or config.dataset.path
-        if not names_data and len(pretrained.class_names) == 1000:
+        is_published = "path" not in pretrained.config.get("dataset", {})
+        if (
+            is_published
+            and pretrained.class_names
+            and not (config.dataset.name or config.dataset.path)
+        ):
             raise InputError("Give the images to evaluate on with --data.")
     return loaded.build_with_loader(config, Purpose.EVAL_EXTERNAL)
 
@@ -309,7 +313,7 @@ def _is_same_place(loaded: _Loaded) -> bool:
     """Return whether the config names the data that the run was trained on."""
     dataset, own = loaded.config.dataset, loaded.pretrained.config.get("dataset", {})
     path = dataset.path and str(dataset.path)
-    return bool(own) and (dataset.name, path) == (own["name"], own["path"])
+    return "path" in own and (dataset.name, path) == (own["name"], own["path"])
 
 
 def _own_data_in_place(loaded: _Loaded) -> tuple[Trained, Evaluator]:

@@ -7,13 +7,12 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator
 
-from launcher.config.schema import ModelSettings
 from launcher.core.errors import InputError
 from launcher.models.backbones.keras_applications import APPLICATIONS, KerasBackbone
 from launcher.models.backbones.keras_weights import convert_keras_weights
 from launcher.models.backbones.published import check_architecture
 from launcher.models.backbones.resnet import ResNetBackbone, convert_resnet_weights
-from launcher.models.backbones.settings import Backbone
+from launcher.models.backbones.settings import Backbone, BackboneSettings
 from launcher.models.backbones.timm_weights import convert_timm_weights
 from launcher.models.backbones.unet import UNetEncoder
 from launcher.models.backbones.vit import DINOv2, ViT, convert_vit_weights
@@ -91,15 +90,12 @@ def _known(name: str) -> str:
 BackboneName = Annotated[str, AfterValidator(_known)]
 
 
-def as_encoder(
-    pretrained: Pretrained, settings: type[ModelSettings], fine_tuning: dict[str, Any]
-) -> Pretrained:
+def as_encoder(pretrained: Pretrained, fine_tuning: dict[str, Any]) -> Pretrained:
     """Return the weights without their head, and the config that they imply for an encoder.
 
     Args:
         pretrained: Whatever `classifier` loads. Weights with a decoder are returned as they are.
-        settings: The class of the experiment's `model` section.
-        fine_tuning: The keys of that section that suit a pretrained encoder.
+        fine_tuning: The keys of `model` that suit a pretrained encoder.
     """
     if any(name.startswith("decoder/") for name in pretrained.weights):
         return pretrained
@@ -121,7 +117,7 @@ def as_encoder(
     if stem and weights[stem].shape[2:3] == (1,):
         weights[stem] = np.repeat(weights[stem] / 3, 3, axis=2)
         for name in ("pixel_mean", "pixel_std"):
-            grey = np.mean(model.get(name, settings.model_fields[name].default))
+            grey = np.mean(model.get(name, BackboneSettings.model_fields[name].default))
             model[name] = [float(grey)] * 3
     recipe = {"model": fine_tuning | backbone_rates(encoder), "trainer": _FINE_TUNING}
     config = {"model": model | {"encoder": encoder}}

@@ -152,12 +152,12 @@ def _stem(settings: BackboneSettings, width: int) -> list[_Conv]:
 
 
 def _is_quantized(settings: BackboneSettings) -> bool:
-    return getattr(settings, "quantization_aware", False)  # Only a classifier has the key.
+    return getattr(settings, "quantization_aware", False)  # Models of masks lack the key.
 
 
 def _rounded(name: str, x: tf.Tensor, settings: BackboneSettings) -> tf.Tensor:
     """Pass on a tensor that an int8 export keeps in 8 bits."""
-    return quantize_activation(name, x) if _is_quantized(settings) else x
+    return quantize_activation(name, x, _is_quantized(settings))
 
 
 def _conv_bn(settings: BackboneSettings) -> Callable[..., tf.Tensor]:

@@ -233,6 +233,16 @@ class AnyBackboneSettings(BackboneSettings):
         return self
 
 
+def check_quantizable(settings: Any) -> None:
+    """Raise `ValueError` if model.quantization_aware is set for a backbone that cannot round."""
+    is_plain = settings.backbone == "resnet" and settings.mode in ("resnet", "resnext")
+    if settings.quantization_aware and (not is_plain or settings.resnet_d):
+        raise ValueError(
+            "model.quantization_aware needs the backbone resnet, with model.mode resnet or resnext "
+            "and without model.resnet_d. For others, export --int8 calibrates after training"
+        )
+
+
 def normalise(images: tf.Tensor, settings: BackboneSettings) -> tf.Tensor:
     """Convert pixels of 0 to 255 to the input of a backbone."""
 

@@ -172,8 +172,10 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
         return _count_objects(split) / len(split)
 
     def inputs(self) -> list[tf.TensorSpec]:
+        *size, channels = self.settings.image_shape
+        size = size if self.crop().is_padded else [None, None]
         return [
-            tf.TensorSpec([None, *self.settings.image_shape], tf.uint8, "image"),
+            tf.TensorSpec([None, *size, channels], tf.uint8, "image"),
             tf.TensorSpec([None, None, 4], tf.float64, "object_boxes"),
             tf.TensorSpec([None, None], tf.int32, "labels"),
             tf.TensorSpec([None, None], tf.int32, "kinds"),
@@ -289,7 +291,7 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
 
     def illustrate(self, weights: Weights, indices: Sequence[int]) -> Iterator[list[Array]]:
         plain = BoxExamples(self.data.splits[-1], self.settings.image_shape[2], self.crop())
-        network = self.predictor(self.serve, weights)
+        network = self.predictor(self.serve, weights, self.served_inputs())
         scenes = skip_unreadable(lambda index: plain.scene(index, generator()), indices)
         for image, objects, (_, (height, width)) in scenes:
             shown, found = image[:height, :width], Detections.of(network(image[None]))

@@ -284,7 +284,7 @@ class MaskExperiment(
     @classmethod
     def convert_weights(cls, pretrained: Pretrained) -> Pretrained:
         """Turn whatever the experiment `classifier` loads into the encoder."""
-        return as_encoder(pretrained, cls.Settings, cls.fine_tuning)
+        return as_encoder(pretrained, cls.fine_tuning)
 
     @property
     def optional_weights(self) -> tuple[str, ...]:  # type: ignore[override]

@@ -54,11 +54,12 @@ def conv(
     size: int,
     stride: int = 1,
     initializer: Initializer = "fan-in",
+    quantized: bool = False,
 ) -> tf.Tensor:
     """Apply a `size` x `size` convolution and a bias, with the variables NAME/W and NAME/b."""
     with scope(name):
         kernel = random_variable("W", [size, size, x.shape[-1], channels], initializer)
-        return add_bias(convolve(x, kernel, stride))
+        return add_bias(convolve(x, quantize_kernel(kernel) if quantized else kernel, stride))
 
 
 def conv_transpose(name: str, x: tf.Tensor, channels: int) -> tf.Tensor:

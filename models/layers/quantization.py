@@ -35,8 +35,10 @@ def marking_ranges() -> Iterator[None]:
         _is_marking.reset(token)
 
 
-def quantize_activation(name: str, x: tf.Tensor) -> tf.Tensor:
+def quantize_activation(name: str, x: tf.Tensor, is_on: bool = True) -> tf.Tensor:
     """In training, round `x` to 256 levels of a range that is kept in NAME/int8_range."""
+    if not is_on:
+        return x
     tower, extent = current_tower(), filled_variable(f"{name}/{RANGE}", [2], trainable=False)
     if not tower.training:
         if not _is_marking.get():

@@ -86,10 +86,19 @@ def drop_path(name: str, branch: tf.Tensor, probability: float) -> tf.Tensor:
 
     `name` tells this draw from the others of the current variable scope.
     """
+    shape = [1] * (branch.shape.rank - 1)
+    return _dropped("stochastic depth", name, branch, probability, shape)
+
+
+def dropout(x: tf.Tensor, probability: float) -> tf.Tensor:
+    """In training, zero some elements and scale up the others, once in a variable scope."""
+    return _dropped("dropout", "", x, probability, x.shape[1:].as_list())
+
+
+def _dropped(kind: str, name: str, x: tf.Tensor, probability: float, shape: list[int]) -> tf.Tensor:
     tower = current_tower()
     if not (probability and tower.training):
-        return branch
+        return x
     place = plain_name(f"{tf.compat.v1.get_variable_scope().name}/{name}").lstrip("/")
-    shape = [1] * (branch.shape.rank - 1)
-    draws = tower.noise(f"stochastic depth {place}", shape, tf.random.stateless_uniform)
-    return branch * tf.cast(tf.where(draws < probability, 0.0, 1 / (1 - probability)), branch.dtype)
+    draws = tower.noise(f"{kind} {place}", shape, tf.random.stateless_uniform)
+    return x * tf.cast(tf.where(draws < probability, 0.0, 1 / (1 - probability)), x.dtype)

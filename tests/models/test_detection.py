@@ -25,7 +25,8 @@ from launcher.dataflows.examples import BOXES, CROWD, DIFFICULT, PLAIN
 from launcher.distributed.devices import Devices
 from launcher.inference.export.formats import FORMATS
 from launcher.inference.export.graph import Served
-from launcher.models.layers.detection import Cells, assign, suppress
+from launcher.models.detectors.pyramid import Cells, assign
+from launcher.models.layers.detection import suppress
 from tests.harness import box_layouts as layouts
 from tests.support import (
     assert_close,

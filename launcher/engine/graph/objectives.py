@@ -190,7 +190,8 @@ def with_teacher_loss(
 ) -> list[Objective]:
     """Return the current tower's objective, mixed with the teacher's loss if there is one.
 
-    That is (1 - weight) cost + weight T^2 KL(teacher || student), with the logits divided by T.
+    That is (1 - weight) cost + weight T^2 KL(teacher || student), with the logits divided by T. A
+    model may report its own `distillation_loss` in the place of T^2 KL.
     """
     mixed_inputs = tf.compat.v1.get_collection_ref(MIXED_INPUTS)
     seen = mixed_inputs.pop() if mixed_inputs else inputs
@@ -198,6 +199,16 @@ def with_teacher_loss(
         return objectives
     if objectives[0].name:
         raise InputError(f"{TEACHER_KEY} needs a model with one loss, and not a list of Objective.")
+    tower, settings = current_tower(), model.config.trainer.distillation
+    if (taught := tower.outputs.get("distillation_loss")) is not None:
+        factor = settings.weight
+    else:
+        taught, factor = _divergence(model, seen), settings.weight * settings.temperature**2
+    tower.track(distillation_loss=taught)
+    return [Objective("", (1 - settings.weight) * objectives[0].loss + factor * taught)]
+
+
+def _divergence(model: Experiment, seen: Sequence[tf.Tensor]) -> tf.Tensor:
     tower, settings = current_tower(), model.config.trainer.distillation
     if "logits" not in tower.outputs:
         raise InputError(
@@ -213,10 +224,7 @@ def with_teacher_loss(
             f"{own.shape[1:]}."
         )
     target, student = (tf.nn.log_softmax(logits / settings.temperature) for logits in (taught, own))
-    divergence = tf.reduce_mean(tf.reduce_sum(tf.exp(target) * (target - student), axis=-1))
-    tower.track(distillation_loss=divergence)
-    own_part = (1 - settings.weight) * objectives[0].loss
-    return [Objective("", own_part + settings.weight * settings.temperature**2 * divergence)]
+    return tf.reduce_mean(tf.reduce_sum(tf.exp(target) * (target - student), axis=-1))
 
 
 def _check_teacher_fits(model: Experiment) -> None:

@@ -1,0 +1,1 @@
+"""The architectures of `detection`, one a file. `base.py` has their interface."""
