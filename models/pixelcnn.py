@@ -33,7 +33,7 @@ class PixelCNN(Prior[PixelCNNSettings]):
 
     Settings = PixelCNNSettings
     defaults = {"model": {"learning_rate": 3e-3}, "trainer": {"batch_size": 32, "max_epochs": 3}}
-    head = ("/class_bias$",)
+    head, class_axis = ("/class_bias$",), 0
 
     def logits(self, codes: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """Return the logits of each code, given the codes before it and the label.

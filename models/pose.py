@@ -7,7 +7,8 @@ the heatmap and a Gaussian around that guess says where the point is, and is tra
 
 import dataclasses
 import functools
-from typing import Annotated, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -28,6 +29,7 @@ from launcher.config.settings import (
 from launcher.config.trees import Tree
 from launcher.core.arrays import Array
 from launcher.core.console import log
+from launcher.core.variables import matches
 from launcher.dataflows.boxes import AugmentedBoxExamples, BoxExamples, box_source
 from launcher.dataflows.datasets.sources.box_sources import with_keypoints
 from launcher.dataflows.datasets.splits import Purpose, Subset, evenly_spaced
@@ -109,6 +111,12 @@ class Pose(RegionDetection[PoseSettings]):
     def inputs(self) -> list[tf.TensorSpec]:
         shape = [None, None, len(self.settings.keypoint_names), 3]
         return [*super().inputs(), tf.TensorSpec(shape, tf.float32, "true_keypoints")]
+
+    def row_names(
+        self, variable: str, class_names: Sequence[str], settings: Mapping[str, Any]
+    ) -> Sequence[str]:
+        is_keypoints = matches(variable, (_KEYPOINT_HEAD,))
+        return settings.get("keypoint_names", ()) if is_keypoints else class_names
 
     def widths(self) -> tuple[int, int]:
         return len(self.settings.keypoint_names), 3 * len(self.settings.keypoint_names)

@@ -70,7 +70,7 @@ class Transformer(Prior[TransformerSettings]):
             "schedule": {"type": "cosine", "warmup": 0.05},
         }
     }
-    head = ("^classes$",)
+    head, class_axis = ("^classes$",), 0
 
     def logits(self, codes: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         settings, x = self.settings, self._embed(codes, labels)

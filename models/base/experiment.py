@@ -46,6 +46,7 @@ class Experiment(ModelDesc, Generic[S]):
         error_rates: The metrics that are 1 less an accuracy.
         hyperparameters: The settings that trainer.schedules may vary.
         head: Patterns of the variables whose size follows the number of classes.
+        class_axis: Their axis of classes, along which --load keeps the rows that it knows by name.
         optional_weights: Patterns of the variables that either --load or the model may lack.
         derived_keys: Dotted keys whose default follows from the data or from an upstream run. A
             resumed run keeps their values. Other data to evaluate on sizes those of `model` anew.
@@ -63,6 +64,7 @@ class Experiment(ModelDesc, Generic[S]):
     error_rates: ClassVar[tuple[str, ...]] = ("top1_error",)
     hyperparameters: ClassVar[tuple[str, ...]] = ()
     head: ClassVar[tuple[str, ...]] = ()
+    class_axis: ClassVar[int] = -1
     optional_weights: ClassVar[tuple[str, ...]] = ()
     derived_keys: ClassVar[tuple[str, ...]] = ()
     served_outputs: ClassVar[tuple[str, ...]] = ()
@@ -169,6 +171,12 @@ class Experiment(ModelDesc, Generic[S]):
     def rate_factor(self, variable: str) -> float:
         """Return the factor on the learning rate of the variable with this name."""
         return 1
+
+    def row_names(
+        self, variable: str, class_names: Sequence[str], settings: Mapping[str, Any]
+    ) -> Sequence[str]:
+        """Return what the rows of a `head` variable are, under these classes and `model` keys."""
+        return class_names
 
     def score_notes(self) -> dict[str, str]:
         """Return notes to show beside the metrics, by name, such as FID's backbone."""

@@ -18,6 +18,7 @@ from launcher.core.variables import (
     is_model_variable,
     matches,
 )
+from launcher.dataflows.datasets.splits import numbered
 from launcher.distributed.devices import Devices
 from launcher.distributed.hosts import Hosts
 from launcher.engine.graph.custom_optimizer import model_variables
@@ -56,6 +57,9 @@ class FromScratch(SessionInit):
         """Return `first_values` with those that take too long to compute for a mere check."""
         return values
 
+    def _amend(self, session: tfv1.Session, variables: Mapping[str, tf.Variable]) -> None:
+        """Change parts of the variables, once they have their first values."""
+
     def _run_init(self, session: tfv1.Session) -> None:
         saved = {variable.op.name: variable for variable in tfv1.global_variables()}
         values = self._completed(dict(self.first_values()))
@@ -76,6 +80,7 @@ class FromScratch(SessionInit):
         tables = tfv1.get_collection(tfv1.GraphKeys.TABLE_INITIALIZERS)
         initializers = [variable.initializer for variable in variables]
         session.run(initializers + tables, initializer_feeds(given, values))
+        self._amend(session, saved)
         if start_averages:
             session.run(start_averages)
 
@@ -126,10 +131,11 @@ class FromParent(FromCheckpoint):
 
 
 class FromWeights(FromScratch):
-    """Loads the weights of --load. A head that was trained for other classes is reinitialised."""
+    """Loads the weights of --load. Of the head, it keeps the rows of the classes that both have."""
 
     def __init__(self, pretrained: Pretrained, model: Experiment, hosts: Hosts) -> None:
         self._pretrained, self._model, self._hosts = pretrained, model, hosts
+        self._kept: dict[str, tuple[Array, Array]] = {}  # by variable: which rows, and their values
 
     def first_values(self) -> Weights:
         pretrained, model = self._pretrained, self._model
@@ -137,11 +143,8 @@ class FromWeights(FromScratch):
         weights = {name: array for name, array in pretrained.weights.items() if name not in extra}
         shapes = _without(model_shapes(), pretrained.uncovered)
         head = {name: shape for name, shape in shapes.items() if matches(name, model.head)}
-        has_other_classes = pretrained.class_names not in ((), model.class_names)
-        if head and (has_other_classes or _mismatches(weights, head)):
-            more = ", ..." if len(head) > 4 else ""
-            log.info("The head is reinitialised: %s%s.", ", ".join(list(head)[:4]), more)
-            weights, shapes = _without(weights, model.head), _without(shapes, model.head)
+        weights = _without(weights, model.head) | self._known_head(head)
+        shapes = {name: shapes[name] for name in shapes if name in weights or name not in head}
         problems = _mismatches(weights, _without(shapes, model.optional_weights))
         needed = _without(weights, model.optional_weights)
         problems += [f"{name} is not in the model" for name in needed if name not in shapes]
@@ -159,6 +162,35 @@ class FromWeights(FromScratch):
         if problems:
             log.warning("--load skipped these:%s", listing(problems, len(problems)))
         return usable
+
+    def _known_head(self, head: Shapes) -> dict[str, Array]:
+        """Return the head's variables that the weights give whole, and note parts of the others."""
+        pretrained, model, axis = self._pretrained, self._model, self._model.class_axis
+        whole, new, lines = {}, [], {}
+        for name, shape in head.items():
+            before = model.row_names(name, pretrained.class_names, pretrained.config.get("model", {}))
+            now = model.row_names(name, model.class_names, model.settings.model_dump())
+            given = pretrained.weights.get(name)
+            rows = np.array([-1]) if given is None else _rows(given.shape, shape, axis, before, now)
+            if given is None or rows.max() < 0:
+                new.append(name)
+            elif rows.min() >= 0:
+                whole[name] = given.take(rows, axis)
+            else:
+                self._kept[name] = rows >= 0, np.moveaxis(given, axis, 0)[rows[rows >= 0]]
+            if name not in new and before and tuple(before) != tuple(now):
+                lines[tuple(now)] = [each for each in now if each in before]
+        for names, known in lines.items():
+            log.info("The head keeps %d of %d by name: %s.", len(known), len(names), _some(known))
+        if new:
+            log.info("The head is reinitialised: %s.", _some(new))
+        return whole
+
+    def _amend(self, session: tfv1.Session, variables: Mapping[str, tf.Variable]) -> None:
+        for name, (is_kept, rows) in self._kept.items():
+            value = session.run(variable := variables[name]).copy()
+            np.moveaxis(value, self._model.class_axis, 0)[is_kept] = rows
+            session.run(variable.initializer, initializer_feeds([variable], {name: value}))
 
     def _completed(self, values: dict[str, Array]) -> dict[str, Array]:
         """Fit the head, if it is all that is missing. All hosts take the chief's."""
@@ -192,6 +224,36 @@ def initializer_feeds(variables: Sequence[tf.Variable], values: Weights) -> dict
         )
         for variable in variables
     }
+
+
+def _rows(
+    old: Sequence[int], new: Sequence[int], axis: int, before: Sequence[str], now: Sequence[str]
+) -> Array:
+    """Return the row of the old variable that each row of the new one stands for, or -1.
+
+    Along `axis`, a variable has its classes one or more times over, and perhaps some last rows of
+    no class. Classes that are only numbered match if there are as many.
+    """
+    if tuple(old) == tuple(new) and tuple(before) in ((), tuple(now)):
+        return np.arange(new[axis])
+    are_numbers = all(tuple(names) == numbered(len(names)) for names in (before, now))
+    if are_numbers or not set(before) & set(now) or len(old) != len(new):
+        return np.array([-1])
+    repeats, rest = divmod(new[axis], len(now))
+    if len(now) == 1 and old[axis] != repeats * len(before):
+        repeats, rest = 1, new[axis] - 1
+    expected = list(new)
+    expected[axis] = repeats * len(before) + rest
+    if expected != list(old):
+        return np.array([-1])
+    known = {name: place for place, name in enumerate(before)}
+    places = np.array([known.get(name, -1) for name in now])
+    rows = np.where(places < 0, -1, places + len(before) * np.arange(repeats)[:, None])
+    return np.append(rows, repeats * len(before) + np.arange(rest))
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + ", ..." * (len(names) > 4)
 
 
 def _without(by_name: Mapping, patterns: tuple[str, ...]) -> dict:
