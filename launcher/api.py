@@ -109,6 +109,7 @@ def evaluate(
     predictions: PathLike | None = None,
     sheet: PathLike | None = None,
     split: str | None = None,
+    tta: bool = False,
     trust_code: bool = False,
 ) -> dict[str, Any]:
     """Evaluate a run, or an experiment with other weights.
@@ -123,6 +124,7 @@ def evaluate(
         predictions: A CSV file that gets a row for each example.
         sheet: A PNG file that gets the worst examples, with the truth and the prediction.
         split: train, val or test. Training examples are evaluated without augmentation.
+        tta: Whether to average over the flips that the model was trained with.
         trust_code: Whether to import code that a run or an export names, and you have never run.
 
     Returns:
@@ -143,7 +145,7 @@ def evaluate(
         from launcher.inference.evaluate import evaluate_trained
 
         name = registry.canonical(target) if isinstance(target, type) else str(target)
-        request = Request(config, set, data, load, gpus=gpus)
+        request = Request(config, set, data, load, gpus=gpus, tta=tta)
         return evaluate_trained(name, request, table, picture, split)
 
 

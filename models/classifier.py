@@ -52,11 +52,13 @@ from launcher.models.base.augmented import RESIZED_CROP_SHARE, AugmentedDataset
 from launcher.models.base.capabilities import (
     ExportScorer,
     FeatureExtractor,
+    FlipAverager,
     HeadFitter,
     WeightConverter,
 )
 from launcher.models.base.context import Context, DatasetInfo, Pretrained
 from launcher.models.base.dataset_experiment import with_defaults
+from launcher.models.layers.flips import mean_over_flips
 from launcher.models.layers.linear import dense, to_float
 from launcher.models.layers.losses import (
     ClassWeights,
@@ -174,7 +176,12 @@ class ClassifierSettings(ClassificationSettings, AnyBackboneSettings):
 
 
 class Classifier(
-    ImageExperiment[ClassifierSettings], ExportScorer, FeatureExtractor, HeadFitter, WeightConverter
+    ImageExperiment[ClassifierSettings],
+    ExportScorer,
+    FeatureExtractor,
+    FlipAverager,
+    HeadFitter,
+    WeightConverter,
 ):
     """Classifies images with a linear layer on a backbone's pooled features."""
 
@@ -226,7 +233,11 @@ class Classifier(
         is_frozen = tower.training and settings.linear_probe
         frozen = dataclasses.replace(tower, training=False, recompute=False)
         with frozen.active() if is_frozen else contextlib.nullcontext():
-            features = backbone_of(settings).pooled(normalise(images, settings))
+            features = mean_over_flips(
+                lambda x: {"features": backbone_of(settings).pooled(normalise(x, settings))},
+                images,
+                self.flips(),
+            )["features"]
         return tf.stop_gradient(features) if is_frozen else features
 
     def logits(self, images: tf.Tensor) -> tf.Tensor:

@@ -21,7 +21,7 @@ from launcher.dataflows.examples import DIFFICULT, PLAIN
 from launcher.models.backbones.published import suggest_weights
 from launcher.models.backbones.registry import as_encoder, rate_factor
 from launcher.models.base.box_experiment import BoxExperiment
-from launcher.models.base.capabilities import WeightConverter
+from launcher.models.base.capabilities import FlipAverager, WeightConverter
 from launcher.models.base.context import DatasetInfo, Pretrained
 from launcher.models.base.experiment import TEACHER, TEACHER_KEY
 from launcher.models.detectors.base import Detector, Losses, Truth
@@ -29,6 +29,7 @@ from launcher.models.detectors.detr import Detr, DetrSettings
 from launcher.models.detectors.pyramid import Pyramid, PyramidSettings
 from launcher.models.layers.detection import SUPPRESSION
 from launcher.models.layers.encoder_decoder import unused_stages
+from launcher.models.layers.flips import detections_over_flips
 from launcher.models.layers.linear import to_float
 from launcher.models.layers.losses import check_class_weights, class_weights
 from launcher.models.layers.quantization import RANGE
@@ -66,7 +67,7 @@ class DetectionSettings(PyramidSettings):
 S = TypeVar("S", bound=PyramidSettings, default=DetectionSettings)
 
 
-class Detection(BoxExperiment[S], WeightConverter):
+class Detection(BoxExperiment[S], FlipAverager, WeightConverter):
     """Predicts boxes, each with a class and a score."""
 
     Settings: ClassVar[type[PyramidSettings]] = DetectionSettings
@@ -165,8 +166,12 @@ class Detection(BoxExperiment[S], WeightConverter):
         return class_weights(self.settings.class_weights, count)
 
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        found = self.detections(self.detector.network(images))
-        found.pop("cells", None)
+        def network(images: tf.Tensor) -> dict[str, tf.Tensor]:
+            found = self.detections(self.detector.network(images))
+            return {name: found[name] for name in found if name != "cells"}
+
+        flip_idx = getattr(self.config.dataset, "flip_idx", ())
+        found = detections_over_flips(network, images, self.flips(), flip_idx)
         with tf.name_scope(f"count/{SUPPRESSION}"):
             is_shown = (found["scores"] >= self.score_threshold) & (found["classes"] >= 0)
             return found | {"count": tf.reduce_sum(tf.cast(is_shown, tf.int32), axis=1)}

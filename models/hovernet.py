@@ -41,6 +41,7 @@ from launcher.models.layers.encoder_decoder import (
     decoder_head,
     encode,
 )
+from launcher.models.layers.flips import Flip, mean_over_flips
 from launcher.models.layers.linear import to_float
 from launcher.models.layers.losses import cross_entropy, dice_loss
 from launcher.models.layers.variables import scope
@@ -133,6 +134,14 @@ class HoVerNet(MaskExperiment[HoVerNetSettings]):
 
     def branches(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         """Return the logits of foreground and types, and the offsets or the distances."""
+
+        def undo(name: str, x: tf.Tensor, flip: Flip) -> tf.Tensor:
+            signs = [-1.0 if axis in flip else 1.0 for axis in (2, 1)] if name == "offsets" else 1
+            return tf.reverse(x, flip) * signs
+
+        return mean_over_flips(self._branches, images, self.flips(), undo)
+
+    def _branches(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         settings, features, outputs = self.settings, encode(images, self.settings), {}
         widths = {"foreground": 2, self._maps: _WIDTHS[self._maps]}
         if settings.num_labels:

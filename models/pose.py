@@ -112,6 +112,17 @@ class Pose(RegionDetection[PoseSettings]):
         shape = [None, None, len(self.settings.keypoint_names), 3]
         return [*super().inputs(), tf.TensorSpec(shape, tf.float32, "true_keypoints")]
 
+    def flips(self) -> list[tuple[int, ...]]:
+        """Leave out the mirrors if left and right are unknown. A half turn is none."""
+        flips = super().flips()
+        usable = [flip for flip in flips if self.config.dataset.flip_idx or len(flip) == 2]
+        if flips and not usable:
+            raise InputError(
+                "--tta: the keypoints' left and right are unknown, so no image was mirrored. Leave "
+                "it out, or train with dataset.flip_idx."
+            )
+        return usable
+
     def row_names(
         self, variable: str, class_names: Sequence[str], settings: Mapping[str, Any]
     ) -> Sequence[str]:

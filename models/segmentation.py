@@ -45,6 +45,7 @@ from launcher.models.layers.encoder_decoder import (
     encode,
     pixel_head,
 )
+from launcher.models.layers.flips import mean_over_flips
 from launcher.models.layers.losses import (
     ClassWeights,
     check_class_weights,
@@ -156,15 +157,19 @@ class Segmentation(MaskExperiment[SegmentationSettings]):
 
     def logits(self, images: tf.Tensor) -> list[tf.Tensor]:
         """Return the logits of the main head, and those of the auxiliary head if there is one."""
+        return list(mean_over_flips(self._heads, images, self.flips()).values())
+
+    def _heads(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         settings, features = self.settings, encode(images, self.settings)
         strides, count = decoder_strides(settings), settings.num_labels
         with scope("decoder"):
-            heads = [decoder_head("logits", decode(features, settings)[0], count, settings, images)]
+            finest = decode(features, settings)[0]
+            heads = {"logits": decoder_head("logits", finest, count, settings, images)}
             if settings.auxiliary_weight:
                 coarse = pixel_head("auxiliary", features[-1], count, 1, images)
                 size = tf.shape(images)
                 fine = tf.image.resize(coarse, tf.shape(coarse)[1:3] * strides[-1])
-                heads.append(fine[:, : size[1], : size[2]])
+                heads["auxiliary"] = fine[:, : size[1], : size[2]]
             return heads
 
     def serve(self, images: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -31,6 +31,8 @@ class Request:
     force: bool = False
     allow_changes: bool = False
     fork: str | Path | None = None
+    # Only `eval` and `predict` have this.
+    tta: bool = False
 
     @functools.cached_property
     def layers(self) -> list[Tree]:

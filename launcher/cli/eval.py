@@ -29,6 +29,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
         predictions=arguments.predictions,
         sheet=arguments.sheet,
         split=arguments.split,
+        tta=arguments.tta,
     )
     if arguments.json:
         sys.stdout.write(to_json(scores).decode())

@@ -104,6 +104,14 @@ def add_eval_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--predictions", metavar="FILE.csv", help="write a row for each example")
     parser.add_argument("--sheet", metavar="FILE.png", help="draw the worst examples")
+    add_tta(parser)
+
+
+def add_tta(parser: argparse.ArgumentParser) -> None:
+    """Add --tta."""
+    parser.add_argument(
+        "--tta", action="store_true", help="average over the flips that the model was trained with"
+    )
 
 
 def add_trained_model(parser: argparse.ArgumentParser, data: bool = False) -> None:

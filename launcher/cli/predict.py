@@ -24,6 +24,7 @@ def add_command(commands: Any) -> None:
         action="store_true",
         help="write the backbone's features to features.npz, in place of predictions",
     )
+    flags.add_tta(parser)
 
 
 def predict(arguments: argparse.Namespace) -> None:

@@ -26,8 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.eval:
         _evaluate_instead(arguments)
         return
-    if arguments.json or arguments.predictions or arguments.sheet or arguments.split:
-        raise InputError("--split, --json, --predictions and --sheet need --eval.")
+    if any(getattr(arguments, name) for name in ("split", "json", "predictions", "sheet", "tta")):
+        raise InputError("--tta, --split, --json, --predictions and --sheet need --eval.")
     api.run(
         arguments.experiment,
         config=arguments.config,

@@ -32,7 +32,12 @@ from launcher.distributed.devices import choose_devices
 from launcher.inference.evaluator import Evaluator, stock_evaluator, validation_evaluator
 from launcher.inference.outputs import Outputs
 from launcher.models import registry
-from launcher.models.base.capabilities import FeatureExtractor, Sampler, WeightConverter
+from launcher.models.base.capabilities import (
+    FeatureExtractor,
+    FlipAverager,
+    Sampler,
+    WeightConverter,
+)
 from launcher.models.base.context import Context, Pretrained
 from launcher.models.base.dataset_experiment import DatasetExperiment, with_values
 from launcher.models.base.experiment import Experiment, watches_test
@@ -197,6 +202,12 @@ def _load(target: str, request: Request) -> _Loaded:
     config = loading.configure_over(experiment, pretrained.config, layers)
     devices = choose_devices(config.trainer, request.gpu_ids())
     context = loading.trained_context(experiment, config, pretrained, devices)
+    if request.tta and not issubclass(experiment, FlipAverager):
+        raise InputError(
+            f"--tta: is for classes, masks, boxes and keypoints, and not for {experiment.__name__}. "
+            "Leave it out."
+        )
+    context = dataclasses.replace(context, tta=request.tta)
     edited = loading.edited_code(experiment, pretrained) + loading.edited_upstream(context.upstream)
     if edited:
         change = f"The code of {', '.join(edited)} has changed since {pretrained.name} was trained"

@@ -113,6 +113,21 @@ class FeatureExtractor:
         raise NotImplementedError
 
 
+class FlipAverager:
+    """A model that --tta can average over the flips that it was trained with."""
+
+    def flips(self: Any) -> list[tuple[int, ...]]:
+        """Return the axes of NHWC images that each flip reverses, or no flips without --tta."""
+        if not self._launch_context.tta:
+            return []
+        if (flip := self.config.dataset.flip) in ("none", False):
+            raise InputError(
+                "--tta: the model was trained without flips, which may change the answer. Leave it "
+                f"out, or add --set dataset.flip={'horizontal' if flip else 'true'}"
+            )
+        return [(2,), (1,), (1, 2)] if flip == "both" else [(2,)]
+
+
 class ExportScorer:
     """A model whose metrics read other outputs than `serve` gives."""
 

@@ -158,6 +158,7 @@ class Context:
         class_order: The classes as the run has stored them, also while it trains.
         call_base_init: Whether to call the `__init__` of an existing ModelDesc.
         run_data: What the run knows about the data that is to be opened.
+        tta: Whether --tta asks for the mean over flips.
     """
 
     devices: Devices = dataclasses.field(default_factory=Devices)
@@ -168,6 +169,7 @@ class Context:
     class_order: Sequence[str] = ()
     call_base_init: bool = True
     run_data: RunData = dataclasses.field(default_factory=RunData)
+    tta: bool = False
 
     @property
     def data(self) -> DatasetSplits | None:

@@ -46,6 +46,7 @@ from launcher.dataflows.masks import (
 from launcher.models.backbones.registry import as_encoder, backbone_of, rate_factor
 from launcher.models.base.capabilities import (
     ExportScorer,
+    FlipAverager,
     Illustrator,
     TiledEvaluator,
     WeightConverter,
@@ -103,7 +104,7 @@ class Tiles:
 
 
 class MaskExperiment(
-    DatasetExperiment[S], ExportScorer, Illustrator, TiledEvaluator, WeightConverter
+    DatasetExperiment[S], ExportScorer, FlipAverager, Illustrator, TiledEvaluator, WeightConverter
 ):
     """An experiment that trains on crops of images with masks, and evaluates whole images.
 

@@ -168,7 +168,9 @@ class FromWeights(FromScratch):
         pretrained, model, axis = self._pretrained, self._model, self._model.class_axis
         whole, new, lines = {}, [], {}
         for name, shape in head.items():
-            before = model.row_names(name, pretrained.class_names, pretrained.config.get("model", {}))
+            before = model.row_names(
+                name, pretrained.class_names, pretrained.config.get("model", {})
+            )
             now = model.row_names(name, model.class_names, model.settings.model_dump())
             given = pretrained.weights.get(name)
             rows = np.array([-1]) if given is None else _rows(given.shape, shape, axis, before, now)
