@@ -30,7 +30,7 @@ def run(
     *,
     config: PathLike | Mapping[str, Any] | None = None,
     set: Sequence[str] = (),
-    data: PathLike | None = None,
+    data: PathLike | Sequence[PathLike] | None = None,
     dir: PathLike | None = None,
     load: PathLike | None = None,
     trainer: str | None = None,
@@ -48,7 +48,7 @@ def run(
         experiment: A registered name, `file.py:Class`, `module:Class`, or the class itself.
         config: A JSON or YAML file, or its content as a mapping.
         set: Assignments such as "trainer.seed=1", which override `config`.
-        data: The data's folder or file, or a built-in name.
+        data: The data's folder or file, or a built-in name; or a list of paths to join.
         dir: The run folder, or an s3://, gs:// or az:// URL. By default, runs/EXPERIMENT.
         load: Weights to start from: a run, a checkpoint, an .npz, a .safetensors or hf:OWNER/NAME.
         trainer: auto, simple, replicated or parameter-server.
@@ -103,7 +103,7 @@ def evaluate(
     *,
     config: PathLike | Mapping[str, Any] | None = None,
     set: Sequence[str] = (),
-    data: PathLike | None = None,
+    data: PathLike | Sequence[PathLike] | None = None,
     load: PathLike | None = None,
     gpus: str | Sequence[int] | None = None,
     predictions: PathLike | None = None,

@@ -56,7 +56,9 @@ def of_pixels(split: Subset, images: Array) -> Array:
         return images
 
     def of_row(row: int) -> int:
-        found = read_samples(source.encoded(row) or b"", source.where(row), Decoding())
+        if (file := source.encoded(row)) is None:  # an array among joined files
+            return checksum(source.content(row))
+        found = read_samples(file, source.where(row), Decoding())
         planes = (plane for plane in (found.colour, found.alpha) if plane is not None)
         return checksum(*(upright(plane, found.orientation) for plane in planes))
 

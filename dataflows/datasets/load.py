@@ -10,6 +10,7 @@ from launcher.core.console import log
 from launcher.core.errors import InputError, listing
 from launcher.dataflows import questions
 from launcher.dataflows.datasets import builtin, checksums, labels, record, wnids
+from launcher.dataflows.datasets.joining import join
 from launcher.dataflows.datasets.opening import open_dataset
 from launcher.dataflows.datasets.record import DataRecord, Selection
 from launcher.dataflows.datasets.sides import TESTS, TRAINS, VALIDATES, divide
@@ -79,7 +80,8 @@ def load_dataset(
     if purpose is Purpose.EVAL_EXTERNAL:
         dataset = dataset.replace(folds=None, fold=None, group_column=None)
     with_train = _needs_train(dataset, purpose, known)
-    data = _in_order(whole_dataset(dataset, target, with_train, instances), class_order)
+    whole = whole_dataset(dataset, target, with_train, instances, purpose is Purpose.EVAL_EXTERNAL)
+    data = _in_order(whole, class_order)
     _check_ilsvrc12(data, purpose)
     if data.unused:
         lines = [f"{path}: {reason}" for path, reason in data.unused.items()]
@@ -94,9 +96,16 @@ def load_dataset(
 
 
 def whole_dataset(
-    dataset: DatasetSettings, target: TargetType, with_train: bool = True, instances: bool = False
+    dataset: DatasetSettings,
+    target: TargetType,
+    with_train: bool = True,
+    instances: bool = False,
+    is_external: bool = False,
 ) -> DatasetSplits:
-    """Return the data of dataset.path or dataset.name, with nothing held out and no limit."""
+    """Return the data that the config names, with nothing held out and no limit.
+
+    If it `is_external`, joined data sets each give the split that they would be evaluated on alone.
+    """
     if dataset.format and not dataset.path:
         raise InputError(
             f"dataset.format: is {dataset.format}, but built-in data has no format. Give a path "
@@ -109,6 +118,18 @@ def whole_dataset(
         )
     if target is not LABEL and dataset.task:
         raise InputError(f"dataset.task is for labels, and not for {target.plural}. Leave it out.")
+    if dataset.more_paths:
+        if len({path.resolve() for path in dataset.paths}) < len(dataset.paths):
+            raise InputError("--data names the same data twice. Leave one out.")
+        sets = {
+            path: whole_dataset(
+                dataset.replace(path=path, more_paths=()), target, with_train, instances
+            )
+            for path in dataset.paths
+        }
+        for path in sets if is_external else ():
+            sets[path] = _external(sets[path], dataset.replace(limit_val=None), None)
+        return join(sets, instances)
     if dataset.path:
         data = open_dataset(dataset.path, target, dataset, with_train, instances)
     elif target is LABEL:

@@ -21,7 +21,7 @@ class Request:
 
     config: str | Path | Mapping[str, Any] | None = None
     set: Sequence[str] = ()
-    data: str | Path | None = None
+    data: str | Path | Sequence[str | Path] | None = None
     load: str | Path | None = None
     trainer: str | None = None
     gpus: str | Sequence[int] | None = None
@@ -40,7 +40,10 @@ class Request:
         # This import is late, so that --help and `status` need not wait for the YAML parser.
         from launcher.config.files import read_assignment, read_config
 
-        local_path(self.data or "", "--data")
+        given = [self.data] if isinstance(self.data, str | Path) else self.data or ()
+        data = [str(each) or " " for each in given]
+        for each in data:
+            local_path(each, "--data")
         place_of(self.load or "", "--load")
         layers: list[Tree] = []
         if isinstance(self.config, Mapping):
@@ -49,9 +52,15 @@ class Request:
             layers.append(read_config(local_path(str(self.config), "--config")))
         layers = list(map(upgrade_config_file, layers))
         layers += map(read_assignment, self.set)
-        if self.data is not None:
-            is_name = str(self.data) in _BUILTIN_DATA and not Path(self.data).exists()
-            layers.append({"dataset": {"name" if is_name else "path": str(self.data) or " "}})
+        if names := [each for each in data if each in _BUILTIN_DATA and not Path(each).exists()]:
+            if data[1:]:
+                raise InputError(
+                    f"--data {names[0]}: built-in data cannot be joined. Give it alone."
+                )
+            layers.append({"dataset": {"name": names[0]}})
+        elif data:
+            more = {"more_paths": data[1:]} if data[1:] else {}
+            layers.append({"dataset": {"path": data[0]} | more})
         if self.trainer:
             layers.append(read_assignment(f"trainer.type={self.trainer}", "--trainer"))
         gpus = self.gpu_ids()

@@ -58,7 +58,7 @@ def check_data(arguments: argparse.Namespace) -> int:
         raise InputError(f"--sheet {arguments.sheet}: should end in .png.")
     if arguments.load and not arguments.sheet:
         raise InputError("--load changes only the picture. Add --sheet FILE.png.")
-    arguments.data = arguments.path or arguments.data
+    arguments.data = [arguments.path, *(arguments.data or ())] if arguments.path else arguments.data
     dataset, target, instances = _what_to_open(arguments)
     if not (dataset.name or dataset.path):
         raise InputError("Give the data to check: check-data PATH.")

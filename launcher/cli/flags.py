@@ -48,7 +48,10 @@ def add_config_flags(parser: argparse.ArgumentParser, data: bool = True) -> None
     )
     if data:
         parser.add_argument(
-            "--data", metavar="PATH", help="the data's folder or file, or a built-in name"
+            "--data",
+            action="append",
+            metavar="PATH",
+            help="the data's folder or file, or a built-in name; repeat it to join data sets",
         )
 
 
@@ -172,11 +175,12 @@ def flag_of(name: str) -> str:
 
 
 def forwarded(arguments: argparse.Namespace, names: Iterable[str]) -> list[str]:
-    """Return `--name=value` for each of `names` that has a value, and `--name` for a switch."""
+    """Return `--name=value` for each value of `names`, and `--name` for a switch."""
     values = {name: getattr(arguments, name) for name in names}
     return [
         flag_of(name) if value is True else f"{flag_of(name)}={value}"
-        for name, value in values.items()
+        for name, given in values.items()
+        for value in (given if isinstance(given, list) else [given])
         if value
     ]
 

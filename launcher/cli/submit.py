@@ -214,10 +214,8 @@ def _sbatch_options(arguments: argparse.Namespace) -> list[str]:
 
 def _run_command(arguments: argparse.Namespace) -> list[str]:
     command = [*launcher_command(), "run", arguments.experiment]
-    names = ("config", "data", "dir", "load", "fork", "trainer", "gpus")
-    command += flags.forwarded(arguments, names)
-    command += [f"--set={assignment}" for assignment in arguments.set]
-    return command + flags.forwarded(arguments, ("fake", "allow_changes", "trust_code"))
+    names = ("config", "data", "dir", "load", "fork", "trainer", "gpus", "set")
+    return command + flags.forwarded(arguments, (*names, "fake", "allow_changes", "trust_code"))
 
 
 def _seconds(time: str) -> int:

@@ -81,8 +81,7 @@ def sweep(arguments: argparse.Namespace) -> int:
     waiting = [trial for trial in planned if _needs_running(name, dry_run, trial, root)]
     log.info("%d trials, %d to run, in %s", len(planned), len(waiting), root)
     command = [*launcher_command(), "run", arguments.experiment]
-    command += flags.forwarded(arguments, ("config", "data", "load", "trust_code"))
-    command += [f"--set={assignment}" for assignment in arguments.set]
+    command += flags.forwarded(arguments, ("config", "data", "load", "trust_code", "set"))
     with places.held(root) as logs, signals.deferred():
         failed = run_trials(command, waiting, slots, root, logs)
     ranking = rank_trials(planned, root, registry.find(name).best_mode)

@@ -97,7 +97,7 @@ def _keys_reset_by(layer: Tree) -> Tree:
     reset: Tree = {}
     dataset, trainer = layer.get("dataset"), layer.get("trainer")
     if isinstance(dataset, dict) and (dataset.get("name") or dataset.get("path")):
-        reset["dataset"] = {"name": None, "path": None}  # A run has one source of data.
+        reset["dataset"] = {"name": None, "path": None, "more_paths": []}  # It replaces all data.
     if isinstance(trainer, dict) and isinstance(trainer.get("phases"), list) and trainer["phases"]:
         reset["trainer"] = {"max_epochs": None}  # The phases give the run's length.
     return reset

@@ -56,6 +56,8 @@ class DatasetSettings(Settings):
     """The name of a built-in data set. null, with no path: the experiment's default data."""
     path: Annotated[Path | None, MUTABLE_ON_RESUME] = None
     """A folder or a file of data; --data sets it."""
+    more_paths: Annotated[tuple[Path, ...], MUTABLE_ON_RESUME] = ()
+    """More data, in any format, which is joined to that by class name. --data sets it if repeated."""
     format: Annotated[str | None, MUTABLE_ON_RESUME] = None
     """The format of the data at dataset.path, such as folders, table or pascal-voc; docs/data.md
     lists them. null: guessed from the path.
@@ -125,10 +127,17 @@ class DatasetSettings(Settings):
     on_unreadable: Annotated[Literal["stop", "replace"], MUTABLE_ON_RESUME] = "stop"
     """What to do with an unreadable training image: stop the run, or replace it and count it."""
 
+    @property
+    def paths(self) -> list[Path]:
+        """All folders and files of data."""
+        return [self.path, *self.more_paths] if self.path else []
+
     @model_validator(mode="after")
     def _check_one_source(self) -> Self:
         if self.name and self.path:
             raise ValueError("dataset.name and dataset.path are both given; keep one")
+        if self.more_paths and not self.path:
+            raise ValueError("dataset.more_paths adds to dataset.path, so give that too")
         if self.folds and (self.fold or 0) >= self.folds:
             raise ValueError(f"dataset.fold counts from 0, so it should be below {self.folds}")
         return self

@@ -61,7 +61,7 @@ def write_sheet(path: Path, name: str | None, request: Request, data: DatasetSpl
         return loading.configure_over(experiment, merge(implied, recipe), request.layers)
 
     given = None if isinstance(request.config, Mapping) else request.config
-    outputs = Outputs("--sheet", [given], [config.dataset.path])
+    outputs = Outputs("--sheet", [given], config.dataset.paths)
     outputs.check(path, (".png",))
     purpose = Purpose.VALIDATE if data.train is None else Purpose.TRAIN
     if experiment.dependencies_of(config):

@@ -103,10 +103,9 @@ class Trained:
         beside_weights = map(weights.with_name, HUB_FILES if self.pretrained.hub_config else ())
         inputs = [config, weights, *beside_weights, self.name.rpartition(":")[0], *more_inputs]
         runs = [self.pretrained, *self.pretrained.upstream.values()]
-        data = [
-            self.model.config.dataset.path,
-            *(run.config.get("dataset", {}).get("path") for run in runs),
-        ]
+        data = [*self.model.config.dataset.paths]
+        for own in (run.config.get("dataset", {}) for run in runs):
+            data += [own.get("path"), *own.get("more_paths", ())]
         named = _paths_in(self.model.config)
         return Outputs(flag, inputs + named, data + [path for path in named if path.is_dir()])
 
@@ -324,7 +323,8 @@ def _is_same_place(loaded: _Loaded) -> bool:
     """Return whether the config names the data that the run was trained on."""
     dataset, own = loaded.config.dataset, loaded.pretrained.config.get("dataset", {})
     path = dataset.path and str(dataset.path)
-    return "path" in own and (dataset.name, path) == (own["name"], own["path"])
+    has_same_more = list(map(str, dataset.more_paths)) == own.get("more_paths", [])
+    return "path" in own and has_same_more and (dataset.name, path) == (own["name"], own["path"])
 
 
 def _own_data_in_place(loaded: _Loaded) -> tuple[Trained, Evaluator]:

@@ -144,7 +144,7 @@ def _fill_from_tokenizer(config: Config, tokenizer: Any) -> Config:
         given = config.dataset.model_dump(exclude_unset=True, exclude_none=True)
         unset = [key for key in READING_KEYS if key not in given]
         unset += [key for key in _CHOOSING_KEYS if key not in config.dataset.model_fields_set]
-        inherited = {key: getattr(theirs, key) for key in ("name", "path", *unset)}
+        inherited = {key: getattr(theirs, key) for key in ("name", "path", "more_paths", *unset)}
         config = with_values(config, "dataset", **inherited)
     shapes = {
         "image_shape": _image_shape(tokenizer),

@@ -18,6 +18,7 @@ from launcher.core.arrays import Array, Numbered, Weights, generator
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.dataflows.augmentation import Colour
+from launcher.dataflows.datasets.joining import with_mask_classes
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probe_images
 from launcher.dataflows.datasets.sources.conversions import with_painted_classes
@@ -363,7 +364,7 @@ def _describe(
 ) -> DatasetInfo:
     if splits.class_names and context.class_order:  # A file of names may have come after the run.
         splits = with_painted_classes(splits, context.class_order)
-        splits = dataclasses.replace(splits, class_names=tuple(context.class_order))
+        splits = with_mask_classes(splits, context.class_order)
     images = probe_images(splits.splits, Decoding.of(dataset), purpose is Purpose.TRAIN)
     masks = scan_masks(splits.splits)
     check_single_values(masks)
