@@ -1,4 +1,4 @@
-"""Detections as a table, and in the results format of COCO's evaluation."""
+"""Detections as a table, as the results that COCO's evaluation takes, and as a COCO data set."""
 
 import contextlib
 import os
@@ -108,6 +108,53 @@ def coco_results(
         for file, (image_id, categories), results in zip(files, ids, found)
         for (left, top, right, bottom), score, label, rle, keypoints in results
     ]
+
+
+def coco_data_set(
+    images: Sequence[tuple[str, Size]],
+    found: Sequence[Sequence[Result]],
+    categories: Sequence[dict[str, Any]],
+    model: dict[str, Any],
+) -> dict[str, Any]:
+    """Return COCO's JSON of a data set whose labels are detections.
+
+    Args:
+        images: The file name and the size of each image.
+        found: The detections in each.
+        categories: The entry of each class, without its id.
+        model: What made the detections, for `info`.
+    """
+    annotations: list[dict[str, Any]] = []
+    for image_id, results in enumerate(found, 1):
+        for (left, top, right, bottom), score, label, rle, keypoints in results:
+            box = [round(x, 2) for x in (left, top, right - left, bottom - top)]
+            if min(box[2:]) <= 0 or (rle and not coco_mask.area(rle)):
+                continue
+            entry = {"id": len(annotations) + 1, "image_id": image_id, "category_id": label + 1}
+            area = float(coco_mask.area(rle) if rle else round(box[2] * box[3], 2))
+            entry |= {"bbox": box, "area": area, "iscrowd": 0, "score": round(score, 4)}
+            entry["segmentation"] = rle | {"counts": rle["counts"].decode()} if rle else []
+            if keypoints is not None:
+                rows = [
+                    [x, y, 2] if sure >= 0.5 else [0] * 3
+                    for x, y, sure in keypoints.round(2).tolist()
+                ]
+                entry["keypoints"] = [value for row in rows for value in row]
+                entry["num_keypoints"] = sum(row[2] > 0 for row in rows)
+            annotations.append(entry)
+    return {
+        "info": {
+            "description": "Model-labelled: no person has checked it.",
+            coco.LABELLED_BY: model,
+        },
+        "licenses": [],
+        "categories": [{"id": at} | entry for at, entry in enumerate(categories, 1)],
+        "images": [
+            {"id": at, "file_name": name, "height": height, "width": width}
+            for at, (name, (height, width)) in enumerate(images, 1)
+        ],
+        "annotations": annotations,
+    }
 
 
 def _category_id(name: str, own: int, categories: Mapping[str, int]) -> int:

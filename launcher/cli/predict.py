@@ -24,6 +24,11 @@ def add_command(commands: Any) -> None:
         action="store_true",
         help="write the backbone's features to features.npz, in place of predictions",
     )
+    parser.add_argument(
+        "--format",
+        choices=["coco"],
+        help="write a COCO data set: the images, with the detections as their labels",
+    )
     flags.add_tta(parser)
 
 
@@ -32,8 +37,10 @@ def predict(arguments: argparse.Namespace) -> None:
     from launcher.dataflows.datasets.probe import index_inputs
 
     archives = [path for path in arguments.inputs if path.suffix.lower() == ".npz"]
-    if archives and (len(arguments.inputs) > 1 or arguments.features):
-        raise InputError(f"{archives[0]}: give an .npz of codes alone, and without --features.")
+    if archives and (len(arguments.inputs) > 1 or arguments.features or arguments.format):
+        raise InputError(
+            f"{archives[0]}: give an .npz of codes alone, and without --features or --format."
+        )
     images = None if archives else index_inputs(arguments.inputs)  # before TensorFlow starts
     trained = flags.open_target(arguments)
     from launcher.inference.predict import decode_codes, predict_images
@@ -41,4 +48,4 @@ def predict(arguments: argparse.Namespace) -> None:
     if images is None:
         decode_codes(trained, archives[0], arguments.out)
     else:
-        predict_images(trained, images, arguments.out, arguments.features)
+        predict_images(trained, images, arguments.out, arguments.features, bool(arguments.format))

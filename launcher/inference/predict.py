@@ -4,6 +4,7 @@ There is one writer for each kind of output. An experiment names its writer in `
 """
 
 import contextlib
+import functools
 import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ from launcher.core.files import to_csv, to_json
 from launcher.dataflows import box_results
 from launcher.dataflows.box_results import Detections
 from launcher.dataflows.datasets.probe import as_trained_on
+from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.splits import Subset
 from launcher.dataflows.formats.arrays import read_npz
 from launcher.dataflows.formats.images import encode_png
@@ -30,6 +32,7 @@ from launcher.dataflows.stream import in_order
 from launcher.inference.outputs import Outputs
 from launcher.inference.samples import sample_stem
 from launcher.inference.trained import Trained
+from launcher.models import registry
 from launcher.models.base.box_experiment import BoxExperiment
 from launcher.models.base.capabilities import BLOCK, FeatureExtractor, Tokenizer
 from launcher.models.base.code_experiment import CodeExperiment
@@ -50,8 +53,13 @@ Work = tuple[
 _LARGEST_BATCH = 64
 
 
-def predict_images(trained: Trained, inputs: Subset, out: Path, features: bool) -> None:
-    """Write a model's results for `inputs`, or its backbone's features, into the folder `out`."""
+def predict_images(
+    trained: Trained, inputs: Subset, out: Path, features: bool, as_coco: bool = False
+) -> None:
+    """Write a model's results for `inputs` into the folder `out`.
+
+    They may be its backbone's `features` instead, or a COCO data set.
+    """
     model, name = trained.model, type(trained.model).__name__
     if features and not isinstance(model, FeatureExtractor):
         raise InputError(f"--features: {name} has no vector for an image. Use classifier.")
@@ -59,6 +67,18 @@ def predict_images(trained: Trained, inputs: Subset, out: Path, features: bool) 
         raise InputError(f"{name} does not predict from images.")
     sources = [Path(inputs.name(index)) for index in range(len(inputs))]
     writer = _WRITERS["features" if features else model.predicts]
+    if as_coco:
+        if features or not isinstance(model, BoxExperiment):
+            raise InputError(
+                f"--format coco: is for detections, and {name} gives none. Leave it out."
+            )
+        maker = {
+            "experiment": registry.short_name(trained.name),
+            "weights": trained.pretrained.name,
+        }
+        writer = functools.partial(
+            _data_set, maker=maker | {"fingerprint": trained.pretrained.fingerprint()}
+        )
     work = writer(model, trained.pretrained.values, as_trained_on(inputs, model.config))
     _write(work, trained.outputs("--out", sources), out)
 
@@ -169,21 +189,63 @@ def _masks(model: MaskExperiment, weights: Weights, inputs: Subset) -> Work:
     return [f"{stem}-{ending}" for stem in stems for ending in endings], files()
 
 
+def _detected(
+    model: BoxExperiment, weights: Weights, inputs: Subset
+) -> Iterator[tuple[Array, Detections]]:
+    """Yield each image with its detections, in its own pixels."""
+    network, letterbox = model.predictor(model.serve, weights, model.served_inputs()), model.crop()
+    for image in map(inputs.image, range(len(inputs))):
+        fitted, size = (
+            letterbox(with_channels(image, model.settings.image_shape[2])),
+            image.shape[:2],
+        )
+        own = Detections.of(network(fitted[None]), factors=letterbox.factors(size))
+        yield image, own._replace(boxes=np.minimum(own.boxes, size[::-1] * 2))
+
+
+def _data_set(
+    model: BoxExperiment, weights: Weights, inputs: Subset, maker: dict[str, str]
+) -> Work:
+    """Write the images, and their confident detections as COCO's annotations.
+
+    An image is copied, unless EXIF turns it, which not every tool would, or it is a TIFF's page.
+    """
+    source, coco = inputs.image_source, "annotations/instances_default.json"
+    rows, has_files = inputs.rows.tolist(), isinstance(source, FileSource)
+    is_copied = [has_files and source.header(row).orientation == 1 for row in rows]
+    names = [
+        stem + (PurePath(source.name(row)).suffix if copies else ".png")
+        for stem, row, copies in zip(_output_stems(inputs), rows, is_copied)
+    ]
+
+    def files() -> OutputFiles:
+        images, found = [], []
+        for at, (image, own) in enumerate(_detected(model, weights, inputs)):
+            images.append((names[at], image.shape[:2]))
+            found.append(own.above(model.score_threshold).results(image.shape[:2]))
+            yield (
+                f"images/{names[at]}",
+                (is_copied[at] and source.encoded(rows[at])) or encode_png(image),
+            )
+        more: dict[str, Any] = {"supercategory": ""}
+        if keypoints := model.export_facts().get("keypoint_names"):
+            more |= {"keypoints": keypoints, "skeleton": [[a + 1, b + 1] for a, b in model.edges]}
+        categories = [{"name": name} | more for name in model.class_names]
+        about = maker | {"score_threshold": model.score_threshold}
+        yield coco, to_json(box_results.coco_data_set(images, found, categories, about))
+
+    return [*(f"images/{name}" for name in names), coco], files()
+
+
 def _boxes(model: BoxExperiment, weights: Weights, inputs: Subset) -> Work:
     """Write each image's overlay, a table of the confident detections, and all in COCO's format."""
     overlays = [f"{stem}-overlay.png" for stem in _output_stems(inputs)]
     table, coco = "detections.csv", "coco-results.json"
 
     def files() -> OutputFiles:
-        network = model.predictor(model.serve, weights, model.served_inputs())
-        letterbox, found = model.crop(), []
-        for index, name in enumerate(overlays):
-            image = inputs.image(index)
-            fitted = letterbox(with_channels(image, model.settings.image_shape[2]))
-            size = image.shape[:2]
-            own = Detections.of(network(fitted[None]), factors=letterbox.factors(size))
-            own = own._replace(boxes=np.minimum(own.boxes, size[::-1] * 2))
-            found.append(own.results(size))
+        found = []
+        for name, (image, own) in zip(overlays, _detected(model, weights, inputs)):
+            found.append(own.results(image.shape[:2]))
             yield name, encode_png(model.overlay(image, own))
         sources, classes = [inputs.name(index) for index in range(len(inputs))], model.class_names
         pairs = ((source, each) for source, results in zip(sources, found) for each in results)

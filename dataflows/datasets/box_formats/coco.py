@@ -31,6 +31,8 @@ from launcher.dataflows.examples import BOXES, CROWD, DIFFICULT, KEYPOINTS, PLAI
 from launcher.dataflows.instance_masks import InstanceMask, Polygons, Runs, box_around
 from launcher.dataflows.keypoints import Skeleton
 
+LABELLED_BY = "labelled_by"  # the key of `info` in which predict names its model
+
 _OTHER_TASKS = re.compile("captions_|stuff_|panoptic_|.*image_info_")
 _SNIFFED_BYTES = 1 << 20
 _A_LIST = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[\s*[{\]]')
@@ -107,6 +109,8 @@ def read_coco(file: Path, target: Boxes = BOXES) -> Coco:
                 add(entry, f"{key}, {place}")
     if any("neg_category_ids" in entry for entry in tree["images"][:1]):
         log.info("%s is scored by COCO's rules, and not by LVIS's federated ones.", file.name)
+    if isinstance(info := tree.get("info"), dict) and LABELLED_BY in info:
+        log.info("%s is model-labelled, so scores on it measure agreement with that model.", file)
     return Coco(list(reader.images.values()), reader.categories())
 
 
