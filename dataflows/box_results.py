@@ -130,7 +130,8 @@ def coco_data_set(
             box = [round(x, 2) for x in (left, top, right - left, bottom - top)]
             if min(box[2:]) <= 0 or (rle and not coco_mask.area(rle)):
                 continue
-            entry = {"id": len(annotations) + 1, "image_id": image_id, "category_id": label + 1}
+            entry: dict[str, Any] = {"id": len(annotations) + 1, "image_id": image_id}
+            entry["category_id"] = label + 1
             area = float(coco_mask.area(rle) if rle else round(box[2] * box[3], 2))
             entry |= {"bbox": box, "area": area, "iscrowd": 0, "score": round(score, 4)}
             entry["segmentation"] = rle | {"counts": rle["counts"].decode()} if rle else []

@@ -38,12 +38,12 @@ class JoinedImages(ImageSource):
     def __len__(self) -> int:
         return len(self._rows)
 
-    @property  # type: ignore[override]
+    @property
     def expected(self) -> Array | None:
         return self._checksums.get("expected")
 
     @expected.setter
-    def expected(self, checksums: Array) -> None:
+    def expected(self, checksums: Any) -> None:
         self._pass_on("expected", checksums, lambda source: source.pixel_source)
 
     def _pass_on(self, name: str, checksums: Array, checker: Callable[[Any], Any]) -> None:
@@ -101,12 +101,12 @@ class JoinedMasks(JoinedImages, AnnotatedSource):
         self.holds_instances = all(source.holds_instances for source in sources)
         self.void = next((source.void for source in sources if source.void is not None), None)
 
-    @property  # type: ignore[override]
+    @property
     def expected_masks(self) -> Array | None:
         return self._checksums.get("expected_masks")
 
     @expected_masks.setter
-    def expected_masks(self, checksums: Array) -> None:
+    def expected_masks(self, checksums: Any) -> None:
         self._pass_on("expected_masks", checksums, lambda source: source)
 
     def annotation(self, row: int) -> Annotation:
@@ -163,8 +163,8 @@ def join(sets: Mapping[Path, DatasetSplits], instances: bool) -> DatasetSplits:
         if instances or not is_named:
             _require_alike(sets, "kind of mask", lambda data: _kind_of_mask(data, instances))
         labels = {at: _labels(data, names) for at, data in enumerate(parts) if is_named}
-        for own in labels.values() if instances else ():
-            own[0] = 0  # the background, by any name
+        for table in labels.values() if instances else ():
+            table[0] = 0  # the background, by any name
         join_sources = lambda own: JoinedMasks(own, labels)  # noqa: E731
     else:
         if parts[0].task == "regression":
@@ -238,7 +238,7 @@ def _labels(data: DatasetSplits, names: Sequence[str]) -> dict[int, int]:
 
 
 def _joined_boxes(parts: Parts, skeleton: Skeleton) -> BoxSource:
-    sizes, objects, faults = [], list[Objects](), collections.defaultdict(list)
+    sizes, objects, faults = [], list[Objects](), collections.defaultdict[str, list[str]](list)
     for part in parts.values():
         source = part.image_source
         assert isinstance(source, BoxSource)
@@ -246,7 +246,7 @@ def _joined_boxes(parts: Parts, skeleton: Skeleton) -> BoxSource:
         objects += map(source.objects, part.rows.tolist())
         for fault, places in source.faults.items():
             faults[fault] += places
-    absent = {name: None for own in objects for name, x in own._asdict().items() if x is None}
+    absent: Any = {name: None for own in objects for name, x in own._asdict().items() if x is None}
     objects = [own._replace(**absent) for own in objects]
     source = BoxSource.of(JoinedImages(parts), list(np.concatenate(sizes)), objects)
     return dataclasses.replace(source, faults=dict(faults), skeleton=skeleton)

@@ -57,7 +57,7 @@ class DatasetSettings(Settings):
     path: Annotated[Path | None, MUTABLE_ON_RESUME] = None
     """A folder or a file of data; --data sets it."""
     more_paths: Annotated[tuple[Path, ...], MUTABLE_ON_RESUME] = ()
-    """More data, in any format, which is joined to that by class name. --data sets it if repeated."""
+    """More data in any format, joined to that by class name. A repeated --data sets it."""
     format: Annotated[str | None, MUTABLE_ON_RESUME] = None
     """The format of the data at dataset.path, such as folders, table or pascal-voc; docs/data.md
     lists them. null: guessed from the path.

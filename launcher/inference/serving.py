@@ -1,5 +1,6 @@
 """What a trained model offers to other programs, and `launcher.load`'s callable form of it."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -85,10 +86,11 @@ class LoadedModel:
 
         Args:
             *arrays: One for each of `inputs`, with the examples along its first axis, or one dict.
+                A model that takes any size also takes a list of images of different sizes.
             **named: The same, by name.
 
         Returns:
-            Each output, with a row for each example.
+            Each output, with a row for each example. Rows of different shapes are objects.
 
         Raises:
             InputError: An input is missing, or has another shape or dtype.
@@ -98,6 +100,10 @@ class LoadedModel:
         given = dict(zip(self.inputs, arrays)) | named
         if len(arrays) + len(named) != len(self.inputs) or given.keys() != self.inputs.keys():
             raise InputError(f"The model takes these inputs, each once: {', '.join(self.inputs)}.")
+        if len(given) == 1 and isinstance(examples := next(iter(given.values())), list | tuple):
+            alike = [list(group) for _, group in itertools.groupby(examples, np.shape)]
+            if len(alike) > 1:
+                return _joined([self(np.array(group)) for group in alike])
         columns = [_fitted(given[spec.name], spec) for spec in self._specs]
         if len({len(column) for column in columns}) > 1:
             raise InputError("The inputs differ in their first axis, the number of examples.")
@@ -109,6 +115,14 @@ class LoadedModel:
             name: np.concatenate([_rows(outputs[name], count) for count, outputs in results])
             for name in results[0][1]
         }
+
+
+def _joined(parts: list[dict[str, Array]]) -> dict[str, Array]:
+    rows = {name: [row for part in parts for row in part[name]] for name in parts[0]}
+    return {
+        name: np.stack(own) if len(set(map(np.shape, own))) == 1 else np.fromiter(own, object)
+        for name, own in rows.items()
+    }
 
 
 def _fitted(value: Any, spec: tf.TensorSpec) -> Array:

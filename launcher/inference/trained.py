@@ -203,7 +203,7 @@ def _load(target: str, request: Request) -> _Loaded:
     context = loading.trained_context(experiment, config, pretrained, devices)
     if request.tta and not issubclass(experiment, FlipAverager):
         raise InputError(
-            f"--tta: is for classes, masks, boxes and keypoints, and not for {experiment.__name__}. "
+            f"--tta: is for classes, masks, boxes and keypoints, not for {experiment.__name__}. "
             "Leave it out."
         )
     context = dataclasses.replace(context, tta=request.tta)
