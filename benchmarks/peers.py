@@ -92,7 +92,7 @@ def contest(
         rate = statistics.median(values)
         share = f"{rate * gflop / peak:5.0%} of that" if gflop else ""
         print(
-            f"  {name:<24}{rate:8.1f} images/s {share}   launcher / this: "
+            f"  {name:<24}{rate:8.2f} images/s {share}   launcher / this: "
             f"{ratio(rates['launcher'], values)}"
         )
 
@@ -137,6 +137,11 @@ def vit(arguments: argparse.Namespace, folder: Path) -> None:
     contest(title, beside_pytorch("evaluate vit", "timm"), arguments, folder, gflop=35.1)
 
 
+def detr(arguments: argparse.Namespace, folder: Path) -> None:
+    commands = {"launcher": "ours detr", "transformers": "pytorch detr"}
+    contest("DETR's prediction from JPEG files", commands, arguments, folder)
+
+
 def loading(arguments: argparse.Namespace, folder: Path) -> None:
     contest(
         "Crop and flip",
@@ -171,4 +176,4 @@ if __name__ == "__main__":
     )
     parser.add_argument("--rounds", type=int, default=5)
     contests = [vqvae, resnet, segmentation, detection, evaluation, vit, loading, cached_loading]
-    run_chosen([*contests, checkpoint_stall, first_step], parser)
+    run_chosen([*contests, detr, checkpoint_stall, first_step], parser)

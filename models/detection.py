@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import tensorflow as tf
-from pydantic import model_validator
 from typing_extensions import TypeVar
 
 from launcher import InputError, current_tower
@@ -15,6 +14,7 @@ from launcher.config.trainer import Distillation
 from launcher.config.trees import Tree
 from launcher.core.arrays import Array
 from launcher.core.errors import listing
+from launcher.core.variables import matches
 from launcher.dataflows.boxes import Letterbox, box_factors, box_source
 from launcher.dataflows.datasets.splits import Subset
 from launcher.dataflows.examples import DIFFICULT, PLAIN
@@ -37,31 +37,12 @@ from launcher.models.recipes import Facts
 
 DETECTORS: dict[str, type[Detector]] = {"pyramid": Pyramid, "detr": Detr}
 
-_OWN_KEYS = {
-    "pyramid": (
-        *("encoder", "min_stride", "pyramid_channels", "head_layers", "box_weight", "nms_iou"),
-        "quantization_aware",
-    ),
-    "detr": ("detr",),
-}
-
 
 class DetectionSettings(PyramidSettings):
     architecture: Literal["pyramid", "detr"] = "pyramid"
     """pyramid: one stage on a feature pyramid; or detr. --load chooses it."""
     detr: DetrSettings = DetrSettings()
     """The size and the losses of DETR, in a section of its own."""
-
-    @model_validator(mode="after")
-    def _keys_fit_architecture(self) -> Self:
-        for owner, keys in _OWN_KEYS.items():
-            for key in keys if owner != self.architecture else ():
-                if getattr(self, key) != type(self).model_fields[key].default:
-                    raise ValueError(
-                        f"model.{key} needs model.architecture {owner}, and this is "
-                        f"{self.architecture}. Remove it"
-                    )
-        return self
 
 
 S = TypeVar("S", bound=PyramidSettings, default=DetectionSettings)
@@ -79,6 +60,7 @@ class Detection(BoxExperiment[S], FlipAverager, WeightConverter):
             "schedule": {"type": "cosine", "warmup": 0.5},
         }
     }
+    head: ClassVar[tuple[str, ...]] = tuple(each.head for each in DETECTORS.values())
     output_meanings = {
         "boxes": "Left, top, right and bottom, in the input's pixels, the best detection first. "
         "Divide by the factor of the resize for the original's pixels. Padding rows are 0.",
@@ -91,10 +73,6 @@ class Detection(BoxExperiment[S], FlipAverager, WeightConverter):
     def detector(self) -> Any:
         """The `Detector` that model.architecture names."""
         return _detector_of(self.settings)(self.settings)
-
-    @property
-    def head(self) -> tuple[str, ...]:  # type: ignore[override]
-        return self.detector.head
 
     def crop(self) -> Letterbox:
         return self.detector.fit(self.settings.image_shape[:2])
@@ -196,7 +174,12 @@ class Detection(BoxExperiment[S], FlipAverager, WeightConverter):
     def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
         config = super().fill_config(config, info)
         check_class_weights(config.model)
-        return _detector_of(config.model).fill_config(config)
+        detector, fields = _detector_of(config.model), cls.Settings.model_fields
+        for name, other in DETECTORS.items():
+            for key in fields.keys() & other.own_keys if other is not detector else ():
+                if getattr(config.model, key) != fields[key].default:
+                    raise InputError(f"model.{key} needs model.architecture {name}. Remove it.")
+        return detector.fill_config(config)
 
     @classmethod
     def check_architecture(cls, name: str, hub_config: dict[str, Any]) -> None:
@@ -221,7 +204,8 @@ class Detection(BoxExperiment[S], FlipAverager, WeightConverter):
         return (*unused_stages(self.settings), f"/{RANGE}$")
 
     def rate_factor(self, variable: str) -> float:
-        return rate_factor(variable, self.settings)
+        is_head = matches(variable, self.head)
+        return self.detector.head_rate if is_head else rate_factor(variable, self.settings)
 
 
 def _detector_of(settings: PyramidSettings) -> type[Detector]:

@@ -100,7 +100,7 @@ class Pose(RegionDetection[PoseSettings]):
     DatasetSettings = PoseDataset
     target_type = KEYPOINTS
     best_metric = "keypoint_map"
-    head = (*Pyramid.head, _KEYPOINT_HEAD)
+    head = (Pyramid.head, _KEYPOINT_HEAD)
     trained_objects, trained_cells = 16, 10
     usual_detections = 20
     output_meanings = Detection.output_meanings | {

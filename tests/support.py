@@ -31,6 +31,8 @@ _SMALL_VIT = {"patch_size": 4, "width": 8, "depth": 2, "heads": 2, "grid": 3}
 _SMALL_ENCODER = _SMALL_NET | {"max_stride": 4, "stochastic_depth": 0.3}
 _SMALL_DETECTOR = _SMALL_NET | {"backbone": "unet", "num_layers": 3, "min_stride": 2}
 _SMALL_DETECTOR |= {"pyramid_channels": 4, "min_score": 0.0, "max_detections": 10}
+_SMALL_DETR = {"width": 8, "heads": 2, "mlp_width": 8, "queries": 10}
+_SMALL_DETR |= {"encoder_layers": 1, "decoder_layers": 2}
 KERAS_FAMILIES = [
     "mobilenet_v2_0.35",
     "mobilenet_v3_small",
@@ -110,6 +112,15 @@ _TINY = {
         "model": {"backbone": "vit", "vit": _SMALL_VIT | {"patch_size": 8}, "min_stride": 4}
         | {"image_shape": [32, 32], "pyramid_channels": 4, "min_score": 0.0, "max_detections": 10}
     },
+    "detection/detr": {
+        "model": {"architecture": "detr", "depth": 8, "resnet_width": 4, "image_shape": [24, 32]}
+        | {"detr": _SMALL_DETR, "zero_init_residual": False, "padding": "even", "min_score": 0.0}
+    },
+    "detection/int8": {
+        "model": {"depth": 8, "resnet_width": 4, "image_shape": [32, 32], "min_stride": 2}
+        | {"pyramid_channels": 4, "min_score": 0.0, "max_detections": 10}
+        | {"quantization_aware": True}
+    },
     "detection/keras": {
         "model": _SMALL_ENCODER
         | {"backbone": "mobilenet_v2_0.35", "min_stride": 2, "pyramid_channels": 4}
@@ -123,7 +134,7 @@ _TINY = {
         for name in KERAS_FAMILIES
     },
 }
-VARIANTS = ["embedding/triplet", "vqvae/adversarial"]
+VARIANTS = ["embedding/triplet", "vqvae/adversarial", "detection/detr"]
 VARIANTS += [  # These take minutes together, so only `make test-extended` runs them.
     pytest.param(name, marks=pytest.mark.extended)
     for name in _TINY

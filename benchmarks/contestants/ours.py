@@ -71,6 +71,20 @@ def evaluate() -> None:
     forever(outputs, job.batches, lambda batch: len(batch[0]))
 
 
+def detr() -> None:
+    """From JPEG files to boxes, as `predict` does before it draws and writes them."""
+    from launcher.dataflows.datasets.probe import index_inputs
+    from launcher.inference.predict import detector_of
+    from launcher.inference.trained import open_trained
+
+    trained = open_trained("detection", Request(load=f"hf:{work.DETR}"))
+    detect, inputs = (
+        detector_of(trained.model, trained.pretrained.values),
+        index_inputs(work.detr_photos()),
+    )
+    rounds.serve(lambda: len([detect(inputs.image(at)) for at in range(len(inputs))]))
+
+
 def load() -> None:
     """Crop and flip. With `imagenet`, vary the colours as that config does; with `cached`, read
     from dataset.cache at a short side of 256.
@@ -124,6 +138,7 @@ if __name__ == "__main__":
             batch=work.SMALL_BATCH,
         ),
         "evaluate": evaluate,
+        "detr": detr,
         "load": load,
         "matmul": matmul,
     }[sys.argv[1]]()

@@ -165,6 +165,22 @@ def evaluate() -> None:
     rounds.serve(one_round)
 
 
+def detr() -> None:
+    import transformers
+    from PIL import Image
+
+    processor = transformers.AutoImageProcessor.from_pretrained(work.DETR)
+    model = transformers.DetrForObjectDetection.from_pretrained(work.DETR).to(DEVICE, **LAST)
+
+    @torch.inference_mode()
+    def detect(image: Image.Image) -> Any:
+        pixels = processor(image, return_tensors="pt")["pixel_values"].to(DEVICE, **LAST)
+        return processor.post_process_object_detection(model(pixels), 0.5, [image.size[::-1]])
+
+    files = work.detr_photos()
+    rounds.serve(lambda: len([detect(Image.open(file).convert("RGB")) for file in files]))
+
+
 def load() -> None:
     batches = photo_batches(crop_and_flip())
     rounds.serve(
@@ -173,5 +189,5 @@ def load() -> None:
 
 
 if __name__ == "__main__":
-    contests = (vqvae, lightning, resnet, segmentation, detection, evaluate, load)
+    contests = (vqvae, lightning, resnet, segmentation, detection, evaluate, detr, load)
     {contest.__name__: contest for contest in contests}[sys.argv[1]]()

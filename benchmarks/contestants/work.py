@@ -39,3 +39,11 @@ def fashion_mnist() -> np.ndarray:
 def photos() -> Path:
     """Class folders of JPEG files."""
     return Path(os.environ["BENCHMARK_PHOTOS"])
+
+
+DETR = "facebook/detr-resnet-50"
+
+
+def detr_photos() -> list[Path]:
+    """Five photos of several sizes."""
+    return sorted(photos().glob("*/*"))[::400]

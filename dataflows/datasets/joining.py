@@ -149,8 +149,10 @@ def join(sets: Mapping[Path, DatasetSplits], instances: bool) -> DatasetSplits:
     paths, parts = list(sets), list(sets.values())
     names = tuple(dict.fromkeys(name for data in parts for name in data.class_names))
     with_tests = tuple(dict.fromkeys(names + sum((data.test_only_classes for data in parts), ())))
-    _require_alike(sets, "task", lambda data: data.task)
-    _require_alike(sets, "names for its classes", lambda data: "yes" if _is_named(data) else "no")
+    _require_alike(sets, "their task", lambda data: data.task)
+    _require_alike(
+        sets, "whether their classes have names", lambda data: "yes" if _is_named(data) else "no"
+    )
     join_sources: Callable[[Parts], ImageSource]
     if isinstance(_source(parts[0]), BoxSource):
         parts = [with_classes(data, names) for data in parts]
@@ -161,14 +163,14 @@ def join(sets: Mapping[Path, DatasetSplits], instances: bool) -> DatasetSplits:
     elif isinstance(_source(parts[0]), AnnotatedSource):
         is_named = _is_named(parts[0])
         if instances or not is_named:
-            _require_alike(sets, "kind of mask", lambda data: _kind_of_mask(data, instances))
+            _require_alike(sets, "their kind of mask", lambda data: _kind_of_mask(data, instances))
         labels = {at: _labels(data, names) for at, data in enumerate(parts) if is_named}
         for table in labels.values() if instances else ():
             table[0] = 0  # the background, by any name
         join_sources = lambda own: JoinedMasks(own, labels)  # noqa: E731
     else:
         if parts[0].task == "regression":
-            _require_alike(sets, "targets", lambda data: ", ".join(sorted(data.class_names)))
+            _require_alike(sets, "their targets", lambda data: ", ".join(sorted(data.class_names)))
         parts, join_sources = [data.renumbered(with_tests) for data in parts], JoinedImages
     splits = {}
     for name in SPLITS:
@@ -211,7 +213,7 @@ def _require_alike(
     found = {path: describe(data) for path, data in sets.items()}
     if len(set(found.values())) > 1:
         lines = "".join(f"\n  {path}: {value}" for path, value in found.items())
-        raise InputError(f"--data: to be joined, each data set needs the same {what}:{lines}")
+        raise InputError(f"--data: these differ in {what}. Make them alike, or give one:{lines}")
 
 
 def _kind_of_mask(data: DatasetSplits, instances: bool) -> str:
@@ -220,8 +222,10 @@ def _kind_of_mask(data: DatasetSplits, instances: bool) -> str:
     values = {value for mask in masks for value in mask.values} - {0}
     if not instances and (colours := getattr(source, "colours", ())):
         return f"the colours {list(colours)}; dataset.colours numbers them alike"
-    if len(values) == 1 and not source.holds_instances:
-        return f"only 0 and {values.pop()}"
+    if len(values) == 1 and not source.holds_instances and instances:
+        return "foreground without instance ids"
+    if values == {USUAL_IGNORE_LABEL} and not source.holds_instances:
+        return "only 0 and 255"
     if masks and masks[0].types is not None:
         return "instances with types"
     return "instances" if instances or source.holds_instances else "classes"

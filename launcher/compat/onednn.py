@@ -14,6 +14,8 @@ from tensorflow.python.util import _pywrap_util_port
 
 from launcher.compat.tensorflow_internals import replace_uses
 
+NEVER_SINGLE = "of_halves"  # the name of a convolution whose batch has at least two rows
+
 _WIDEST_VECTOR = 16  # float32 values
 
 
@@ -104,7 +106,11 @@ def single_images_are_slow() -> bool:
 def slow_convolutions(graph: tf.Graph) -> list[tf.Operation]:
     """Return the convolutions of a graph that would be slow on a single image."""
     ops = graph.get_operations() if single_images_are_slow() else ()
-    return [op for op in ops if op.type == "Conv2D" and "GPU" not in op.device]
+    return [
+        op
+        for op in ops
+        if op.type == "Conv2D" and "GPU" not in op.device and NEVER_SINGLE not in op.name
+    ]
 
 
 def double_single_images(graph: tf.Graph) -> None:

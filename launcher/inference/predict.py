@@ -189,18 +189,16 @@ def _masks(model: MaskExperiment, weights: Weights, inputs: Subset) -> Work:
     return [f"{stem}-{ending}" for stem in stems for ending in endings], files()
 
 
-def _detected(
-    model: BoxExperiment, weights: Weights, inputs: Subset
-) -> Iterator[tuple[Array, Detections]]:
-    """Yield each image with its detections, in its own pixels."""
+def detector_of(model: BoxExperiment, weights: Weights) -> Callable[[Array], Detections]:
+    """Return the function from an image of any size to its detections, in its own pixels."""
     network, letterbox = model.predictor(model.serve, weights, model.served_inputs()), model.crop()
-    for image in map(inputs.image, range(len(inputs))):
-        fitted, size = (
-            letterbox(with_channels(image, model.settings.image_shape[2])),
-            image.shape[:2],
-        )
-        own = Detections.of(network(fitted[None]), factors=letterbox.factors(size))
-        yield image, own._replace(boxes=np.minimum(own.boxes, size[::-1] * 2))
+
+    def detect(image: Array) -> Detections:
+        fitted = letterbox(with_channels(image, model.settings.image_shape[2]))
+        found = Detections.of(network(fitted[None]), factors=letterbox.factors(image.shape[:2]))
+        return found._replace(boxes=np.minimum(found.boxes, image.shape[1::-1] * 2))
+
+    return detect
 
 
 def _data_set(
@@ -219,10 +217,10 @@ def _data_set(
     ]
 
     def files() -> OutputFiles:
-        images, found = [], []
-        for at, (image, own) in enumerate(_detected(model, weights, inputs)):
+        images, found, detect = [], [], detector_of(model, weights)
+        for at, image in enumerate(map(inputs.image, range(len(inputs)))):
             images.append((names[at], image.shape[:2]))
-            found.append(own.above(model.score_threshold).results(image.shape[:2]))
+            found.append(detect(image).above(model.score_threshold).results(image.shape[:2]))
             yield (
                 f"images/{names[at]}",
                 (is_copied[at] and source.encoded(rows[at])) or encode_png(image),
@@ -243,8 +241,9 @@ def _boxes(model: BoxExperiment, weights: Weights, inputs: Subset) -> Work:
     table, coco = "detections.csv", "coco-results.json"
 
     def files() -> OutputFiles:
-        found = []
-        for name, (image, own) in zip(overlays, _detected(model, weights, inputs)):
+        found, detect = [], detector_of(model, weights)
+        for index, name in enumerate(overlays):
+            own = detect(image := inputs.image(index))
             found.append(own.results(image.shape[:2]))
             yield name, encode_png(model.overlay(image, own))
         sources, classes = [inputs.name(index) for index in range(len(inputs))], model.class_names

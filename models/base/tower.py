@@ -81,6 +81,7 @@ class Tower:
     recompute: bool = False
     fast_cpu_kernels: bool = True
     winograd: bool = True  # the one among those kernels that loses precision
+    single_images: bool = False  # whether those kernels should expect batches of one large image
     hyperparameters: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict)
 
     # What the model has given

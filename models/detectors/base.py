@@ -39,12 +39,16 @@ class Detector:
     decoder/.
 
     Attributes:
-        head: Patterns of the variables whose last axis has the classes.
+        head: The pattern of the variables whose last axis has the classes.
+        head_rate: The factor on their learning rate.
+        own_keys: The keys of `model` that other architectures refuse.
         fit: How an image is brought to model.image_shape.
         hub_type: The model_type in the config.json of published weights, if there are any.
     """
 
-    head: ClassVar[tuple[str, ...]]
+    head: ClassVar[str]
+    head_rate: ClassVar[float] = 1.0
+    own_keys: ClassVar[tuple[str, ...]]
     fit: ClassVar[type[Letterbox]] = Letterbox
     hub_type: ClassVar[str | None] = None
 

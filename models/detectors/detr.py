@@ -144,18 +144,22 @@ class Queries(NamedTuple):
 class Detr(Detector):
     """Takes images of any size. Nothing is padded, so a batch changes no image's boxes."""
 
-    head = ("^decoder/classes/",)
+    head = "^decoder/classes/"
+    head_rate = 10.0  # New classes start from noise, beside a rate that suits trained layers.
+    own_keys = ("detr",)
     fit = ShortSide
     hub_type = "detr"
 
     def network(self, images: tf.Tensor) -> Queries:
         settings, size, tower = self.settings, self.settings.detr, current_tower()
         # Its batches are too small for statistics of their own.
-        with dataclasses.replace(tower, frozen=(*tower.frozen, "/bn/")).active():
+        with dataclasses.replace(
+            tower, frozen=(*tower.frozen, "/bn/"), single_images=True
+        ).active():
             stages = len(encoder_strides(settings))
             features = backbone_of(settings).features(normalise(images, settings), stages)[-1]
+            cells = to_float(conv("decoder/projection", features, size.width, 1))
         with scope("decoder"):
-            cells = to_float(conv("projection", features, size.width, 1))
             count, rows, columns = (side_of(cells, axis) for axis in range(3))
             cells = tf.reshape(cells, [count, rows * columns, size.width])
             places = _sines(rows, columns, size.width)
@@ -263,7 +267,7 @@ class Detr(Detector):
             raise InputError("trainer.xla cannot compile DETR's matching. Set it to false.")
         if config.model.max_detections <= (queries := config.model.detr.queries):
             return config
-        log.warning("DETR finds at most %d objects in an image, and the data has more.", queries)
+        log.info("DETR finds at most %d objects in an image (model.detr.queries).", queries)
         return with_values(config, "model", max_detections=queries)
 
     @staticmethod

@@ -123,7 +123,11 @@ class Network(NamedTuple):
 class Pyramid(Detector):
     """Predicts a box and a score for each class at each cell of a feature pyramid."""
 
-    head = ("^decoder/stride[0-9]+/classes/output/",)
+    head = "^decoder/stride[0-9]+/classes/output/"
+    own_keys = (
+        *("encoder", "min_stride", "pyramid_channels", "head_layers", "box_weight", "nms_iou"),
+        "quantization_aware",
+    )
     settings: PyramidSettings
 
     def network(self, images: tf.Tensor) -> Network:

@@ -14,6 +14,9 @@ than need be.
 Padding first: without AVX-512, oneDNN has only its reference kernel for the filter's gradient on a
 map that is smaller than the filter, as ResNet-18's last are for images of up to 64 pixels.
 
+In halves: where oneDNN is slow on a single image, as compat/onednn.py tells, the image's upper and
+lower half make a batch of two. That takes half the work of convolving it twice.
+
 The bias apart: TensorFlow fuses a matrix product with its bias, and unless the matrix is a constant
 of the graph, the fused op can take 1.8 times as long as the two.
 """
@@ -42,6 +45,11 @@ def faster_conv(x: tf.Tensor, kernel: tf.Tensor, stride: int, is_same: bool) -> 
 
     `is_same` tells that the padding is TensorFlow's SAME.
     """
+    if _is_allowed(x) and current_tower().single_images and is_slot(kernel):
+        is_even = stride == 1 or not is_same
+        return (
+            _in_halves(x, kernel, stride) if is_even and onednn.single_images_are_slow() else None
+        )
     if not (_is_allowed(x) and is_same and x.shape[1:].is_fully_defined()):
         return None
     (_, height, width, channels), sides = x.shape, kernel.shape[:2]
@@ -130,6 +138,23 @@ def _transposed_by_patches(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     ]
     summed = tf.add_n([tf.pad(block, shift) for block, shift in zip(blocks, shifts)])
     return crop(tf.nn.depth_to_space(summed, 2), 1, 2 * x.shape[1], 2 * x.shape[2])
+
+
+def _in_halves(x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
+    """Convolve images of any size with even padding, never as a batch of one."""
+    (size, _, _, outputs), channels = kernel.shape, x.shape[3]
+    count, height, width, _ = tf.unstack(tf.shape(x))
+    rows, columns = ((side - 1) // stride + 1 for side in (height, width))
+    if size == 1 and kernel.shape[2] == channels:
+        pixels = tf.reshape(x[:, ::stride, ::stride] if stride > 1 else x, [-1, channels])
+        return tf.reshape(pixels @ kernel[0, 0], [count, rows, columns, outputs])
+    half, margin = (rows + 1) // 2, size // 2
+    x = tf.pad(x, [[0, 0], [margin, margin + stride], [margin, margin], [0, 0]])
+    span = (half - 1) * stride + size
+    halves = tf.stack([x[:, :span], x[:, half * stride : half * stride + span]], 1)
+    halves = tf.reshape(halves, [-1, span, width + 2 * margin, channels])
+    y = tf.nn.conv2d(halves, kernel, stride, "VALID", name=onednn.NEVER_SINGLE)
+    return tf.reshape(y, [count, 2 * half, columns, outputs])[:, :rows]
 
 
 def _padded(x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:

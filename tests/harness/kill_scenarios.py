@@ -50,6 +50,7 @@ SCENARIOS = {
     "segmentation": Scenario("segmentation"),
     "hovernet": Scenario("hovernet"),
     "detection": Scenario("detection"),
+    "detr": Scenario("detection/detr"),
     "instances": Scenario("instances"),
     "pose": Scenario("pose"),
     # Layers that are wide enough for the fast CPU kernels

@@ -325,12 +325,72 @@ def test_the_onnx_export_gives_the_checkpoints_boxes_and_its_map(learned, cli):
     assert_close(dict(zip(wanted, found)), wanted, 1e-4)
 
 
+@pytest.mark.parametrize("kind", ["onnx", "tflite"])
+@pytest.mark.cases(extended=["onnx"], slow=["tflite"])
+def test_int8_keeps_the_map_and_leaves_the_boxes_in_float(kind, learned, cli):
+    flags = ["--int8", "--int8-tolerance=1", "--out=x", "--format", kind]
+    lines = cli("export", learned / "run", *flags).out.splitlines()
+    before, after = (float(line.split()[3]) for line in lines[-3:-1])
+    assert after == pytest.approx(before, abs=0.05) and before > 0.3
+    images = np.stack([np.asarray(Image.open(each.save(".")).resize((32, 32))) for each in PHOTOS])
+    served = Served(None, ["image"], ["boxes"], {})
+    boxes = FORMATS[kind].open(served, Path("x"), Devices())(images)["boxes"]
+    assert len(np.unique(boxes)) > 256
+
+
 @pytest.mark.extended
-def test_onnx_keeps_the_map_in_int8_and_tflite_refuses(learned, cli):
-    command = ["export", learned / "run", "--int8", "--out", "x", "--format"]
-    before, after = (float(line.split()[3]) for line in cli(*command, "onnx").out.splitlines()[-2:])
-    assert after == pytest.approx(before, abs=0.05)
-    assert "Use --format onnx" in cli(*command, "tflite", status=2).err
+@pytest.mark.parametrize("kind", ["onnx", "tflite"])
+def test_a_quantization_aware_detector_exports_with_its_own_ranges(kind, trained, cli):
+    flags = ["--int8", "--int8-tolerance=1", "--out=x", "--format", kind]
+    assert "ranges that it learned" in cli("export", trained("detection/int8"), *flags).out
+
+
+def test_other_orders_of_the_classes_keep_the_score_of_load(learned, monkeypatch):
+    order = [2, 0, 1]
+    monkeypatch.setattr(layouts, "CATEGORY_IDS", [layouts.CATEGORY_IDS[at] for at in order])
+    layouts.coco(Path("data"), PHOTOS)
+    config = {"trainer": {"max_epochs": 1, "steps_per_epoch": 1, "freeze": ["/bn/"]}}
+    config["model"] = {"learning_rate": 1e-12, "max_detections": 10}
+    (row,) = launcher.run("detection", config=config, data="data", dir="run", load=learned / "run")
+    assert launcher.load("run").class_names == ("no", "émeu", "cat & dog")
+    assert row["validation_map"] == pytest.approx(stats(learned / "run", "validation_map")[0])
+
+
+@pytest.mark.slow
+def test_a_data_set_of_detections_reads_back_as_they_were_found(learned, cli):
+    files = [photo.save("photos") for photo in PHOTOS[1:8]]
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.open(files[0]).rotate(90, expand=True).save("photos/turned.jpg", exif=exif)
+    for _ in range(2):  # The second time replaces the first's files.
+        cli("predict", learned / "run", "photos", "--format=coco", "--out=labelled")
+    coco = COCO("labelled/annotations/instances_default.json")
+    assert coco.dataset["info"]["labelled_by"]["weights"].startswith(str(learned / "run"))
+    assert Path("labelled/images", files[0].name).is_file()
+    assert Image.open("labelled/images/turned.png").size == Image.open(files[0]).size
+    cli("predict", learned / "run", "photos")
+    assert len(coco.anns) == len(Path("predictions/detections.csv").read_text().splitlines()) - 1
+
+    result = cli("eval", learned / "run", "--data=labelled", "--json")
+    assert "model-labelled" in result.err and json.loads(result.out)["f1"] == 1
+    cli("run", "detection", "--data=labelled", "--data", learned / "data", "--dry-run")
+
+
+@pytest.mark.slow
+def test_a_student_learns_from_its_teacher_alone(learned, cli):
+    """Its own labels are all in one corner, and it sees the images larger than the teacher does."""
+    wrong = [each._replace(boxes=[(at, 0, 0, 3, 3) for at in range(3)]) for each in PHOTOS]
+    layouts.coco(Path("data"), wrong)
+    for file in (learned / "data").rglob("*.png"):
+        Path("data", file.relative_to(learned / "data")).write_bytes(file.read_bytes())
+    config = json.loads((learned / "run/config.json").read_text())
+    config["trainer"] |= {"distillation": {"teacher": str(learned / "run"), "weight": 1}}
+    config["model"]["image_shape"] = [48, 48]
+    launcher.run("detection", config=config, data="data", dir="run")
+    assert launcher.evaluate("run", data=learned / "data")["map50"] > 0.4
+
+    teacher = f"--set=trainer.distillation.teacher={learned / 'run'}"
+    assert "lacks these classes" in cli("run", "detection", teacher, status=2).err
 
 
 def grid_of_objects(folder, side):

@@ -35,17 +35,28 @@ def write_tflite(served: Served, path: Path) -> None:
 
 def write_tflite_int8(served: Served, path: Path, calibration: Calibration) -> None:
     """Write the model in 8 bits. Without examples, activations get their ranges as it runs."""
-    if any(f"/{SUPPRESSION}/" in node.name for node in served.graph.node):
-        raise InputError(
-            "--int8: TFLite would also round the boxes and their suppression to 256 levels. Use "
-            "--format onnx, or leave out --int8."
-        )
     feeds = [dict(zip(served.inputs, arrays)) for arrays in calibration]
     examples = (lambda: iter(feeds)) if feeds else None
     optimizations = [tf.lite.Optimize.DEFAULT]
+    has_boxes = any(f"/{SUPPRESSION}/" in node.name for node in served.graph.node)
+    convert = _with_boxes_in_float if has_boxes and examples else None
     path.write_bytes(
-        _as_tflite(served, optimizations=optimizations, representative_dataset=examples)
+        _as_tflite(served, convert, optimizations=optimizations, representative_dataset=examples)
     )
+
+
+def _with_boxes_in_float(converter: Any) -> bytes:
+    """Quantise all but the decoding of boxes. Only TFLite's debugger can leave nodes out."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    lite = tf.lite.experimental
+    debugger = lite.QuantizationDebugger(converter=converter)
+    model = Interpreter(model_content=debugger.calibrated_model)
+    graphs = map(model.get_tensor_details, range(model.num_subgraphs()))
+    names = [tensor["name"] for tensors in graphs for tensor in tensors]
+    in_float = [name for name in names if SUPPRESSION in name or "/" not in name]
+    debugger.options = lite.QuantizationDebugOptions(denylisted_nodes=in_float)
+    return debugger.get_nondebug_quantized_model()
 
 
 def open_tflite(served: Served, path: Path, devices: Devices) -> Network:
@@ -61,7 +72,9 @@ def open_tflite(served: Served, path: Path, devices: Devices) -> Network:
     return network
 
 
-def _as_tflite(served: Served, **options: Any) -> bytes:
+def _as_tflite(
+    served: Served, finish: Callable[[Any], bytes] | None = None, **options: Any
+) -> bytes:
     graph = copy.deepcopy(served.graph)
     for node in graph.node:
         if node.op == "EnsureShape":  # It only checks, and TFLite lacks it.
@@ -73,7 +86,7 @@ def _as_tflite(served: Served, **options: Any) -> bytes:
             converter = tf.lite.TFLiteConverter.from_saved_model(folder)
             for name, value in options.items():
                 setattr(converter, name, value)
-            return converter.convert()
+            return finish(converter) if finish else converter.convert()
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as thread:
         write_saved_model(dataclasses.replace(served, graph=graph), Path(scratch, "model"))
