@@ -320,7 +320,9 @@ def fill_classes(config: Any, info: DatasetInfo) -> Config:
     Raises:
         InputError: A mask does not fit the config, or its meaning cannot be told.
     """
-    is_contours = config.model.target == "contours"
+    is_contours, source = config.model.target == "contours", info.splits.splits[0].image_source
+    if config.model.target == "foreground" and not getattr(source, "keeps_background", True):
+        raise InputError("model.target foreground: name the label 0 alike in all joined data sets.")
     if not (is_contours or has_only_foreground(config, info, _have_types(info))):
         config = _fill_white_is_foreground(config, info)
     names = fixed_classes(config, info)

@@ -35,9 +35,7 @@ def names(split: Subset) -> Array:
 
 def sizes(split: Subset) -> Array:
     """Return the size of each example's file, modulo 4 GiB, or 0 if it has no file."""
-    source = split.image_source.pixel_source
-    found = source.sizes[split.rows] if isinstance(source, FileSource) else np.zeros(len(split))
-    return found.astype(np.uint32)
+    return split.image_source.pixel_source.file_sizes(split.rows).astype(np.uint32)
 
 
 def of_images(split: Subset) -> Array:

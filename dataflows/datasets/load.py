@@ -129,7 +129,7 @@ def whole_dataset(
         }
         for path in sets if is_external else ():
             sets[path] = _external(sets[path], dataset.replace(limit_val=None), None)
-        return join(sets, instances)
+        return join(sets, dataset, instances)
     if dataset.path:
         data = open_dataset(dataset.path, target, dataset, with_train, instances)
     elif target is LABEL:

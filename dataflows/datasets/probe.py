@@ -13,7 +13,7 @@ from launcher.dataflows import questions
 from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.sources.file_index import IndexBuilder
 from launcher.dataflows.datasets.sources.stacks import with_slices
-from launcher.dataflows.datasets.splits import ArraySource, ImageSource, Subset, evenly_spaced
+from launcher.dataflows.datasets.splits import ImageSource, Subset, evenly_spaced
 from launcher.dataflows.formats import samples
 from launcher.dataflows.formats.images import (
     Header,
@@ -63,9 +63,9 @@ def probe_images(splits: Sequence[Subset], decoding: Decoding, in_full: bool = F
     short_side = statistics.median_low(
         [min(image.header.height, image.header.width) for image in first] or [0]
     )
-    if isinstance(source := splits[0].image_source, ArraySource):  # scaled when it was opened
-        pixel_range = source.scale.pixel_range or decoding.pixel_range
-        return ImageInfo(size, channels, source.scale.bit_depth, pixel_range, short_side)
+    if scale := splits[0].image_source.scale:  # scaled when it was opened
+        pixel_range = scale.pixel_range or decoding.pixel_range
+        return ImageInfo(size, channels, scale.bit_depth, pixel_range, short_side)
     deep = [image for image in sample if image.header.deep]
     deep = [deep[index] for index in evenly_spaced(len(deep), _DECODED)]
     if deep and in_full and not (decoding.bit_depth or decoding.pixel_range):

@@ -62,6 +62,7 @@ class ImageSource(abc.ABC):
 
     expected: Array | None = None  # the checksum that a run has recorded for each row's `content`
     is_decoded = False  # whether the pixels are at hand as arrays
+    scale: Decoding | None = None  # how such arrays were brought to uint8
     # What a format says about its masks
     holds_instances = False  # plain mask files may hold classes or instances
     void: int | None = None  # a value that is no instance
@@ -95,6 +96,10 @@ class ImageSource(abc.ABC):
         Returns None if a file was written so recently that another edit could keep its timestamp.
         """
         return ""
+
+    def file_sizes(self, rows: Array) -> Array:
+        """Return the size of each row's file, or 0 if it has no file of its own."""
+        return np.zeros(len(rows), int)
 
     def name(self, row: int) -> str:
         """Return the file's path within the data, or the row number."""
@@ -173,7 +178,7 @@ class SourceWithTargets(ImageSource):
 
 
 class ArraySource(ImageSource):
-    """Images of one size in memory. `scale` says how they were brought to uint8."""
+    """Images of one size in memory."""
 
     is_decoded = True
 

@@ -52,6 +52,8 @@ class Request:
             layers.append(read_config(local_path(str(self.config), "--config")))
         layers = list(map(upgrade_config_file, layers))
         layers += map(read_assignment, self.set)
+        if data and any(each.startswith("dataset.more_paths") for each in self.set):
+            raise InputError("--data replaces dataset.more_paths. Repeat --data in its place.")
         if names := [each for each in data if each in _BUILTIN_DATA and not Path(each).exists()]:
             if data[1:]:
                 raise InputError(

@@ -20,7 +20,9 @@ def report(arguments: argparse.Namespace) -> None:
     from launcher.reporting.report import PAGE_START, render_report
 
     summaries = summarise_all(arguments.runs)
-    outputs = Outputs("--out", [], [summary.config.get("dataset.path") for summary in summaries])
+    data = [summary.config.get("dataset.path") for summary in summaries]
+    data += [path for each in summaries for path in each.config.get("dataset.more_paths") or ()]
+    outputs = Outputs("--out", [], data)
     outputs.check(arguments.out, header=PAGE_START.encode())
     outputs.write(arguments.out, render_report(summaries).encode(errors="replace"))
     print(arguments.out)

@@ -92,7 +92,9 @@ class Outputs:
     def write_together(self, files: Mapping[Path, bytes]) -> None:
         """Write checked outputs that belong together. The one that others describe goes last."""
         write_outputs(files)
-        for path in (path for path in files if not files[path].startswith(_PNG)):
+        for path in (
+            path for path in files if not files[path].startswith(_PNG_MARK, _PNG_HEADER_BYTES)
+        ):
             with contextlib.suppress(OSError):  # Without a receipt, the content decides.
                 receipt(path).parent.mkdir(parents=True, exist_ok=True)
                 receipt(path).touch()

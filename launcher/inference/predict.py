@@ -23,7 +23,6 @@ from launcher.core.files import to_csv, to_json
 from launcher.dataflows import box_results
 from launcher.dataflows.box_results import Detections
 from launcher.dataflows.datasets.probe import as_trained_on
-from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.splits import Subset
 from launcher.dataflows.formats.arrays import read_npz
 from launcher.dataflows.formats.images import encode_png
@@ -51,6 +50,7 @@ Work = tuple[
 ]  # the names that can be checked beforehand, and the files to come
 
 _LARGEST_BATCH = 64
+_COPIES = "images/"  # of the inputs, in a COCO data set
 
 
 def predict_images(
@@ -95,7 +95,10 @@ def _write(work: Work, outputs: Outputs, out: Path) -> None:
     for name, content in files:
         path = out / name
         outputs.check(path, (path.suffix,))  # Some names are known only once the result is.
-        outputs.write(path, content)
+        if name.startswith(_COPIES):  # A mark would hide that they are copies.
+            outputs.write_together({path: content})
+        else:
+            outputs.write(path, content)
         print(path)
 
 
@@ -209,8 +212,10 @@ def _data_set(
     An image is copied, unless EXIF turns it, which not every tool would, or it is a TIFF's page.
     """
     source, coco = inputs.image_source, "annotations/instances_default.json"
-    rows, has_files = inputs.rows.tolist(), isinstance(source, FileSource)
-    is_copied = [has_files and source.header(row).orientation == 1 for row in rows]
+    rows = inputs.rows.tolist()
+    is_copied = [
+        Path(source.name(row)).is_file() and source.header(row).orientation == 1 for row in rows
+    ]
     names = [
         stem + (PurePath(source.name(row)).suffix if copies else ".png")
         for stem, row, copies in zip(_output_stems(inputs), rows, is_copied)
@@ -222,7 +227,7 @@ def _data_set(
             images.append((names[at], image.shape[:2]))
             found.append(detect(image).above(model.score_threshold).results(image.shape[:2]))
             yield (
-                f"images/{names[at]}",
+                _COPIES + names[at],
                 (is_copied[at] and source.encoded(rows[at])) or encode_png(image),
             )
         more: dict[str, Any] = {"supercategory": ""}
@@ -232,7 +237,7 @@ def _data_set(
         about = maker | {"score_threshold": model.score_threshold}
         yield coco, to_json(box_results.coco_data_set(images, found, categories, about))
 
-    return [*(f"images/{name}" for name in names), coco], files()
+    return [*(_COPIES + name for name in names), coco], files()
 
 
 def _boxes(model: BoxExperiment, weights: Weights, inputs: Subset) -> Work:

@@ -18,7 +18,7 @@ from launcher.core.arrays import Array, Numbered, Weights, generator
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.dataflows.augmentation import Colour
-from launcher.dataflows.datasets.joining import with_mask_classes
+from launcher.dataflows.datasets.joining import JoinedMasks, with_mask_classes
 from launcher.dataflows.datasets.load import load_dataset
 from launcher.dataflows.datasets.probe import probe_images
 from launcher.dataflows.datasets.sources.conversions import with_painted_classes
@@ -190,8 +190,9 @@ class MaskExperiment(
         config = with_values(config, "model", image_shape=shape)
         check_channels(images.channels, shape[2])
         config = with_scale(config, images)
-        if isinstance(source := info.splits.splits[0].image_source, PairedFiles):
-            config = with_values(config, "dataset", colours=tuple(source.colours))
+        if isinstance(source := info.splits.splits[0].image_source, PairedFiles | JoinedMasks):
+            colours = tuple(source.colours) or config.dataset.colours
+            config = with_values(config, "dataset", colours=colours)
             if source.mask_values in ("grey", "alpha"):
                 config = with_values(config, "dataset", mask_values=source.mask_values)
         return cls.infer_classes(config, info)

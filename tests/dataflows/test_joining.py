@@ -8,8 +8,9 @@ import pytest
 
 import launcher
 from launcher.config.schema import BoxDataset, DatasetSettings, MaskDataset
+from launcher.core.errors import InputError
 from launcher.dataflows.boxes import box_source
-from launcher.dataflows.datasets.load import load_dataset
+from launcher.dataflows.datasets.load import RunData, load_dataset
 from launcher.dataflows.datasets.splits import EditedFile, Purpose
 from launcher.dataflows.examples import BOXES, LABEL, MASK
 from tests.harness import box_layouts as layouts
@@ -48,7 +49,7 @@ def test_a_copy_of_a_validation_image_in_the_other_set_does_not_train():
     first, second = class_folders("a", count=2), table("b", [("0.png", "dog"), ("1.png", "cat")])
     Path("b/0.png").write_bytes(Path("a/val/dog/0.png").read_bytes())
     train = joined(LABEL, first, second).train
-    assert [train.name(at) for at in range(4, len(train))] == ["data2/1.png"]
+    assert [train.name(at) for at in range(4, len(train))] == ["1.png"]
 
 
 def test_boxes_of_two_formats_are_joined(monkeypatch):
@@ -77,6 +78,30 @@ def masks(root, values, names=(), seed=0):
     if names:
         Path(root, "class_names.txt").write_text("\n".join(names))
     return Path(root)
+
+
+def test_backgrounds_are_one_class_and_a_changed_name_is_an_edit():
+    sets = masks("a", [0, 1], ["background", "cat"]), masks("b", [0, 1], ["_background_", "dog"], 2)
+    data = joined(MASK, *sets)
+    assert data.class_names == ("background", "cat", "dog")
+    Path("b/class_names.txt").write_text("_background_\ncat")
+    dataset = MaskDataset(path=sets[0], more_paths=sets[1:])
+    again = load_dataset(dataset, MASK, Purpose.TRAIN, run=RunData(data.record, is_started=True))
+    assert "b/train/masks/0.png" in again.changes[0]
+
+
+def test_arrays_need_one_scale_and_groups_must_be_in_each_set():
+    for name, highest in (("a", 4000), ("b", 1000)):
+        pixels = np.random.default_rng(0).integers(0, highest, (10, 8, 8), np.uint16)
+        np.savez(name, x=pixels, y=np.arange(10) % 2)
+    with pytest.raises(InputError, match=r"(?s)dataset\.bit_depth.*12 bits.*10 bits"):
+        joined(LABEL, Path("a.npz"), Path("b.npz"))
+
+    first = table("c", [("0.png", "cat,x"), ("1.png", "dog,y")])
+    Path("c/labels.csv").write_text("file,label,person\n0.png,cat,x\n1.png,dog,y")
+    dataset = DatasetSettings(path=first, more_paths=(class_folders("d"),), group_column="person")
+    with pytest.raises(InputError, match=r"no table of \S*d has the column person"):
+        load_dataset(dataset, LABEL, Purpose.TRAIN)
 
 
 def test_masks_are_relabelled_by_name():
@@ -123,5 +148,6 @@ def test_a_run_on_joined_data_resumes_bit_for_bit_and_evaluates(cli, stop_after)
     cli(*command, "--data=b", "--dir=run")
     assert differences(Path("whole"), Path("run")) == []
     assert json.loads(cli("eval", "run", "--json").out)["count"] == 2
-    assert json.loads(cli("eval", "run", "--json", "--data=b").out)["count"] == 9
+    each = [json.loads(cli("eval", "run", "--json", f"--data={x}").out)["count"] for x in "ab"]
+    assert each == [1, 1]  # only those that were held out
     assert "ant" in cli("check-data", "a", "--data=b").out

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import launcher
-from tests.support import class_folders, tiny_config, variables
+from tests.support import class_folders, picture, tiny_config, variables
 
 ONE_STEP = {"max_epochs": 1, "steps_per_epoch": 1, "num_examples_to_generate": 0}
 
@@ -40,6 +40,18 @@ def test_known_classes_keep_their_rows_beside_a_new_one(name, variable, axis, tr
     assert not any(np.allclose(new[0], row, atol=1e-7) for row in old)
     if name == "transformer":  # Its last row stands for no class.
         assert (new[3] == old[-1]).all()
+
+
+@pytest.mark.slow
+def test_one_known_class_leaves_the_probabilities_of_a_fitted_head_as_they_are(trained):
+    found, known = [], launcher.load(trained("resnet")).class_names[0]
+    for name in (known, f"{known} by another name"):
+        data = class_folders(f"data {name}", ["0 new", name, "z new"])
+        config = tiny_config("resnet", trainer=ONE_STEP, model={"learning_rate": 1e-30})
+        launcher.run("resnet", config=config, data=data, dir=name, load=trained("resnet"))
+        found.append(launcher.load(name)(picture(0, (8, 8))[None]))
+    assert abs(found[0]["logits"] - found[1]["logits"]).max() > 1e-3
+    np.testing.assert_allclose(found[0]["probabilities"], found[1]["probabilities"], atol=1e-4)
 
 
 @pytest.mark.slow

@@ -51,7 +51,7 @@ class StackedArrays(AnnotatedSource):
         self.counts = [len(images) for images, _ in self._arrays]
         self._starts = np.cumsum([0, *self.counts])
         self.holds_instances = self._arrays[0][1].shape[3:] == (len(_TYPES),)
-        self.scale = Decoding()
+        self.decoding = Decoding()
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -63,7 +63,7 @@ class StackedArrays(AnnotatedSource):
     def image(self, row: int, decoding: Decoding) -> Array:
         pixels = self.content(row)
         verify(self.expected, row, self.where, pixels)
-        return self.scale.to_bytes(pixels.astype(np.float64), self.where(row))
+        return self.decoding.to_bytes(pixels.astype(np.float64), self.where(row))
 
     def content(self, row: int) -> Array:
         return self._read(row)[0]
@@ -145,7 +145,7 @@ def open_splits(location: Location) -> DatasetSplits:
         raise InputError(f"{next(iter(files))}: {error}.") from error
     found = {}
     for split, source in sources.items():
-        source.scale, found[split] = Decoding(pixel_range=scale), Subset.whole(source, None)
+        source.decoding, found[split] = Decoding(pixel_range=scale), Subset.whole(source, None)
         if len(source.counts) > 1 and all("fold" in files[file] for file, _ in by_split[split]):
             folds = np.repeat(np.arange(len(source.counts)), source.counts)
             found[split] = dataclasses.replace(found[split], folds=folds)

@@ -47,6 +47,9 @@ class FileSource(EncodedSource):
     def __len__(self) -> int:
         return len(self.sizes)
 
+    def file_sizes(self, rows: Array) -> Array:
+        return self.sizes[rows]
+
     def name(self, row: int) -> str:
         return os.fsdecode(self.text[self.ends[row - 1] if row else 0 : self.ends[row]].tobytes())
 

@@ -210,6 +210,10 @@ class FromWeights(FromScratch):
             head.update(model.fitted_head(values, check) if self._hosts.is_chief else {})
 
         self._hosts.at_own_pace(fit)
+        if model.config.dataset.task in (None, "single-label"):
+            # A softmax ignores what all rows share, so the fitted rows can move to the kept ones.
+            for name, (is_kept, rows) in self._kept.items() if head else ():
+                head[name] += (rows.T - head[name][..., is_kept]).mean(-1, keepdims=True)
         return values | dict(self._hosts.broadcast(head))
 
 
