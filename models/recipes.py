@@ -271,18 +271,20 @@ def detection_recipe(
 
 
 def detr_recipe(facts: Facts, frame: tuple[int, ...], objects: ObjectSizes) -> Tree:
-    """Return the recipe of DETR, whose cells have a stride of 32. The rates are the paper's."""
-    model: Tree = {"learning_rate": 1e-4, "backbone_rate": 0.1 if facts.is_loaded else 1.0}
+    """Return the recipe of DETR. Its matching settles slowly, so a small set gets many steps."""
+    model: Tree = {"learning_rate": 1.5e-4, "class_weights": "auto"}
     if facts.weight_scale or not facts.config["model.image_shape"]:  # A run's weights keep theirs.
         factor = _input_factor(frame, objects, _FOR_DETR)
         model["image_shape"] = [max(round(side * factor), 8) for side in frame]
     trainer: Tree = {"weight_decay": 1e-4}
     if not facts.has("trainer.clip_value"):
         trainer["clip_norm"] = 0.1
-    if not facts.has("trainer.accumulation_steps"):
-        trainer["batch_size"] = 4
-    if facts.is_loaded and not facts.has("trainer.phases"):
-        trainer["freeze"] = ["^conv0/", "^group0/", "/bn/"]
+    if facts.is_loaded:
+        model |= {"backbone_rate": 0.2, "detr": {"dropout": 0.0}}
+        if facts.examples <= _FEW_IMAGES and not facts.has("trainer.accumulation_steps"):
+            trainer["batch_size"] = 2
+        if not facts.has("trainer.phases"):
+            trainer["freeze"] = ["^conv0/", "^group[01]/", "/bn/"]
     return merge({"model": model, "trainer": trainer}, _by_square_root(facts, exposure=200))
 
 

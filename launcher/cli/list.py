@@ -33,5 +33,5 @@ def _list_weights() -> None:
     print(
         "\nThe accuracies are timm's. Other sizes load too, as do transformers' ResNet and ViT, "
         "the files of\nkeras.applications, torchvision's ResNets as .safetensors, and "
-        "tensorpack's."
+        "tensorpack's.\nA detector trained on COCO: detection --load hf:facebook/detr-resnet-50"
     )

@@ -61,7 +61,7 @@ def two_images():
 def test_a_training_step_has_the_losses_and_the_matching_of_transformers(cli):
     images = two_images()
     keys = ["dataset.scale=[1,1]", "dataset.flip=none", "dataset.colour_jitter=0"]
-    keys += ["dataset.train_val_split=0", "model.detr.dropout=0", "model.image_shape=[96,128]"]
+    keys += ["dataset.train_val_split=0", "model.class_weights=[]", "model.image_shape=[96,128]"]
     keys += ["trainer.batch_size=2", "trainer.max_epochs=1", "model.learning_rate=1e-30"]
     cli("run", "detection", "--load", PUBLISHED, "--data=data", "--dir=run", *sets(*keys))
     (row,), wanted = stats("run"), OF_TRANSFORMERS["losses"]
