@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from typing import Any, ClassVar
 
@@ -31,8 +30,6 @@ from launcher.dataflows.instance_masks import LONGEST_OUTLINE, Size, affine
 MASK_SIDE = 28  # of the grid over an object's box on which training gets its mask
 
 _GREY = 114  # beyond the image
-
-_MOSAIC_TILES = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,22 +186,22 @@ class BoxExamples(Examples):
 
 @dataclasses.dataclass(frozen=True)
 class AugmentedBoxExamples(BoxExamples):
-    """Random views, or with the probability `mosaic` four of them (Bochkovskiy et al. 2020).
+    """Random views of the images.
 
     All examples have as many rows as any can need, as the loader's processes take one shape.
     """
 
     view: RandomView
     colour: Colour
-    mosaic: float
     flip_idx: tuple[int, ...] = ()
 
     def scene(self, index: int, rng: np.random.Generator) -> tuple[Array, Objects, Array]:
         size = self.letterbox.size
-        if rng.random() < self.mosaic:
-            image, objects = self._mosaic(index, rng)
-        else:
-            image, objects = self._viewed(index, size, rng)
+        rng.random()  # Unused, but the views of a stored run follow from the draws after it.
+        image, objects = self.read(index)
+        inside = objects._replace(boxes=objects.boxes.clip(0, image.shape[1::-1] * 2))
+        view, warp = self.view(image, size, rng)
+        image, objects = self.colour(view, rng), BOXES.follow(inside, warp, self.flip_idx)
         if objects.masks is not None or objects.keypoints is not None:
             objects = objects.take(rng.permutation(len(objects.labels)))  # The first are a sample.
         return image, objects, np.array([size, size], np.int32)
@@ -225,24 +222,4 @@ class AugmentedBoxExamples(BoxExamples):
 
     @functools.cached_property
     def _rows(self) -> int:
-        most = int(box_source(self.split).counts[self.split.rows].max(initial=1))
-        return most * (_MOSAIC_TILES if self.mosaic else 1)
-
-    def _viewed(self, index: int, size: Size, rng: np.random.Generator) -> tuple[Array, Objects]:
-        image, objects = self.read(index)
-        inside = objects._replace(boxes=objects.boxes.clip(0, image.shape[1::-1] * 2))
-        view, warp = self.view(image, size, rng)
-        return self.colour(view, rng), BOXES.follow(inside, warp, self.flip_idx)
-
-    def _mosaic(self, index: int, rng: np.random.Generator) -> tuple[Array, Objects]:
-        size = self.letterbox.size
-        cuts = ([0, int(side * rng.uniform(0.25, 0.75)), side] for side in size)
-        tiles = itertools.product(*map(itertools.pairwise, cuts))
-        indices = rng.permutation([index, *rng.integers(len(self), size=_MOSAIC_TILES - 1)])
-        image, parts = np.empty((*size, self.channels), np.uint8), []
-        for own, ((top, bottom), (left, right)) in zip(indices.tolist(), tiles):
-            tile, objects = self._viewed(own, (bottom - top, right - left), rng)
-            image[top:bottom, left:right] = tile
-            shift = (left, top)
-            parts.append(objects.moved(objects.boxes + np.array(shift * 2), affine(shift=shift)))
-        return image, Objects.joined(parts)
+        return int(box_source(self.split).counts[self.split.rows].max(initial=1))

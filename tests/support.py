@@ -73,12 +73,12 @@ _TINY = {
     },
     "segmentation": {"model": _SMALL_NET | {"auxiliary_weight": 0.3}, "dataset": {"rotation": 20}},
     "hovernet": {"model": _SMALL_NET | {"shared_decoder": True}},
-    "detection": {"model": _SMALL_DETECTOR, "dataset": {"mosaic": 0.5, "flip": "both"}},
+    "detection": {"model": _SMALL_DETECTOR, "dataset": {"flip": "both"}},
     "instances": {
         "model": _SMALL_DETECTOR | {"num_prototypes": 4},
-        "dataset": {"mosaic": 0.5, "flip": "both"},
+        "dataset": {"flip": "both"},
     },
-    "pose": {"model": _SMALL_DETECTOR, "dataset": {"mosaic": 0.5, "rotation": 10}},
+    "pose": {"model": _SMALL_DETECTOR, "dataset": {"rotation": 10}},
     "hovernet/dilated": {
         "model": _SMALL_NET
         | {"variant": "np+dist", "backbone": "resnet", "resnet_width": 4, "output_stride": 8}

@@ -39,6 +39,7 @@ _OLD_SPLITS = {"watch_test": True, "prevent_leaks": False, "missing_labels": []}
 # A section is compared whole, so one that lacked these would count as changed.
 _NEW_VIT_KEYS = {"antialias": False, "registers": 0}
 _OLD_SCORE_THRESHOLD = 0.4
+_GONE = ("reader_version", "mosaic")  # of `dataset`
 _OLD_DEFAULTS = {"trainer": {"checkpoint_every_seconds": 600, "sync_batch_norm": False}}
 
 
@@ -61,6 +62,9 @@ def upgrade_manifest(stored: dict[str, Any], config: Tree) -> Manifest:
         manifest["upstream"] = upgrade_model(stored)["upstream"]
         if fork := stored.get("fork"):
             manifest["fork"] = fork | {"config": upgrade_config(fork["config"])}
+    if config.get("dataset", {}).get("mosaic"):  # Its examples can no longer be made.
+        train = f"{stored['data']['train']} (with dataset.mosaic, which is gone)"
+        manifest["data"] = stored["data"] | {"train": train}
     if _lacks_a_record(config):
         manifest["implied"] = merge(manifest["implied"], {"dataset": _OLD_SPLITS})
     return Manifest.model_validate(manifest | {"launcher_format": FORMAT})
@@ -155,7 +159,7 @@ def _lacks_a_record(config: Tree) -> bool:
 def _as_first_read(stored: Tree) -> Tree:
     config = merge(stored, _kept_keys(stored))
     if "dataset" in config:
-        config["dataset"] = {k: v for k, v in config["dataset"].items() if k != "reader_version"}
+        config["dataset"] = {k: v for k, v in config["dataset"].items() if k not in _GONE}
     return config
 
 

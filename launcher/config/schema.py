@@ -242,8 +242,6 @@ class BoxDataset(ObjectFiles):
     """Random flips: none; horizontal; or both, with quarter turns, for images that have no top."""
     colour_jitter: Annotated[Fraction, TRAINING_ONLY] = 0.2
     """Brightness, contrast and saturation vary by up to this fraction."""
-    mosaic: Annotated[float, Field(ge=0, le=1), TRAINING_ONLY] = 0.0
-    """The probability that a training example is put together from crops of four images."""
 
     @model_validator(mode="after")
     def _check_scale(self) -> Self:

@@ -196,7 +196,7 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
             return BoxExamples(split, channels, letterbox)
         view = RandomView(letterbox, dataset.scale, dataset.flip)
         colour = Colour(dataset.colour_jitter)
-        return AugmentedBoxExamples(split, channels, letterbox, view, colour, dataset.mosaic)
+        return AugmentedBoxExamples(split, channels, letterbox, view, colour)
 
     # Evaluation
 

@@ -70,18 +70,17 @@ def test_boxes_enclose_their_objects_in_the_letterbox(split, size):
     st.sampled_from([(1, 1), (0.5, 0.9), (1.1, 1.6)]),
     st.sampled_from(["none", "horizontal", "both"]),
     st.sampled_from([0, 0.02]),
-    st.sampled_from([0, 1]),
     st.integers(0, 1000),
 )
-def test_boxes_enclose_their_objects_after_scaling_cropping_flipping_and_mosaic(
-    split, size, scale, flip, jitter, mosaic, seed
+def test_boxes_enclose_their_objects_after_scaling_cropping_and_flipping(
+    split, size, scale, flip, jitter, seed
 ):
     letterbox = Letterbox(size)
     view = RandomView(letterbox, scale, flip)
-    examples = AugmentedBoxExamples(split, 3, letterbox, view, Colour(jitter), mosaic)
+    examples = AugmentedBoxExamples(split, 3, letterbox, view, Colour(jitter))
     image, boxes, labels, *_ = examples.load(0, np.random.default_rng(seed))
     assert image.shape == (*size, 3)
-    assert len(boxes) == max(split.image_source.counts[0], 1) * (4 if mosaic else 1)
+    assert len(boxes) == max(split.image_source.counts[0], 1)
     assert ((boxes >= 0) & (boxes <= size[::-1] * 2))[labels >= 0].all()
     assert_boxes_enclose_their_objects(image, boxes, labels)
 

@@ -74,14 +74,14 @@ def test_masks_and_keypoints_stay_on_their_pixels_under_any_warp(form, seed, is_
     assert_on_their_pixels(view, moved, is_mirrored)
 
 
-def examples(form, size, *view, mosaic=0.0, flip_idx=()):
+def examples(form, size, *view, flip_idx=()):
     image, objects = the_scene(form)
     split = Subset.whole(BoxSource.of(ArraySource(image[None]), [SIZE], [objects]), None)
     letterbox = Letterbox(size)
     if not view:
         return BoxExamples(split, 3, letterbox)
     view = RandomView(letterbox, *view, may_mirror=bool(flip_idx))
-    return AugmentedBoxExamples(split, 3, letterbox, view, Colour(), mosaic, flip_idx)
+    return AugmentedBoxExamples(split, 3, letterbox, view, Colour(), flip_idx)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
@@ -98,10 +98,10 @@ def test_they_stay_there_in_the_letterbox_and_in_trainings_views(form, size, deg
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_trainings_grids_show_what_lies_in_each_box_also_in_a_mosaic(seed):
-    augmented = examples("polygons", (96, 96), (0.8, 1.2), "both", 0, mosaic=1.0)
+def test_trainings_grids_show_what_lies_in_each_box(seed):
+    augmented = examples("polygons", (96, 96), (0.8, 1.2), "both", 0)
     image, boxes, labels, _, _, grids, _ = augmented.load(0, np.random.default_rng(seed))
-    assert (labels >= 0).sum() > 1
+    assert (labels >= 0).any()
     for (left, top, right, bottom), grid in zip(boxes[labels >= 0], grids):
         shares = (np.arange(28) + 0.5) / 28
         rows, columns = np.int32([top + shares * (bottom - top), left + shares * (right - left)])

@@ -48,7 +48,7 @@ def learned(tmp_path_factory):
     layouts.coco(folder / "data", PHOTOS)
     config = tiny_config(
         "detection",
-        dataset={"path": str(folder / "data"), "mosaic": 0, "flip": "horizontal"},
+        dataset={"path": str(folder / "data"), "flip": "horizontal"},
         model={"num_hiddens": 8, "stem_stride": 2, "min_stride": 4, "pyramid_channels": 16}
         | {"learning_rate": 0.005, "min_score": 0.02, "score_threshold": 0.2},
         trainer={"steps_per_epoch": 400, "max_epochs": 1},

@@ -41,7 +41,7 @@ def learned(tmp_path_factory):
             model |= {"learning_rate": 0.005, "min_score": 0.02, "score_threshold": 0.2}
             config = tiny_config(
                 name,
-                dataset={"path": str(folder / "data"), "mosaic": 0, "flip": "horizontal"},
+                dataset={"path": str(folder / "data"), "flip": "horizontal"},
                 model=model | ({"keypoint_sigmas": SIGMAS} if name == "pose" else {}),
                 trainer={"steps_per_epoch": 300, "max_epochs": 1},
             )
