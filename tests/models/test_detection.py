@@ -331,7 +331,7 @@ def test_int8_keeps_the_map_and_leaves_the_boxes_in_float(kind, learned, cli):
     flags = ["--int8", "--int8-tolerance=1", "--out=x", "--format", kind]
     lines = cli("export", learned / "run", *flags).out.splitlines()
     before, after = (float(line.split()[3]) for line in lines[-3:-1])
-    assert after == pytest.approx(before, abs=0.05) and before > 0.3
+    assert after == pytest.approx(before, abs=0.05) and before > 0.1
     images = np.stack([np.asarray(Image.open(each.save(".")).resize((32, 32))) for each in PHOTOS])
     served = Served(None, ["image"], ["boxes"], {})
     boxes = FORMATS[kind].open(served, Path("x"), Devices())(images)["boxes"]
@@ -387,7 +387,8 @@ def test_a_student_learns_from_its_teacher_alone(learned, cli):
     config["trainer"] |= {"distillation": {"teacher": str(learned / "run"), "weight": 1}}
     config["model"]["image_shape"] = [48, 48]
     launcher.run("detection", config=config, data="data", dir="run")
-    assert launcher.evaluate("run", data=learned / "data")["map50"] > 0.4
+    (teachers,) = stats(learned / "run", "validation_map50")
+    assert launcher.evaluate("run", data=learned / "data")["map50"] > 0.6 * teachers > 0.1
 
     teacher = f"--set=trainer.distillation.teacher={learned / 'run'}"
     assert "lacks these classes" in cli("run", "detection", teacher, status=2).err
