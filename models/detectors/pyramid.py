@@ -32,6 +32,7 @@ from launcher.models.backbones.registry import BackboneName, backbone_of
 from launcher.models.backbones.settings import check_quantizable
 from launcher.models.base.box_experiment import BoxSettings
 from launcher.models.base.dataset_experiment import with_defaults
+from launcher.models.base.tower import current_tower
 from launcher.models.detectors.base import Detector, Losses, Truth
 from launcher.models.layers.detection import (
     SUPPRESSION,
@@ -200,12 +201,13 @@ def _head(pyramid: Sequence[tf.Tensor], strides: Sequence[int], settings: Pyrami
         centres.append((np.stack([columns, rows], axis=1) + 0.5) * stride)
         sides.append(np.full(len(rows), stride, np.float32))
     centre, side = np.concatenate(centres), np.concatenate(sides)
+    all_numbers, all_logits = tf.concat(numbers, axis=1), tf.concat(logits, axis=1)
     with tf.name_scope(SUPPRESSION):
-        shift, log_size = tf.split(tf.concat(numbers, axis=1), 2, axis=2)
+        shift, log_size = tf.split(all_numbers, 2, axis=2)
         middle = centre - shift * side[:, None]
         half = tf.exp(tf.minimum(log_size, _LARGEST_LOG)) * (_FIRST_SIDE / 2 * side[:, None])
         boxes = tf.tile(middle, [1, 1, 2]) - tf.tile(half, [1, 1, 2]) * [1.0, 1.0, -1.0, -1.0]
-        return Cells(tf.concat(logits, axis=1) - abs(_PRIOR_LOGIT), boxes, centre, side)
+        return Cells(all_logits - abs(_PRIOR_LOGIT), boxes, centre, side)
 
 
 def head_branch(name: str, x: tf.Tensor, outputs: int, settings: PyramidSettings) -> tf.Tensor:
@@ -215,7 +217,8 @@ def head_branch(name: str, x: tf.Tensor, outputs: int, settings: PyramidSettings
         for layer in range(settings.head_layers):
             x = conv_relu(f"conv{layer}", x, x.shape[3], 3, quantized)
         y = conv("output", x, outputs, 1, initializer="truncated-normal", quantized=quantized)
-        y = to_float(quantize_activation("rounded", y, quantized))
+        # An export calibrates this range, since TFLite needs one that holds all levels.
+        y = to_float(quantize_activation("rounded", y, quantized and current_tower().training))
     return tf.reshape(y, [-1, x.shape[1] * x.shape[2], outputs])
 
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from pycocotools import mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from sklearn.metrics import precision_recall_curve
@@ -333,9 +334,14 @@ def test_int8_keeps_the_map_and_leaves_the_boxes_in_float(kind, learned, cli):
     before, after = (float(line.split()[3]) for line in lines[-3:-1])
     assert after == pytest.approx(before, abs=0.05) and before > 0.1
     images = np.stack([np.asarray(Image.open(each.save(".")).resize((32, 32))) for each in PHOTOS])
-    served = Served(None, ["image"], ["boxes"], {})
-    boxes = FORMATS[kind].open(served, Path("x"), Devices())(images)["boxes"]
+    served = Served(None, ["image"], ["boxes", "classes"], {})
+    found = FORMATS[kind].open(served, Path("x"), Devices())(images)
+    boxes = found["boxes"]
     assert len(np.unique(boxes)) > 256
+    for own, labels in zip(boxes, found["classes"]):  # Suppression has left no duplicate.
+        sized = np.hstack([own[:, :2], own[:, 2:] - own[:, :2]]).astype(float)
+        overlaps = np.triu(mask.iou(sized, sized, [0] * len(own)), 1)
+        assert (overlaps[(labels[:, None] == labels) & (labels >= 0)] < 0.601).all()
 
 
 @pytest.mark.extended

@@ -46,16 +46,29 @@ def write_tflite_int8(served: Served, path: Path, calibration: Calibration) -> N
 
 
 def _with_boxes_in_float(converter: Any) -> bytes:
-    """Quantise all but the decoding of boxes. Only TFLite's debugger can leave nodes out."""
-    from ai_edge_litert.interpreter import Interpreter
+    """Quantise all but the decoding of boxes, by removing the ranges that calibration gave it.
 
-    lite = tf.lite.experimental
-    debugger = lite.QuantizationDebugger(converter=converter)
-    model = Interpreter(model_content=debugger.calibrated_model)
-    graphs = map(model.get_tensor_details, range(model.num_subgraphs()))
-    names = [tensor["name"] for tensors in graphs for tensor in tensors]
-    in_float = [name for name in names if SUPPRESSION in name or "/" not in name]
-    debugger.options = lite.QuantizationDebugOptions(denylisted_nodes=in_float)
+    The debugger is the public way to those ranges. Its lists of ops to leave out miss some.
+    """
+    import flatbuffers
+    from ai_edge_litert.schema_py_generated import ModelT
+
+    debugger = tf.lite.experimental.QuantizationDebugger(converter=converter)
+    model = ModelT.InitFromPackedBuf(debugger.calibrated_model)
+    main, *loops = model.subgraphs
+    decoded, of_network = set[int](), set[int]()
+    for op in main.operators:
+        names = b"".join(main.tensors[at].name for at in op.outputs)
+        if SUPPRESSION.encode() in names or decoded.intersection(op.inputs):
+            decoded.update(op.outputs)
+        else:
+            of_network.update(op.inputs, op.outputs)
+    in_float = [tensor for at, tensor in enumerate(main.tensors) if at not in of_network]
+    for tensor in in_float + [tensor for loop in loops for tensor in loop.tensors]:
+        tensor.quantization = None
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    debugger.calibrated_model = bytes(builder.Output())
     return debugger.get_nondebug_quantized_model()
 
 
