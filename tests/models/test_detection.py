@@ -344,8 +344,8 @@ def test_int8_keeps_the_map_and_leaves_the_boxes_in_float(kind, learned, cli):
         assert (overlaps[(labels[:, None] == labels) & (labels >= 0)] < 0.601).all()
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("kind", ["onnx", "tflite"])
+@pytest.mark.cases(extended=["onnx"], slow=["tflite"])
 def test_a_quantization_aware_detector_exports_with_its_own_ranges(kind, trained, cli):
     flags = ["--int8", "--int8-tolerance=1", "--out=x", "--format", kind]
     assert "ranges that it learned" in cli("export", trained("detection/int8"), *flags).out

@@ -140,7 +140,7 @@ def test_all_trainers_agree_to_rounding(name, trained):
         )
         assert stats(trainer, "loss") == pytest.approx(stats("simple", "loss"), rel=1e-5)
         # In 8 bits, a last digit can put a value on the other side of a level or a range.
-        tolerance = 1e-3 if name in ("vae", "classifier/int8") else 1e-4
+        tolerance = 1e-3 if name in ("vae", "classifier/int8", "detection/int8") else 1e-4
         assert_close(variables("simple"), variables(trainer), tolerance)
 
 

@@ -51,7 +51,7 @@ def _with_boxes_in_float(converter: Any) -> bytes:
     The debugger is the public way to those ranges. Its lists of ops to leave out miss some.
     """
     import flatbuffers
-    from ai_edge_litert.schema_py_generated import ModelT
+    from ai_edge_litert.schema_py_generated import ModelT, TensorType
 
     debugger = tf.lite.experimental.QuantizationDebugger(converter=converter)
     model = ModelT.InitFromPackedBuf(debugger.calibrated_model)
@@ -65,7 +65,8 @@ def _with_boxes_in_float(converter: Any) -> bytes:
             of_network.update(op.inputs, op.outputs)
     in_float = [tensor for at, tensor in enumerate(main.tensors) if at not in of_network]
     for tensor in in_float + [tensor for loop in loops for tensor in loop.tensors]:
-        tensor.quantization = None
+        if tensor.type == TensorType.FLOAT32:
+            tensor.quantization = None
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")
     debugger.calibrated_model = bytes(builder.Output())
