@@ -162,8 +162,8 @@ def test_images_of_different_sizes_give_together_what_each_gives_alone(trained, 
 @pytest.mark.extended
 def test_the_published_weights_export_to_onnx_for_any_size(public_data, cli):
     cli("export", "detection", "--load", PUBLISHED, "--format=onnx", "--out=x.onnx")
-    photo = sorted((public_data / "imagenet-200/val").glob("*/*"))[-20]
-    images = np.asarray(Image.open(photo).resize((300, 220)))[None]
+    (photo,) = (public_data / "imagenet-200/val/n04590129").iterdir()
+    images = np.asarray(Image.open(photo).resize((520, 480)))[None]
     wanted = launcher.load("detection", load=PUBLISHED)(images)
     found = onnxruntime.InferenceSession("x.onnx").run(list(wanted), {"image": images})
     assert wanted["count"][0] > 0
