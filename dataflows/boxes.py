@@ -82,7 +82,8 @@ class RandomView:
     degrees: float = 0.0  # of the largest rotation
     may_mirror: bool = True
 
-    def __call__(self, image: Array, size: Size, rng: np.random.Generator) -> tuple[Array, Warp]:
+    def __call__(self, image: Array, rng: np.random.Generator) -> tuple[Array, Warp]:
+        size = self.letterbox.size
         factor = math.exp(rng.uniform(*np.log(self.scale)))
         scaled = self.letterbox.fitted(image.shape[:2], factor)
         linear = randomly_flipped(np.eye(2), self.flip, rng)
@@ -200,7 +201,7 @@ class AugmentedBoxExamples(BoxExamples):
         rng.random()  # Unused, but the views of a stored run follow from the draws after it.
         image, objects = self.read(index)
         inside = objects._replace(boxes=objects.boxes.clip(0, image.shape[1::-1] * 2))
-        view, warp = self.view(image, size, rng)
+        view, warp = self.view(image, rng)
         image, objects = self.colour(view, rng), BOXES.follow(inside, warp, self.flip_idx)
         if objects.masks is not None or objects.keypoints is not None:
             objects = objects.take(rng.permutation(len(objects.labels)))  # The first are a sample.
