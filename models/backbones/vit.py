@@ -18,8 +18,8 @@ from launcher.models.backbones.published import TIMM_VIT, TRANSFORMERS_VITS, tim
 from launcher.models.backbones.settings import AnyBackboneSettings, Block
 from launcher.models.base.context import Pretrained
 from launcher.models.base.tower import current_tower
-from launcher.models.layers.attention import attention, layer_norm, side_of
-from launcher.models.layers.linear import add_bias, dense, to_float
+from launcher.models.layers.attention import attention, layer_norm
+from launcher.models.layers.linear import add_bias, dense, side_of, to_float
 from launcher.models.layers.recompute import recompute_grad
 from launcher.models.layers.regularization import drop_path, drop_probabilities
 from launcher.models.layers.variables import filled_variable, random_variable, scope

@@ -30,10 +30,10 @@ from launcher.models.base.context import Pretrained
 from launcher.models.base.dataset_experiment import with_values
 from launcher.models.base.tower import current_tower
 from launcher.models.detectors.base import Detector, Losses, Truth
-from launcher.models.layers.attention import attention, layer_norm, side_of
+from launcher.models.layers.attention import attention, layer_norm
 from launcher.models.layers.detection import SUPPRESSION, overlaps
 from launcher.models.layers.encoder_decoder import encoder_strides
-from launcher.models.layers.linear import conv, dense, to_float
+from launcher.models.layers.linear import conv, dense, side_of, to_float
 from launcher.models.layers.regularization import dropout
 from launcher.models.layers.variables import random_variable, scope
 from launcher.models.recipes import Facts, ObjectSizes, detr_recipe

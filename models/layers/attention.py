@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from launcher.models.layers.linear import dense, to_float
+from launcher.models.layers.linear import dense, side_of, to_float
 from launcher.models.layers.variables import Initializer, filled_variable, scope
 
 
@@ -49,8 +49,3 @@ def layer_norm(name: str, x: tf.Tensor, epsilon: float) -> tf.Tensor:
     centred = x - tf.reduce_mean(x, -1, keepdims=True)
     variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
     return centred * tf.math.rsqrt(variance + epsilon) * gamma + beta
-
-
-def side_of(x: tf.Tensor, axis: int) -> tf.Tensor | int:
-    """Return the length of an axis: a number if it is known, and else a tensor."""
-    return x.shape[axis] or tf.shape(x)[axis]

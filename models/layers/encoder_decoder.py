@@ -14,7 +14,7 @@ from launcher.models.backbones.registry import BackboneName, backbone_of
 from launcher.models.backbones.settings import AnyBackboneSettings, Depth, normalise
 from launcher.models.backbones.unet import double_conv
 from launcher.models.layers.detection import feature_pyramid, upsample
-from launcher.models.layers.linear import conv, to_float
+from launcher.models.layers.linear import conv, side_of, to_float
 from launcher.models.layers.recompute import recompute_grad
 from launcher.models.layers.variables import scope
 
@@ -168,4 +168,4 @@ def _transposed(name: str, x: tf.Tensor, channels: int) -> tf.Tensor:
 
 
 def _size(images: tf.Tensor) -> tuple[tf.Tensor | int, tf.Tensor | int]:
-    return images.shape[1] or tf.shape(images)[1], images.shape[2] or tf.shape(images)[2]
+    return side_of(images, 1), side_of(images, 2)

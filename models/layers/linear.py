@@ -39,7 +39,7 @@ def _dilated(x: tf.Tensor, kernel: tf.Tensor, dilation: int) -> tf.Tensor:
 
     That is a plain convolution of each sub-grid, which has the fast kernels on every device.
     """
-    sides = [x.shape[at] or tf.shape(x)[at] for at in (1, 2)]
+    sides = [side_of(x, at) for at in (1, 2)]
     extra = [[0, (dilation - side % dilation) % dilation] for side in sides]
     grids = tf.space_to_batch(x, [dilation] * 2, extra)
     grids = tf.ensure_shape(grids, [None, None, None, x.shape[3]])
@@ -72,7 +72,7 @@ def conv_transpose(name: str, x: tf.Tensor, channels: int) -> tf.Tensor:
         )
         if (y := cpu_kernels.faster_conv_transpose(x, kernel)) is not None:
             return add_bias(y)
-        shape = [x.shape[0] or tf.shape(x)[0], 2 * x.shape[1], 2 * x.shape[2], channels]
+        shape = [side_of(x, 0), 2 * x.shape[1], 2 * x.shape[2], channels]
         return add_bias(tf.nn.conv2d_transpose(x, kernel, shape, 2))
 
 
@@ -99,6 +99,11 @@ def dense(
 def add_bias(x: tf.Tensor) -> tf.Tensor:
     """Add the variable b of the current scope to each channel."""
     return tf.nn.bias_add(x, tf.cast(filled_variable("b", [x.shape[-1]]), x.dtype))
+
+
+def side_of(x: tf.Tensor, axis: int) -> tf.Tensor | int:
+    """Return the length of an axis: a number if it is known, and else a tensor."""
+    return x.shape[axis] or tf.shape(x)[axis]
 
 
 def flatten(x: tf.Tensor) -> tf.Tensor:
