@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.checkpoint.bucket.client import Bucket
 from launcher.checkpoint.bucket.lease import Lease, read_index
 from launcher.checkpoint.bucket.store import BucketStore
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.names import RANKING
 from launcher.checkpoint.store import LocalStore, RunStore
 from launcher.core.arrays import digest
+from launcher.core.bucket import Bucket
 from launcher.core.environment import Place, cache_folder
 from launcher.core.files import write_outputs
 

@@ -17,13 +17,13 @@ from tabulate import tabulate
 
 from launcher.checkpoint import migrations
 from launcher.checkpoint.bucket import reading
-from launcher.checkpoint.bucket.client import Bucket
 from launcher.checkpoint.bucket.index import in_parallel
 from launcher.checkpoint.bucket.lease import live_index
 from launcher.checkpoint.folder import CONFIG, STATS, RunFolder
 from launcher.checkpoint.names import PROGRESS
 from launcher.checkpoint.records import ForkPoint, Manifest, Row, Start, Status
 from launcher.config.trees import flatten
+from launcher.core.bucket import Bucket
 from launcher.core.console import duration
 from launcher.core.environment import Place, below
 from launcher.core.errors import InputError

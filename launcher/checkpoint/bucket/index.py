@@ -14,9 +14,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Protocol, Self
 
-from launcher.checkpoint.bucket.client import Bucket
 from launcher.checkpoint.names import NO_INDEX, OBJECTS
 from launcher.core.arrays import digest
+from launcher.core.bucket import Bucket
 from launcher.core.errors import InputError
 
 PART_BYTES = 8 << 20

@@ -12,16 +12,16 @@ import time
 import uuid
 from typing import Any
 
-from launcher.checkpoint.bucket.client import (
+from launcher.checkpoint.bucket.index import Files, Index
+from launcher.checkpoint.names import INDEX
+from launcher.core import signals
+from launcher.core.bucket import (
     Bucket,
     Conflict,
     Version,
     seconds_from,
     without_conditional_writes,
 )
-from launcher.checkpoint.bucket.index import Files, Index
-from launcher.checkpoint.names import INDEX
-from launcher.core import signals
 from launcher.core.console import log
 from launcher.core.errors import Failure, InputError
 

@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from launcher.checkpoint import stubs
-from launcher.checkpoint.bucket.client import Bucket
 from launcher.checkpoint.bucket.index import Entry, Files, Source, download, in_parallel, upload
 from launcher.checkpoint.journal import STAGING
 from launcher.checkpoint.names import EXAMPLES, LOCK, PROGRESS
+from launcher.core.bucket import Bucket
 from launcher.core.console import log
 from launcher.core.errors import Failure
 from launcher.core.files import temporary_folder

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from launcher.checkpoint import contents
-from launcher.checkpoint.bucket.client import Bucket
 from launcher.checkpoint.bucket.index import (
     Entry,
     Files,
@@ -24,6 +23,7 @@ from launcher.checkpoint.checkpoints import CHECKPOINT_PART
 from launcher.checkpoint.folder import COPIED, STATS, STATUS, RunFolder
 from launcher.checkpoint.journal import COMMIT, REMOVALS
 from launcher.checkpoint.names import HUB_FILES, INDEX, MANIFEST, NO_INDEX, OBJECTS, copy_of
+from launcher.core.bucket import Bucket
 from launcher.core.console import log
 from launcher.core.environment import BucketUrl, Place
 from launcher.core.errors import Failure, InputError

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from launcher.checkpoint.bucket.client import Bucket
 from launcher.checkpoint.bucket.index import Files, is_own_key, keys_of
 from launcher.checkpoint.bucket.lease import Lease, read_index
 from launcher.checkpoint.bucket.mirror import Mirror, is_bulky
@@ -14,6 +13,7 @@ from launcher.checkpoint.contents import is_segment
 from launcher.checkpoint.names import INDEX, MANIFEST, OBJECTS, PICTURES
 from launcher.checkpoint.records import Best, Manifest, ResumeState, Snapshot
 from launcher.checkpoint.store import LaunchRecord, LocalStore
+from launcher.core.bucket import Bucket
 from launcher.core.console import log
 from launcher.core.environment import BucketUrl
 from launcher.core.errors import Failure, InputError

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import launcher
-from launcher.checkpoint.bucket.client import Bucket, Conflict
+from launcher.core.bucket import Bucket, Conflict
 from tests.harness.buckets import Fault
 
 REQUESTS = {

@@ -18,7 +18,7 @@ from tests.harness.loopback import listener_in
 
 READ_TWICE = """
 import sys, time
-from launcher.checkpoint.bucket.client import Bucket
+from launcher.core.bucket import Bucket
 client = Bucket(sys.argv[1])
 assert client.get("key") == b"x"
 time.sleep(1.1)  # obstore asks for credentials at most so often
