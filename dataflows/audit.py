@@ -2,26 +2,26 @@
 
 import collections
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from launcher.core.arrays import Array, digest
 from launcher.core.console import Progress
-from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
+from launcher.core.threads import in_parallel
 from launcher.dataflows.datasets.probe import probed_decoding, with_decoding
 from launcher.dataflows.datasets.sources.box_sources import BoxSource, faults_of
 from launcher.dataflows.datasets.sources.conversions import objects_behind
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import DatasetSplits, Subset
 from launcher.dataflows.examples import CROWD, DIFFICULT
+from launcher.dataflows.fetching import fetched_ahead
 from launcher.dataflows.formats.samples import Decoding
 from launcher.dataflows.keypoints import HIDDEN
 from launcher.dataflows.masks import MaskContents, check_single_values
 
-_AT_ONCE = 1024
 _LEVELS = np.arange(256) / 255
 
 
@@ -42,25 +42,19 @@ def audit(data: DatasetSplits, decoding: Decoding) -> dict[str, Any]:
     places: dict[str, list[tuple[str, int]]] = collections.defaultdict(list)
     histograms: dict[int, Array] = {}  # by the number of channels
     total = sum(map(len, splits.values()))
-    with (
-        ThreadPoolExecutor(usable_cpus()) as pool,
-        contextlib.closing(Progress("checking", total)) as progress,
-    ):
+    with contextlib.closing(Progress("checking", total)) as progress:
         for name, split in splits.items():
-            for start in range(0, len(split), _AT_ONCE):
-                indices = range(start, min(start + _AT_ONCE, len(split)))
-                for index, found in zip(
-                    indices, pool.map(_decode, [split] * len(indices), indices)
-                ):
-                    progress.advance()
-                    if isinstance(found, InputError):
-                        unreadable.append(str(found).partition(" Replace or remove it")[0])
-                        continue
-                    places[found.digest].append((name, int(split.rows[index])))
-                    masks += [found.mask] if found.mask else []
-                    if name == next(iter(splits)):
-                        channels = len(found.histogram)
-                        histograms[channels] = found.histogram + histograms.get(channels, 0)
+            ready = fetched_ahead(range(len(split)), split.fetches)
+            for index, found in enumerate(in_parallel(functools.partial(_decode, split), ready)):
+                progress.advance()
+                if isinstance(found, InputError):
+                    unreadable.append(str(found).partition(" Replace or remove it")[0])
+                    continue
+                places[found.digest].append((name, int(split.rows[index])))
+                masks += [found.mask] if found.mask else []
+                if name == next(iter(splits)):
+                    channels = len(found.histogram)
+                    histograms[channels] = found.histogram + histograms.get(channels, 0)
     check_single_values(masks)
     doubled = [group for group in places.values() if len(group) > 1]
 

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import cv2
 import numpy as np
 
 from launcher.core.arrays import Array
+from launcher.core.objects import Fetch
 from launcher.dataflows.augmentation import Colour
 from launcher.dataflows.datasets.sources.box_sources import BoxSource
 from launcher.dataflows.datasets.sources.decoded_cache import CachedSource
@@ -177,6 +179,9 @@ class BoxExamples(Examples):
     def _mask_grids(self, objects: Objects) -> Array:
         """Return none, since evaluation takes the masks from the data."""
         return np.zeros((0, MASK_SIDE, MASK_SIDE), np.int32)
+
+    def fetches(self, index: int) -> Sequence[Fetch]:
+        return self.split.fetches(index)
 
     def name(self, index: int) -> str:
         return self.split.name(index)

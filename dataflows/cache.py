@@ -1,5 +1,9 @@
-"""Caches arrays that are slow to make outside the data folder, which may be read-only."""
+"""Caches arrays that are slow to make outside the data folder, which may be read-only.
 
+What was made from a bucket is also kept with the run.
+"""
+
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +13,10 @@ from launcher.core.console import log
 from launcher.core.environment import cache_folder
 from launcher.core.errors import InputError
 from launcher.core.files import replacing
+from launcher.core.objects import OBJECTS
 from launcher.dataflows.formats.arrays import read_npz
+
+_LARGEST_SCAN = 1 << 28
 
 
 def cache_path(kind: str, *made_from: str) -> Path:
@@ -19,14 +26,17 @@ def cache_path(kind: str, *made_from: str) -> Path:
 
 def read_cached(path: Path) -> dict[str, Array] | None:
     """Return the arrays in a cache file, or None if it is missing or damaged."""
+    if kept := OBJECTS.scans.get(_scan_name(path)):
+        return dict(kept)
     try:
-        return read_npz(path)
+        return _kept_with_run(path, read_npz(path))
     except InputError:
         return None
 
 
 def write_cached(path: Path, arrays: Weights) -> None:
     """Write a cache file atomically. A failure is only a warning."""
+    _kept_with_run(path, dict(arrays))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary:
@@ -37,6 +47,32 @@ def write_cached(path: Path, arrays: Weights) -> None:
             path.parent,
             error.strerror,
         )
+
+
+def remembered(
+    kind: str, key: str | None, make: Callable[[], dict[str, Array]]
+) -> dict[str, Array]:
+    """Return what `make` returns, from the cache if there is a key and the cache has it."""
+    if not key:
+        return make()
+    if not (found := read_cached(path := cache_path(kind, key))):
+        write_cached(path, found := make())
+    return found
+
+
+def is_slow_to_read(count: int = 0, least: float = 1) -> bool:
+    """Return whether a pass over `count` files is worth a cache: from `least`, or in a bucket."""
+    return count >= least or OBJECTS.in_use
+
+
+def _scan_name(path: Path) -> str:
+    return f"{path.parent.name}/{path.stem}"
+
+
+def _kept_with_run(path: Path, arrays: dict[str, Array]) -> dict[str, Array]:
+    if OBJECTS.in_use and sum(array.nbytes for array in arrays.values()) <= _LARGEST_SCAN:
+        OBJECTS.scans[_scan_name(path)] = dict(arrays)
+    return arrays
 
 
 def receipt(path: Path) -> Path:

@@ -23,8 +23,9 @@ from launcher.core.arrays import Array, generator
 from launcher.core.console import Progress, log
 from launcher.core.errors import InputError
 from launcher.dataflows.examples import Example, Examples, Order, has_own_collate
+from launcher.dataflows.fetching import WhileWaiting
 from launcher.dataflows.stream import Batch
-from launcher.dataflows.workers import LoaderThread, WhileWaiting
+from launcher.dataflows.workers import LoaderThread
 
 _MARKS_KEPT = 3  # Input is staged at most a batch ahead of the step that is saved.
 _REPLAYED_AT_ONCE = 256

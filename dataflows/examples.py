@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 import numpy as np
 
 from launcher.core.arrays import Array, derive_seed, digest, generator
+from launcher.core.objects import Fetch
 from launcher.dataflows.datasets.splits import evenly_spaced
 from launcher.dataflows.instance_masks import InstanceMask, affine, moved_points
 
@@ -321,6 +322,10 @@ class Examples(abc.ABC):
     def load_many(self, indices: Array) -> Example | None:
         """Return a whole batch at once if that needs no randomness and is faster, or else None."""
         return None
+
+    def fetches(self, index: int) -> Sequence[Fetch]:
+        """Return the work that brings an example's files from a bucket, ahead of its `load`."""
+        return ()
 
     def order(self, seed: int) -> Order:
         """Return the training order. By default each pass is a new permutation."""

@@ -5,18 +5,19 @@ Each is encoded once, and kept in the cache for later starts.
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from launcher.core.arrays import Array
+from launcher.core.arrays import Array, digest
 from launcher.core.console import Progress
 from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
-from launcher.dataflows.cache import cache_path, read_cached, write_cached
+from launcher.core.objects import Fetch
+from launcher.dataflows.cache import remembered
 from launcher.dataflows.datasets.splits import ArraySource, Subset
 from launcher.dataflows.examples import (
     LABEL,
@@ -175,6 +176,9 @@ class ImageExamples(Examples):
             return np.zeros_like(indices, np.int32)
         return self.split.labels[indices]
 
+    def fetches(self, index: int) -> Sequence[Fetch]:
+        return self.split.fetches(index)
+
     def name(self, index: int) -> str:
         return self.split.name(index)
 
@@ -216,23 +220,15 @@ def encoded(
 
     `encode` turns (indices, [images]) batches into batches of codes.
     """
-    key = images.split.cache_key()
-    cache = (
-        cache_path("codes", key, encoder_fingerprint, repr((images.crop, images.split.decoding)))
-        if key
-        else None
-    )
-    if cache and (saved := read_cached(cache)):
-        return CodeExamples(images, saved["codes"])
-    parts = []
-    with contextlib.closing(Progress("encoding", len(images))) as progress:
-        for codes in encode(
-            (at, batch[:1])
-            for at, batch in in_order(images, range(len(images)), _BATCH, usable_cpus())
-        ):
-            parts.append(codes.astype(np.min_scalar_type(codes.max())))
-            progress.advance(len(codes))
-    examples = CodeExamples(images, np.concatenate(parts))
-    if cache:
-        write_cached(cache, {"codes": examples.codes})
-    return examples
+
+    def make() -> dict[str, Array]:
+        parts, batches = [], in_order(images, range(len(images)), _BATCH, usable_cpus())
+        with contextlib.closing(Progress("encoding", len(images))) as progress:
+            for codes in encode((at, batch[:1]) for at, batch in batches):
+                parts.append(codes.astype(np.min_scalar_type(codes.max())))
+                progress.advance(len(codes))
+        return {"codes": np.concatenate(parts)}
+
+    key, how = images.split.cache_key(), repr((images.crop, images.split.decoding))
+    found = remembered("codes", key and digest(key, encoder_fingerprint, how), make)
+    return CodeExamples(images, found["codes"])

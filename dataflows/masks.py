@@ -5,19 +5,22 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from scipy import ndimage
 
-from launcher.core.arrays import Array
+from launcher.core.arrays import Array, digest
 from launcher.core.console import Progress, log
-from launcher.core.environment import usable_cpus
+from launcher.core.objects import Fetch
+from launcher.core.threads import in_parallel
 from launcher.dataflows import questions
 from launcher.dataflows.augmentation import Colour
-from launcher.dataflows.cache import cache_path, read_cached, write_cached
+from launcher.dataflows.cache import (
+    is_slow_to_read,
+    remembered,
+)
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import Subset
 from launcher.dataflows.examples import IGNORED as IGNORED
@@ -104,6 +107,9 @@ class MaskExamples(Examples):
             image, warp = self.warp(image, rng)
             masks = list(self.target_type.follow(masks, warp))
         return image, *self.targets(masks)
+
+    def fetches(self, index: int) -> Sequence[Fetch]:
+        return self.split.fetches(index)
 
     def name(self, index: int) -> str:
         return self.split.name(index)
@@ -277,21 +283,17 @@ def _of_split(split: Subset) -> list[MaskContents]:
             for plane in image_source.annotation(row)[:2]
         ]
 
-    key = split.cache_key() if len(rows) >= _CACHE_FROM_IMAGES else None
-    cache = cache_path("masks", key, image_source.reading()) if key else None
-    if cache and (saved := read_cached(cache)):
-        found = json.loads(saved["json"].tobytes())
-    else:
+    def scan() -> dict[str, Array]:
         found = []
-        with (
-            ThreadPoolExecutor(usable_cpus()) as pool,
-            contextlib.closing(Progress("checking masks", len(rows))) as bar,
-        ):
-            for mask_values in pool.map(contents, rows):
+        with contextlib.closing(Progress("checking masks", len(rows))) as bar:
+            for mask_values in in_parallel(contents, image_source.fetched(rows)):
                 found.append(mask_values)
                 bar.advance()
-        if cache:
-            write_cached(cache, {"json": np.frombuffer(json.dumps(found).encode(), np.uint8)})
+        return {"json": np.frombuffer(json.dumps(found).encode(), np.uint8)}
+
+    key = split.cache_key() if is_slow_to_read(len(rows), _CACHE_FROM_IMAGES) else None
+    saved = remembered("masks", key and digest(key, image_source.reading()), scan)
+    found = json.loads(saved["json"].tobytes())
     return [
         MaskContents(image_source.mask_where(row), *mask_values)
         for row, mask_values in zip(rows, found)

@@ -16,11 +16,13 @@ from tensorpack.dataflow import DataFlow
 from launcher.core.arrays import Array, generator
 from launcher.core.console import log
 from launcher.core.errors import Failure
+from launcher.core.objects import OBJECTS, Fetch
 from launcher.dataflows.datasets.splits import evenly_spaced
 from launcher.dataflows.examples import Example, Examples
+from launcher.dataflows.fetching import WhileWaiting, fetched_ahead, wait_for
 from launcher.dataflows.formats import jpeg
 from launcher.dataflows.formats.images import UnreadableImage, skip_unreadable
-from launcher.dataflows.workers import LoaderThread, Wanted, WhileWaiting, WorkerPool, wait_for
+from launcher.dataflows.workers import LoaderThread, Wanted, WorkerPool
 
 _CHUNK = 16  # examples that a thread takes at a time
 _REPLACEMENT_TRIES = 100
@@ -73,10 +75,15 @@ class BatchStream(DataFlow):
         order = self.examples.order(self.seed)
         places = np.arange(self.batch_size) if self.places is None else self.places
         starts = itertools.count(self.position, self.batch_size)
-        wanted = ((order(start, self.batch_size)[places], start + places) for start in starts)
+        wanted: Iterator[Wanted] = (
+            (order(at, self.batch_size)[places], at + places) for at in starts
+        )
         # Taking rows of an array is faster without threads.
         if self.examples.load_many(np.zeros(1, int)) is not None:
             return (Batch(self.examples.load_many(indices) or ()) for indices, _ in wanted)
+        wanted = fetched_ahead(
+            wanted, lambda batch: _fetches(self.examples, batch[0]), len(places), self.while_waiting
+        )
         if self.pool:
             return self._from_pool(self.pool, wanted)
         jobs = (
@@ -116,7 +123,7 @@ class BatchStream(DataFlow):
                     self._load(int(indices[row]), int(positions[row]))
             else:
                 batch = self._join(list(map(self._load, indices.tolist(), positions.tolist())))
-                if not has_warned:
+                if not (has_warned or OBJECTS.in_use):  # Workers fetch nothing that the cache lost.
                     has_warned = True
                     log.warning(
                         "The loader's workers could not load a batch, so this process did, which "
@@ -161,11 +168,16 @@ def in_order(
     def load(index: int) -> tuple[int, Example]:
         return index, _load_one(examples, index, generator("evaluate", index))
 
-    jobs = (_chunks([(index,) for index in group]) for group in groups)
+    ready = fetched_ahead(groups, functools.partial(_fetches, examples), batch_size, while_waiting)
+    jobs = (_chunks([(index,) for index in group]) for group in ready)
     for loaded in _load_ahead(load, jobs, workers, while_waiting):
         for _, alike in itertools.groupby(loaded, key=lambda item: examples.batch_key(item[1])):
             numbers, rows = zip(*alike)
             yield np.array(numbers), Batch(examples.collate(rows))
+
+
+def _fetches(examples: Examples, indices: Sequence[int] | Array) -> Iterator[Fetch]:
+    return itertools.chain.from_iterable(map(examples.fetches, np.asarray(indices).tolist()))
 
 
 def _load_one(examples: Examples, index: int, rng: np.random.Generator) -> Example:

@@ -18,7 +18,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from launcher.core import signals
 from launcher.core.arrays import Array
 from launcher.core.errors import Failure
 from launcher.dataflows.examples import Example
+from launcher.dataflows.fetching import WhileWaiting, wait_for
 
 Load = Callable[[int, int], tuple[Example, bool]]  # (index, position) -> example, was it replaced
 Wanted = tuple[Array, Array]  # the indices and the stream positions of a batch's examples
@@ -41,11 +42,6 @@ _ROWS_A_TASK = 16
 _MOST_TASKS = 128  # of a batch, so that all that are under way fit into the pipes
 _MOST_LENT = 4  # batches that the caller may hold before the next ones are copied out
 _POLL_SECONDS = 0.5
-
-# Is called now and then with the seconds waited so far, and may raise to give up.
-WhileWaiting = Callable[[float], None]
-
-_LOOK_SECONDS = 0.2
 
 
 class _SharedBatch:
@@ -225,13 +221,6 @@ def _reopen_files() -> None:
                 os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
                 os.dup2(own, descriptor)
                 os.close(own)
-
-
-def wait_for(futures: list[Future], while_waiting: WhileWaiting) -> None:
-    """Return when all of `futures` are done."""
-    started = time.monotonic()
-    while wait(futures, _LOOK_SECONDS).not_done:
-        while_waiting(time.monotonic() - started)
 
 
 class LoaderThread:

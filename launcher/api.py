@@ -16,6 +16,7 @@ from launcher.compat.stock_dataflows import ending_workers
 from launcher.core import console, signals
 from launcher.core.environment import local_path, place_of
 from launcher.core.errors import InputError
+from launcher.core.objects import OBJECTS
 from launcher.distributed.hosts import membership
 from launcher.models import registry
 
@@ -185,6 +186,7 @@ def _open_store(given: PathLike) -> RunStore:
 def _borrowed_process(trust_code: bool) -> Iterator[None]:
     """Take over the signal handlers, the loggers, `sys.path` and eager mode, and give them back."""
     registry.stop_if_importing()
+    OBJECTS.forget()
     with (
         signals.handled(may_exit=False),
         console.captured(),

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from launcher.cli.main import main
 from launcher.compat.startup import start_tensorflow
+from launcher.core.objects import OBJECTS
 from tests.harness import buckets, trackers
 from tests.harness.forked import Forked
 from tests.harness.loopback import private_network
@@ -76,6 +77,7 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    OBJECTS.forget()
 
 
 @pytest.fixture

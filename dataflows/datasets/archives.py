@@ -100,13 +100,13 @@ def _members(archive: Path, room: int) -> Generator[_Member, None, None]:
             )
 
     if archive.suffix.lower() == ".zip":
-        with zipfile.ZipFile(archive, metadata_encoding="utf-8") as zipped:
+        with archive.open("rb") as file, zipfile.ZipFile(file, metadata_encoding="utf-8") as zipped:
             files = [each for each in zipped.infolist() if not each.is_dir()]
             check(len(files), sum(each.file_size for each in files))
             for each in files:
                 yield _Member(each.filename, functools.partial(zipped.open, each))
         return
-    with tarfile.open(archive, "r:*") as tarred:
+    with archive.open("rb") as file, tarfile.open(fileobj=file, mode="r:*") as tarred:
         size = 0
         for count, entry in enumerate(tarred, 1):
             # A hard link is a second name of an earlier file, and becomes a copy.

@@ -1,27 +1,36 @@
 """Reads the names, the sizes and the checksums by which a run knows its examples."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from launcher.core.arrays import Array, digest
 from launcher.core.console import Progress
-from launcher.core.environment import usable_cpus
-from launcher.dataflows.cache import cache_path, read_cached, write_cached
+from launcher.core.threads import in_parallel
+from launcher.dataflows.cache import (
+    is_slow_to_read,
+    remembered,
+)
 from launcher.dataflows.datasets.sources.box_sources import BoxSource
 from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
-from launcher.dataflows.datasets.splits import DatasetSplits, ImageSource, Subset, checksum
+from launcher.dataflows.datasets.splits import (
+    DatasetSplits,
+    ImageSource,
+    Subset,
+    checksum,
+    md5_checksum,
+)
 from launcher.dataflows.formats.images import UnreadableImage, read_samples, upright
 from launcher.dataflows.formats.samples import Decoding
 
 UNREADABLE = 1  # in the place of a checksum
 
 _CACHE_FROM_ROWS = 200
-_CHUNK = 128  # rows that a thread takes at a time
+_CHUNK = 32  # rows that a thread takes at a time
 
 
 def names(split: Subset) -> Array:
@@ -38,10 +47,23 @@ def sizes(split: Subset) -> Array:
     return split.image_source.pixel_source.file_sizes(split.rows).astype(np.uint32)
 
 
-def of_images(split: Subset) -> Array:
-    """Return the checksum of each image as it is stored."""
-    source = split.image_source.pixel_source
-    return _each("images", source, split.rows, lambda row: checksum(source.content(row)))
+def are_listed(splits: Iterable[Subset]) -> bool:
+    """Return whether a bucket's listing has the MD5 of images, so that `by_md5` saves downloads."""
+    sources = ((split.image_source.pixel_source, split.rows) for split in splits)
+    return any(source.listed_checksums(rows).any() for source, rows in sources)
+
+
+def of_images(split: Subset, by_md5: bool = False) -> Array:
+    """Return the `checksum`, or else the `md5_checksum`, of each image as it is stored."""
+    source, rows = split.image_source.pixel_source, split.rows
+    if not by_md5:
+        return _each("images", source, rows, lambda row: checksum(source.content(row)))
+    found = source.listed_checksums(rows)
+    if len(unlisted := rows[found == 0]):
+        found[found == 0] = _each(
+            "files", source, unlisted, lambda row: md5_checksum(source.content(row))
+        )
+    return found
 
 
 def of_pixels(split: Subset, images: Array) -> Array:
@@ -89,28 +111,26 @@ def _of_texts(texts: Sequence[str]) -> Array:
 
 def _each(kind: str, source: ImageSource, rows: Array, of_row: Callable[[int], int]) -> Array:
     """Return `of_row` of each row, from the cache if no file has been touched since."""
-    version = source.version() if len(rows) >= max(_CACHE_FROM_ROWS, len(source) / 10) else None
-    cache = version and cache_path("checksums", kind, version, digest(source.fingerprint(), rows))
-    if cache and (saved := read_cached(cache)):
-        return saved["checksums"]
 
-    def of_chunk(start: int) -> list[int]:
+    def of_chunk(chunk: list[int]) -> list[int]:
         found = []
-        for row in rows[start : start + _CHUNK].tolist():
+        for row in chunk:
             try:
                 found.append(of_row(row))
             except UnreadableImage:  # It is reported when it is loaded.
                 found.append(UNREADABLE)
         return found
 
-    checksums, starts = np.zeros(len(rows), np.uint64), range(0, len(rows), _CHUNK)
-    with contextlib.ExitStack() as stack:
-        pool = ThreadPoolExecutor(usable_cpus())
-        stack.callback(pool.shutdown, cancel_futures=True)
-        progress = stack.enter_context(contextlib.closing(Progress(f"reading {kind}", len(rows))))
-        for start, found in zip(starts, pool.map(of_chunk, starts)):
-            checksums[start : start + _CHUNK] = found
-            progress.advance(len(found))
-    if cache:
-        write_cached(cache, {"checksums": checksums})
-    return checksums
+    def read() -> dict[str, Array]:
+        checksums, ready = list[int](), source.fetched(rows.tolist())
+        chunks = iter(lambda: list(itertools.islice(ready, _CHUNK)), [])
+        with contextlib.closing(Progress(f"reading {kind}", len(rows))) as progress:
+            for found in in_parallel(of_chunk, chunks):
+                checksums += found
+                progress.advance(len(found))
+        return {"checksums": np.array(checksums, np.uint64)}
+
+    is_slow = is_slow_to_read(len(rows), max(_CACHE_FROM_ROWS, len(source) / 10))
+    version = source.version() if is_slow else None
+    key = version and digest(kind, version, source.fingerprint(), rows)
+    return remembered("checksums", key, read)["checksums"]

@@ -3,13 +3,13 @@
 import collections
 import functools
 import itertools
-import os
 import posixpath
 import re
 import urllib.parse
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from launcher.core import paths
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.split_names import TEST, VAL
@@ -59,7 +59,7 @@ class Finder:
         path = written.replace("\\", "/")
         for tried in dict.fromkeys((written, path)) if self._root else ():
             for joined in dict.fromkeys((posixpath.join(folder, tried), tried)):
-                if os.path.isfile(posixpath.join(self._root or "", joined)):  # noqa: PTH113
+                if paths.is_file(posixpath.join(self._root or "", joined)):
                     return posixpath.normpath(joined)
         head, _, name = urllib.parse.unquote(path.replace("?d=", "/")).rpartition("/")
         for tried in dict.fromkeys((path, f"{head}/{name}", *_before_upload(head, name))):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from launcher.config.schema import DatasetSettings
 from launcher.core.errors import InputError
+from launcher.core.paths import as_path
 from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.finder import Finder
 from launcher.dataflows.datasets.ledger import Ledger
@@ -163,7 +164,7 @@ def _some_image_folders(folder: Path, depth: int) -> Iterator[str]:
     if any(not entry.is_dir() and walk.is_image(entry) for entry in entries):
         yield ""
     for entry in entries if depth else ():
-        if entry.is_dir() and (found := list(_some_image_folders(Path(entry.path), depth - 1))):
+        if entry.is_dir() and (found := list(_some_image_folders(as_path(entry.path), depth - 1))):
             yield from (f"{entry.name}/{inner}".rstrip("/") for inner in found)
             if (count := count + 1) == _SAMPLED_FOLDERS:
                 return

@@ -14,6 +14,7 @@ import numpy as np
 from launcher.core import limits
 from launcher.core.errors import InputError, listing
 from launcher.core.files import decode_text, read_first_lines, read_text
+from launcher.core.paths import as_path
 from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.tables.parsing import read_table
@@ -72,7 +73,7 @@ def attach_labels(image_source: FileSource, folder: Path) -> tuple[FileSource, s
     is_val_image = image_source.name(0).lower().startswith("ilsvrc2012_val")
     if is_val_image or split_names.split_word(folder.name) in (split_names.VAL, split_names.TEST):
         parents = folder.absolute().parents
-        searched += parents[: 4 if parents[0].name == _KAGGLE.name else 1]
+        searched += parents[: 4 if folder.absolute().parent.name == _KAGGLE.name else 1]
     elif not any("synset" in entry.name.lower() for entry in walk.entries(folder)):
         return image_source, ""
     found = find_labels(searched, is_val_image)
@@ -86,7 +87,7 @@ def find_labels(folders: list[Path], any_val_txt: bool) -> tuple[str, Labels] | 
     """Return the description and the labels of the first label file in `folders`, if any."""
     for folder in folders:
         paths = [
-            Path(entry.path)
+            as_path(entry.path)
             for entry in walk.entries(folder)
             if not entry.name.lower().endswith(".jpeg")
         ]
@@ -195,10 +196,10 @@ def _devkit_files(path: Path) -> Iterator[tuple[str, bytes]]:
             for folder in (path, path / "data", path / path.name / "data"):
                 for entry in walk.entries(folder) if folder.is_dir() else ():
                     if entry.name.lower() in wanted:
-                        with Path(entry.path).open("rb") as loose:
+                        with as_path(entry.path).open("rb") as loose:
                             yield entry.name.lower(), loose.read(_DEVKIT_FILE_BYTES)
             return
-        with tarfile.open(path) as archive:
+        with path.open("rb") as packed, tarfile.open(fileobj=packed) as archive:
             for member in archive:
                 if (name := Path(member.name).name.lower()) in wanted and (
                     file := archive.extractfile(member)

@@ -13,6 +13,7 @@ from launcher.config.schema import DatasetSettings
 from launcher.core.arrays import Array, digest
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.core.objects import Fetch
 from launcher.dataflows.datasets.sources.box_sources import BoxSource, with_classes, with_keypoints
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.split_names import SPLITS
@@ -81,8 +82,16 @@ class JoinedImages(ImageSource):
         source, own = self._find(row)
         return source.where(own)
 
+    def fetches(self, row: int) -> Sequence[Fetch]:
+        source, own = self._find(row)
+        return source.fetches(own)
+
     def file_sizes(self, rows: Array) -> Array:
         each = (x.image_source.pixel_source.file_sizes(x.rows) for x in self._parts.values())
+        return np.concatenate(list(each))[rows]
+
+    def listed_checksums(self, rows: Array) -> Array:
+        each = (x.image_source.pixel_source.listed_checksums(x.rows) for x in self._parts.values())
         return np.concatenate(list(each))[rows]
 
     def fingerprint(self) -> str:

@@ -1,11 +1,11 @@
 """Keeps track of what a format has read, so that the rest can be named as unused."""
 
 import collections
-import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from launcher.core.paths import scandir
 from launcher.dataflows.cache import receipt
 from launcher.dataflows.datasets import split_names, walk
 
@@ -93,7 +93,7 @@ def _may_hold_tables(name: str) -> bool:
 def _files_ending(folder: Path, suffixes: Iterable[str]) -> list[Path]:
     endings = tuple(suffixes)
     try:
-        with os.scandir(folder) as entries:
+        with scandir(folder) as entries:
             found = [entry.name for entry in entries if entry.name.lower().endswith(endings)]
     except OSError:
         return []

@@ -8,6 +8,7 @@ import numpy as np
 from launcher.config.schema import DatasetSettings
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
+from launcher.core.objects import OBJECTS
 from launcher.dataflows import questions
 from launcher.dataflows.datasets import builtin, checksums, labels, record, wnids
 from launcher.dataflows.datasets.joining import join
@@ -77,6 +78,7 @@ def load_dataset(
         OtherData: A run's split is to be evaluated, but the images are not those of its record.
     """
     known = run.record if dataset.path and not run.is_fake else None
+    OBJECTS.scans |= known.scans if known else {}
     if purpose is Purpose.EVAL_EXTERNAL:
         dataset = dataset.replace(folds=None, fold=None, group_column=None)
     with_train = _needs_train(dataset, purpose, known)
@@ -199,7 +201,7 @@ def _check_test_labels(data: DatasetSplits) -> None:
 
 def _trained_among(split: Subset, known: DataRecord) -> str:
     """Return a sentence about the images that the run has trained on, if there are any."""
-    seen = np.isin(checksums.of_images(split), known.images_on(TRAINS))
+    seen = np.isin(checksums.of_images(split, known.by_md5), known.images_on(TRAINS))
     if not seen.any():
         return ""
     return (
@@ -245,7 +247,9 @@ def _divided(
 
 def _without_record(data: DatasetSplits, dataset: DatasetSettings, is_read: bool) -> DatasetSplits:
     splits, wants_copies = data.by_name, is_read and dataset.prevent_leaks and data.train
-    images = {name: checksums.of_images(splits[name]) for name in splits} if wants_copies else {}
+    compared = splits if wants_copies else {}
+    by_md5 = checksums.are_listed(compared.values())
+    images = {name: checksums.of_images(split, by_md5) for name, split in compared.items()}
     sides, note = divide(data, dataset, images)
     by_side = {
         side: split.take(indices)

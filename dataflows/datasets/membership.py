@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from launcher.core.errors import InputError
+from launcher.core.paths import as_path
 from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.label_formats import tfrecord
@@ -69,9 +70,9 @@ class DataFiles:
             folders.add(folder := waiting.pop())
             for entry in _listed(folder):
                 if entry.is_dir():
-                    waiting += {Path(entry.path).resolve()} - folders
+                    waiting += {as_path(entry.path).resolve()} - folders
                 elif entry.is_symlink():
-                    files.add(Path(entry.path).resolve())
+                    files.add(as_path(entry.path).resolve())
         with contextlib.suppress(InputError):
             location = Location(self.path)
             for table in location.sheets:

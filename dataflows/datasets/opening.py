@@ -3,13 +3,14 @@
 import collections
 import contextlib
 import dataclasses
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from launcher.config.schema import DatasetSettings, MaskFiles
 from launcher.core.errors import InputError, listing
+from launcher.core.objects import OBJECTS
+from launcher.core.paths import as_path, normalised
 from launcher.dataflows import questions
 from launcher.dataflows.datasets import (
     archives,
@@ -79,6 +80,7 @@ def open_dataset(
         instances as objects.
     """
     dataset = dataset or DatasetSettings()
+    OBJECTS.limit_cache(dataset.cache_gb)
     if not path.exists():
         raise InputError(
             f"dataset.path: {path} does not exist. Give the data's folder or file with --data."
@@ -335,7 +337,7 @@ def _unused(data: DatasetSplits, location: Location, target: TargetType) -> dict
 def locate(path: Path, target: TargetType) -> Path:
     """Return where the data begins in an existing path, past the folders that only wrap it."""
     if isinstance(target, Boxes):
-        whole = Path(os.path.abspath(path))  # noqa: PTH100  (without .. and with its links)
+        whole = normalised(path.absolute())
         return next((inner for inner in _wrapped(whole) if _has_yaml(inner)), whole)
     if target is LABEL:
         return _unwrapped(imagenet_labels.skip_kaggle_folders(path))
@@ -347,6 +349,7 @@ def guess_target(dataset: DatasetSettings) -> TargetType:
     """Return the target type that data seems to have, for a command that names no experiment."""
     if not (path := dataset.path):
         return LABEL
+    OBJECTS.limit_cache(dataset.cache_gb)
     if path.exists() and not cifar10.FORMAT.detect(Location(path)):
         path = archives.unpacked(path)
     formats = registry.formats_named(dataset.format) if dataset.format else registry.FORMATS
@@ -493,7 +496,7 @@ def survey(path: Path, formats: Sequence[DatasetFormat]) -> str:
 
 def _describe(folder: Path, root: Path, lines: list[str], seen: list[str]) -> None:
     entries = walk.entries(folder)
-    folders = [Path(entry.path) for entry in entries if entry.is_dir()]
+    folders = [as_path(entry.path) for entry in entries if entry.is_dir()]
     by_suffix = collections.defaultdict(list)
     for entry in entries:
         if not entry.is_dir():

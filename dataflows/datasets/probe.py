@@ -14,6 +14,7 @@ from launcher.dataflows.datasets import walk
 from launcher.dataflows.datasets.sources.file_index import IndexBuilder
 from launcher.dataflows.datasets.sources.stacks import with_slices
 from launcher.dataflows.datasets.splits import ImageSource, Subset, evenly_spaced
+from launcher.dataflows.fetching import fetched_ahead
 from launcher.dataflows.formats import samples
 from launcher.dataflows.formats.images import (
     Header,
@@ -89,12 +90,8 @@ def probed_decoding(splits: Sequence[Subset], decoding: Decoding) -> Decoding:
 
 
 def _sample(split: Subset, most: int = _HEADERS) -> list[_Image]:
-    source = split.image_source
-
-    def image(row: int) -> _Image:
-        return _Image(source, row, source.header(row))
-
-    return list(skip_unreadable(image, split.rows[evenly_spaced(len(split), most)].tolist()))
+    source, rows = split.image_source, split.rows[evenly_spaced(len(split), most)].tolist()
+    return [_Image(source, row, own) for row, own in zip(rows, source.headers(rows)) if own]
 
 
 def _read(
@@ -105,7 +102,9 @@ def _read(
         where = source.where(row)
         return where, read_samples(source.encoded(row) or b"", where, decoding)
 
-    return skip_unreadable(read, evenly_spaced(len(images), most))
+    chosen = evenly_spaced(len(images), most)
+    ready = fetched_ahead(chosen, lambda at: images[at].source.fetches(images[at].row))
+    return skip_unreadable(read, ready)
 
 
 def _scale(images: list[_Image], decoding: Decoding) -> tuple[int | None, Range | None]:

@@ -1,7 +1,7 @@
 """A run's list of its examples: making it, holding the data to it, and taking in changes.
 
-The first start reads every example once, for its checksum. A later start compares the names, the
-sizes and the targets, and each file is checked when it is loaded.
+The first start reads every example once, for its checksum, unless a bucket lists that. A later
+start compares the names, the sizes and the targets, and each file is checked when it is loaded.
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ from launcher.config.schema import DatasetSettings
 from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.core.objects import OBJECTS
 from launcher.dataflows.datasets import checksums
 from launcher.dataflows.datasets.sides import (
     SPLITTING_KEYS,
@@ -71,6 +72,8 @@ class DataRecord:
         classes: The class names, and those that only the test split has.
         fingerprints: For `Subset.first_fingerprint`, by side.
         note: Where validation comes from, for the log.
+        by_md5: Whether the images' checksums are those that a bucket's listing gives.
+        scans: The `Objects.scans` of the start that wrote it. The digest leaves them out.
     """
 
     entries: Mapping[str, Entries]
@@ -79,6 +82,8 @@ class DataRecord:
     classes: list[list[str]]
     fingerprints: list[str]
     note: str
+    by_md5: bool = False
+    scans: dict[str, dict[str, Array]] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
     def read(cls, content: bytes, digest: str) -> Self | None:
@@ -91,14 +96,18 @@ class DataRecord:
                 if f"{name}.names" in arrays
             }
             record = cls(entries, arrays["former"], **json.loads(arrays["about"].tobytes()))
+            for name in (name for name in arrays if "/" in name):
+                scan, _, part = name.rpartition("/")
+                record.scans.setdefault(scan, {})[part] = arrays[name]
         except (InputError, KeyError, TypeError, ValueError):
             return None
         return record if record.digest == digest else None
 
     def to_bytes(self) -> bytes:
-        """Return the record as an .npz file."""
-        file = io.BytesIO()
-        np.savez_compressed(file, **self._arrays())  # type: ignore[arg-type]
+        """Return the record as an .npz file, with what has been scanned in buckets so far."""
+        file, found = io.BytesIO(), OBJECTS.scans.items() if OBJECTS.in_use else ()
+        scans = {f"{scan}/{part}": array for scan, parts in found for part, array in parts.items()}
+        np.savez_compressed(file, **self._arrays(), **scans)  # type: ignore[arg-type]
         return file.getvalue()
 
     @functools.cached_property
@@ -122,6 +131,7 @@ class DataRecord:
 
     def _arrays(self) -> dict[str, Array]:
         about = {key: getattr(self, key) for key in ("keys", "classes", "fingerprints", "note")}
+        about |= {"by_md5": True} if self.by_md5 else {}
         arrays = {
             f"{name}.{field}": array
             for name, each in self.entries.items()
@@ -137,13 +147,14 @@ class Selection(NamedTuple):
     split: Subset
     entries: Entries
     indices: Array  # of the entries
+    by_md5: bool
 
     def take(self, which: Array) -> "Selection":
-        return Selection(self.split.take(which), self.entries, self.indices[which])
+        return self._replace(split=self.split.take(which), indices=self.indices[which])
 
     def edited(self, data: DatasetSplits) -> list[str]:
         """Read the examples, and return the files that differ from the record."""
-        images = checksums.of_images(self.split) != self.entries.images[self.indices]
+        images = checksums.of_images(self.split, self.by_md5) != self.entries.images[self.indices]
         targets = checksums.of_targets(self.split, data) != self.entries.targets[self.indices]
         return _files(self.split, images, targets)
 
@@ -152,6 +163,9 @@ class Selection(NamedTuple):
         split, entries, source = self.split, self.entries, self.split.image_source
         sizes = checksums.sizes(split)
         if not np.array_equal(sizes, entries.sizes[self.indices]):
+            return False
+        listed = self._listed()
+        if ((listed != 0) & (listed != entries.images[self.indices])).any():
             return False
         if isinstance(source, ArraySource):
             return not self.edited(data)
@@ -166,20 +180,24 @@ class Selection(NamedTuple):
     def share_of_same_images(self) -> float:
         """Return the share of a sample whose images are the recorded ones."""
         sample = self.take(np.array(evenly_spaced(len(self.split), _SAMPLED)))
-        return float(
-            (checksums.of_images(sample.split) == self.entries.images[sample.indices]).mean()
-        )
+        found = checksums.of_images(sample.split, self.by_md5)
+        return float((found == self.entries.images[sample.indices]).mean())
 
     def verified(self) -> Subset:
         """Return the examples, of which each is from now on checked whenever it is loaded."""
         source, rows = self.split.image_source, self.split.rows
         images, targets = self.entries.images[self.indices], self.entries.targets[self.indices]
+        unlisted = np.where(self._listed() == images, 0, images)  # The store checks the others.
         source.pixel_source.expected = _with(
-            source.pixel_source.expected, len(source), rows, images
+            source.pixel_source.expected, len(source), rows, unlisted
         )
         if isinstance(source, AnnotatedSource):
             source.expected_masks = _with(source.expected_masks, len(source), rows, targets)
         return dataclasses.replace(self.split, contents=str(checksum(images, targets)))
+
+    def _listed(self) -> Array:
+        source, rows = self.split.image_source.pixel_source, self.split.rows
+        return source.listed_checksums(rows) if self.by_md5 else np.zeros(len(rows), np.uint64)
 
 
 class Found(NamedTuple):
@@ -217,7 +235,7 @@ def find(record: DataRecord, data: DatasetSplits, sides: Collection[int]) -> Fou
                     first_fingerprint=record.fingerprints[side],
                     first_rows=entries.rows[indices],
                 )
-                selections[side] = Selection(taken, entries, indices)
+                selections[side] = Selection(taken, entries, indices, record.by_md5)
     return Found(selections, missing, new)
 
 
@@ -249,7 +267,8 @@ def make(
         InputError: Other keys for the split would validate on examples that the run trained on.
     """
     splits, keys = data.by_name, splitting_keys(dataset)
-    images = {name: checksums.of_images(split) for name, split in splits.items()}
+    by_md5 = before.by_md5 if before else checksums.are_listed(splits.values())
+    images = {name: checksums.of_images(split, by_md5) for name, split in splits.items()}
     kept = _kept_sides(before, splits, images) if before else None
     sides, note = divide(data, dataset, images, kept if before and before.keys == keys else None)
     if kept and any(
@@ -277,7 +296,9 @@ def make(
                 else splits[name].image_source.fingerprint()
             )
     classes = [list(data.class_names), list(data.test_only_classes)]
-    record = DataRecord(entries, _former(before, entries), keys, classes, fingerprints, note)
+    record = DataRecord(
+        entries, _former(before, entries), keys, classes, fingerprints, note, by_md5
+    )
     return record, _differences(before, record, data) if before else []
 
 

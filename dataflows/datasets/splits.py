@@ -3,8 +3,9 @@
 import abc
 import dataclasses
 import enum
+import hashlib
 import io
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 import numpy as np
@@ -13,8 +14,11 @@ import xxhash
 from launcher.config.schema import Task
 from launcher.core.arrays import Array, digest, generator
 from launcher.core.errors import InputError, listing
+from launcher.core.objects import Fetch, as_requests
+from launcher.dataflows.cache import is_slow_to_read, remembered
 from launcher.dataflows.datasets import wnids
-from launcher.dataflows.formats.images import Header, decode, read_header, reported
+from launcher.dataflows.fetching import fetched_ahead
+from launcher.dataflows.formats.images import Header, UnreadableImage, decode, read_header, reported
 from launcher.dataflows.formats.samples import Decoding
 
 if TYPE_CHECKING:
@@ -51,9 +55,18 @@ def checksum(*parts: bytes | Array) -> int:
     return max(state.intdigest(), 2)
 
 
+def md5_checksum(content: bytes | Array) -> int:
+    """Return the checksum of a file's MD5, which a bucket's listing tells without a download."""
+    if not isinstance(content, bytes):
+        return checksum(content)
+    return checksum(hashlib.md5(content, usedforsecurity=False).hexdigest().encode())
+
+
 def verify(expected: Array | None, row: int, where: Callable[[int], str], *parts: Any) -> None:
     """Raise `EditedFile` unless `parts` have the row's checksum. A row with 0 has none."""
-    if expected is not None and (wanted := int(expected[row])) and checksum(*parts) != wanted:
+    if expected is None or not (wanted := int(expected[row])) or checksum(*parts) == wanted:
+        return
+    if len(parts) != 1 or md5_checksum(*parts) != wanted:
         raise EditedFile(where(row))
 
 
@@ -100,6 +113,32 @@ class ImageSource(abc.ABC):
     def file_sizes(self, rows: Array) -> Array:
         """Return the size of each row's file, or 0 if it has no file of its own."""
         return np.zeros(len(rows), int)
+
+    def listed_checksums(self, rows: Array) -> Array:
+        """Return each row's `md5_checksum` where it is known without reading it, and else 0."""
+        return np.zeros(len(rows), np.uint64)
+
+    def fetches(self, row: int) -> Sequence[Fetch]:
+        """Return the work after which a row, with its masks, is quick to read."""
+        return ()
+
+    def fetched(self, rows: Iterable[int]) -> Iterator[int]:
+        """Yield each row once it is quick to read."""
+        return fetched_ahead(rows, self.fetches)
+
+    def headers(self, rows: Sequence[int]) -> list[Header | None]:
+        """Return the header of each row, or None for an unreadable one."""
+
+        def fields(row: int) -> tuple:
+            try:
+                return self.header(row)
+            except UnreadableImage:
+                return (0,) * len(Header._fields)
+
+        version = self.version() if len(rows) and is_slow_to_read() else None
+        key = version and digest(version, self.fingerprint(), np.array(rows))
+        found = remembered("headers", key, lambda: {"all": np.array([*as_requests(fields, rows)])})
+        return [Header(*own) if any(own) else None for own in found["all"].tolist()]
 
     def name(self, row: int) -> str:
         """Return the file's path within the data, or the row number."""
@@ -173,6 +212,9 @@ class SourceWithTargets(ImageSource):
     def encoded(self, row: int) -> bytes | None:
         return self.images.encoded(row)
 
+    def fetches(self, row: int) -> Sequence[Fetch]:
+        return self.images.fetches(row)
+
     def version(self) -> str | None:
         return self.images.version()
 
@@ -239,6 +281,9 @@ class Subset:
 
     def name(self, index: int) -> str:
         return self.image_source.name(int(self.rows[index]))
+
+    def fetches(self, index: int) -> Sequence[Fetch]:
+        return self.image_source.fetches(int(self.rows[index]))
 
     def take(self, indices: Array) -> Self:
         """Return the examples at `indices`."""

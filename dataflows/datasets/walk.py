@@ -8,8 +8,19 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from launcher.checkpoint.names import LOCK, PICTURE, PICTURES, RANKING, read_manifest
+from launcher.checkpoint.names import (
+    INDEX,
+    LOCK,
+    MANIFEST,
+    PICTURE,
+    PICTURES,
+    RANKING,
+    copy_of,
+    read_manifest,
+)
+from launcher.core import paths
 from launcher.core.errors import InputError
+from launcher.core.paths import as_path
 from launcher.dataflows.formats.images import IMAGE_SUFFIXES, looks_like_image
 
 _SYSTEM_FILES = {
@@ -52,12 +63,13 @@ def entries(folder: Path | str) -> list[os.DirEntry[str]]:
 
 def _list(folder: Path | str) -> list[os.DirEntry[str]]:
     try:
-        with os.scandir(folder) as found:
-            kept = (
-                entry
-                for entry in found
-                if not is_system_file(entry.name) and not _is_of_a_run(entry)
-            )
+        with paths.scandir(folder) as found:
+            every = list(found)
+            kept = [entry for entry in every if not is_system_file(entry.name)]
+            if not paths.in_bucket(folder):
+                kept = [entry for entry in kept if not _is_of_a_run(entry)]
+            elif any(entry.name in (INDEX, copy_of(MANIFEST)) for entry in every):
+                kept = []  # A run counts as empty, since a look into each folder takes a request.
             return sorted(kept, key=lambda entry: normalize_nfc(entry.name))
     except OSError as error:
         raise InputError(
@@ -67,20 +79,20 @@ def _list(folder: Path | str) -> list[os.DirEntry[str]]:
 
 def subfolders(folder: Path) -> list[Path]:
     """Return the folders among `entries(folder)`."""
-    return [Path(entry.path) for entry in entries(folder) if entry.is_dir()]
+    return [as_path(entry.path) for entry in entries(folder) if entry.is_dir()]
 
 
 def other_files(folder: Path) -> list[Path]:
     """Return the files among `entries(folder)` that are not images."""
     return [
-        Path(entry.path) for entry in entries(folder) if not (entry.is_dir() or is_image(entry))
+        as_path(entry.path) for entry in entries(folder) if not (entry.is_dir() or is_image(entry))
     ]
 
 
-def named(paths: list[Path], names: tuple[str, ...]) -> Path | None:
+def named(among: list[Path], names: tuple[str, ...]) -> Path | None:
     """Return the path that has the earliest of the lower-case `names`, ignoring case."""
     for name in names:
-        if matches := [path for path in paths if path.name.lower() == name]:
+        if matches := [path for path in among if path.name.lower() == name]:
             if len(matches) > 1:
                 raise InputError(f"{matches[0]} and {matches[1]} differ only in case. Keep one.")
             return matches[0]
@@ -92,7 +104,7 @@ def is_image(entry: os.DirEntry[str]) -> bool:
     if entry.name[entry.name.rfind(".") :].lower() in IMAGE_SUFFIXES:
         return True
     try:
-        return entry.is_file() and looks_like_image(_start(entry.path))
+        return entry.is_file() and looks_like_image(paths.read_range(entry.path, 0, 16)[0])
     except OSError:
         return False
 
@@ -114,7 +126,7 @@ def images_below(
         visit(folder)
     for entry in _list(folder) if visit else entries(folder):
         if entry.is_dir():
-            for name, size in images_below(Path(entry.path), visit, also, (*above, real)):
+            for name, size in images_below(as_path(entry.path), visit, also, (*above, real)):
                 yield f"{entry.name}/{name}", size
         elif (also and entry.name.lower().endswith(also)) or is_image(entry):
             yield entry.name, size_of(entry.path)
@@ -123,24 +135,23 @@ def images_below(
 def size_of(path: Path | str | bytes) -> int:
     """Return a file's size, or 0 for a broken link, which is reported when it is read."""
     try:
-        return os.stat(path).st_size  # noqa: PTH116
+        return paths.status(path).st_size
     except OSError:
         return 0
 
 
 def _is_of_a_run(entry: os.DirEntry[str]) -> bool:
     if entry.is_dir():
-        return holds_only_runs(Path(entry.path))
-    return entry.name.startswith("epoch-") and is_runs_picture(Path(entry.path).parent, entry.name)
-
-
-def _start(path: str) -> bytes:
-    with Path(path).open("rb") as file:
-        return file.read(16)
+        return holds_only_runs(as_path(entry.path))
+    return entry.name.startswith("epoch-") and is_runs_picture(
+        as_path(entry.path).parent, entry.name
+    )
 
 
 def holds_only_runs(folder: Path, depth: int = 3) -> bool:
     """Return whether a folder is a run, a sweep, or nothing but a parent of those."""
+    if paths.in_bucket(folder):
+        return (folder / INDEX).is_file()
     if read_manifest(folder):
         return True
     found = False
@@ -148,7 +159,7 @@ def holds_only_runs(folder: Path, depth: int = 3) -> bool:
         for entry in entries:
             if entry.name.startswith("."):
                 found |= entry.name == LOCK
-            elif entry.is_dir() and depth and holds_only_runs(Path(entry.path), depth - 1):
+            elif entry.is_dir() and depth and holds_only_runs(as_path(entry.path), depth - 1):
                 found = True
             elif entry.is_dir() or not (entry.name.endswith(".log") or entry.name == RANKING):
                 return False

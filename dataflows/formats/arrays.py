@@ -20,6 +20,7 @@ import numpy as np
 from launcher.core import limits
 from launcher.core.arrays import Array
 from launcher.core.errors import InputError
+from launcher.core.paths import on_disk
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _DAMAGE = (
@@ -84,14 +85,18 @@ def map_npy(path: Path) -> Array:
     """Return the array in a file written by `numpy.save`, without reading it."""
     with _reported_npy(path):
         _check_size(path.stat().st_size, str(path))
-        return np.asarray(np.lib.format.open_memmap(path, "r"))  # which never unpickles
+        with on_disk(path) as file:
+            return np.asarray(np.lib.format.open_memmap(file, "r"))  # which never unpickles
 
 
 def read_npz(path: Path | IO[bytes]) -> dict[str, Array]:
     """Return the arrays in a file written by `numpy.savez`, by name."""
     arrays = {}
     try:
-        with zipfile.ZipFile(path) as archive:
+        with (
+            path.open("rb") if isinstance(path, Path) else path as raw,
+            zipfile.ZipFile(raw) as archive,
+        ):
             _check_size(sum(member.file_size for member in archive.infolist()), str(path))
             for member in archive.namelist():
                 if member.endswith(".npy"):

@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 
 from launcher.core import limits
 from launcher.core.arrays import Array, viewable
-from launcher.core.errors import InputError
+from launcher.core.errors import Failure, InputError
 from launcher.dataflows.formats import tiff
 from launcher.dataflows.formats.samples import Decoding, StoredPixels
 
@@ -79,7 +79,7 @@ def reported(name: str) -> Iterator[None]:
     """Turn any error inside the block into an `UnreadableImage`."""
     try:
         yield
-    except InputError:
+    except Failure:
         raise
     except Image.DecompressionBombError:
         raise UnreadableImage(name, _TOO_LARGE) from None
@@ -165,6 +165,8 @@ def orientations(image: Image.Image) -> tuple[int, int]:
         return 1, 1
     try:
         value = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Failure:
+        raise
     except Exception:  # viewers show an image with broken metadata as it is stored
         return 1, 1
     asked = int(value) if value in range(1, 9) else 1

@@ -14,8 +14,9 @@ from launcher.core.errors import InputError
 from launcher.dataflows.custom import FittedExamples, PlainFlow
 from launcher.dataflows.datasets.splits import evenly_spaced
 from launcher.dataflows.examples import Examples
+from launcher.dataflows.fetching import WhileWaiting
 from launcher.dataflows.stream import Batch, BatchStream, in_order
-from launcher.dataflows.workers import WhileWaiting, WorkerPool
+from launcher.dataflows.workers import WorkerPool
 from launcher.distributed.hosts import BatchLayout, membership
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.source import is_built_in

@@ -43,7 +43,7 @@ class Request:
         given = [self.data] if isinstance(self.data, str | Path) else self.data or ()
         data = [str(each) or " " for each in given]
         for each in data:
-            local_path(each, "--data")
+            place_of(each, "--data")
         place_of(self.load or "", "--load")
         layers: list[Tree] = []
         if isinstance(self.config, Mapping):

@@ -30,6 +30,7 @@ from launcher.core import console
 from launcher.core.console import log
 from launcher.core.errors import Failure, Stopped
 from launcher.core.files import NO_ROOM, unwritable
+from launcher.core.objects import OBJECTS
 from launcher.models.registry import trusting_all
 
 # The order is that of --help.
@@ -69,6 +70,7 @@ def parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str]) -> int:
     """Run the command in `argv`, which omits the program's name, and return its exit status."""
+    OBJECTS.forget()
     with console.captured():
         try:
             return _parse_and_run(argv)

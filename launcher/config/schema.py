@@ -15,6 +15,7 @@ from launcher.config.settings import (
     TRAINING_ONLY,
     Alias,
     Count,
+    DataPath,
     Fraction,
     FromData,
     Natural,
@@ -54,9 +55,9 @@ class DatasetSettings(Settings):
 
     name: Annotated[str | None, MUTABLE_ON_RESUME] = None
     """The name of a built-in data set. null, with no path: the experiment's default data."""
-    path: Annotated[Path | None, MUTABLE_ON_RESUME] = None
-    """A folder or a file of data; --data sets it."""
-    more_paths: Annotated[tuple[Path, ...], MUTABLE_ON_RESUME] = ()
+    path: Annotated[DataPath | None, MUTABLE_ON_RESUME] = None
+    """A folder or a file of data, or its s3://, gs:// or az:// URL; --data sets it."""
+    more_paths: Annotated[tuple[DataPath, ...], MUTABLE_ON_RESUME] = ()
     """More data in any format, joined to that by class name. A repeated --data sets it."""
     format: Annotated[str | None, MUTABLE_ON_RESUME] = None
     """The format of the data at dataset.path, such as folders, table or pascal-voc; docs/data.md
@@ -123,6 +124,10 @@ class DatasetSettings(Settings):
     cache: Annotated[bool | int, WrapValidator(_switch_or_side), TRAINING_ONLY] = False
     """Keep the decoded training images in a file that runs share. true: at full size. A number:
     reduced to a short side of at most that many pixels.
+    """
+    cache_gb: Annotated[Annotated[float, Field(gt=0)] | None, MUTABLE_ON_RESUME] = None
+    """The most disk space for what is fetched from buckets and unpacked from Parquet, in all runs
+    on a machine together. null: half of the free space.
     """
     on_unreadable: Annotated[Literal["stop", "replace"], MUTABLE_ON_RESUME] = "stop"
     """What to do with an unreadable training image: stop the run, or replace it and count it."""

@@ -16,6 +16,7 @@ from pydantic import Field
 from launcher.config.trees import Tree
 from launcher.core.environment import BucketUrl, HubName, Place, is_url, place_of
 from launcher.core.errors import InputError
+from launcher.core.paths import BucketPath, as_path
 
 # In a field's type, this is None. It marks a key that is filled from the data before the model is
 # constructed, so that mypy lets the model read it without a check.
@@ -70,6 +71,9 @@ class RawValue:
         return self.text if self.quoted else _number_or_bool(self.text)
 
 
+DataPath = Annotated[Path, BucketPath]  # on a disk, or in a bucket
+
+
 class Settings(pydantic.BaseModel):
     """A config section, which is frozen and refuses unknown keys.
 
@@ -103,7 +107,7 @@ def leaves(annotation: Any) -> set[Any]:
     if origin is Literal:
         return set(arguments)
     if origin is Annotated:
-        return leaves(arguments[0])
+        return leaves(arguments[0]) | ({BucketPath} if BucketPath in arguments else set())
     if origin is dict:
         return leaves(arguments[1])
     return set().union(*map(leaves, arguments)) if arguments else {annotation}
@@ -143,7 +147,8 @@ def _read(value: Any, kinds: set[Any]) -> Any:
         if text.startswith("hf:"):
             return text
     if Path in kinds and isinstance(value, RawValue | str | Path):
-        return _read_path(value, takes_urls=BucketUrl in kinds)
+        found = _read_path(value, takes_urls=bool({BucketUrl, BucketPath} & kinds))
+        return found if BucketUrl in kinds else as_path(found)
     if isinstance(value, RawValue):
         value = _interpret(value, kinds)
     if isinstance(value, bool) and kinds & {int, float} and bool not in kinds:
@@ -159,9 +164,7 @@ def _read_path(value: RawValue | str | Path, takes_urls: bool) -> Place:
     if not text.strip() or "\0" in text:
         raise ValueError("is not a path")
     if is_url(text) and not takes_urls:
-        raise ValueError(
-            "should be a local path, and not a URL; mount a bucket to read data from it"
-        )
+        raise ValueError("should be a local path, and not a URL")
     if is_url(text):
         return place_of(text, "The config's")
     if "\\" in text and not (folder / text).exists():  # It was written on Windows.

@@ -9,11 +9,13 @@ import itertools
 import math
 import operator
 import os
+import posixpath
 import random
 import re
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from launcher.core.console import log
@@ -27,6 +29,7 @@ Version = dict[str, str]  # an object's ETag and, where the store has one, its g
 
 _INSTALL = "Install it: pip install 'launcher[cloud]'."
 _LEAST_ATTEMPTS = 3
+_LARGEST_SINGLE_UPLOAD = 1 << 24  # of a file
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 _MOST_SLOWNESS = 16  # times LAUNCHER_OUTAGE_SECONDS, for one part of a file
 # Any other 404 comes from a gateway, and says nothing about the object.
@@ -130,6 +133,13 @@ _CLOUDS = {
 }
 
 
+class Listed(NamedTuple):
+    """An object in a listing."""
+
+    size: int
+    etag: str
+
+
 class Outage(Failure):
     """The store has not answered for LAUNCHER_OUTAGE_SECONDS."""
 
@@ -164,9 +174,13 @@ class Bucket:
         self._slowness, self._slow_until = 1, 0.0  # the factor of a large request's timeout
         self._stores: dict[float, Any] = {}  # by their timeout
 
-    def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
-        """Return an object, or its bytes from `span[0]` up to `span[1]`. None if it is missing."""
-        options = {"range": span} if span else None
+    def get(self, key: str, span: tuple[int, int] | None = None, etag: str = "") -> bytes | None:
+        """Return an object, or its bytes from `span[0]` up to `span[1]`. None if it is missing.
+
+        Raises:
+            Conflict: The object does not have the `etag` that is given.
+        """
+        options = {name: given for name, given in (("range", span), ("if_match", etag)) if given}
         return self._request(
             lambda store: bytes(store.get(self._prefix + key, options=options).bytes()),
             may_be_missing=True,
@@ -182,14 +196,23 @@ class Bucket:
 
         return self._request(get, is_small=True, may_be_missing=True)
 
-    def put(self, key: str, content: bytes) -> None:
+    def find(self, key: str) -> Listed | None:
+        """Return an object's size and ETag, or None if it is missing or empty."""
+        return self._request(
+            lambda store: _listed(store.get(self._prefix + key, options={"range": (0, 1)}).meta),
+            may_be_missing=True,
+        )
+
+    def put(self, key: str, content: bytes | Path) -> None:
         """Write an object, and return once the store has shown that it holds it."""
+        size = content.stat().st_size if isinstance(content, Path) else len(content)
 
         def put(store: Any) -> None:
-            store.put(self._prefix + key, content, use_multipart=False)
+            in_parts = isinstance(content, Path) and size > _LARGEST_SINGLE_UPLOAD
+            store.put(self._prefix + key, content, use_multipart=in_parts)
             # The answer to a HEAD request would not name an error.
-            stored = store.get(self._prefix + key, options={"range": (0, 1)} if content else None)
-            if stored.meta["size"] != len(content):
+            stored = store.get(self._prefix + key, options={"range": (0, 1)} if size else None)
+            if stored.meta["size"] != size:
                 raise OSError("an upload was acknowledged, but not stored whole")
 
         self._request(put)
@@ -210,19 +233,30 @@ class Bucket:
             raise Conflict
         return _version(found)
 
+    def listing(self, folder: str, is_deep: bool) -> tuple[dict[str, Listed], list[str]]:
+        """Return the objects below `folder`, or else its own and its folders, relative to it."""
+        place = (self._prefix + folder).rstrip("/")
+        if is_deep:
+            found = self._request(
+                lambda store: store.list(place or None, chunk_size=1000).collect()
+            )
+            folders = []
+        else:
+            level = self._request(lambda store: store.list_with_delimiter(place or None))
+            found, folders = level["objects"], level["common_prefixes"]
+        start = len(place) + bool(place)
+        objects = {each["path"][start:]: _listed(each) for each in found if each["path"] != place}
+        return objects, [path[start:] for path in folders]
+
     def sizes(self, folder: str = "") -> dict[str, int]:
         """Return the size of every object below `folder`, by key."""
-        place = (self._prefix + folder).rstrip("/") or None
-        return self._relative(
-            self._request(lambda store: store.list(place, chunk_size=1000).collect())
-        )
+        found = _sizes(self.listing(folder, is_deep=True)[0])
+        return {posixpath.join(folder, key): size for key, size in found.items()}
 
     def top_level(self) -> tuple[dict[str, int], list[str]]:
         """Return the sizes of the objects directly under the URL, and the names of its folders."""
-        place = self._prefix.rstrip("/") or None
-        found = self._request(lambda store: store.list_with_delimiter(place))
-        folders = [path.removeprefix(self._prefix) for path in found["common_prefixes"]]
-        return self._relative(found["objects"]), folders
+        objects, folders = self.listing("", is_deep=False)
+        return _sizes(objects), folders
 
     def delete(self, keys: Sequence[str]) -> None:
         """Remove objects, of which some may be gone already."""
@@ -230,11 +264,6 @@ class Bucket:
         # Except on S3, a list of keys ends at the first that is missing.
         for some in [paths] if self._scheme == "s3" and paths else paths:
             self._request(operator.methodcaller("delete", some), may_be_missing=True)
-
-    def _relative(self, listed: Sequence[Any]) -> dict[str, int]:
-        sizes = {found["path"]: found["size"] for found in listed}
-        # Tools mark a folder with an empty object, and no file of a run is empty.
-        return {key.removeprefix(self._prefix): size for key, size in sizes.items() if size}
 
     def _store(self, timeout: float) -> Any:
         from obstore.store import from_url
@@ -309,6 +338,12 @@ class Bucket:
         advice = login_advice(self._scheme)
         if fault.code in ("NoSuchBucket", "ContainerNotFound"):
             raise InputError(f"{self.url}: there is no bucket {self._name}. Create it first.")
+        if fault.reason.startswith("Encountered object with invalid path"):
+            key = re.search(r'Path (".*?") ?[:c]', fault.reason)
+            raise InputError(
+                f"{self.url}: the key {ascii(key[1])[1:-1] if key else 'of an object'} has `.`, "
+                "`..`, `//` or a control character, so it is no file's path. Rename or delete it."
+            )
         if fault.status == 501 or "not yet implemented" in fault.reason:
             raise without_conditional_writes(self.url)
         if fault.needs_login:
@@ -318,7 +353,7 @@ class Bucket:
         elif not fault.may_pass:
             raise InputError(
                 f"{self.url}: the store refuses ({fault.reason}). {advice} A run needs the rights "
-                "to list, read, write and delete there."
+                "to list, read, write and delete there; data, to list and read."
             )
 
 
@@ -368,6 +403,15 @@ def without_conditional_writes(url: str) -> InputError:
         f"{url}: the server does not honour conditional writes (If-Match and If-None-Match), which "
         "keep two launches apart. Upgrade it, or use a --dir on a disk."
     )
+
+
+def _sizes(objects: dict[str, Listed]) -> dict[str, int]:
+    # Tools mark a folder with an empty object, and no file of a run is empty.
+    return {key: size for key, (size, _) in objects.items() if size}
+
+
+def _listed(meta: Any) -> Listed:
+    return Listed(meta["size"], meta["e_tag"] or "")
 
 
 def _version(meta: Any) -> Version:

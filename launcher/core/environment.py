@@ -36,8 +36,7 @@ def local_path(place: str | Path, flag: str) -> Path:
     A URL is refused in the name of `flag`, because it would become a folder such as `s3:`.
     """
     if is_url(place):
-        cure = "Mount the bucket, or copy the data to" if flag == "--data" else "Give a path on"
-        raise InputError(f"{flag} {_shown(place)}: is a URL. {cure} a local disk.")
+        raise InputError(f"{flag} {_shown(place)}: is a URL. Give a path on a local disk.")
     return Path(os.path.expanduser(place))  # noqa: PTH111  (Path raises for a file called ~draft.png)
 
 

@@ -137,7 +137,7 @@ def read_text(path: Path, most_bytes: int) -> str:
     """Return the text of a file. One of more than `most_bytes` raises `InputError`."""
     try:
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
+            size = path.stat().st_size
             content = (
                 b""
                 if size > most_bytes

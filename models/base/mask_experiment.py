@@ -178,7 +178,9 @@ class MaskExperiment(
             return np.bincount(connected(source.annotation(row).values).ravel())[1:]
 
         rows = train.rows[evenly_spaced(len(train), _MEASURED)].tolist()
-        return ObjectSizes.of(np.concatenate([np.empty(0), *skip_unreadable(areas, rows)]))
+        return ObjectSizes.of(
+            np.concatenate([np.empty(0), *skip_unreadable(areas, source.fetched(rows))])
+        )
 
     @classmethod
     def fill_config(cls, config: Config, info: DatasetInfo) -> Config:
@@ -329,7 +331,7 @@ class MaskExperiment(
         """Return how many images have a tile's pixels, judged by the largest of a sample."""
         split = self.data.splits[-1]
         rows = split.rows[evenly_spaced(len(split), _MEASURED)].tolist()
-        headers = skip_unreadable(split.image_source.header, rows)
+        headers = filter(None, split.image_source.headers(rows))
         largest = max((header.height * header.width for header in headers), default=1)
         return max(self.settings.tile_size**2 // largest, 1)
 

@@ -204,6 +204,27 @@ def webdataset(root, examples, style):
             put_tar(root / f"set-{split}-{number:06d}.tar", (m for pair in pairs for m in pair))
 
 
+def put_tfrecords(path, records):
+    """Each record is a file's bytes, its label from 1, and the name of its class."""
+    import tensorflow as tf
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for content, label, name in records:
+            record = tf.train.Example()
+            features = record.features.feature
+            features["image/encoded"].bytes_list.value.append(content)
+            features["image/class/label"].int64_list.value.append(label)
+            features["image/class/text"].bytes_list.value.append(name.encode())
+            writer.write(record.SerializeToString())
+
+
+def tfrecords(root, examples, style):
+    for split, own in _by_split(examples, style):
+        records = [(x.png, _classes(examples).index(x.label) + 1, x.label) for x in own]
+        put_tfrecords(root / f"{split}-00000-of-00001", records)
+
+
 def splits_in_a_tar(root, examples, style):
     names = (f"set/{style.splits[each.split]}/{each.label}/{each.name}" for each in examples)
     put_tar(root / "set.tar", zip(names, (each.png for each in examples)))
@@ -328,6 +349,7 @@ WITH_LABELS = {
     roboflow: "roboflow",
     parquet: "parquet",
     webdataset: "webdataset",
+    tfrecords: "tfrecord",
     splits_in_a_tar: "tar",
     table_in_a_tar: "tar",
     npz: "npz",

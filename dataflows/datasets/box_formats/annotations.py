@@ -17,6 +17,7 @@ from launcher.core.arrays import Array
 from launcher.core.console import log
 from launcher.core.errors import InputError
 from launcher.core.files import read_text
+from launcher.core.paths import as_path
 from launcher.dataflows import questions
 from launcher.dataflows.boxes import box_factors
 from launcher.dataflows.datasets import split_names, walk
@@ -35,7 +36,7 @@ from launcher.dataflows.examples import (
     areas,
     mask_column,
 )
-from launcher.dataflows.formats.images import Header, UnreadableImage
+from launcher.dataflows.formats.images import Header
 from launcher.dataflows.instance_masks import (
     LONGEST_OUTLINE,
     InstanceMask,
@@ -90,7 +91,7 @@ def files_near(root: Path, *endings: str) -> Iterator[Path]:
     for folder in folders_near(root):
         for entry in walk.entries(folder):
             if entry.name.lower().endswith(endings) and not entry.is_dir():
-                yield Path(entry.path)
+                yield as_path(entry.path)
 
 
 def ends_of(file: Path, count: int) -> bytes:
@@ -256,7 +257,7 @@ def assemble(
             if is_annotated and not (split == split_names.TEST and images):
                 lacks = "annotated image" if images else "image"
                 questions.missing(location.dataset, f"{location.path}: {split} has no {lacks}.")
-            for folder in {Path(annotated.image).parent for annotated in images}:
+            for folder in {as_path(annotated.image).parent for annotated in images}:
                 location.ledger.leave(folder, "its images have no annotations")
             continue
         source = _source(location.folder, images, labels, orientation, target, skeleton)
@@ -264,7 +265,7 @@ def assemble(
             source.ids = [CocoIds(each.id, each.category_ids or {}) for each in images]
         found[split] = Subset.whole(source, None)
         location.ledger.use(*{annotated.file for annotated in images if annotated.file})
-        location.ledger.use(*map(Path, {each.image.rpartition("/")[0] for each in images}))
+        location.ledger.use(*map(as_path, {each.image.rpartition("/")[0] for each in images}))
     if not (found and class_names):
         raise InputError(f"{location.path}: has no image with a box. Give annotated images.")
     return DatasetSplits.of(layout, found, class_names)
@@ -320,11 +321,9 @@ def _source(
     files = index_files(root, (path.removeprefix(inside) for path in paths))
     faults: dict[str, list[str]] = collections.defaultdict(list)
     sizes, objects = [], []
-    for row, annotated in enumerate(images):
-        try:
-            header = files.header(row)
-        except UnreadableImage:  # It is reported when it is loaded.
-            header = Header(*(annotated.size or (1, 1)), 3, False)
+    for annotated, found in zip(images, files.headers(range(len(files)))):
+        # An unreadable image is reported when it is loaded.
+        header = found or Header(*(annotated.size or (1, 1)), 3, False)
         own = _as_written(annotated, labels, target, skeleton)
         own = _upright(own, annotated, header, orientation, faults)
         sizes.append(header[:2])

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ import yaml
 from launcher.core import limits
 from launcher.core.errors import InputError, listing
 from launcher.core.files import read_text
+from launcher.core.paths import as_path, exists, is_dir, is_file, normalised
 from launcher.dataflows import questions
 from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.box_formats import annotations, coco, pascal_voc, yolo_lines
@@ -127,7 +127,7 @@ def _class_lists(
 
     @functools.cache
     def nearest(folder: Path) -> list[str]:
-        if found := next(filter(Path.is_file, (folder / name for name in _NAME_LISTS)), None):
+        if found := next(filter(is_file, (folder / name for name in _NAME_LISTS)), None):
             return read(found)
         return nearest(folder.parent) if location.folder in folder.parents else []
 
@@ -157,9 +157,11 @@ def _checked(classes: list[str], file: Path) -> list[str]:
 
 def _check_strays(location: Location, files: Mapping[str, Path | None]) -> None:
     """Refuse text files of no image beside images with no text file: their names have parted."""
-    for folder, image in {Path(image).parent: image for image in files if not files[image]}.items():
+    for folder, image in {
+        as_path(image).parent: image for image in files if not files[image]
+    }.items():
         stems = {Path(entry.name).stem for entry in walk.entries(folder) if walk.is_image(entry)}
-        for labels in filter(Path.is_dir, (path.parent for path in _label_paths(Path(image)))):
+        for labels in filter(is_dir, (path.parent for path in _label_paths(as_path(image)))):
             texts = (text for text in walk.other_files(labels) if text.suffix.lower() == ".txt")
             strays = [str(text) for text in texts if text.stem not in stems and _has_boxes(text)]
             if strays:
@@ -184,7 +186,7 @@ def _yaml_above(location: Location) -> Path | None:
     """Return the data.yaml of the set whose split, such as test/ or images/val/, this is."""
     above = location.path.parents[:2]
     files = (folder / name for folder in above for name in ("data.yaml", "dataset.yaml"))
-    return next(filter(Path.is_file, files), None)
+    return next(filter(is_file, files), None)
 
 
 def _name_list(location: Location) -> Path | None:
@@ -278,7 +280,7 @@ def _root(folder: Path, written: str) -> Path:
     given = Path(written.replace("\\", "/"))
     parts = [part for part in given.parts if part not in ("..", "/")]
     tried = [folder / given, *(folder.joinpath(*parts[start:]) for start in range(len(parts)))]
-    return Path(os.path.normpath(next(filter(os.path.isdir, tried), folder)))
+    return normalised(next(filter(is_dir, tried), folder))
 
 
 class _Paths:
@@ -294,18 +296,17 @@ class _Paths:
 
     def find(self, entry: str) -> Path | None:
         given, base = Path(entry.replace("\\", "/")), self._bases[0]
-        # Path.exists raises for too long a name.
-        if found := next(filter(os.path.exists, (each / given for each in self._bases)), None):
-            return Path(os.path.normpath(found))
+        if found := next(filter(exists, (each / given for each in self._bases)), None):
+            return normalised(found)
         parts = given.parts
         # An end without the split's folder, such as images/, would be all splits together.
         splits = {*filter(split_names.split_word, parts[-2:])}
         for start in range(1, len(parts)):
             head, tail = parts[:start], parts[start:]
-            if ".." in tail or not (splits <= {*tail} and os.path.exists(base.joinpath(*tail))):  # noqa: PTH110
+            if ".." in tail or not (splits <= {*tail} and exists(base.joinpath(*tail))):
                 continue
             if head[-1] not in ("..", "/", base.name):
-                if os.path.isdir(base.joinpath(*head)) or self._stands_for not in (None, head):  # noqa: PTH112
+                if is_dir(base.joinpath(*head)) or self._stands_for not in (None, head):
                     return None
                 self._stands_for = head
             return base.joinpath(*tail)
@@ -334,15 +335,15 @@ def _label_paths(image: Path) -> list[Path]:
     parts = beside.parts
     at = max((at for at, part in enumerate(parts) if part.lower() in _IMAGE_FOLDERS), default=0)
     return [
-        *(Path(*parts[:at], name, *parts[at + 1 :]) for name in ("labels", "Labels") if at),
+        *(type(image)(*parts[:at], name, *parts[at + 1 :]) for name in ("labels", "Labels") if at),
         beside,
     ]
 
 
 def _label_file(image: str) -> Path | None:
-    paths = _label_paths(Path(image))
+    paths = _label_paths(as_path(image))
     files = (path.with_suffix(end) for end in (".txt", ".TXT") for path in paths)
-    return next(filter(Path.is_file, files), None)
+    return next(filter(is_file, files), None)
 
 
 FORMAT = DatasetFormat(

@@ -76,7 +76,7 @@ def _read_files(path: Path) -> dict[str, bytes]:
     if path.is_dir():
         return {name: (path / name).read_bytes() for name in _FILES}
     files = {}
-    with tarfile.open(path) as archive:
+    with path.open("rb") as packed, tarfile.open(fileobj=packed) as archive:
         for member in archive:
             name = Path(member.name).name
             if name in _FILES and (file := archive.extractfile(member)):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from launcher.config.schema import DatasetSettings
 from launcher.core.errors import InputError
+from launcher.core.paths import as_path
 from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats.arrays import Pair, from_arrays
@@ -56,7 +57,7 @@ def _image_files(location: Location) -> list[Path]:
 def _read_pair(images: Path) -> Pair:
     wanted = _IMAGE_FILE.sub(r"\1labels\g<2>1\3", images.name).lower().removesuffix(".gz")
     labels = walk.named(
-        [Path(entry.path) for entry in walk.entries(images.parent)], (wanted, f"{wanted}.gz")
+        [as_path(entry.path) for entry in walk.entries(images.parent)], (wanted, f"{wanted}.gz")
     )
     return read_idx(images), read_idx(labels) if labels else None
 

@@ -1,14 +1,17 @@
 """The `parquet` format for labels: Hugging Face's shards, with the images' bytes in a column."""
 
+import functools
 from pathlib import Path
 
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.core.object_cache import FULL_SHARE
+from launcher.core.objects import as_requests
 from launcher.dataflows.datasets import labels, split_names, wnids
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.label_formats.tfrecord import check_shards
 from launcher.dataflows.datasets.sources import parquet_source
-from launcher.dataflows.datasets.sources.parquet_source import KEPT_BYTES, ParquetSource
+from launcher.dataflows.datasets.sources.parquet_source import ParquetSource
 from launcher.dataflows.datasets.split_names import TEST, TRAIN
 from launcher.dataflows.datasets.splits import DatasetSplits
 from launcher.dataflows.datasets.tables import parsing, sheet
@@ -37,17 +40,13 @@ def open_splits(location: Location) -> DatasetSplits:
     splits, classes, titles = {}, list[str](), list[str]()
     by_split = shards(location)
     for split, files in by_split.items():
+        columns = list(as_requests(functools.partial(_other_columns, location), files))
         source, texts = open_source(location, files, images[0]), []
-        for file in files:
-            sheet, english = _other_columns(location, file)
+        for file, (own, english) in zip(files, columns):
             named = list(wnids.from_english(english))
-            texts += (
-                _named(sheet.labels(), named, file)
-                if sheet.roles.labels
-                else [""] * len(sheet.rows)
-            )
-            classes, titles = list(dict.fromkeys(classes + named)), titles or sheet.target_names
-            location.sheets.append(sheet)
+            texts += _named(own.labels(), named, file) if own.roles.labels else [""] * len(own.rows)
+            classes, titles = list(dict.fromkeys(classes + named)), titles or own.target_names
+            location.sheets.append(own)
         splits[split] = labels.Labelled.of_any(source, texts)
     if TEST in splits and not splits[TEST].texts and any(split.texts for split in splits.values()):
         for file in by_split[TEST]:
@@ -91,11 +90,11 @@ def open_source(location: Location, files: list[Path], column: str) -> ParquetSo
     source = ParquetSource(files, column)
     if not len(source):
         raise InputError(f"{files[0]}: has no rows.")
-    if source.size > KEPT_BYTES and location.with_train and not location.dataset.cache:
+    if not source.is_fast and location.with_train and not location.dataset.cache:
         log.warning(
-            "%s: in random order, each image costs a whole row group. Set dataset.cache to train "
-            "at full speed.",
-            files[0],
+            "%s: in random order, each image costs a whole row group. To train at full speed, set "
+            "dataset.cache_gb to at least %.3g.",
+            *(files[0], 1.01 * source.size / FULL_SHARE / 1e9),
         )
     return source
 

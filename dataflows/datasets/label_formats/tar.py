@@ -9,10 +9,11 @@ from pathlib import Path
 from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.core.objects import as_requests
 from launcher.dataflows.datasets import folders, imagenet_labels, ledger, split_names, walk
 from launcher.dataflows.datasets.finder import Finder
 from launcher.dataflows.datasets.format import DatasetFormat, Location, NothingFound
-from launcher.dataflows.datasets.label_formats.tfrecord import check_shards
+from launcher.dataflows.datasets.label_formats.tfrecord import SHARDS_AT_ONCE, check_shards
 from launcher.dataflows.datasets.sources.file_index import FileSource, IndexBuilder, indexed
 from launcher.dataflows.datasets.split_names import TEST, TRAIN, VAL
 from launcher.dataflows.datasets.splits import DatasetSplits
@@ -74,13 +75,7 @@ def index_members(root: Path, tars: Sequence[Path]) -> FileSource:
         log.info("Indexing %s%s", tars[0], f" and {len(tars) - 1} more" if tars[1:] else "")
         for path in tars:
             index.watch(path)
-            try:
-                with tarfile.open(path, "r:") as archive:
-                    found = list(_members(archive, "", 0))
-            except (OSError, tarfile.TarError) as error:
-                raise InputError(
-                    f"{path}: is not a whole, uncompressed tar file ({error}). Unpack it."
-                ) from error
+        for path, found in zip(tars, as_requests(_read_headers, tars, SHARDS_AT_ONCE)):
             relative = str(path.relative_to(root))
             for name, size, offset in sorted(found, key=lambda each: walk.normalize_nfc(each[0])):
                 index.add(name, size, None, relative, offset)
@@ -94,6 +89,16 @@ def image_rows(members: FileSource) -> list[int]:
     if not rows:
         raise NothingFound(f"{members.root / ''.join(members.archives[:1])}: holds no images.")
     return rows
+
+
+def _read_headers(path: Path) -> list[tuple[str, int, int]]:
+    try:
+        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
+            return list(_members(archive, "", 0))
+    except (OSError, tarfile.TarError) as error:
+        raise InputError(
+            f"{path}: is not a whole, uncompressed tar file ({error}). Unpack it."
+        ) from error
 
 
 def _members(archive: tarfile.TarFile, prefix: str, start: int) -> Iterator[tuple[str, int, int]]:

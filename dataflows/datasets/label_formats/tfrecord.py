@@ -14,6 +14,8 @@ from pathlib import Path
 from launcher.core import limits
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.core.objects import as_requests
+from launcher.core.paths import as_path, on_disk
 from launcher.dataflows import questions
 from launcher.dataflows.datasets import folders, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
@@ -23,6 +25,7 @@ from launcher.dataflows.datasets.wnids import all_wnids, english_names
 from launcher.dataflows.examples import LABEL
 
 SHARD = re.compile(r"(?i).*(-[0-9]{3,}-of-[0-9]{3,}(\.tfrecords?)?|\.tfrecords?)")
+SHARDS_AT_ONCE = 16  # that are indexed, in a bucket
 
 _NUMBERED = re.compile(r"(.*?[-_])([0-9]{3,})(?:-of-([0-9]+)\D.*|-of-([0-9]+)|\.\w+)")
 _RECORD_HEADER, _RECORD_FOOTER = 12, 4  # the length and its checksum; the content's checksum
@@ -63,7 +66,7 @@ def open_splits(location: Location) -> DatasetSplits:
 
 def shards_in(folder: Path) -> list[Path]:
     """Return the shards directly in a folder."""
-    return [Path(entry.path) for entry in walk.entries(folder) if SHARD.fullmatch(entry.name)]
+    return [as_path(entry.path) for entry in walk.entries(folder) if SHARD.fullmatch(entry.name)]
 
 
 def index_shards(location: Location, shards: list[Path]) -> FileSource:
@@ -74,7 +77,9 @@ def index_shards(location: Location, shards: list[Path]) -> FileSource:
         log.info("Indexing %d TFRecord shards in %s", len(shards), shards[0].parent)
         for shard in shards:
             index.watch(shard)
-            _add_shard(index, shard)
+        for shard, found in zip(shards, as_requests(_records, shards, SHARDS_AT_ONCE)):
+            for file, size, class_name, start in found:
+                index.add(file, size, class_name, shard.name, start)
 
     kind = "named shards " + "/".join(shard.name for shard in shards)
     image_source = indexed(shards[0].parent, kind, fill)
@@ -99,14 +104,20 @@ def _shards(location: Location) -> list[Path]:
     return [file for file in location.files if SHARD.fullmatch(file.name)]
 
 
-def _add_shard(index: IndexBuilder, shard: Path) -> None:
+def _records(shard: Path) -> list[tuple[str, int, str, int]]:
+    """Return the name, the size, the class and the byte offset of each image."""
+    with on_disk(shard) as file:
+        return list(_read_records(shard, file))
+
+
+def _read_records(shard: Path, local: Path) -> Iterator[tuple[str, int, str, int]]:
     import tensorflow as tf
     from google.protobuf.message import DecodeError
 
-    starts = list(_record_starts(shard))
+    starts = list(_record_starts(shard, local))
     try:
         for number, (start, record) in enumerate(
-            zip(starts, tf.compat.v1.io.tf_record_iterator(str(shard)))
+            zip(starts, tf.compat.v1.io.tf_record_iterator(str(local)))
         ):
             features = tf.train.Example.FromString(record).features.feature
             image, name, synset, text = (
@@ -130,7 +141,7 @@ def _add_shard(index: IndexBuilder, shard: Path) -> None:
                     f"{shard}, record {number}: the label {label[0]} does not count sorted wnids "
                     "from 1."
                 )
-            index.add(file, len(image), class_name, shard.name, start + record.find(image))
+            yield file, len(image), class_name, start + record.find(image)
     except (tf.errors.OpError, DecodeError) as error:
         raise InputError(f"{shard}: is damaged ({error}). Write it again.") from error
 
@@ -152,13 +163,13 @@ def _english_names() -> tuple[str, ...]:
     return english_names(all_wnids())
 
 
-def _record_starts(shard: Path) -> Iterator[int]:
+def _record_starts(shard: Path, local: Path) -> Iterator[int]:
     """Yield the byte offset of each record's content.
 
     The sizes are checked here, before TensorFlow allocates them.
     """
     size, position = walk.size_of(shard), 0
-    with shard.open("rb") as file:
+    with local.open("rb") as file:
         while position < size:
             file.seek(position)
             (length,) = struct.unpack("<Q", file.read(8).ljust(8, b"\xff"))

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import tarfile
+from collections.abc import Callable
 from typing import Any
 
 from launcher.core import limits
@@ -23,6 +24,8 @@ from launcher.dataflows.examples import LABEL
 _LABEL_ENDINGS = ("cls", "cls2", "class", "label", "cls.txt", "class.txt", "label.txt", "index")
 _PEEKED = 16
 
+Read = Callable[[int], bytes]  # a member, by its row
+
 
 def detect(location: Location) -> bool:
     """Return whether the first tar file begins with an image that has a label or a .json."""
@@ -30,7 +33,11 @@ def detect(location: Location) -> bool:
     if not tars or not location.guessing:
         return bool(tars)
     for path, *_ in location.by_split(tars).values():
-        with contextlib.suppress(OSError, tarfile.TarError), tarfile.open(path, "r:") as archive:
+        with (
+            contextlib.suppress(OSError, tarfile.TarError),
+            path.open("rb") as file,
+            tarfile.open(fileobj=file, mode="r:") as archive,
+        ):
             members = [member.name for member in itertools.islice(archive, _PEEKED)]
             images = {_parts(name)[0] for name in members if is_image_name(name)}
             if any(
@@ -91,6 +98,14 @@ def _examples(
     wanted = (location.dataset.file_column or "").lower()
     places = split_names.folder_roles((split_names.folder_of(key) for _, key in samples), split)
     by_split = collections.defaultdict(list)
+    may_label = {*_label_names(location), "json"}
+    rows = [
+        row
+        for files in samples.values()
+        for ending, row in files.items()
+        if ending in may_label or _is_label(ending)
+    ]
+    read = members.reader_of(rows, limits.CONFIG_BYTES)
     for (_, key), files in samples.items():
         images = [
             ending for ending in files if is_image_name(f".{ending}") and wanted in ("", ending)
@@ -101,7 +116,7 @@ def _examples(
                 f"{' and '.join(images)}. Name one with dataset.file_column."
             )
         if images:
-            record = _record(members, files)
+            record = _record(members, files, read)
             said = split_names.split_word(str(record.get("split", ""))) if not split else None
             said = (
                 said
@@ -109,7 +124,8 @@ def _examples(
                 or split
                 or TRAIN
             )
-            by_split[said].append((files[images[0]], _label(location, members, files, record)))
+            label = _label(location, members, files, record, read)
+            by_split[said].append((files[images[0]], label))
             for title in (title for title in record if is_group_title(title, location.dataset)):
                 groups[title][members.where(files[images[0]])] = as_cell(record[title])
     if not by_split:
@@ -118,17 +134,17 @@ def _examples(
         )
     found = {}
     for word, name in split_names.resolve_split_names({word: word for word in by_split}).items():
-        rows, texts = zip(*by_split[word])
-        found[name] = labels.Labelled.of_any(members.select(rows), texts)
+        own, texts = zip(*by_split[word])
+        found[name] = labels.Labelled.of_any(members.select(own), texts)
     return found
 
 
-def _record(members: FileSource, files: dict[str, int]) -> dict[str, Any]:
+def _record(members: FileSource, files: dict[str, int], read: Read) -> dict[str, Any]:
     """Return the example's .json by title key. One that is a bare value is its label."""
     if "json" not in files:
         return {}
     try:
-        record = json.loads(members.read(files["json"], limits.CONFIG_BYTES))
+        record = json.loads(read(files["json"]))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{members.where(files['json'])}: is not valid JSON ({error}).") from error
     if not isinstance(record, dict):
@@ -137,14 +153,17 @@ def _record(members: FileSource, files: dict[str, int]) -> dict[str, Any]:
 
 
 def _label(
-    location: Location, members: FileSource, files: dict[str, int], record: dict[str, Any]
+    location: Location,
+    members: FileSource,
+    files: dict[str, int],
+    record: dict[str, Any],
+    read: Read,
 ) -> str:
     """Return the text of the example's .cls, or the label in its .json, or "" if it has none."""
-    given = location.dataset.label_column
-    wanted = [name.lower() for name in ([given] if isinstance(given, str) else given or ())]
+    wanted = _label_names(location)
     ending = next((each for each in files if (each in wanted if wanted else _is_label(each))), None)
     if ending:
-        text = members.read(files[ending], limits.CONFIG_BYTES).decode(errors="replace")
+        text = read(files[ending]).decode(errors="replace")
     else:
         keys = map(title_key, wanted) if wanted else (*LABEL_TITLES, "cls")
         text = next((as_cell(record[key]) for key in keys if key in record), "")
@@ -152,6 +171,11 @@ def _label(
         reason = f"set dataset.label_column to the key of its label: {', '.join(record)}"
         location.ledger.leave(members.root / members.archives[0] / "*.json", reason)
     return "" if text.strip() == "-1" else walk.normalize_nfc(text.strip(" \t\r\n"))
+
+
+def _label_names(location: Location) -> list[str]:
+    given = location.dataset.label_column
+    return [name.lower() for name in ([given] if isinstance(given, str) else given or ())]
 
 
 def _is_label(ending: str) -> bool:

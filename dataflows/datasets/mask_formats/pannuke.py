@@ -9,6 +9,7 @@ import numpy as np
 
 from launcher.core.arrays import Array, digest
 from launcher.core.errors import InputError
+from launcher.core.paths import as_path
 from launcher.dataflows.datasets import split_names, walk
 from launcher.dataflows.datasets.format import DatasetFormat, Location
 from launcher.dataflows.datasets.sources.file_index import version_of
@@ -157,9 +158,9 @@ def _arrays(folder: Path, kind: str, depth: int) -> Iterator[Path]:
     entries = walk.entries(folder)
     for entry in entries if len(entries) < 100 else ():
         if entry.is_dir():
-            yield from _arrays(Path(entry.path), kind, depth - 1) if depth else ()
+            yield from _arrays(as_path(entry.path), kind, depth - 1) if depth else ()
         elif entry.name.lower().endswith(".npy") and kind in split_names.words(entry.name[:-4]):
-            yield Path(entry.path)
+            yield as_path(entry.path)
 
 
 def _key(path: Path) -> str:

@@ -150,7 +150,7 @@ def _with_objects(split: Subset, is_binary: bool, is_ignored: bool) -> Subset:
     assert isinstance(source, AnnotatedSource)
     sizes, objects = [(1, 1)] * len(source), [objects_of(np.zeros((1, 1), int), None)] * len(source)
     with contextlib.closing(Progress("reading masks", len(split))) as progress:
-        for row in split.rows.tolist():
+        for row in source.fetched(split.rows.tolist()):
             progress.advance()
             try:
                 source.header(row)

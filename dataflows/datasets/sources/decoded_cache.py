@@ -11,7 +11,7 @@ import mmap
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
@@ -26,10 +26,12 @@ from launcher.core.arrays import Array, digest
 from launcher.core.console import Progress, log
 from launcher.core.environment import cache_folder, usable_cpus
 from launcher.core.errors import Failure, InputError
+from launcher.core.objects import Fetch
+from launcher.core.paths import as_path, normalised
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
 from launcher.dataflows.datasets.splits import ImageSource, Subset, evenly_spaced
 from launcher.dataflows.examples import by_bands
-from launcher.dataflows.formats.images import Header, UnreadableImage, skip_unreadable
+from launcher.dataflows.formats.images import Header, UnreadableImage
 from launcher.dataflows.formats.masks import Annotation
 from launcher.dataflows.formats.samples import Decoding
 
@@ -90,9 +92,12 @@ class CachedSource(ImageSource):
     def where(self, row: int) -> str:
         return self.original.where(row)
 
+    def fetches(self, row: int) -> Sequence[Fetch]:
+        return self.original.fetches(row) if self._pixels is None else ()
+
     def fill(self, check: Callable[[], None] = signals.check) -> None:
         """Decode what the cache lacks, and read from it from now on. `check` may raise to stop."""
-        place = os.path.abspath(self.where(int(self._rows[0])))  # noqa: PTH100
+        place = normalised(as_path(self.where(int(self._rows[0]))).absolute())
         # The name stays across formats, so that a new one takes the place of the old.
         name = digest("1", os.fsencode(place), self._rows, f"{self._side} {self._decoding}")
         folder = cache_folder() / "decoded" / name
@@ -161,7 +166,7 @@ class CachedSource(ImageSource):
             for start in range(0, len(missing), block):
                 check()
                 rows, wanted = [], missing[start : start + block]
-                for row, image in zip(wanted, threads.map(self._decoded, wanted)):
+                for row, image in zip(wanted, threads.map(self._decoded, self.fetched(wanted))):
                     entry = (offset, *image.shape, _checksum(image, row))
                     rows.append(entry if image.size else (0,) * _COLUMNS)
                     offset += pixels.write(image.tobytes())
@@ -179,8 +184,9 @@ class CachedSource(ImageSource):
             return np.zeros(0, np.uint8)
 
     def _mean_bytes(self, rows: list[int]) -> float:
-        sample = (rows[place] for place in evenly_spaced(len(rows), _SAMPLED))
-        headers = list(skip_unreadable(self.header, sample))
+        headers = filter(
+            None, self.headers([rows[at] for at in evenly_spaced(len(rows), _SAMPLED)])
+        )
         sizes = [header.height * header.width * header.channels for header in headers]
         return float(np.mean(sizes or [1]))
 
@@ -199,6 +205,9 @@ class _CachedWithMasks(CachedSource, AnnotatedSource):
 
     def mask_where(self, row: int) -> str:
         return self.original.mask_where(row)
+
+    def fetches(self, row: int) -> Sequence[Fetch]:
+        return self.original.fetches(row)
 
 
 def cached(split: Subset, setting: bool | int) -> Subset:

@@ -7,15 +7,23 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from launcher.core import paths
 from launcher.core.arrays import Array, digest
-from launcher.dataflows.cache import cache_path, read_cached, write_cached
-from launcher.dataflows.datasets.splits import EditedFile, EncodedSource, evenly_spaced
+from launcher.core.objects import Fetch, ObjectChanged, as_requests, packed, unpacked
+from launcher.dataflows.cache import cache_path, read_cached, remembered, write_cached
+from launcher.dataflows.datasets.splits import (
+    EditedFile,
+    EncodedSource,
+    checksum,
+    evenly_spaced,
+    md5_checksum,
+)
 from launcher.dataflows.datasets.walk import normalize_nfc, size_of
 from launcher.dataflows.formats import images
 
@@ -24,6 +32,7 @@ _CACHE_VERSION = "2"
 _SAMPLED_FILES, _SAMPLED_BYTES = 256, 1 << 16  # how much content goes into a fingerprint
 # A file or folder younger than this could change again without its time changing.
 _SETTLED_SECONDS = 2
+_SAMPLED_ETAGS, _MD5_DIGITS = 8, 32
 _COLUMNS = ("text", "ends", "sizes", "labels", "archive", "offsets")
 
 
@@ -59,22 +68,43 @@ class FileSource(EncodedSource):
     def read(self, row: int, most: int | None = None) -> bytes:
         size = int(self.sizes[row])
         try:
-            with open(self._file(row), "rb", buffering=0) as file:  # noqa: PTH123
-                if self.archive[row] < 0 and os.fstat(file.fileno()).st_size != size:
-                    if self.expected is not None:
-                        raise EditedFile(self.where(row))
-                    reason = "it has changed while the data was in use"
-                    raise images.UnreadableImage(
-                        self.where(row), reason, "Start again to rebuild the index."
-                    )
-                return os.pread(file.fileno(), min(size, most or size), int(self.offsets[row]))
+            content, whole = paths.read_range(
+                self._file(row), int(self.offsets[row]), min(size, most or size)
+            )
+            if self.archive[row] >= 0 or whole == size:
+                return content
+        except ObjectChanged:
+            pass
         except OSError as error:
             raise images.UnreadableImage(self.where(row), str(error.strerror)) from error
+        if self.expected is not None:
+            raise EditedFile(self.where(row))
+        reason = "it has changed while the data was in use"
+        raise images.UnreadableImage(self.where(row), reason, "Start again to rebuild the index.")
+
+    def reader_of(self, rows: Sequence[int], most: int) -> Callable[[int], bytes]:
+        """Return `read` for some small files, which a bucket gives together and only once."""
+        if not self._is_remote:
+            return functools.partial(self.read, most=most)
+        key, places = digest(self._identity, np.array(rows)), dict(zip(rows, itertools.count()))
+        pack = remembered(
+            "members", key, lambda: packed(as_requests(lambda row: self.read(row, most), rows))
+        )
+        return lambda row: unpacked(pack, places[row])
 
     def open(self, row: int) -> BinaryIO:
         if self.archive[row] >= 0:
             return super().open(row)
-        return open(self._file(row), "rb")  # noqa: PTH123
+        return paths.as_path(self._file(row)).open("rb")
+
+    def fetches(self, row: int) -> Sequence[Fetch]:
+        if not self._is_remote:
+            return ()
+        return paths.fetches(self._file(row), int(self.offsets[row]), int(self.sizes[row]))
+
+    def listed_checksums(self, rows: Array) -> Array:
+        has_some = self._is_remote and not self.archives
+        return self._listed_checksums[rows] if has_some else super().listed_checksums(rows)
 
     def names(self) -> list[str]:
         """Return the name of every file."""
@@ -93,7 +123,9 @@ class FileSource(EncodedSource):
         return self._fingerprint
 
     def version(self) -> str | None:
-        return version_of(self._paths(self.archives or self._names()))
+        if paths.in_bucket(self.root):  # whose listing stays as it is
+            return self._listed_version
+        return version_of(self._files())
 
     def has_its_sizes(self) -> bool:
         """Return whether each loose file still has its indexed size.
@@ -118,20 +150,54 @@ class FileSource(EncodedSource):
             for start, end in itertools.pairwise(itertools.chain([0], self.ends.data))
         )
 
-    def _paths(self, names: Iterable[str | bytes]) -> Iterator[bytes]:
-        root = os.fsencode(self.root) + b"/"
-        return (name if name.startswith(b"/") else root + name for name in map(os.fsencode, names))
+    def _files(self) -> Iterator[str]:
+        return (_joined(self.root, name) for name in self.archives or self.names())
+
+    @functools.cached_property
+    def _is_remote(self) -> bool:
+        return paths.in_bucket(self.root) or (not self.root.parts and b"://" in self.text.tobytes())
+
+    @functools.cached_property
+    def _listed_version(self) -> str | None:
+        return version_of(self._files())
+
+    @property
+    def _identity(self) -> str:
+        """A digest of which bytes of which objects these are."""
+        return digest(str(self.version()), self.text, self.sizes, self.archive, self.offsets)
+
+    @functools.cached_property
+    def _listed_checksums(self) -> Array:
+        etags = map(paths.listed_md5, self._files())
+        found = (checksum(etag.encode()) if len(etag) == _MD5_DIGITS else 0 for etag in etags)
+        listed = np.fromiter(found, np.uint64)
+
+        def compare() -> dict[str, Array]:  # An encrypted object's ETag only looks like an MD5.
+            rows = np.flatnonzero(listed)
+            sample = self.fetched(rows[evenly_spaced(len(rows), _SAMPLED_ETAGS)].tolist())
+            same = images.skip_unreadable(
+                lambda at: md5_checksum(self.read(at)) == listed[at], sample
+            )
+            return {"agree": np.array(all(same))}
+
+        return listed * remembered("etags", self._identity, compare)["agree"]
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        sample = images.skip_unreadable(
-            lambda row: self.read(row, _SAMPLED_BYTES), evenly_spaced(len(self), _SAMPLED_FILES)
-        )
-        return digest(normalize_nfc(os.fsdecode(self.text.tobytes())), self.sizes, *sample)
+        def start(row: int) -> list[bytes]:
+            return list(images.skip_unreadable(lambda at: self.read(at, _SAMPLED_BYTES), [row]))
+
+        def make() -> dict[str, Array]:
+            sample = itertools.chain(*as_requests(start, evenly_spaced(len(self), _SAMPLED_FILES)))
+            names = normalize_nfc(os.fsdecode(self.text.tobytes()))
+            return {"text": np.array(digest(names, self.sizes, *sample))}
+
+        key = self._identity if paths.in_bucket(self.root) else None
+        return str(remembered("fingerprints", key, make)["text"])
 
     def _file(self, row: int) -> str:
         archive = self.archive[row]
-        return os.path.join(self.root, self.archives[archive] if archive >= 0 else self.name(row))  # noqa: PTH118
+        return _joined(self.root, self.archives[archive] if archive >= 0 else self.name(row))
 
 
 class IndexBuilder:
@@ -147,7 +213,7 @@ class IndexBuilder:
 
     def watch(self, path: Path) -> None:
         """Make the cached index stale when this file or folder changes."""
-        self.stamps[str(path)] = _stamp(str(path))
+        self.stamps[str(path)] = stamp_of(str(path))
 
     def add(
         self, name: str, size: int, label: str | None = None, archive: str = "", offset: int = 0
@@ -179,12 +245,12 @@ class IndexBuilder:
         return FileSource(self.root, list(self._classes), list(self._archives), text, *columns)
 
 
-def version_of(paths: Iterable[str | bytes]) -> str | None:
+def version_of(files: Iterable[str]) -> str | None:
     """Return a digest of the times, size and inode of some files, or None if one is too new.
 
     No tool can edit a file and keep its ctime.
     """
-    stamps = np.fromiter(map(_stamp, paths), np.dtype((np.int64, 4)))
+    stamps = np.fromiter(map(stamp_of, files), np.dtype((np.int64, 4)))
     return digest(stamps) if _is_settled(stamps[:, 0]) else None
 
 
@@ -192,7 +258,7 @@ def index_files(root: Path, names: Iterable[str]) -> FileSource:
     """Return an index of the files with these paths relative to `root`."""
     index = IndexBuilder(root)
     for name in names:
-        index.add(name, size_of(os.path.join(root, name)))  # noqa: PTH118
+        index.add(name, size_of(_joined(root, name)))
     return index.finish()
 
 
@@ -205,7 +271,7 @@ def indexed(root: Path, kind: str, fill: Callable[[IndexBuilder], None]) -> File
             root, classes, archives, **{name: saved.pop(name) for name in _COLUMNS}
         )
         if (
-            all(_stamp(path) == stamp for path, stamp in stamps.items())
+            all(stamp_of(path) == stamp for path, stamp in stamps.items())
             and image_source.has_its_sizes()
         ):
             return image_source
@@ -214,7 +280,8 @@ def indexed(root: Path, kind: str, fill: Callable[[IndexBuilder], None]) -> File
     fill(builder)
     image_source = builder.finish()
     is_settled = _is_settled(np.array([stamp[0] for stamp in builder.stamps.values()]))
-    if is_settled and (len(image_source) >= CACHE_FROM_FILES or image_source.archives):
+    is_long = len(image_source) >= CACHE_FROM_FILES and not paths.in_bucket(root)
+    if is_settled and (is_long or image_source.archives):
         about = np.frombuffer(
             json.dumps([builder.stamps, image_source.classes, image_source.archives]).encode(),
             np.uint8,
@@ -225,9 +292,17 @@ def indexed(root: Path, kind: str, fill: Callable[[IndexBuilder], None]) -> File
     return image_source
 
 
-def _stamp(path: str | bytes) -> list[int]:
+def _joined(root: Path, name: str) -> str:
+    """Return a file's path. A URL is one only in a bucket's data, or on the command line."""
+    if paths.in_bucket(name) and (paths.in_bucket(root) or not root.parts):
+        return name
+    return os.path.join(root, name)  # noqa: PTH118
+
+
+def stamp_of(path: str) -> list[int]:
+    """Return numbers that change with each edit of a file."""
     try:
-        status = os.stat(path)  # noqa: PTH116
+        status = paths.status(path)
     except OSError:
         return [0, 0, 0, 0]
     return [status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino % (1 << 63)]

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import io
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import cv2
@@ -13,10 +12,14 @@ import numpy as np
 
 from launcher.core.arrays import Array, digest, generator
 from launcher.core.console import log
-from launcher.core.environment import usable_cpus
 from launcher.core.errors import InputError
+from launcher.core.objects import Fetch
+from launcher.core.threads import in_parallel
 from launcher.dataflows import questions
-from launcher.dataflows.cache import cache_path, read_cached, write_cached
+from launcher.dataflows.cache import (
+    is_slow_to_read,
+    remembered,
+)
 from launcher.dataflows.datasets.sources.file_index import FileSource
 from launcher.dataflows.datasets.splits import (
     EncodedSource,
@@ -120,6 +123,10 @@ class PairedFiles(SourceWithTargets, AnnotatedSource):
             instances[part.values > 0] = number
         return Annotation(instances)
 
+    def fetches(self, row: int) -> Sequence[Fetch]:
+        of_masks = (each for file in self._mask_rows(row) for each in self.masks.fetches(file))
+        return [*self.images.fetches(row), *of_masks]
+
     def _mask_rows(self, row: int) -> range:
         return range(self.starts[row], self.starts[row + 1])
 
@@ -190,6 +197,9 @@ class Patches(AnnotatedSource):
 
     def version(self) -> str | None:
         return self.files.version()
+
+    def fetches(self, row: int) -> Sequence[Fetch]:
+        return self.files.fetches(row)
 
     def annotation(self, row: int) -> Annotation:
         (planes,) = self.mask_content(row)
@@ -282,8 +292,7 @@ def infer_mask_values(
                     f"{source.where(0)}: is a 1-bit TIFF that shows 0 as white. Set "
                     "dataset.mask_values: grey if white is the foreground, index if black is."
                 )
-    sample = (_looks(each, row) for each in sources for row in evenly_spaced(len(each), _SAMPLED))
-    if not any(looks and (looks.palette or looks.is_transparent) for looks in sample):
+    if not any(map(_may_have_palette, sources)):
         return "index", ()
     found = [pair for source in sources for pair in _distinct_looks(source)]
     visible = {colour for _, looks in found for colour in looks.visible}
@@ -321,7 +330,7 @@ def infer_mask_values(
 
 def has_colour_masks(source: EncodedSource) -> bool:
     """Return whether a mask of a sample is stored in RGB, and is not grey."""
-    for row in evenly_spaced(len(source), _SAMPLED):
+    for row in source.fetched(evenly_spaced(len(source), _SAMPLED)):
         with (
             contextlib.suppress(InputError),
             opened(io.BytesIO(source.read(row)), source.where(row)) as image,
@@ -337,22 +346,36 @@ def _looks(source: EncodedSource, row: int) -> Looks | None:
     return None
 
 
+def _cache_key(source: EncodedSource) -> str | None:
+    version = source.version() if is_slow_to_read(len(source), _CACHE_FROM_MASKS) else None
+    return version and digest(source.fingerprint(), version)
+
+
+def _may_have_palette(source: EncodedSource) -> bool:
+    """Return whether a mask of a sample has a palette or is transparent."""
+
+    def look() -> dict[str, Array]:
+        sample = (_looks(source, at) for at in source.fetched(evenly_spaced(len(source), _SAMPLED)))
+        return {"has": np.array(any(x and (x.palette or x.is_transparent) for x in sample))}
+
+    return bool(
+        remembered("palette", _cache_key(source) if is_slow_to_read() else None, look)["has"]
+    )
+
+
 def _distinct_looks(source: EncodedSource) -> list[tuple[str, Looks]]:
     """Return the masks that each show something that none before it does."""
-    version = source.version() if len(source) >= _CACHE_FROM_MASKS else None
-    cache = version and cache_path("palettes", digest(source.fingerprint(), version))
-    if cache and (saved := read_cached(cache)):
-        rows = saved["rows"].tolist()
-    else:
+
+    def find() -> dict[str, Array]:
         rows, seen = [], set[tuple]()
-        with ThreadPoolExecutor(usable_cpus()) as pool:
-            for row, looks in enumerate(
-                pool.map(_looks, [source] * len(source), range(len(source)))
-            ):
-                facts = {*looks.palette.items(), looks[1:]} if looks else set()
-                if not facts <= seen:
-                    rows.append(row)
-                    seen |= facts
-        if cache:
-            write_cached(cache, {"rows": np.array(rows, np.int64)})
+        for row, looks in enumerate(
+            in_parallel(lambda row: _looks(source, row), source.fetched(range(len(source))))
+        ):
+            facts = {*looks.palette.items(), looks[1:]} if looks else set()
+            if not facts <= seen:
+                rows.append(row)
+                seen |= facts
+        return {"rows": np.array(rows, np.int64)}
+
+    rows = remembered("palettes", _cache_key(source), find)["rows"].tolist()
     return [(source.where(row), looks) for row in rows if (looks := _looks(source, row))]

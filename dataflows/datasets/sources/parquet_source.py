@@ -3,21 +3,27 @@
 import contextlib
 import functools
 import json
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from launcher.core import limits
-from launcher.core.arrays import digest
+from launcher.core import limits, paths
+from launcher.core.arrays import Array, digest
 from launcher.core.errors import InputError
-from launcher.dataflows.datasets.sources.file_index import version_of
+from launcher.core.object_cache import FULL_SHARE
+from launcher.core.objects import OBJECTS, Fetch
+from launcher.dataflows.cache import remembered
+from launcher.dataflows.datasets.sources.file_index import stamp_of, version_of
 from launcher.dataflows.datasets.splits import EncodedSource, evenly_spaced
+from launcher.dataflows.datasets.walk import size_of
 from launcher.dataflows.formats.images import UnreadableImage, skip_unreadable
 
-KEPT_BYTES = 1 << 30  # of row groups, in each process
-
+_KEPT_BYTES = 1 << 28  # of row groups, in each process
+_GROUPS_AT_ONCE = 8  # that are unpacked
+_PIECE_BYTES = 4096  # that a piece of the cache may take beyond its content
 _SAMPLED = 16
 
 
@@ -29,7 +35,7 @@ def opened(path: Path, metadata: Any = None) -> Iterator[Any]:
 
     try:
         with (
-            path.open("rb") as file,
+            paths.open_ranges(path, is_index=metadata is None) as file,
             pyarrow.parquet.ParquetFile(file, metadata=metadata, pre_buffer=False) as parquet,
         ):
             yield parquet
@@ -91,10 +97,12 @@ def class_names(parquet: Any, column: str) -> list[str]:
 class ParquetSource(EncodedSource):
     """An image is read with its row group, which is the least that Parquet can decompress.
 
-    The row groups that were used last stay in memory.
+    A small set on a disk stays in memory. Any other is unpacked into the cache of objects, an image
+    a piece, so that a random order reads each row group once.
 
     Attributes:
-        size: The uncompressed bytes of all images.
+        size: The bytes that the images and the columns beside them need in that cache.
+        is_fast: Whether they fit, in memory or there. If not, each image costs a row group.
     """
 
     def __init__(self, files: Sequence[Path], column: str) -> None:
@@ -118,19 +126,32 @@ class ParquetSource(EncodedSource):
                     f"{file}: is past the limit of {limits.ROW_GROUP_BYTES:,} bytes a row group or "
                     f"{limits.TABLE_ROWS:,} rows. Write it with a row_group_size of about 100."
                 )
-        self._starts, self.size = np.cumsum([0, *counts]), sum(sizes)
-        kept = max(KEPT_BYTES // max([1, *sizes]), 1)
+        self._starts, self._stamps = np.cumsum([0, *counts]), [stamp_of(str(x)) for x in files]
+        self.size = max(sum(sizes), sum(map(size_of, files))) + _PIECE_BYTES * sum(counts)
+        self._uses_cache = sum(sizes) > _KEPT_BYTES or paths.in_bucket(files[0])
+        self.is_fast = not self._uses_cache or self.size <= FULL_SHARE * OBJECTS.cache.limit
+        self._locks = [threading.Lock() for _ in range(_GROUPS_AT_ONCE)]
+        kept = 0 if self._uses_cache and self.is_fast else max(_KEPT_BYTES // max([1, *sizes]), 1)
         self._group = functools.lru_cache(kept)(self._read_group)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def read(self, row: int) -> bytes:
-        group = self._group_of(row)
-        content = self._group(group)[row - int(self._starts[group])].as_py()
-        if not content:
+        content = OBJECTS.cache.get(self._key(row)) if self._uses_cache else None
+        if not (content := self._unpack(row) if content is None else content):
             raise UnreadableImage(self.where(row), "the file holds only its path")
         return content
+
+    def fetches(self, row: int) -> Sequence[Fetch]:
+        def fetch() -> None:
+            with self._locks[self._group_of(row) % _GROUPS_AT_ONCE]:
+                if not OBJECTS.cache.renew(self._key(row)):
+                    self._unpack(row)
+
+        if not self._uses_cache or OBJECTS.cache.renew(self._key(row)):
+            return ()
+        return [Fetch(self.size // len(self), fetch)]
 
     def name(self, row: int) -> str:
         group = self._group_of(row)
@@ -148,9 +169,28 @@ class ParquetSource(EncodedSource):
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        sizes = np.array([file.stat().st_size for file in self._files])
-        sample = skip_unreadable(self.read, evenly_spaced(len(self), _SAMPLED))
-        return digest(self._column, sizes, self._starts, *sample)
+        def make() -> dict[str, Array]:
+            sizes = np.array([file.stat().st_size for file in self._files])
+            sample = skip_unreadable(self.read, self.fetched(evenly_spaced(len(self), _SAMPLED)))
+            return {"text": np.array(digest(self._column, sizes, self._starts, *sample))}
+
+        key = f"{self._column} {self.version()}" if paths.in_bucket(self._files[0]) else None
+        return str(remembered("fingerprints", key, make)["text"])
+
+    def _key(self, row: int) -> str:
+        group = self._group_of(row)
+        file, inner = self._groups[group]
+        place = f"{self._leaf} {inner} {row - self._starts[group]}"
+        return f"{self._files[file].absolute()} {self._stamps[file]} {place}"
+
+    def _unpack(self, row: int) -> bytes:
+        """Return an image from its row group. The cache gets it and, if all fit, its neighbours."""
+        group = self._group_of(row)
+        cells, first = self._group(group), int(self._starts[group])
+        kept = range(first, first + len(cells)) if self.is_fast else [row]
+        for each in kept if self._uses_cache else ():
+            OBJECTS.cache.put(self._key(each), cells[each - first].as_py() or b"")
+        return cells[row - first].as_py() or b""
 
     def _group_of(self, row: int) -> int:
         return int(np.searchsorted(self._starts, row, side="right")) - 1

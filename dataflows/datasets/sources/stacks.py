@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import tifffile
@@ -10,6 +10,7 @@ import tifffile
 from launcher.core.arrays import Array, digest
 from launcher.core.console import log
 from launcher.core.errors import InputError
+from launcher.core.objects import Fetch
 from launcher.dataflows.datasets.sources.mask_sources import PairedFiles
 from launcher.dataflows.datasets.splits import EncodedSource, Subset, evenly_spaced
 from launcher.dataflows.formats import tiff
@@ -56,6 +57,9 @@ class Slices(EncodedSource):
     def version(self) -> str | None:
         return self.files.version()
 
+    def fetches(self, row: int) -> Sequence[Fetch]:
+        return self.files.fetches(int(self.file_rows[row])) if self.slices[row] < 0 else ()
+
     def _number(self, row: int) -> str:
         return f"#{self.slices[row]}" if self.slices[row] >= 0 else ""
 
@@ -76,8 +80,10 @@ def with_slices(split: Subset, pages: str) -> Subset:
     masks = source.masks if isinstance(source, PairedFiles) else None
 
     def stacks(rows: Iterable[int]) -> dict[int, int]:
-        tiffs = (row for row in rows if images.name(row).lower().endswith((".tif", ".tiff")))
-        found = skip_unreadable(lambda row: (row, _count(images, masks, row, pages)), tiffs)
+        tiffs = [row for row in rows if images.name(row).lower().endswith((".tif", ".tiff"))]
+        headers = zip(tiffs, images.headers(tiffs))
+        deep = (row for row, own in headers if own and own.slices * own.unnamed_pages > 1)
+        found = skip_unreadable(lambda row: (row, _count(images, masks, row, pages)), deep)
         return {row: count for row, count in found if count > 1}
 
     rows = split.rows.tolist()
@@ -109,8 +115,6 @@ def _count(images: EncodedSource, masks: EncodedSource | None, row: int, pages: 
     """Return how many examples a file holds."""
     header = images.header(row)
     total = header.slices * header.unnamed_pages
-    if total == 1:
-        return 1
     of_mask = None
     if masks and masks.name(row).lower().endswith((".tif", ".tiff")):
         mask = masks.header(row)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from launcher.core import limits
-from launcher.core.errors import InputError
+from launcher.core.errors import Failure, InputError
 from launcher.core.files import read_text
 from launcher.dataflows.datasets import split_names
 from launcher.dataflows.formats.images import IMAGE_SUFFIXES
@@ -321,7 +321,12 @@ def parse_mat_list(path: Path) -> Parsed | None:
     import scipy.io
 
     try:
-        found = scipy.io.loadmat(path, variable_names=["file_list"], squeeze_me=True)["file_list"]
+        with path.open("rb") as file:
+            found = scipy.io.loadmat(file, variable_names=["file_list"], squeeze_me=True)[
+                "file_list"
+            ]
+    except Failure:
+        raise
     except Exception:  # SciPy raises all kinds; the file is then named as unused
         return None
     rows = [[str(name).strip()] for name in np.ravel(found)]

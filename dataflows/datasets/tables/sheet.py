@@ -11,6 +11,7 @@ from launcher.config.schema import DatasetSettings
 from launcher.core import limits
 from launcher.core.errors import InputError
 from launcher.core.files import decode_text, read_first_lines, read_text
+from launcher.core.paths import is_file
 from launcher.dataflows.datasets import imagenet_labels, ledger, split_names, walk
 from launcher.dataflows.datasets.groups import is_group_title
 from launcher.dataflows.datasets.sources import parquet_source
@@ -461,7 +462,7 @@ def _candidates(root: Path) -> list[Path]:
         if number == _MOST_IN_A_FOLDER and len(files) == count:
             break
         nested = (folder / f"metadata{suffix}" for suffix in SUFFIXES)
-        files += filter(Path.is_file, nested)
+        files += filter(is_file, nested)
     if split_names.split_word(root.name):  # the list of val/ is beside it
         beside = (root.absolute().parent / f"{root.name}{suffix}" for suffix in SUFFIXES)
         files += [file for file in beside if file.is_file()]
