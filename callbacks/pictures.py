@@ -182,6 +182,15 @@ def overlay(image: Array, mask: Array) -> Array:
     return picture
 
 
+def with_caption(image: Array, text: str) -> Array:
+    """Return an RGB copy of `image` with a line of text in its corner."""
+    picture, size = _as_image(image), max(min(image.shape[:2]) // 20, 10)
+    ImageDraw.Draw(picture).text(
+        (size // 2,) * 2, _one_line(text), "white", _font(size), stroke_width=2, stroke_fill="black"
+    )
+    return np.asarray(picture)
+
+
 def with_objects(
     image: Array,
     objects: Objects | Detections,

@@ -1,9 +1,9 @@
 """Detections as a table, as the results that COCO's evaluation takes, and as a COCO data set."""
 
 import contextlib
-import os
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -14,11 +14,12 @@ from launcher.config.schema import BoxDataset
 from launcher.core.arrays import Array
 from launcher.core.console import quietly
 from launcher.core.errors import InputError
+from launcher.core.paths import as_path, in_bucket
 from launcher.dataflows.datasets.box_formats import coco
 from launcher.dataflows.datasets.format import Location
 from launcher.dataflows.datasets.sources.box_sources import CocoIds
 from launcher.dataflows.examples import Boxes, mask_column
-from launcher.dataflows.instance_masks import Probabilities, Size
+from launcher.dataflows.instance_masks import Probabilities, Size, affine
 
 
 class Detections(NamedTuple):
@@ -47,76 +48,111 @@ class Detections(NamedTuple):
 
     def above(self, score: float) -> "Detections":
         """Return those that have at least this score."""
-        return Detections._make(
-            None if each is None else each[self.scores >= score] for each in self
+        return self.take(self.scores >= score)
+
+    def take(self, which: Array) -> "Detections":
+        """Return some of them."""
+        return Detections._make(None if each is None else each[which] for each in self)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Detections"]) -> Self:
+        """Return those of all `parts`, of which there is at least one."""
+        return cls._make(None if each[0] is None else np.concatenate(each) for each in zip(*parts))
+
+    def shifted(self, x: int, y: int) -> "Detections":
+        """Return them in a larger image, in which theirs has its corner at x and y."""
+        masks, keypoints, matrix = self.masks, self.keypoints, affine(shift=(x, y))
+        return self._replace(
+            boxes=self.boxes + np.array([x, y, x, y]),
+            masks=None if masks is None else mask_column(mask.moved(matrix) for mask in masks),
+            keypoints=None if keypoints is None else keypoints + np.array([x, y, 0]),
         )
+
+    def stored(self) -> dict[str, Array]:
+        """Return them as plain arrays, and no arrays for no detections."""
+        arrays = {
+            key: each for key, each in self._asdict().items() if each is not None and len(each)
+        }
+        if (masks := arrays.pop("masks", None)) is not None:
+            arrays["grids"] = np.stack([mask.grid for mask in masks])
+            arrays["matrices"] = np.stack([mask.matrix for mask in masks])
+        return arrays
+
+    @classmethod
+    def restored(cls, arrays: Mapping[str, Array]) -> Self:
+        """Undo `stored`."""
+        if not arrays:
+            return cls(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
+        pairs = zip(arrays.get("grids", ()), arrays.get("matrices", ()))
+        masks = mask_column(Probabilities(grid, matrix=matrix) for grid, matrix in pairs)
+        columns = {key: arrays[key] for key in cls._fields if key in arrays}
+        return cls(**columns, masks=masks if len(masks) else None)
 
     def results(self, size: Size) -> list["Result"]:
         """Return each as plain values, in an image of this size. They take little memory."""
         none = [None] * len(self.scores)
-        rles = none if self.masks is None else [mask.rle(size) for mask in self.masks]
-        keypoints = none if self.keypoints is None else self.keypoints
+        rles = none if self.masks is None else [_as_text(mask.rle(size)) for mask in self.masks]
+        keypoints = none if self.keypoints is None else self.keypoints.tolist()
         return list(map(Result, *(each.tolist() for each in self[:3]), rles, keypoints))
 
 
 class Result(NamedTuple):
-    """One detection, to be written."""
+    """One detection, in values that JSON can hold."""
 
     box: list[float]
     score: float
     label: int
     rle: dict[str, Any] | None
-    keypoints: Array | None
+    keypoints: list[list[float]] | None
 
 
 def detections_table(
-    found: Sequence[tuple[str, Result]], names: Sequence[str], more: Sequence[str]
-) -> list[list]:
-    """Return a header, and a row for each detection in a file.
+    found: Iterable[tuple[str, Result]], names: Sequence[str], more: Sequence[str]
+) -> Iterator[list]:
+    """Yield a header, and a row for each detection in a file.
 
     `more` are the titles of a mask's area, or of each keypoint's x, y and confidence.
     """
-    rows: list[list] = [["file", "class", "score", "left", "top", "right", "bottom", *more]]
+    yield ["file", "class", "score", "left", "top", "right", "bottom", *more]
     for file, (box, score, label, rle, keypoints) in found:
-        rows.append([file, names[label], round(score, 4), *(round(edge, 2) for edge in box)])
-        rows[-1] += [int(coco_mask.area(rle))] if rle else []
-        rows[-1] += [] if keypoints is None else keypoints.round(2).ravel().tolist()
-    return rows
+        row = [file, names[label], round(score, 4), *(round(edge, 2) for edge in box)]
+        row += [int(coco_mask.area(rle))] if rle else []
+        yield row + np.round(keypoints or [], 2).ravel().tolist()
 
 
 def coco_results(
     files: Sequence[str],
-    found: Sequence[Sequence[Result]],
+    found: Iterable[Sequence[Result]],
     names: Sequence[str],
     dataset: BoxDataset,
     target: Boxes,
-) -> list[dict[str, Any]]:
-    """Return an entry for each detection, as pycocotools' loadRes takes them."""
+) -> Iterator[dict[str, Any]]:
+    """Yield an entry for each detection, as pycocotools' loadRes takes them."""
     ids = _ids_in_the_data(files, dataset, target)
     ids = ids or [CocoIds(number, {}) for number in _numbers(files)]
     own = dataset.category_ids or range(1, len(names) + 1)
-    return [
+    return (
         {
             "image_id": image_id,
             "category_id": _category_id(names[label], own[label], categories),
             "bbox": [left, top, right - left, bottom - top],
             "score": score,
             "file_name": file,
-            **({"segmentation": rle | {"counts": rle["counts"].decode()}} if rle else {}),
-            **({} if keypoints is None else {"keypoints": keypoints.ravel().tolist()}),
+            **({"segmentation": rle} if rle else {}),
+            **({} if keypoints is None else {"keypoints": np.ravel(keypoints).tolist()}),
         }
         for file, (image_id, categories), results in zip(files, ids, found)
         for (left, top, right, bottom), score, label, rle, keypoints in results
-    ]
+    )
 
 
 def coco_data_set(
-    images: Sequence[tuple[str, Size]],
-    found: Sequence[Sequence[Result]],
+    images: Iterable[tuple[str, Size]],
+    found: Iterable[Sequence[Result]],
     categories: Sequence[dict[str, Any]],
     model: dict[str, Any],
 ) -> dict[str, Any]:
-    """Return COCO's JSON of a data set whose labels are detections.
+    """Return COCO's JSON of a data set whose labels are detections, for `stream_json`.
 
     Args:
         images: The file name and the size of each image.
@@ -124,25 +160,6 @@ def coco_data_set(
         categories: The entry of each class, without its id.
         model: What made the detections, for `info`.
     """
-    annotations: list[dict[str, Any]] = []
-    for image_id, results in enumerate(found, 1):
-        for (left, top, right, bottom), score, label, rle, keypoints in results:
-            box = [round(x, 2) for x in (left, top, right - left, bottom - top)]
-            if min(box[2:]) <= 0 or (rle and not coco_mask.area(rle)):
-                continue
-            entry: dict[str, Any] = {"id": len(annotations) + 1, "image_id": image_id}
-            entry["category_id"] = label + 1
-            area = float(coco_mask.area(rle) if rle else round(box[2] * box[3], 2))
-            entry |= {"bbox": box, "area": area, "iscrowd": 0, "score": round(score, 4)}
-            entry["segmentation"] = rle | {"counts": rle["counts"].decode()} if rle else []
-            if keypoints is not None:
-                rows = [
-                    [x, y, 2] if sure >= 0.5 else [0] * 3
-                    for x, y, sure in keypoints.round(2).tolist()
-                ]
-                entry["keypoints"] = [value for row in rows for value in row]
-                entry["num_keypoints"] = sum(row[2] > 0 for row in rows)
-            annotations.append(entry)
     return {
         "info": {
             "description": "Model-labelled: no person has checked it.",
@@ -150,12 +167,38 @@ def coco_data_set(
         },
         "licenses": [],
         "categories": [{"id": at} | entry for at, entry in enumerate(categories, 1)],
-        "images": [
+        "images": (
             {"id": at, "file_name": name, "height": height, "width": width}
             for at, (name, (height, width)) in enumerate(images, 1)
-        ],
-        "annotations": annotations,
+        ),
+        "annotations": _annotations(found),
     }
+
+
+def _annotations(found: Iterable[Sequence[Result]]) -> Iterator[dict[str, Any]]:
+    ids = itertools.count(1)
+    for image_id, results in enumerate(found, 1):
+        for (left, top, right, bottom), score, label, rle, keypoints in results:
+            box = [round(x, 2) for x in (left, top, right - left, bottom - top)]
+            if min(box[2:]) <= 0 or (rle and not coco_mask.area(rle)):
+                continue
+            entry: dict[str, Any] = {"id": next(ids), "image_id": image_id}
+            entry["category_id"] = label + 1
+            area = float(coco_mask.area(rle) if rle else round(box[2] * box[3], 2))
+            entry |= {"bbox": box, "area": area, "iscrowd": 0, "score": round(score, 4)}
+            entry["segmentation"] = rle or []
+            if keypoints is not None:
+                rows = [
+                    [x, y, 2] if sure >= 0.5 else [0] * 3
+                    for x, y, sure in np.round(keypoints, 2).tolist()
+                ]
+                entry["keypoints"] = [value for row in rows for value in row]
+                entry["num_keypoints"] = sum(row[2] > 0 for row in rows)
+            yield entry
+
+
+def _as_text(rle: dict[str, Any]) -> dict[str, Any]:
+    return rle | {"counts": rle["counts"].decode()}
 
 
 def _category_id(name: str, own: int, categories: Mapping[str, int]) -> int:
@@ -171,10 +214,14 @@ def _ids_in_the_data(
     """Return the ids that the run's COCO data has, if it has all of these files."""
     if not dataset.path:
         return None
-    root = dataset.path.resolve().parents[1] if dataset.path.is_file() else dataset.path.resolve()
-    if not all(Path(file).parent.resolve().is_relative_to(root) for file in files):
+    if any(in_bucket(file) != in_bucket(dataset.path) for file in files):
         return None
-    wanted = list(map(os.path.realpath, files))
+    root = (
+        dataset.path.resolve().parent.parent if dataset.path.is_file() else dataset.path.resolve()
+    )
+    if not all(as_path(file).parent.resolve().is_relative_to(root) for file in files):
+        return None
+    wanted = [as_path(file).resolve() for file in files]
     for with_train in (False, True):  # The training split takes far longer to read.
         with contextlib.suppress(InputError), quietly():
             location = Location(
@@ -185,7 +232,7 @@ def _ids_in_the_data(
                 objects=target,
             )
             ids = {
-                os.path.realpath(each.image): CocoIds(each.id, each.category_ids or {})
+                as_path(each.image).resolve(): CocoIds(each.id, each.category_ids or {})
                 for images in coco.read_splits(location)[0].values()
                 for each in images
             }

@@ -12,7 +12,9 @@ environment.prepare()
 # Imported on first use, because most of them import TensorFlow.
 if TYPE_CHECKING:  # At run time, `__getattr__` imports each name on first use.
     from launcher.api import evaluate as evaluate
+    from launcher.api import export as export
     from launcher.api import load as load
+    from launcher.api import predict as predict
     from launcher.api import run as run
     from launcher.callbacks.metrics.base import Mean as Mean
     from launcher.callbacks.metrics.base import Metric as Metric
@@ -34,6 +36,8 @@ _PUBLIC = {
     "run": "launcher.api",
     "evaluate": "launcher.api",
     "load": "launcher.api",
+    "predict": "launcher.api",
+    "export": "launcher.api",
     "Failure": "launcher.core.errors",
     "InputError": "launcher.core.errors",
     "Stopped": "launcher.core.errors",

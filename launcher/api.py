@@ -1,12 +1,15 @@
-"""`run`, `evaluate` and `load`, which can be called again and again."""
+"""`run`, `evaluate`, `load`, `predict` and `export`, which can be called again and again."""
 
 import contextlib
 import dataclasses
+import itertools
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from launcher.assembly.request import Request
 from launcher.checkpoint.places import store_at
@@ -15,8 +18,9 @@ from launcher.compat.startup import restoring_eager_mode, start_tensorflow
 from launcher.compat.stock_dataflows import ending_workers
 from launcher.core import console, signals
 from launcher.core.environment import local_path, place_of
-from launcher.core.errors import InputError
+from launcher.core.errors import InputError, suggestion
 from launcher.core.objects import OBJECTS
+from launcher.core.paths import given_path
 from launcher.distributed.hosts import membership
 from launcher.models import registry
 
@@ -24,6 +28,8 @@ if TYPE_CHECKING:
     from launcher.inference.serving import LoadedModel
 
 PathLike = str | Path
+
+EXPORT_FORMATS = ("saved-model", "frozen", "onnx", "tflite", "npz")
 
 
 def run(
@@ -145,9 +151,8 @@ def evaluate(
         start_tensorflow()
         from launcher.inference.evaluate import evaluate_trained
 
-        name = registry.canonical(target) if isinstance(target, type) else str(target)
         request = Request(config, set, data, load, gpus=gpus, tta=tta)
-        return evaluate_trained(name, request, table, picture, split)
+        return evaluate_trained(_name_of(target), request, table, picture, split)
 
 
 def load(
@@ -171,8 +176,165 @@ def load(
         from launcher.inference.serving import LoadedModel
         from launcher.inference.trained import open_trained
 
-        name = registry.canonical(target) if isinstance(target, type) else str(target)
-        return LoadedModel(open_trained(name, Request(config, set, None, load, gpus=gpus)))
+        request = Request(config, set, None, load, gpus=gpus)
+        return LoadedModel(open_trained(_name_of(target), request))
+
+
+def predict(
+    target: PathLike | type,
+    inputs: Any,
+    *,
+    out: PathLike | None = None,
+    config: PathLike | Mapping[str, Any] | None = None,
+    set: Sequence[str] = (),
+    load: PathLike | None = None,
+    gpus: str | Sequence[int] | None = None,
+    features: bool = False,
+    format: str | None = None,
+    tile: int | None = None,
+    level: int | None = None,
+    mpp: float | None = None,
+    tta: bool = False,
+    trust_code: bool = False,
+) -> list[dict[str, Any]]:
+    """Run a trained model on images of any size, with the preprocessing of its run.
+
+    The arguments that `evaluate` has mean the same here.
+
+    Args:
+        inputs: A file, a folder, a URL or an array of [height, width, channels]; or a list of them.
+        out: A folder or a URL. The results are then written there, as the command writes them, and
+            not returned. Slides, videos and `format` need it.
+        features: Whether to compute a classifier's features, in place of its predictions.
+        format: coco, to write a COCO data set.
+        tile: The side of the overlapping tiles in which a detector looks at a large image.
+        level: The level at which slides are read.
+        mpp: The micrometres a pixel at which slides are read.
+
+    Returns:
+        A dict for each image. Masks, boxes and keypoints are in the pixels of that image.
+
+    Raises:
+        InputError: An argument, a key or a file is wrong.
+        Failure: With `out`, some inputs could not be read. The others are done.
+        Stopped: A signal stopped it.
+    """
+    with _borrowed_process(trust_code):
+        start_tensorflow()
+        from launcher.dataflows.datasets.probe import index_inputs
+        from launcher.inference import predict as command
+        from launcher.inference.trained import open_trained
+
+        is_one = isinstance(inputs, PathLike) or (
+            not isinstance(inputs, Sequence) and np.ndim(inputs) < 4
+        )
+        given = [
+            given_path(each, "inputs") if isinstance(each, PathLike) else np.asarray(each)
+            for each in ([inputs] if is_one else inputs)
+        ]
+        if out is None and (format or level is not None or mpp is not None):
+            raise InputError("format, level and mpp are for results in files. Give out too.")
+        if out is not None and not (given and all(isinstance(each, Path) for each in given)):
+            raise InputError("out takes the results of files. Give paths, or leave it out.")
+        own: list[Any] = []
+        for are_paths, alike in itertools.groupby(given, lambda each: isinstance(each, Path)):
+            group: list[Any] = list(alike)
+            own += [index_inputs(group)] if are_paths else group
+        request = Request(config, set, None, load, gpus=gpus, tta=tta)
+        trained = open_trained(_name_of(target), request)
+        options = command.Options(features, format, tile, level, mpp)
+        if out is None:
+            return command.predict_in_memory(command.task_of(trained, options), own)
+        command.predict_files(trained, own[0], given_path(out, "out"), options)
+        return []
+
+
+def export(
+    target: PathLike | type,
+    out: PathLike,
+    *,
+    format: str,
+    config: PathLike | Mapping[str, Any] | None = None,
+    set: Sequence[str] = (),
+    data: PathLike | Sequence[PathLike] | None = None,
+    load: PathLike | None = None,
+    gpus: str | Sequence[int] | None = None,
+    int8: bool = False,
+    int8_tolerance: float = 0.05,
+    part: str | None = None,
+    benchmark: bool = False,
+    trust_code: bool = False,
+) -> Path:
+    """Export a trained model for other programs, and verify the export.
+
+    The arguments that `evaluate` has mean the same here.
+
+    Args:
+        out: The file to write; for saved-model, a folder.
+        format: saved-model, frozen, onnx, tflite or npz.
+        int8: Whether to quantise an onnx or a tflite export.
+        int8_tolerance: The share of its score that such an export may lose, and be written.
+        part: encoder or decoder, to export only that of a vqvae or a vae.
+        benchmark: Whether to also measure latency and throughput.
+
+    Returns:
+        The path of the export.
+
+    Raises:
+        InputError: An argument, a key or a file is wrong.
+        Failure: The export does not compute what the model does.
+    """
+    with _borrowed_process(trust_code):
+        request, path = Request(config, set, data, load, gpus=gpus), local_path(out, "out")
+        options = (int8, int8_tolerance, part, benchmark)
+        for line in export_lines(_name_of(target), request, format, path, *options):
+            console.log.info("%s", line)
+        return path
+
+
+def export_lines(
+    target: str,
+    request: Request,
+    kind: str,
+    out: Path,
+    int8: bool,
+    tolerance: float,
+    part: str | None,
+    benchmark: bool,
+) -> Iterator[str]:
+    """Do the command `export`, and yield the lines to print."""
+    if kind not in EXPORT_FORMATS:
+        raise InputError(f"There is no format {kind}. {suggestion(kind, EXPORT_FORMATS)}")
+    if int8 and kind not in ("onnx", "tflite"):
+        raise InputError(f"--int8 needs --format onnx or tflite, not {kind}.")
+    if not tolerance >= 0:
+        raise InputError(f"--int8-tolerance {tolerance}: should be 0 or more.")
+    if request.data and kind == "npz":
+        raise InputError("--data evaluates an export, and --format npz holds only weights.")
+    if part and (int8 or request.data or kind == "npz"):
+        raise InputError("--part cannot go with --int8, --data or --format npz. Leave one out.")
+    start_tensorflow()
+    from launcher.inference.export.command import export_model
+    from launcher.inference.export.comparison import open_with_data
+    from launcher.inference.export.formats import check_installed
+    from launcher.inference.trained import open_trained
+
+    check_installed(kind)
+    trained, data = None, None
+    if int8 or request.data or (kind == "tflite" and not part):
+        try:
+            trained, data = open_with_data(target, request)
+        except InputError as error:
+            if int8 or request.data:
+                raise
+            trained = open_trained(target, request)
+            console.log.info("The export will not be evaluated. %s", error)
+    trained = trained or open_trained(target, request)
+    return export_model(trained, kind, out, benchmark, data, tolerance if int8 else None, part)
+
+
+def _name_of(target: PathLike | type) -> str:
+    return registry.canonical(target) if isinstance(target, type) else str(target)
 
 
 def _open_store(given: PathLike) -> RunStore:

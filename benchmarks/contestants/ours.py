@@ -74,15 +74,17 @@ def evaluate() -> None:
 def detr() -> None:
     """From JPEG files to boxes, as `predict` does before it draws and writes them."""
     from launcher.dataflows.datasets.probe import index_inputs
-    from launcher.inference.predict import detector_of
+    from launcher.inference.tasks import Boxes
     from launcher.inference.trained import open_trained
 
     trained = open_trained("detection", Request(load=f"hf:{work.DETR}"))
-    detect, inputs = (
-        detector_of(trained.model, trained.pretrained.values),
-        index_inputs(work.detr_photos()),
-    )
-    rounds.serve(lambda: len([detect(inputs.image(at)) for at in range(len(inputs))]))
+    task, inputs = Boxes(trained), index_inputs(work.detr_photos())
+
+    def detect() -> int:
+        items = (task.item("", "", inputs.image(at)) for at in range(len(inputs)))
+        return sum(map(len, task.results(items)))
+
+    rounds.serve(detect)
 
 
 def load() -> None:

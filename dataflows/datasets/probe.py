@@ -168,7 +168,7 @@ def index_inputs(paths: Iterable[Path]) -> Subset:
             raise InputError(f"{path}: no such file or folder.")
         if not path.is_dir():
             index.add(str(path), walk.size_of(path))
-        elif found := list(walk.images_below(path)):
+        elif found := list(walk.images_below(path, also=".svs")):
             for name, size in found:
                 index.add(str(path / name), size)
         else:

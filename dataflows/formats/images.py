@@ -119,7 +119,12 @@ def read_header(file: BinaryIO, name: str) -> Header:
 def decode(content: bytes, name: str, decoding: Decoding | None = None) -> Array:
     """Return [height, width, channels] uint8, upright, with transparency laid over white."""
     decoding = decoding or Decoding()
-    colour, alpha, turn, premultiplied = read_samples(content, name, decoding)
+    return to_pixels(read_samples(content, name, decoding), name, decoding)
+
+
+def to_pixels(samples: StoredPixels, name: str, decoding: Decoding) -> Array:
+    """Do the rest of `decode` for the samples of the chosen bands."""
+    colour, alpha, turn, premultiplied = samples
     if colour.dtype != np.uint8:
         try:
             colour = decoding.to_bytes(colour, name)

@@ -17,8 +17,8 @@ MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 MOST_CHANNEL_PAGES = 16  # more pages without a name are more likely slices than channels
 
 _ORIENTATION, _NO_DATA = 274, 42113  # tags
-_PLAIN = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
-_ALPHA = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
+PLAIN = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
+ALPHA = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
 
 
 @contextlib.contextmanager
@@ -74,7 +74,7 @@ class Tiff:
             self.height, self.width, samples = self.unnamed, self.height, self.width
             self.unnamed = 1
         extras = self._page.extrasamples if channels == 1 else ()
-        alphas = [place - len(extras) for place, kind in enumerate(extras) if kind in _ALPHA]
+        alphas = [place - len(extras) for place, kind in enumerate(extras) if kind in ALPHA]
         self._alpha = alphas[0] if alphas else None
         self.bands = samples * channels * self.unnamed - len(alphas[:1])
         if self.height * self.width > limits.IMAGE_PIXELS:
@@ -109,7 +109,7 @@ class Tiff:
     @property
     def needs_conversion(self) -> bool:
         """Whether it has a palette, few bits, or colours such as CMYK, which Pillow converts."""
-        is_plain = self._page.photometric in _PLAIN and np.min(self._page.bitspersample) >= 8
+        is_plain = self._page.photometric in PLAIN and np.min(self._page.bitspersample) >= 8
         return not is_plain and len(self._series) * self._pages_each == self.slices
 
     def samples(self, blanks: bool = True) -> StoredPixels:

@@ -3,10 +3,8 @@
 import argparse
 from typing import Any
 
+from launcher import api
 from launcher.cli import flags
-from launcher.compat.startup import start_tensorflow
-from launcher.core.console import log
-from launcher.core.errors import InputError
 
 
 def add_command(commands: Any) -> None:
@@ -16,7 +14,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--format",
         required=True,
-        choices=("saved-model", "frozen", "onnx", "tflite", "npz"),
+        choices=api.EXPORT_FORMATS,
         help="npz holds only the weights; the others can be run",
     )
     flags.add_out(parser, "PATH", "the file to write; for saved-model, a folder")
@@ -42,33 +40,9 @@ def add_command(commands: Any) -> None:
 
 def export(arguments: argparse.Namespace) -> None:
     """Export a trained model for other programs, and verify the export."""
-    kind, int8 = arguments.format, arguments.int8
-    if int8 and kind not in ("onnx", "tflite"):
-        raise InputError(f"--int8 needs --format onnx or tflite, not {kind}.")
-    if not arguments.int8_tolerance >= 0:
-        raise InputError(f"--int8-tolerance {arguments.int8_tolerance}: should be 0 or more.")
-    if arguments.data and kind == "npz":
-        raise InputError("--data evaluates an export, and --format npz holds only weights.")
-    if arguments.part and (int8 or arguments.data or kind == "npz"):
-        raise InputError("--part cannot go with --int8, --data or --format npz. Leave one out.")
-    start_tensorflow()
-    from launcher.inference.export.command import export_model
-    from launcher.inference.export.comparison import open_with_data
-    from launcher.inference.export.formats import check_installed
-
-    check_installed(kind)
-    if int8 or arguments.data or (kind == "tflite" and not arguments.part):
-        try:
-            trained, data = open_with_data(arguments.target, flags.request_of(arguments))
-        except InputError as error:
-            if int8 or arguments.data:
-                raise
-            trained, data = flags.open_target(arguments), None
-            log.info("The export will not be evaluated. %s", error)
-    else:
-        trained, data = flags.open_target(arguments), None
-    tolerance = arguments.int8_tolerance if int8 else None
-    for line in export_model(
-        trained, kind, arguments.out, arguments.benchmark, data, tolerance, arguments.part
+    options = (arguments.int8, arguments.int8_tolerance, arguments.part, arguments.benchmark)
+    request = flags.request_of(arguments)
+    for line in api.export_lines(
+        arguments.target, request, arguments.format, arguments.out, *options
     ):
         print(line, flush=True)

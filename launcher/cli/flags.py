@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from launcher.assembly.request import Request
 from launcher.compat.startup import start_tensorflow
 from launcher.core.environment import local_path, place_of
+from launcher.core.paths import given_path
 
 if TYPE_CHECKING:
     from launcher.inference.trained import Trained
@@ -140,12 +141,16 @@ def add_runs(parser: argparse.ArgumentParser) -> None:
 
 
 def add_out(
-    parser: argparse.ArgumentParser, metavar: str, meaning: str, default: str | None = None
+    parser: argparse.ArgumentParser,
+    metavar: str,
+    meaning: str,
+    default: str | None = None,
+    takes_urls: bool = False,
 ) -> None:
     """Add --out, which is required unless it has a `default`."""
     parser.add_argument(
         "--out",
-        type=path_of("--out"),
+        type=path_of("--out", takes_urls),
         required=default is None,
         default=default,
         metavar=metavar,
@@ -153,9 +158,9 @@ def add_out(
     )
 
 
-def path_of(flag: str) -> Callable[[str], Path]:
-    """Return the argparse type for a local path. Its errors name `flag`."""
-    return lambda text: local_path(text, flag)
+def path_of(flag: str, takes_urls: bool = False) -> Callable[[str], Path]:
+    """Return the argparse type for a path. Its errors name `flag`."""
+    return lambda text: (given_path if takes_urls else local_path)(text, flag)
 
 
 def at_least(minimum: int) -> Callable[[str], int]:

@@ -1,6 +1,7 @@
 """The `predict` command."""
 
 import argparse
+import dataclasses
 from typing import Any
 
 from launcher.cli import flags
@@ -14,11 +15,13 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "inputs",
         nargs="+",
-        type=flags.path_of("INPUT"),
+        type=flags.path_of("INPUT", takes_urls=True),
         metavar="INPUT",
-        help="images, or folders of them; or one .npz whose codes are to be decoded",
+        help="images, slides, folders of them, and videos; or one .npz of codes to decode",
     )
-    flags.add_out(parser, "DIR", "the folder for the results", default="predictions")
+    flags.add_out(
+        parser, "DIR", "the folder or the URL for the results", "predictions", takes_urls=True
+    )
     parser.add_argument(
         "--features",
         action="store_true",
@@ -29,11 +32,27 @@ def add_command(commands: Any) -> None:
         choices=["coco"],
         help="write a COCO data set: the images, with the detections as their labels",
     )
+    parser.add_argument(
+        "--tile",
+        type=flags.at_least(32),
+        metavar="SIDE",
+        help="detect in overlapping tiles of this side (default: for slides, the model's size)",
+    )
+    scale = parser.add_mutually_exclusive_group()
+    scale.add_argument(
+        "--level",
+        type=flags.at_least(0),
+        metavar="N",
+        help="read slides at this level (default: 0)",
+    )
+    scale.add_argument(
+        "--mpp", type=float, metavar="SIZE", help="read slides at this many micrometres a pixel"
+    )
     flags.add_tta(parser)
 
 
 def predict(arguments: argparse.Namespace) -> None:
-    """Run a trained model on image files, or decode codes."""
+    """Run a trained model on images, slides and videos, or decode codes."""
     from launcher.dataflows.datasets.probe import index_inputs
 
     archives = [path for path in arguments.inputs if path.suffix.lower() == ".npz"]
@@ -43,9 +62,12 @@ def predict(arguments: argparse.Namespace) -> None:
         )
     images = None if archives else index_inputs(arguments.inputs)  # before TensorFlow starts
     trained = flags.open_target(arguments)
-    from launcher.inference.predict import decode_codes, predict_images
+    from launcher.inference.predict import Options, decode_codes, predict_files
 
     if images is None:
         decode_codes(trained, archives[0], arguments.out)
     else:
-        predict_images(trained, images, arguments.out, arguments.features, bool(arguments.format))
+        options = {
+            field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)
+        }
+        predict_files(trained, images, arguments.out, Options(**options))

@@ -17,8 +17,9 @@ def add_command(commands: Any) -> None:
     flags.add_out(
         parser,
         "PATH",
-        "a .png of all samples, an .npz, or a folder for a PNG each",
+        "a .png of all samples, an .npz, or a folder for a PNG each; on a disk or in a bucket",
         default="samples.png",
+        takes_urls=True,
     )
     parser.add_argument(
         "--count", type=flags.at_least(1), default=64, help="the number of samples (default: 64)"

@@ -174,7 +174,8 @@ class Progress:
 
     def __init__(self, title: str, total: int | None, done: int = 0) -> None:
         self._title, self._total, self._done = title, total, done
-        self._last_line = time.monotonic()
+        self._first, self._started = done, time.monotonic()
+        self._last_line = self._started
         self._bar: Any = None
         if sys.stderr.isatty():
             from tqdm import tqdm
@@ -198,6 +199,9 @@ class Progress:
             self._bar.update(count)
         elif time.monotonic() - self._last_line > _PLAIN_PROGRESS_SECONDS:
             self._last_line = time.monotonic()
+            if self._total and self._done > self._first and not note:
+                pace = (self._last_line - self._started) / (self._done - self._first)
+                note = f"{duration(pace * max(self._total - self._done, 0))} left"
             log.info("  %s: %d/%s %s", self._title, self._done, self._total or "?", note)
 
     def close(self) -> None:

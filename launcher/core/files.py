@@ -14,7 +14,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from launcher.core import signals
 from launcher.core.arrays import digest
@@ -116,6 +116,24 @@ def unwritable(path: Path | str, error: OSError) -> Failure:
 def to_json(value: Any) -> bytes:
     """Return strict JSON, in which a number that is not finite becomes null."""
     return (json.dumps(_finite(value), indent=2, allow_nan=False) + "\n").encode()
+
+
+def stream_json(value: Any, file: IO[bytes], indent: bytes = b"\n") -> None:
+    """Write what `to_json` would return. An iterator, alone or in a dict, stands for a list."""
+    if isinstance(value, dict) and any(isinstance(each, Iterator) for each in value.values()):
+        items: Any = ((json.dumps(key).encode() + b": ", each) for key, each in value.items())
+    elif isinstance(value, Iterator):
+        items = ((b"", each) for each in value)
+    else:
+        items = None
+        file.write(to_json(value)[:-1].replace(b"\n", indent))
+    if items:
+        start, end, count = *((b"{", b"}") if isinstance(value, dict) else (b"[", b"]")), 0
+        for count, (key, each) in enumerate(items, 1):
+            file.write((start if count == 1 else b",") + indent + b"  " + key)
+            stream_json(each, file, indent + b"  ")
+        file.write((indent if count else start) + end)
+    file.write(b"\n" * (indent == b"\n"))
 
 
 def to_csv(rows: Iterable[Sequence[Any]]) -> bytes:

@@ -15,3 +15,6 @@ TABLE_ROWS = 1 << 27  # of one Parquet file
 ROW_GROUP_BYTES = 2 << 30  # the images of one row group of a Parquet file
 ARCHIVE_BYTES = 256 << 30  # that one .zip or compressed tar unpacks to
 ARCHIVE_FILES = 1 << 22
+SLIDE_PIXELS, SLIDE_SIDE = 1 << 36, 1 << 20  # of the level that is read
+SLIDE_TILE_SAMPLES, SLIDE_BANDS = 1 << 26, 256  # of a tile or a strip, as it is stored
+FRAME_PIXELS = 1 << 26  # of a video

@@ -1,278 +1,316 @@
-"""The command `predict`: running a model on image files in batches, and writing its results.
-
-There is one writer for each kind of output. An experiment names its writer in `predicts`.
-"""
+"""The command `predict`: running a model on images, slides and videos, or decoding codes."""
 
 import contextlib
-import functools
-import io
+import dataclasses
+import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from scipy import ndimage
+import xxhash
 
-from launcher.callbacks.pictures import overlay
-from launcher.core.arrays import Array, Weights
-from launcher.core.console import Progress
-from launcher.core.environment import usable_cpus
-from launcher.core.errors import InputError
-from launcher.core.files import to_csv, to_json
-from launcher.dataflows import box_results
-from launcher.dataflows.box_results import Detections
+from launcher.core import paths
+from launcher.core.arrays import Array, digest
+from launcher.core.errors import Failure, InputError, listing
+from launcher.core.objects import OBJECTS, as_requests
+from launcher.core.threads import in_parallel
+from launcher.dataflows.datasets import checksums
 from launcher.dataflows.datasets.probe import as_trained_on
-from launcher.dataflows.datasets.splits import Subset
+from launcher.dataflows.datasets.sources.file_index import FileSource, stamp_of
+from launcher.dataflows.datasets.splits import Subset, checksum
+from launcher.dataflows.fetching import fetched_ahead
+from launcher.dataflows.formats import slides as slide_files
 from launcher.dataflows.formats.arrays import read_npz
-from launcher.dataflows.formats.images import encode_png
-from launcher.dataflows.images import ImageExamples, with_channels
-from launcher.dataflows.stream import in_order
-from launcher.inference.outputs import Outputs
+from launcher.dataflows.formats.images import UnreadableImage, encode_png, to_pixels
+from launcher.dataflows.formats.samples import Decoding, StoredPixels
+from launcher.inference import slides, video
+from launcher.inference.journal import Journal, Step
+from launcher.inference.outputs import is_earlier_output
 from launcher.inference.samples import sample_stem
+from launcher.inference.tasks import TASKS, Boxes, DataSet, Features, Found, Item, Masks, Task
 from launcher.inference.trained import Trained
-from launcher.models import registry
 from launcher.models.base.box_experiment import BoxExperiment
 from launcher.models.base.capabilities import BLOCK, FeatureExtractor, Tokenizer
 from launcher.models.base.code_experiment import CodeExperiment
 from launcher.models.base.context import Frozen
 from launcher.models.base.dataset_experiment import DatasetExperiment
-from launcher.models.base.image_experiment import ImageExperiment
-from launcher.models.base.mask_experiment import MaskExperiment
-from launcher.models.base.predictor import TowerFunction
 
-if TYPE_CHECKING:
-    from launcher.models.classifier import Classifier
-
-OutputFiles = Iterator[tuple[str, bytes]]  # the name and the content of each file
-Work = tuple[
-    list[str], OutputFiles
-]  # the names that can be checked beforehand, and the files to come
-
-_LARGEST_BATCH = 64
-_COPIES = "images/"  # of the inputs, in a COCO data set
+_IMAGES = "images"  # the section of the journal
 
 
-def predict_images(
-    trained: Trained, inputs: Subset, out: Path, features: bool, as_coco: bool = False
-) -> None:
-    """Write a model's results for `inputs` into the folder `out`.
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The flags of `predict`, each under its flag's name."""
 
-    They may be its backbone's `features` instead, or a COCO data set.
-    """
+    features: bool = False
+    format: str | None = None
+    tile: int | None = None
+    level: int | None = None
+    mpp: float | None = None
+
+
+def task_of(trained: Trained, options: Options) -> Task:
+    """Return what is to be computed, or raise `InputError` if the options do not fit the model."""
     model, name = trained.model, type(trained.model).__name__
-    if features and not isinstance(model, FeatureExtractor):
+    if options.features and not isinstance(model, FeatureExtractor):
         raise InputError(f"--features: {name} has no vector for an image. Use classifier.")
     if not isinstance(model, DatasetExperiment):
         raise InputError(f"{name} does not predict from images.")
-    sources = [Path(inputs.name(index)) for index in range(len(inputs))]
-    writer = _WRITERS["features" if features else model.predicts]
-    if as_coco:
-        if features or not isinstance(model, BoxExperiment):
-            raise InputError(
-                f"--format coco: is for detections, and {name} gives none. Leave it out."
-            )
-        maker = {
-            "experiment": registry.short_name(trained.name),
-            "weights": trained.pretrained.name,
-        }
-        writer = functools.partial(
-            _data_set, maker=maker | {"fingerprint": trained.pretrained.fingerprint()}
-        )
-    work = writer(model, trained.pretrained.values, as_trained_on(inputs, model.config))
-    _write(work, trained.outputs("--out", sources), out)
+    for flag, is_given in (("--format coco", options.format), ("--tile", options.tile)):
+        if is_given and (options.features or not isinstance(model, BoxExperiment)):
+            raise InputError(f"{flag}: is for detections, and {name} gives none. Leave it out.")
+    if options.format not in (None, "coco") or (options.tile or 32) < 32:
+        raise InputError("--format should be coco, and --tile at least 32.")
+    if options.level is not None and (options.level < 0 or options.mpp is not None):
+        raise InputError("--level should be 0 or more, and cannot go with --mpp.")
+    if options.mpp is not None and not 0 < options.mpp < np.inf:
+        raise InputError(f"--mpp {options.mpp}: should be micrometres a pixel, above 0.")
+    OBJECTS.limit_cache(model.config.dataset.cache_gb)
+    kind = Features if options.features else DataSet if options.format else TASKS[model.predicts]
+    task = kind(trained)
+    if isinstance(task, Boxes):
+        task.tile = options.tile
+    return task
 
 
-def decode_codes(trained: Trained, archive: Path, out: Path) -> None:
-    """Write the images that an .npz of a tokenizer's codes stands for."""
-    _write(_decoded(trained, archive), trained.outputs("--out", [archive]), out)
+def predict_files(trained: Trained, inputs: Subset, out: Path, options: Options) -> None:
+    """Write a model's results for `inputs` into the folder `out`, or go on doing so.
 
-
-def _write(work: Work, outputs: Outputs, out: Path) -> None:
-    names, files = work
-    for name in names:
-        outputs.check(out / name, (Path(name).suffix,))
-    for name, content in files:
-        path = out / name
-        outputs.check(path, (path.suffix,))  # Some names are known only once the result is.
-        if name.startswith(_COPIES):  # A mark would hide that they are copies.
-            outputs.write_together({path: content})
-        else:
-            outputs.write(path, content)
-        print(path)
-
-
-def _batches(
-    model: ImageExperiment, function: TowerFunction, weights: Weights, inputs: Subset
-) -> Iterator[tuple[Array, dict[str, Array]]]:
-    """Yield the indices and `function`'s outputs for each batch of `inputs`."""
-    trainer, examples = model.config.trainer, ImageExamples(inputs, model.crop())
-    size = trainer.eval_batch_size or min(trainer.batch_size, _LARGEST_BATCH)
-    batches = in_order(examples, range(len(inputs)), size, usable_cpus())
-    with contextlib.closing(Progress("images", len(inputs))) as progress:
-        images = ((indices, batch[:1]) for indices, batch in batches)
-        for indices, outputs in model.predictor(function, weights).map(images):
-            progress.advance(len(indices))
-            yield indices, outputs
-
-
-def _npz(
-    model: ImageExperiment, function: TowerFunction, weights: Weights, inputs: Subset, name: str
-) -> Work:
-    def files() -> OutputFiles:
-        batches = [outputs for _, outputs in _batches(model, function, weights, inputs)]
-        arrays = {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
-        yield name, _npz_with_files(inputs, arrays)
-
-    return [name], files()
-
-
-def _arrays(model: ImageExperiment, weights: Weights, inputs: Subset) -> Work:
-    """Write each output of `serve` into one .npz."""
-    return _npz(model, model.serve, weights, inputs, model.predicted_file)
-
-
-def _features(model: "Classifier", weights: Weights, inputs: Subset) -> Work:
-    return _npz(model, lambda x: {"features": model.features(x)}, weights, inputs, "features.npz")
-
-
-def _labels(model: "Classifier", weights: Weights, inputs: Subset) -> Work:
-    """Write a table with a row for each image, and print a line for each."""
-    if not model.settings.num_labels:  # weights without a head
-        return _features(model, weights, inputs)
-    name = "predictions.csv"
-
-    def files() -> OutputFiles:
-        table: list[list] = []
-        for indices, outputs in _batches(model, model.serve, weights, inputs):
-            titles, rows, lines = model.task_head.table(outputs)
-            table = table or [["file", *titles]]
-            for index, row, line in zip(indices, rows, lines):
-                table.append([inputs.name(index), *row])
-                print(f"{inputs.name(index)}: {line}")
-        yield name, to_csv(table)
-
-    return [name], files()
-
-
-def _codes(model: ImageExperiment, weights: Weights, inputs: Subset) -> Work:
-    """Write each image's reconstruction, and the codes of all."""
-    names = [*(f"{stem}-reconstruction.png" for stem in _output_stems(inputs)), "codes.npz"]
-
-    def files() -> OutputFiles:
-        codes = []
-        for indices, outputs in _batches(model, model.serve, weights, inputs):
-            codes.append(outputs["codes"])
-            images = np.rint(outputs["reconstruction"] * 255).astype(np.uint8)
-            yield from ((names[index], encode_png(image)) for index, image in zip(indices, images))
-        yield names[-1], _npz_with_files(inputs, {"codes": np.concatenate(codes)})
-
-    return names, files()
-
-
-def _masks(model: MaskExperiment, weights: Weights, inputs: Subset) -> Work:
-    """Write each image's mask and overlay and, for instances, their table."""
-    stems = _output_stems(inputs)
-    endings = ["mask.png", "overlay.png", *(["instances.csv"] if model.on_instances else [])]
-
-    def files() -> OutputFiles:
-        network = model.predictor(model.pixel_outputs, weights, [model.image_input()])
-        for index, stem in enumerate(stems):
-            image = inputs.image(index)
-            pixels = with_channels(image, model.settings.image_shape[2])
-            mask, types = model.segment(model.tiled(network, pixels))
-            yield _mask_file(stem, mask + model.first_label, model.on_instances)
-            yield f"{stem}-overlay.png", encode_png(overlay(image, mask))
-            if model.on_instances:
-                yield (
-                    f"{stem}-instances.csv",
-                    to_csv(_instance_table(mask, types, model.class_names)),
-                )
-
-    return [f"{stem}-{ending}" for stem in stems for ending in endings], files()
-
-
-def detector_of(model: BoxExperiment, weights: Weights) -> Callable[[Array], Detections]:
-    """Return the function from an image of any size to its detections, in its own pixels."""
-    network, letterbox = model.predictor(model.serve, weights, model.served_inputs()), model.crop()
-
-    def detect(image: Array) -> Detections:
-        fitted = letterbox(with_channels(image, model.settings.image_shape[2]))
-        found = Detections.of(network(fitted[None]), factors=letterbox.factors(image.shape[:2]))
-        return found._replace(boxes=np.minimum(found.boxes, image.shape[1::-1] * 2))
-
-    return detect
-
-
-def _data_set(
-    model: BoxExperiment, weights: Weights, inputs: Subset, maker: dict[str, str]
-) -> Work:
-    """Write the images, and their confident detections as COCO's annotations.
-
-    An image is copied, unless EXIF turns it, which not every tool would, or it is a TIFF's page.
+    Raises:
+        Failure: Some inputs cannot be read. The results of all others are written.
     """
-    source, coco = inputs.image_source, "annotations/instances_default.json"
-    rows = inputs.rows.tolist()
-    is_copied = [
-        Path(source.name(row)).is_file() and source.header(row).orientation == 1 for row in rows
-    ]
-    names = [
-        stem + (PurePath(source.name(row)).suffix if copies else ".png")
-        for stem, row, copies in zip(_output_stems(inputs), rows, is_copied)
-    ]
+    task, source = task_of(trained, options), inputs.image_source
+    assert isinstance(source, FileSource)
+    inside = f"{out.resolve()}/"
+    names = {
+        row: name
+        for row, name in enumerate(source.names())
+        if not (_real(name).startswith(inside) and is_earlier_output(paths.as_path(name)))
+    } or dict(enumerate(source.names()))
+    apart = _slides_and_videos(task, names, options)
+    images = Subset.whole(source.select(row for row in names if row not in apart), None)
+    images = as_trained_on(images, task.model.config) if len(images) else images
+    every_name = [*map(images.name, range(len(images))), *(names[row] for row in apart)]
+    stems = _distinct_stems(PurePath(name).stem for name in every_name)
+    job = trained.job(options) | {"the input": digest(*names.values(), source.sizes[list(names)])}
+    with Journal(out, trained.outputs("--out", names.values()), job) as journal:
+        files = _ImageFiles(task, images, stems)
+        others = dict(zip(stems[len(images) :], map(paths.as_path, every_name[len(images) :])))
+        files.check_unchanged(journal)
+        planned = list(files.planned())
+        for stem, path in others.items():
+            _check_unchanged(journal, stem, path)
+            with contextlib.suppress(UnreadableImage), _opened(task, path, stem, options) as work:
+                planned += (f"{stem}-{ending}" for ending in work.writers())
+        journal.begin(planned)
+        faults = files.run(journal) if len(images) else []
+        for stem, path in others.items():
+            faults += _run_apart(journal, task, path, stem, options)
+        written = journal.written
+    for name in written:
+        print(out / name)
+    if faults and not written and len(faults) == len(every_name):
+        raise InputError("\n".join(faults))
+    if faults:
+        raise Failure(
+            f"{len(faults):,} of {len(every_name):,} inputs could not be read. The results of the "
+            f"others are in {out}.{listing(faults, len(faults))}"
+        )
 
-    def files() -> OutputFiles:
-        images, found, detect = [], [], detector_of(model, weights)
-        for at, image in enumerate(map(inputs.image, range(len(inputs)))):
-            images.append((names[at], image.shape[:2]))
-            found.append(detect(image).above(model.score_threshold).results(image.shape[:2]))
-            yield (
-                _COPIES + names[at],
-                (is_copied[at] and source.encoded(rows[at])) or encode_png(image),
+
+def predict_in_memory(task: Task, inputs: Sequence[Subset | Array]) -> list[dict[str, Any]]:
+    """Return the result for each image of some files, and for each array."""
+    config = task.model.config
+
+    def items_of(number: int, given: Subset | Array) -> Iterable[Item]:
+        if not isinstance(given, Subset):
+            return [
+                task.item("", "", _pixels(given, f"input {number}", Decoding.of(config.dataset)))
+            ]
+        own = as_trained_on(given, config)
+        ready = fetched_ahead(range(len(own)), own.fetches)
+        return in_parallel(lambda at: task.item(own.name(at), "", own.image(at)), ready)
+
+    items = itertools.chain.from_iterable(itertools.starmap(items_of, enumerate(inputs)))
+    found = itertools.chain.from_iterable(task.results(items))
+    return [({"file": x.name} if x.name else {}) | task.plain(x, result) for x, result in found]
+
+
+def _pixels(array: Array, name: str, decoding: Decoding) -> Array:
+    if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "uif":
+        raise InputError(
+            f"{name}: is {array.dtype} of shape {list(array.shape)}. Give numbers of the shape "
+            "[height, width] or [height, width, channels]."
+        )
+    return to_pixels(decoding.chosen(StoredPixels(np.atleast_3d(array)), name), name, decoding)
+
+
+class _ImageFiles:
+    """The work on ordinary images. Each step is a batch."""
+
+    def __init__(self, task: Task, inputs: Subset, stems: list[str]) -> None:
+        self._task, self._inputs, self._stems = task, inputs, stems[: len(inputs)]
+        self._source = inputs.image_source
+        self._listed = self._source.listed_checksums(inputs.rows)
+        self._version = self._source.version() or ""
+        self._suffixes: list[str | None] = [None] * len(inputs)  # of the files that are copied
+        if isinstance(task, DataSet):
+            # Not every tool would turn an image as its EXIF asks, or find a TIFF's page.
+            for at, header in enumerate(self._source.headers(inputs.rows.tolist())):
+                if header and header.orientation == 1 and paths.is_file(name := inputs.name(at)):
+                    self._suffixes[at] = PurePath(name).suffix
+
+    def planned(self) -> Iterator[str]:
+        """Yield the names of the files to come."""
+        task = self._task
+        for stem, suffix in zip(self._stems, self._suffixes):
+            yield from (f"{stem}-{ending}" for ending in (*task.endings, task.picture) if ending)
+            yield from [task.name_of(stem, suffix)] if isinstance(task, DataSet) else ()
+        yield from task.writers() if self._stems else ()
+
+    def check_unchanged(self, journal: Journal) -> None:
+        """Compare the images that are done. They are read again only if one has been touched."""
+        done = [
+            (at, own)
+            for record in journal.records(_IMAGES)
+            if "checksums" in record and not (self._version and record["version"] == self._version)
+            for at, own in enumerate(record["checksums"].tolist(), int(record["start"]))
+        ]
+        ready = fetched_ahead(
+            (at for at, _ in done), lambda at: () if self._listed[at] else self._inputs.fetches(at)
+        )
+        for (at, own), found in zip(done, in_parallel(self._checksum, ready)):
+            if own != found:
+                raise journal.changed(self._inputs.name(at))
+
+    def run(self, journal: Journal) -> list[str]:
+        """Do what is left, and return why each unreadable file is so."""
+        journal.run(_IMAGES, self._steps(journal.done[_IMAGES]), "images", len(self._inputs))
+        faults = _faults(journal, _IMAGES)
+        journal.finish(_IMAGES, self._task.writers() if len(faults) < len(self._inputs) else {})
+        return faults
+
+    def _steps(self, start: int) -> Iterator[Step]:
+        ready = fetched_ahead(range(start, len(self._inputs)), self._inputs.fetches)
+        for batch in self._task.results(in_parallel(self._load, ready)):
+            found: Found = [(item, result) for item, result in batch if result is not None]
+            files = {k: x for own in in_parallel(self._files, found) for k, x in own.items()}
+            sums, faults = zip(*(item.note for item, _ in batch))
+            record = {"start": start, "version": self._version, "checksums": np.array(sums, "u8")}
+            record |= {"faults": list(filter(None, faults))} if any(faults) else {}
+            start += len(batch)
+            yield Step(start, files, [record, self._task.record(found) if found else {}])
+
+    def _load(self, at: int) -> Item:
+        name, own, suffix = self._inputs.name(at), self._checksum(at), self._suffixes[at]
+        try:
+            item = self._task.item(name, self._stems[at], self._inputs.image(at))
+            content = suffix is not None and self._source.encoded(int(self._inputs.rows[at]))
+        except UnreadableImage as error:
+            return Item(name, note=(own, _fault(name, error)))
+        return item._replace(note=(own, ""), copy=(suffix or "", content) if content else None)
+
+    def _checksum(self, at: int) -> int:
+        try:
+            return int(self._listed[at]) or checksum(
+                self._source.content(int(self._inputs.rows[at]))
             )
-        more: dict[str, Any] = {"supercategory": ""}
-        if keypoints := model.export_facts().get("keypoint_names"):
-            more |= {"keypoints": keypoints, "skeleton": [[a + 1, b + 1] for a, b in model.edges]}
-        categories = [{"name": name} | more for name in model.class_names]
-        about = maker | {"score_threshold": model.score_threshold}
-        yield coco, to_json(box_results.coco_data_set(images, found, categories, about))
+        except UnreadableImage:
+            return checksums.UNREADABLE
 
-    return [*(_COPIES + name for name in names), coco], files()
-
-
-def _boxes(model: BoxExperiment, weights: Weights, inputs: Subset) -> Work:
-    """Write each image's overlay, a table of the confident detections, and all in COCO's format."""
-    overlays = [f"{stem}-overlay.png" for stem in _output_stems(inputs)]
-    table, coco = "detections.csv", "coco-results.json"
-
-    def files() -> OutputFiles:
-        found, detect = [], detector_of(model, weights)
-        for index, name in enumerate(overlays):
-            own = detect(image := inputs.image(index))
-            found.append(own.results(image.shape[:2]))
-            yield name, encode_png(model.overlay(image, own))
-        sources, classes = [inputs.name(index) for index in range(len(inputs))], model.class_names
-        pairs = ((source, each) for source, results in zip(sources, found) for each in results)
-        sure = [(source, each) for source, each in pairs if each.score >= model.score_threshold]
-        yield table, to_csv(box_results.detections_table(sure, classes, model.table_columns))
-        dataset, target = model.config.dataset, model.target_type
-        yield coco, to_json(box_results.coco_results(sources, found, classes, dataset, target))
-
-    return [*overlays, table, coco], files()
+    def _files(self, found: tuple[Item, Any]) -> dict[str, bytes]:
+        task, files = self._task, self._task.files(*found)
+        if task.picture:
+            files[f"{found[0].stem}-{task.picture}"] = encode_png(task.draw(*found))
+        return files
 
 
-_WRITERS: dict[str, Callable[[Any, Weights, Subset], Work]] = {
-    "arrays": _arrays,
-    "features": _features,
-    "labels": _labels,
-    "codes": _codes,
-    "masks": _masks,
-    "boxes": _boxes,
-}
+def _slides_and_videos(task: Task, names: dict[int, str], options: Options) -> list[int]:
+    """Return the rows of the inputs that are no ordinary images."""
+    takes_slides = isinstance(task, Masks | Boxes) and not options.format
+    has_scale = options.level is not None or options.mpp is not None
+
+    def is_slide(row: int) -> bool:
+        if has_scale or names[row].lower().endswith(".svs"):
+            return True
+        return takes_slides and slide_files.is_slide(paths.as_path(names[row]))
+
+    tiffs = [row for row, name in names.items() if name.lower().endswith(slide_files.SUFFIXES)]
+    found = list(itertools.compress(tiffs, as_requests(is_slide, tiffs)))
+    if found and not takes_slides:
+        raise InputError(
+            f"{names[found[0]]}: a slide needs a model of masks or boxes, and no --format. Give "
+            "patches of it."
+        )
+    if has_scale and not found:
+        raise InputError("--level and --mpp are for slides, and no input is a TIFF or an SVS file.")
+    videos = [row for row, name in names.items() if name.lower().endswith(video.SUFFIXES)]
+    if videos and options.format:
+        raise InputError(f"{names[videos[0]]}: --format coco takes no video. Give its frames.")
+    return found + videos
 
 
-def _decoded(trained: Trained, path: Path) -> Work:
-    """Write a PNG for each grid in an .npz's `codes`."""
+@contextlib.contextmanager
+def _opened(task: Any, path: Path, stem: str, options: Options) -> Iterator[Any]:
+    if path.suffix.lower() in video.SUFFIXES:
+        with video.opened(task, path, stem) as work:
+            yield work
+        return
+    decoding = Decoding.of(task.model.config.dataset)
+    with slide_files.opened(path, decoding, options.level, options.mpp) as slide:
+        yield (slides.Segmenter if isinstance(task, Masks) else slides.Detector)(task, slide)
+
+
+def _run_apart(journal: Journal, task: Task, path: Path, stem: str, options: Options) -> list[str]:
+    """Do what is left of a slide or a video, and return its faults."""
+    section, identity = f"work/{stem}", f"file/{stem}"
+    try:
+        with _opened(task, path, stem, options) as work:
+            if not journal.done[identity]:
+                record = {"stamp": stamp_of(str(path)), "checksum": _content_of(path)}
+                journal.run(identity, [Step(1, records=[record])], "", 1)
+            if section not in journal.finished:
+                journal.run(
+                    section, work.steps(journal.done[section]), path.name, len(work) or None
+                )
+            writers = work.writers()
+            journal.finish(section, {f"{stem}-{ending}": writers[ending] for ending in writers})
+    except UnreadableImage as error:
+        return [_fault(str(path), error)]
+    return _faults(journal, section)
+
+
+def _check_unchanged(journal: Journal, stem: str, path: Path) -> None:
+    for record in journal.records(f"file/{stem}"):
+        is_touched = record["stamp"].tolist() != stamp_of(str(path))
+        if is_touched and record["checksum"] != _content_of(path):
+            raise journal.changed(str(path))
+
+
+def _content_of(path: Path) -> str:
+    """Return a digest of a large file, or an object's ETag."""
+    if etag := paths.listed_md5(str(path)):
+        return etag
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def _real(name: str) -> str:
+    return str(paths.as_path(name).resolve())
+
+
+def _fault(name: str, error: UnreadableImage) -> str:
+    return f"{name}: cannot be read ({error.reason})"
+
+
+def _faults(journal: Journal, section: str) -> list[str]:
+    return [str(fault) for record in journal.records(section) for fault in record.get("faults", ())]
+
+
+def decode_codes(trained: Trained, path: Path, out: Path) -> None:
+    """Write a PNG for each grid in the `codes` of an .npz."""
     model = trained.model
     tokenizer = (
         model.tokenizer if isinstance(model, CodeExperiment) else Frozen(model, trained.pretrained)
@@ -288,13 +326,19 @@ def _decoded(trained: Trained, path: Path) -> Work:
     )
     names = [f"{stem}-decoded.png" for stem in _distinct_stems(given)]
 
-    def decode() -> OutputFiles:
+    def steps(start: int) -> Iterator[Step]:
         network = tokenizer.predictor(lambda grids: {"images": tokenizer.model.decode(grids)})
-        for start in range(0, len(codes), BLOCK):
-            images = network(codes[start : start + BLOCK])["images"]
-            yield from zip(names[start : start + BLOCK], map(encode_png, images))
+        blocks = np.split(np.arange(start, len(codes)), range(BLOCK, len(codes) - start, BLOCK))
+        for rows, outputs in network.map((rows, [codes[rows]]) for rows in blocks if len(rows)):
+            files = {names[row]: encode_png(image) for row, image in zip(rows, outputs["images"])}
+            yield Step(int(rows[-1]) + 1, files)
 
-    return names, decode()
+    job = trained.job(None) | {"the input": digest(codes, *names)}
+    with Journal(out, trained.outputs("--out", [path]), job) as journal:
+        journal.begin(names)
+        journal.run(_IMAGES, steps(journal.done[_IMAGES]), "images", len(codes))
+    for name in names:
+        print(out / name)
 
 
 def _checked_codes(codes: Array | None, tokenizer: Tokenizer, path: Path) -> Array:
@@ -310,19 +354,6 @@ def _checked_codes(codes: Array | None, tokenizer: Tokenizer, path: Path) -> Arr
     return codes.reshape(-1, *shape).astype(np.int32)
 
 
-def _npz_with_files(inputs: Subset, arrays: dict[str, Array]) -> bytes:
-    """Return an .npz of `arrays` and of `files`, the name of the image in each row."""
-    file = io.BytesIO()
-    names = np.array([inputs.name(index) for index in range(len(inputs))])
-    np.savez(file, files=names, **arrays)  # type: ignore[arg-type]
-    return file.getvalue()
-
-
-def _output_stems(inputs: Subset) -> list[str]:
-    """Return a distinct file name, without folder or extension, for each input."""
-    return _distinct_stems(PurePath(inputs.name(index)).stem for index in range(len(inputs)))
-
-
 def _distinct_stems(given: Iterable[str]) -> list[str]:
     """Return the same names, with a number after each that clashes with an earlier one."""
     taken: set[str] = set()
@@ -334,27 +365,3 @@ def _distinct_stems(given: Iterable[str]) -> list[str]:
         stems.append(next(choice for choice in choices if choice.casefold() not in taken))
         taken.add(stems[-1].casefold())
     return stems
-
-
-def _mask_file(stem: str, mask: Array, of_instances: bool) -> tuple[str, bytes]:
-    if mask.max() < 1 << 16:
-        return f"{stem}-mask.png", encode_png(
-            mask.astype(np.uint16 if of_instances or mask.max() > 255 else np.uint8)
-        )
-    import tifffile
-
-    file = io.BytesIO()
-    tifffile.imwrite(file, mask.astype(np.int32), compression="zlib")
-    return f"{stem}-mask.tif", file.getvalue()
-
-
-def _instance_table(mask: Array, types: Array | None, names: Sequence[str]) -> list[list]:
-    rows: list[list] = [["id", "centre_x", "centre_y", "area", "type"]]
-    for number, box in enumerate(ndimage.find_objects(mask), 1):
-        y, x = np.nonzero(mask[box] == number)
-        centre = [
-            round(float(pixels.mean() + side.start), 2)
-            for pixels, side in ((x, box[1]), (y, box[0]))
-        ]
-        rows.append([number, *centre, len(x), "" if types is None else names[types[number]]])
-    return rows

@@ -1,76 +1,87 @@
 """Writes samples as a picture, an .npz or a folder."""
 
-import contextlib
-import io
-import zipfile
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from launcher.callbacks.pictures import sample_grid
-from launcher.core.console import Progress
 from launcher.core.errors import InputError
+from launcher.core.threads import in_parallel
 from launcher.dataflows.datasets.wnids import english_names
 from launcher.dataflows.formats.images import encode_png
-from launcher.inference.outputs import Outputs
+from launcher.inference.journal import FOLDER, Journal, Records, Step, npz_of
+from launcher.inference.outputs import ends_with, marked_png
 from launcher.inference.trained import Trained
-from launcher.models.base.capabilities import Draw, SampleOptions, Samples, first_samples
+from launcher.models.base.capabilities import BLOCK, Draw, SampleOptions, Samples
+from launcher.models.base.predictor import only_on
 
 _MARK = b"samples from launcher"  # tells an earlier output from a data set with the same keys
+_SAMPLES = "samples"  # the section of the journal
 
 
 def write_samples(trained: Trained, options: SampleOptions, count: int, out: Path) -> None:
-    """Write the samples 0 to `count` - 1. Only a folder takes the same memory for any count."""
+    """Write the samples 0 to `count` - 1, or go on doing so. Only a .png holds all in memory."""
     outputs, suffix = trained.outputs("--out"), "" if out.is_dir() else out.suffix.lower()
-    draw = trained.sampler().sampler(trained.pretrained.values, options)
-    if not suffix:
-        _write_folder(draw, count, out, outputs)
-        return
-    is_ours = suffix == ".npz" and _holds_samples(out)
-    outputs.check(out, (suffix,), is_ours=is_ours)
-    if suffix == ".npz" and out.is_file() and out.stat().st_size and not is_ours:
-        raise InputError(f"--out {out}: holds no samples, so it is left alone. Choose another.")
-    columns = zip(Samples._fields, zip(*_with_progress(draw, count)))
-    arrays = {name: np.concatenate(parts) for name, parts in columns if parts[0] is not None}
-    if suffix == ".png":
-        names = english_names(trained.model.class_names)
-        outputs.write(out, encode_png(sample_grid(arrays["images"], arrays.get("labels"), names)))
-        return
-    file = io.BytesIO()
-    np.savez(file, **arrays)  # type: ignore[arg-type]
-    with zipfile.ZipFile(file, "a") as archive:
-        archive.comment = _MARK
-    outputs.write(out, file.getvalue())
-
-
-def _write_folder(draw: Draw, count: int, folder: Path, outputs: Outputs) -> None:
-    def path_of(number: int) -> Path:
-        return folder / f"{sample_stem(number)}.png"
-
-    if path_of(count).exists():
+    names, writers = [f"{sample_stem(number)}.png" for number in range(0 if suffix else count)], {}
+    if suffix:
+        is_ours = suffix == ".npz" and ends_with(out, _MARK)
+        outputs.check(out, (suffix,), is_ours=is_ours)
+        if suffix == ".npz" and out.is_file() and out.stat().st_size and not is_ours:
+            raise InputError(f"--out {out}: holds no samples, so it is left alone. Choose another.")
+        grid = functools.partial(_write_grid, english_names(trained.model.class_names))
+        writers = {out.name: grid if suffix == ".png" else npz_of(comment=_MARK)}
+    elif (later := out / f"{sample_stem(count)}.png").exists():
         raise InputError(
-            f"{path_of(count)}: it and any later samples of an earlier command would mix with "
-            "these. Delete them, or choose another --out."
+            f"{later}: it and any later samples of an earlier command would mix with these. Delete "
+            "them, or choose another --out."
         )
-    for number in range(count):
-        outputs.check(path_of(number), (".png",))
-    images = (image for block in _with_progress(draw, count) for image in block.images)
-    for number, image in enumerate(images):
-        outputs.write(path_of(number), encode_png(image))
+    draws = _draws(trained, options)
+
+    def steps(start: int) -> Iterator[Step]:
+        for end, samples in _blocks(draws, start, count):
+            if suffix:
+                yield Step(
+                    end, records=[{k: x for k, x in samples._asdict().items() if x is not None}]
+                )
+            else:
+                own = names[end - len(samples.images) : end]
+                yield Step(end, dict(zip(own, map(encode_png, samples.images))))
+
+    place = (out.parent, f"{FOLDER}-{out.name}") if suffix else (out, FOLDER)
+    with Journal(place[0], outputs, trained.job((options, count)), place[1]) as journal:
+        journal.begin(names)
+        journal.run(_SAMPLES, steps(journal.done[_SAMPLES]), "sampling", count)
+        journal.finish(_SAMPLES, writers)
 
 
-def _with_progress(draw: Draw, count: int) -> Iterator[Samples]:
-    with contextlib.closing(Progress("sampling", count)) as progress:
-        for block in first_samples(draw, count):
-            yield block
-            progress.advance(len(block.images))
+def _draws(trained: Trained, options: SampleOptions) -> list[Draw]:
+    """Return a function for each device, which draws there."""
+
+    def on(device: str) -> Draw:
+        with only_on(device):
+            draw = trained.sampler().sampler(trained.pretrained.values, options)
+        return only_on(device)(draw)
+
+    return list(map(on, trained.model.devices.names))
 
 
-def _holds_samples(path: Path) -> bool:
-    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return archive.comment == _MARK
-    return False
+def _blocks(draws: list[Draw], start: int, count: int) -> Iterator[tuple[int, Samples]]:
+    """Yield the blocks from the sample `start` on, each with its end. The devices take turns."""
+    for first in range(start, count, BLOCK * len(draws)):
+        starts = range(first, count, BLOCK)
+        drawn = in_parallel(lambda x: x[0](x[1] // BLOCK), zip(draws, starts), len(draws))
+        for own, samples in zip(starts, drawn):
+            yield min(own + BLOCK, count), samples.first(count - own)
+
+
+def _write_grid(class_names: Sequence[str], records: Records, file: IO[bytes]) -> None:
+    blocks = list(records())
+    arrays = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+    grid = sample_grid(arrays["images"], arrays.get("labels"), class_names)
+    file.write(marked_png(encode_png(grid)))
 
 
 def sample_stem(number: int) -> str:

@@ -21,6 +21,7 @@ from launcher.checkpoint.names import HUB_FILES
 from launcher.compat.tensorpack_internals import logger_dir
 from launcher.config.schema import Config
 from launcher.config.trees import Tree, flatten
+from launcher.core.arrays import digest
 from launcher.core.console import log, quietly
 from launcher.core.environment import is_url, place_of
 from launcher.core.errors import InputError
@@ -96,7 +97,24 @@ class Trained:
             raise InputError(f"{type(self.model).__name__} is not a model that can be sampled.")
         return self.model
 
-    def outputs(self, flag: str, more_inputs: Iterable[Path] = ()) -> Outputs:
+    def job(self, options: object) -> dict[str, str]:
+        """Return digests of all but the inputs that decides a command's results, for `Journal`."""
+        keys = flatten(self.model.config.model_dump(mode="json"))
+        of_machine = (
+            "dataset.path",
+            "dataset.more_paths",
+            "dataset.cache_gb",
+            *flatten(_ANY_MACHINE),
+        )
+        config = {key: value for key, value in keys.items() if key not in of_machine}
+        runs = [self.pretrained, *self.pretrained.upstream.values()]
+        return {
+            "the model": digest(*(f"{run.fingerprint()} {run.source}" for run in runs)),
+            "the config": digest(repr(config)),
+            "a flag": digest(repr((options, self.request.tta))),
+        }
+
+    def outputs(self, flag: str, more_inputs: Iterable[Path | str] = ()) -> Outputs:
         """Return the guard that keeps the files of `flag` off this model's inputs and data."""
         config = None if isinstance(self.request.config, Mapping) else self.request.config
         weights = Path(self.pretrained.name)

@@ -61,16 +61,17 @@ class Samples(NamedTuple):
     labels: Array | None = None
     codes: Array | None = None
 
+    def first(self, count: int) -> "Samples":
+        """Return at most this many."""
+        return Samples._make(None if column is None else column[:count] for column in self)
+
 
 Draw = Callable[[int], Samples]  # takes b, and gives the samples b * BLOCK to (b + 1) * BLOCK - 1
 
 
 def first_samples(draw: Draw, count: int) -> Iterator[Samples]:
     """Yield the samples 0 to `count` - 1, a block at a time."""
-    for start in range(0, count, BLOCK):
-        images, *others = draw(start // BLOCK)
-        rest = (None if column is None else column[: count - start] for column in others)
-        yield Samples(images[: count - start], *rest)
+    return (draw(start // BLOCK).first(count - start) for start in range(0, count, BLOCK))
 
 
 def sample_picture(model: Any) -> ImageSummary:

@@ -31,7 +31,7 @@ class DatasetExperiment(Experiment[S]):
         data: The training and validation examples. A model that only predicts has none.
         dataset_info: What `open_data` found.
         target_type: What each image comes with: a label, a mask or boxes.
-        predicts: Which of the writers in inference/predict.py the command `predict` uses.
+        predicts: Which of the tasks in inference/tasks.py the command `predict` uses.
         trains_on_pixels: False if training reads no images, so that dataset.cache is of no use.
     """
 

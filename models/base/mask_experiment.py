@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
@@ -148,7 +149,7 @@ class MaskExperiment(
         raise NotImplementedError
 
     def pixel_outputs(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Build what `segment` needs of each pixel, in few bytes."""
+        """Build what `segment` needs of each pixel, in few bytes. The first is 0 on background."""
         raise NotImplementedError
 
     def segment(self, outputs: dict[str, Array]) -> tuple[Array, Array | None]:
@@ -309,7 +310,7 @@ class MaskExperiment(
     def illustrate(
         self, weights: Weights, indices: Sequence[int], largest: int | None = None
     ) -> Iterator[list[Array]]:
-        network = self.predictor(self.pixel_outputs, weights, [self.image_input()])
+        network = self.pixel_predictor(weights)
         channels = self.settings.image_shape[2]
         plain = MaskExamples(self.data.splits[-1], channels, self.read_masks, tuple)
         for example in skip_unreadable(lambda index: plain.load(index, generator()), indices):
@@ -320,12 +321,19 @@ class MaskExperiment(
     def legend(self) -> Legend:
         return () if self.on_instances else list(enumerate(self.class_names))
 
+    def pixel_predictor(self, weights: Weights) -> Predictor:
+        """Return `pixel_outputs` for images of any size."""
+        return self.predictor(self.pixel_outputs, weights, [self.image_input()])
+
+    def is_cut(self, size: Sequence[int]) -> bool:
+        """Return whether `tiled` cuts an image of this size into tiles."""
+        return self.settings.tile_margin is not None or self._takes_tiles(size)
+
     def tiled(self, network: Predictor, image: Array) -> dict[str, Array]:
         """Return the outputs for an image of any size. Without tile_margin, they are eval's."""
-        margin = self.settings.tile_margin
-        if margin is None and not self._takes_tiles(image.shape[:2]):
+        if not self.is_cut(image.shape[:2]):
             return {name: output[0] for name, output in network(image[None]).items()}
-        return self._tiles(margin).outputs(network, [image])
+        return self.tiles(self.settings.tile_margin).outputs(network, [image])
 
     def max_eval_batch_size(self) -> int:
         """Return how many images have a tile's pixels, judged by the largest of a sample."""
@@ -339,7 +347,7 @@ class MaskExperiment(
         self, network: Predictor, batches: Iterable[Numbered]
     ) -> Iterator[tuple[Array, dict[str, Array]]]:
         """Cut large images into tiles. Their margin is the receptive field, so no score changes."""
-        tiles = self._tiles()
+        tiles = self.tiles()
         for is_cut, group in itertools.groupby(
             batches, lambda batch: self._takes_tiles(batch[1][0].shape[1:3])
         ):
@@ -353,13 +361,13 @@ class MaskExperiment(
 
     def _takes_tiles(self, size: Sequence[int]) -> bool:
         """Return whether tiles save memory for an image of this size, and change no output."""
-        return self._tiles().save_memory(size) and not backbone_of(self.settings).sees_whole_image
+        return self.tiles().save_memory(size) and not backbone_of(self.settings).sees_whole_image
 
-    def _tiles(self, margin: int | None = None) -> Tiles:
+    def tiles(self, margin: int | None = None, multiple: int = 1) -> Tiles:
         """Return tiles that start on the network's coarsest grid, as the image does."""
         margin = receptive_field(self.settings) if margin is None else margin
         side, stride = self.settings.tile_size, encoder_strides(self.settings)[-1]
-        return Tiles(side + -side % stride, margin + -margin % stride)
+        return Tiles(side + -side % math.lcm(stride, multiple), margin + -margin % stride)
 
 
 def _describe(

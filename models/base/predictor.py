@@ -1,8 +1,10 @@
 """Running a model outside training, with its weights as constants or as refillable slots."""
 
 import contextlib
+import contextvars
 import dataclasses
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +26,18 @@ TowerFunction = Callable[..., Mapping[str, tf.Tensor]]
 Recipe = Callable[[Weights], Array]  # makes a slot's value from the weights
 
 _SLOTS = "launcher_weight_slots"  # the graph collection
+_only_device = contextvars.ContextVar[str]("only_device", default="")
+_building = threading.RLock()  # tensorpack's tower context is one for all threads
+
+
+@contextlib.contextmanager
+def only_on(device: str) -> Iterator[None]:
+    """Give each `Predictor` that this thread makes in the block this one device."""
+    token = _only_device.set(device)
+    try:
+        yield
+    finally:
+        _only_device.reset(token)
 
 
 class Predictor:
@@ -49,6 +63,7 @@ class Predictor:
         self._function, self._signature = function, signature
         self._weights, self._tower = weights, tower.blank(fast_cpu_kernels=devices.fast_cpu_kernels)
         self.devices = devices
+        self._names = [_only_device.get()] if _only_device.get() else devices.names
         self.used: set[str] = set()  # the names of the weights that the graph reads
         self._graph: tf.Graph | None = None
         self._towers: list[tuple[list[tf.Tensor], Mapping[str, tf.Tensor]]] = []
@@ -65,7 +80,7 @@ class Predictor:
         Each device takes one batch at a time.
         """
         remaining = iter(batches)
-        while group := list(itertools.islice(remaining, len(self.devices.names))):
+        while group := list(itertools.islice(remaining, len(self._names))):
             session = self._session or self._open([_spec(array) for array in group[0][1]])
             twice = [self._doubles_single_examples and len(numbers) == 1 for numbers, _ in group]
             feeds = {
@@ -84,9 +99,9 @@ class Predictor:
         if self._graph:
             return
         self._towers = []
-        with tf.Graph().as_default() as graph:
+        with _building, tf.Graph().as_default() as graph:
             tfv1.set_random_seed(self._tower.seed)
-            for number, device in enumerate(self.devices.names):
+            for number, device in enumerate(self._names):
                 with tf.device(device), PredictTowerContext(f"predict{number}"):
                     self._towers.append(self._build_tower(self._signature or signature))
             refuse_stray_variables()
