@@ -8,7 +8,7 @@ import shutil
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -175,6 +175,45 @@ def large_image(arguments: argparse.Namespace, folder: Path) -> None:
     )
 
 
+def slide(arguments: argparse.Namespace, folder: Path) -> None:
+    """A slide of 40,000 x 40,000 pixels, 3% of it nuclei; a small one against its whole image."""
+    import tifffile
+    from scipy import ndimage
+
+    files = sorted(arguments.picture.parent.iterdir())
+    nuclei = [np.array(Image.open(file).convert("RGB")) for file in files]
+
+    def tiles(count: int, share: float) -> Iterator[np.ndarray]:
+        for number, (y, x) in enumerate(np.ndindex(count, count)):
+            is_tissue = np.pi * np.hypot(y / count - 0.5, x / count - 0.5) ** 2 < share
+            yield nuclei[number % len(nuclei)] * is_tissue
+
+    for name, side, share in (("small", 3000, 0.6), ("large", 40_000, 0.03)):
+        tifffile.imwrite(
+            path := folder / f"{name}.tif",
+            tiles(-(-side // 256), share),
+            shape=(side, side, 3),
+            dtype=np.uint8,
+            tile=(256, 256),
+            compression="jpeg",
+        )
+        used = usage(*LAUNCHER, "predict", arguments.run, path, "--level=0", "--out", folder)
+        count = len((folder / f"{name}-objects.geojson").read_bytes().splitlines()) - 2
+        print(f"{side:,} a side: {used.seconds:.0f} s, {used.megabytes:.0f} MB, {count:,} objects")
+    usage(*LAUNCHER, "predict", arguments.run, folder / "small.tif", "--out", folder)
+    masks = (
+        tifffile.imread(folder / "small-mask.tif"),
+        np.array(Image.open(folder / "small-mask.png")),
+    )
+    tiled, whole = (
+        {np.array(at).tobytes() for at in ndimage.value_indices(mask, ignore_value=0).values()}
+        for mask in masks
+    )
+    print(
+        f"{len(tiled & whole):,} objects are the same to the pixel, and {len(tiled ^ whole)} differ"
+    )
+
+
 def masks(_: argparse.Namespace, folder: Path) -> None:
     """Evaluate 640 x 640 images with 100 true and 100 detected masks each, of 80 classes.
 
@@ -233,12 +272,23 @@ if __name__ == "__main__":
         help="for checksums, evaluation and towers: ImageNet's JPEG files in wnid folders",
     )
     parser.add_argument(
-        "--run", type=Path, help="for large_image: a trained segmentation or hovernet run"
+        "--run", type=Path, help="for large_image and slide: a trained segmentation or hovernet run"
     )
     parser.add_argument(
-        "--picture", type=Path, help="for large_image: one of its images, of at least 160 x 160"
+        "--picture", type=Path, help="for large_image and slide: one of the nuclei's images"
     )
     run_chosen(
-        [index, record, checksums, evaluation, towers, recompute, large_image, masks, status],
+        [
+            index,
+            record,
+            checksums,
+            evaluation,
+            towers,
+            recompute,
+            large_image,
+            slide,
+            masks,
+            status,
+        ],
         parser,
     )

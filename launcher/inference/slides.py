@@ -108,12 +108,12 @@ class Segmenter:
 
     def _outputs(self, number: int) -> Outputs | None:
         if number not in self._computed:
-            ahead = range(number, min(number + 2 * len(self._model.devices.names), len(self._grid)))
+            ahead = range(number, min(number + 4 * len(self._model.devices.names), len(self._grid)))
             self._compute([each for each in ahead if each not in self._computed])
         return read_npz(found) if isinstance(found := self._computed[number], Path) else None
 
     def _compute(self, numbers: list[int]) -> None:
-        grid, tiles, margin = self._grid, [], max(self._margin, _RIM)
+        grid, tiles, margin = self._grid, {}, max(self._margin, _RIM)
         regions = in_parallel(lambda at: self._slide.region(grid.window(at, margin)), numbers)
         for number, pixels in zip(numbers, regions):
             pixels = with_channels(pixels, self._model.settings.image_shape[2])
@@ -121,14 +121,14 @@ class Segmenter:
             colour = flat_colour(pixels[within(grid.window(number, _RIM), read)])
             label = None if colour is None else self._class_of(colour)
             if label is None or (label and self._model.on_instances):
-                tile = pixels[within(grid.window(number, self._margin), read)]
-                tiles.append((np.array([number]), [tile[None]]))
+                tiles[number] = [pixels[within(grid.window(number, self._margin), read)]]
             else:
                 self._computed[number] = label
-        for (number,), outputs in self._task.network.map(tiles):
+        for number, outputs in zip(tiles, self._task.network.map_tiles(tiles.values())):
             core = within(grid.window(number), grid.window(number, self._margin))
             self._computed[number] = path = self._scratch / f"{number}.npz"
-            np.savez(path, **{name: x[0][core] for name, x in outputs.items()})
+            arrays: dict[str, Any] = {name: x[core] for name, x in outputs.items()}
+            np.savez(path, **arrays)
 
     def _probe(self, colour: tuple[int, ...]) -> int:
         """Return the class that the network gives the middle of a picture of one colour."""

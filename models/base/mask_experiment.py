@@ -90,17 +90,16 @@ class Tiles:
         def around(start: int) -> slice:
             return slice(max(start - margin, 0), start + side + margin)
 
-        tiles = (
-            [array[None, around(top), around(left)] for array in inputs] for top, left in corners
-        )
+        def cut(corner: tuple[int, int]) -> list[Array]:
+            return [array[around(corner[0]), around(corner[1])] for array in inputs]
+
+        corners.sort(key=lambda corner: cut(corner)[0].shape)  # Those of one shape share batches.
         whole: dict[str, Array] = {}
-        for (top, left), (_, outputs) in zip(
-            corners, network.map((np.zeros(1, int), tile) for tile in tiles)
-        ):
+        for (top, left), outputs in zip(corners, network.map_tiles(map(cut, corners))):
             for name, tile in outputs.items():
                 if name not in whole:
-                    whole[name] = np.empty((height, width, *tile.shape[3:]), tile.dtype)
-                inner = tile[0, min(top, margin) :, min(left, margin) :]
+                    whole[name] = np.empty((height, width, *tile.shape[2:]), tile.dtype)
+                inner = tile[min(top, margin) :, min(left, margin) :]
                 whole[name][top : top + side, left : left + side] = inner[:side, :side]
         return whole
 

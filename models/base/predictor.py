@@ -94,6 +94,22 @@ class Predictor:
             for (numbers, _), found, is_twice in zip(group, session.run(fetches, feeds), twice):
                 yield numbers, _first_halves(found, fetches[0]) if is_twice else found
 
+    def map_tiles(self, tiles: Iterable[Sequence[Array]]) -> Iterator[dict[str, Array]]:
+        """Yield the outputs for each large example, which like its inputs have no batch axis.
+
+        Where a single one would be computed twice, two of one shape share that batch.
+        """
+
+        def batches() -> Iterator[Numbered]:
+            for _, alike in itertools.groupby(tiles, lambda arrays: arrays[0].shape):
+                for first in alike:
+                    self.build([_spec(array[None]) for array in first])
+                    group = [first, *itertools.islice(alike, int(self._doubles_single_examples))]  # noqa: B031
+                    yield np.zeros(len(group), int), list(map(np.stack, zip(*group)))
+
+        for numbers, outputs in self.map(batches()):
+            yield from ({k: x[row] for k, x in outputs.items()} for row in range(len(numbers)))
+
     def build(self, signature: Sequence[tf.TensorSpec] = ()) -> None:
         """Build the graph, unless that is done. The constructor's signature comes first."""
         if self._graph:

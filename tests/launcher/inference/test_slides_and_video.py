@@ -158,7 +158,7 @@ def test_empty_tiles_are_skipped_and_get_the_class_of_their_colour(cli, trained,
     cli(
         "predict", trained("segmentation"), write_slide("slide.svs", pixels), *TILES, "--out", "out"
     )
-    assert len(computed) == 4 + 1  # and one picture of that colour
+    assert sum(len(numbers) for numbers, _ in computed) == 4 + 1  # and one picture of that colour
     mask, whole = (
         tifffile.imread("out/slide-mask.tif"),
         np.asarray(Image.open("out/whole-mask.png")),
