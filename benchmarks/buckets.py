@@ -187,7 +187,7 @@ def first_epoch(arguments: argparse.Namespace, folder: Path) -> None:
 
 
 def loader(arguments: argparse.Namespace, folder: Path) -> None:
-    """One pass of crops and flips in worker processes. Also Parquet past memory, from a disk."""
+    """One pass of crops and flips in worker processes. Also six copies as Parquet, from a disk."""
     count, shape = 2560, (224, 224, 3)
 
     def measure_for(data: Any, is_cold: bool = False) -> Any:
@@ -215,11 +215,12 @@ def loader(arguments: argparse.Namespace, folder: Path) -> None:
             "image": [x.read_bytes() for x in files],
             "label": [x.parent.name for x in files],
         }
-        put_parquet(folder / "train.parquet", columns, row_group_size=100)
+        for shard in range(6):
+            put_parquet(folder / f"parquet/train-{shard}.parquet", columns, row_group_size=100)
         del columns
         for kind in ("files", "shards", "parquet"):
             local = measure_for(folder / "data" / kind.replace("parquet", "files"))
-            other = folder / "train.parquet" if kind == "parquet" else bucket.url(kind)
+            other = folder / "parquet" if kind == "parquet" else bucket.url(kind)
             for state in ("cold", "warm"):
                 measures = {"local": local, "other": measure_for(other, state == "cold")}
                 found = interleaved(measures, arguments.rounds)

@@ -131,7 +131,8 @@ class ParquetSource(EncodedSource):
         self._uses_cache = sum(sizes) > _KEPT_BYTES or paths.in_bucket(files[0])
         self.is_fast = not self._uses_cache or self.size <= FULL_SHARE * OBJECTS.cache.limit
         self._locks = [threading.Lock() for _ in range(_GROUPS_AT_ONCE)]
-        kept = 0 if self._uses_cache and self.is_fast else max(_KEPT_BYTES // max([1, *sizes]), 1)
+        kept = 0 if self._uses_cache else len(sizes)
+        kept = kept if self.is_fast else max(_KEPT_BYTES // max([1, *sizes]), 1)
         self._group = functools.lru_cache(kept)(self._read_group)
 
     def __len__(self) -> int:
