@@ -81,7 +81,7 @@ class Detections(NamedTuple):
     @classmethod
     def restored(cls, arrays: Mapping[str, Array]) -> Self:
         """Undo `stored`."""
-        if not arrays:
+        if "boxes" not in arrays:
             return cls(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
         pairs = zip(arrays.get("grids", ()), arrays.get("matrices", ()))
         masks = mask_column(Probabilities(grid, matrix=matrix) for grid, matrix in pairs)

@@ -13,7 +13,7 @@ from scipy import ndimage
 
 from launcher.core.arrays import Array, digest
 from launcher.core.console import Progress, log
-from launcher.core.objects import Fetch
+from launcher.core.objects import OBJECTS, REQUESTS, Fetch
 from launcher.core.threads import in_parallel
 from launcher.dataflows import questions
 from launcher.dataflows.augmentation import Colour
@@ -33,6 +33,7 @@ from launcher.dataflows.examples import (
     randomly_flipped,
     rotation,
 )
+from launcher.dataflows.fetching import fetched_ahead
 from launcher.dataflows.formats.images import UnreadableImage
 from launcher.dataflows.images import with_channels
 
@@ -286,7 +287,9 @@ def _of_split(split: Subset) -> list[MaskContents]:
     def scan() -> dict[str, Array]:
         found = []
         with contextlib.closing(Progress("checking masks", len(rows))) as bar:
-            for mask_values in in_parallel(contents, image_source.fetched(rows)):
+            ready = fetched_ahead(rows, image_source.mask_fetches)
+            # In a bucket, each thread waits for the start of an image.
+            for mask_values in in_parallel(contents, ready, REQUESTS // 2 * OBJECTS.in_use):
                 found.append(mask_values)
                 bar.advance()
         return {"json": np.frombuffer(json.dumps(found).encode(), np.uint8)}

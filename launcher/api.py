@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -225,9 +225,8 @@ def predict(
         from launcher.inference import predict as command
         from launcher.inference.trained import open_trained
 
-        is_one = isinstance(inputs, PathLike) or (
-            not isinstance(inputs, Sequence) and np.ndim(inputs) < 4
-        )
+        is_one = isinstance(inputs, PathLike) or not isinstance(inputs, Iterable)
+        is_one |= hasattr(inputs, "shape") and np.ndim(inputs) < 4
         given = [
             given_path(each, "inputs") if isinstance(each, PathLike) else np.asarray(each)
             for each in ([inputs] if is_one else inputs)

@@ -24,6 +24,7 @@ from launcher.dataflows.datasets.splits import (
     checksum,
     md5_checksum,
 )
+from launcher.dataflows.fetching import fetched_ahead
 from launcher.dataflows.formats.images import UnreadableImage, read_samples, upright
 from launcher.dataflows.formats.samples import Decoding
 
@@ -122,7 +123,12 @@ def _each(kind: str, source: ImageSource, rows: Array, of_row: Callable[[int], i
         return found
 
     def read() -> dict[str, Array]:
-        checksums, ready = list[int](), source.fetched(rows.tolist())
+        fetches = (
+            source.mask_fetches
+            if isinstance(source, AnnotatedSource) and kind == "masks"
+            else source.fetches
+        )
+        checksums, ready = list[int](), fetched_ahead(rows.tolist(), fetches)
         chunks = iter(lambda: list(itertools.islice(ready, _CHUNK)), [])
         with contextlib.closing(Progress(f"reading {kind}", len(rows))) as progress:
             for found in in_parallel(of_chunk, chunks):

@@ -147,6 +147,10 @@ class JoinedMasks(JoinedImages, AnnotatedSource):
         source, own = self._find(row)
         return source.mask_where(own)
 
+    def mask_fetches(self, row: int) -> Sequence[Fetch]:
+        source, own = self._find(row)
+        return source.mask_fetches(own)
+
     def reading(self) -> str:
         own = (source.reading() for source in self._sources.values())
         return digest(ascii([self._labels, self._classes]), *own)

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from launcher.config.schema import Config
 from launcher.core.console import log
@@ -183,5 +183,7 @@ def as_trained_on(inputs: Subset, config: Config) -> Subset:
     if pages == "auto" and not dataset.bands and shape[2:]:
         pages = "slices" if shape[2] == 1 else "bands"
     inputs = with_slices(inputs, pages)
-    with questions.settled(True):  # The model has answered them.
-        return with_decoding(inputs, probed_decoding([inputs], Decoding.of(dataset)))
+    decoding, deep = Decoding.of(dataset), [x for x in _sample(inputs) if x.header.deep]
+    depth, ends = _scale([deep[at] for at in evenly_spaced(len(deep), _DECODED)], decoding)
+    scale: dict[str, Any] = {"bit_depth": decoding.bit_depth or depth, "pixel_range": ends}
+    return with_decoding(inputs, dataclasses.replace(decoding, **scale))

@@ -1,7 +1,6 @@
 """Reads regions of whole slides and large scenes: tiled or pyramidal TIFF, and SVS."""
 
 import contextlib
-import importlib.util
 import math
 import re
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from PIL import Image
 
 from launcher.core import limits
 from launcher.core.arrays import Array
-from launcher.core.errors import InputError
+from launcher.core.errors import Failure, InputError
 from launcher.dataflows.formats import tiff
 from launcher.dataflows.formats.images import UnreadableImage, reported, to_pixels
 from launcher.dataflows.formats.samples import Decoding, StoredPixels
@@ -24,6 +23,7 @@ SUFFIXES = (".svs", ".tif", ".tiff")
 
 _SAME_SCALE = 0.02  # the share by which a level may differ from --mpp, and be taken as it is
 _MOST_RESIZE = 8
+_SMALL_PYRAMID = 1 << 24  # pixels, up to which one is an ordinary image
 _COARSEST_MPP = 20  # A resolution beyond it is a printer's, such as 72 or 300 dots an inch.
 _MICROMETRES = {tifffile.RESUNIT.INCH: 25_400, tifffile.RESUNIT.CENTIMETER: 10_000}
 _STATED_MPP = re.compile(r'\|MPP = ([0-9]*\.?[0-9]+)|PhysicalSizeX="([0-9]*\.?[0-9]+)"')
@@ -31,11 +31,12 @@ _OTHER_UNIT = re.compile(r'PhysicalSizeXUnit="(?!(µ|&#181;|&#xB5;|u)m)')
 
 
 def is_slide(path: Path) -> bool:
-    """Return whether a TIFF is pyramidal, or too large to be read whole."""
+    """Return whether a TIFF is a large pyramid, or too large to be read whole."""
     with contextlib.suppress(UnreadableImage), _opened(path) as file:
         page = file.series[0].keyframe
-        is_large = page.imagelength * page.imagewidth > limits.IMAGE_PIXELS
-        return is_large or (page.is_tiled and len(file.series[0].levels) > 1)
+        is_pyramid = page.is_tiled and len(file.series[0].levels) > 1
+        most = _SMALL_PYRAMID if is_pyramid else limits.IMAGE_PIXELS
+        return page.imagelength * page.imagewidth > most
     return False
 
 
@@ -44,8 +45,6 @@ def opened(
     path: Path, decoding: Decoding, level: int | None, mpp: float | None
 ) -> Iterator["Slide"]:
     """Yield a slide at a level, or at some micrometres a pixel. By default that is level 0."""
-    if not importlib.util.find_spec("zarr"):
-        raise InputError(f"{path}: is a slide, which needs zarr: pip install 'launcher[slides]'")
     with contextlib.ExitStack() as stack:
         with reported(str(path)):
             file = stack.enter_context(
@@ -113,7 +112,12 @@ class Slide:
     def _read(self, window: Window) -> Array:
         spans = dict(zip("YX", window))
         with reported(self._name):
-            samples = self._array[tuple(spans.get(axis, slice(None)) for axis in self._axes)]
+            try:
+                samples = self._array[tuple(spans.get(axis, slice(None)) for axis in self._axes)]
+            except OSError as error:  # It may pass, so it is no damage.
+                raise Failure(
+                    f"{self._name}: cannot be read ({error.strerror}). The same command goes on."
+                ) from error
         samples = np.moveaxis(samples, (self._axes.index("Y"), self._axes.index("X")), (0, 1))
         samples = np.atleast_3d(samples)
         stored = StoredPixels(samples)

@@ -144,6 +144,10 @@ class Outage(Failure):
     """The store has not answered for LAUNCHER_OUTAGE_SECONDS."""
 
 
+class Refusal(InputError):
+    """The store, or the service that logs in to it, does not allow a request."""
+
+
 class Conflict(Exception):
     """The condition of a write did not hold, or an earlier attempt at it may have landed."""
 
@@ -337,7 +341,7 @@ class Bucket:
     def _raise_if_final(self, fault: "_Fault") -> None:
         advice = login_advice(self._scheme)
         if fault.code in ("NoSuchBucket", "ContainerNotFound"):
-            raise InputError(f"{self.url}: there is no bucket {self._name}. Create it first.")
+            raise Refusal(f"{self.url}: there is no bucket {self._name}. Create it first.")
         if fault.reason.startswith("Encountered object with invalid path"):
             key = re.search(r'Path (".*?") ?[:c]', fault.reason)
             raise InputError(
@@ -349,9 +353,9 @@ class Bucket:
         if fault.needs_login:
             # A login that has worked may yet be renewed.
             if not (self._answered_at or _LOGIN_SERVICE_IS_AWAY.search(fault.reason)):
-                raise InputError(f"{self.url}: cannot log in ({fault.reason}). {advice}")
+                raise Refusal(f"{self.url}: cannot log in ({fault.reason}). {advice}")
         elif not fault.may_pass:
-            raise InputError(
+            raise Refusal(
                 f"{self.url}: the store refuses ({fault.reason}). {advice} A run needs the rights "
                 "to list, read, write and delete there; data, to list and read."
             )

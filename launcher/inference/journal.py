@@ -25,7 +25,7 @@ from launcher.core.errors import InputError
 from launcher.core.files import to_json
 from launcher.core.objects import OBJECTS, as_requests
 from launcher.dataflows.formats.arrays import read_npz
-from launcher.inference.outputs import MARK, Outputs, put
+from launcher.inference.outputs import MARK, Outputs, holds, put
 
 FOLDER = ".launcher-progress"
 SAVE_SECONDS = 2.0
@@ -108,8 +108,14 @@ class Journal:
 
     def begin(self, names: Iterable[str]) -> None:
         """Check that the command may write these files. Call it before the first step."""
-        for name in () if self._is_resumed else names:
-            self._outputs.check(self._out / name, (Path(name).suffix,))
+        # A data set's files have no mark. Without receipts, only their content tells ours.
+        lacks_receipts, written = self._is_resumed or paths.in_bucket(self._out), set(self.written)
+        new = (x for x in names if x not in written and not (lacks_receipts and _is_of_data_set(x)))
+        list(
+            as_requests(
+                lambda name: self._outputs.check(self._out / name, (Path(name).suffix,)), new
+            )
+        )
         self._remove(first_part=len(self._parts))
         self._is_begun = True
         if not self._is_resumed:
@@ -133,7 +139,7 @@ class Journal:
         if self._parts:
             self._save()
         for name, write in writers.items():
-            with self._outputs.streaming(self._out / name) as file:
+            with self._outputs.streaming(self._out / name, _is_of_data_set(name)) as file:
                 write(lambda: self.records(section), file)
         self._add(section, -1, list(writers), ())
 
@@ -146,11 +152,13 @@ class Journal:
                 yield from records if own == section else ()
 
     def _write(self, file: tuple[str, bytes]) -> None:
-        path = self._out / file[0]
+        (name, content), is_copy = file, _is_of_data_set(file[0])
+        path = self._out / name
         # Some names are known only once the result is.
-        self._outputs.check(path, (path.suffix,), is_ours=self._is_resumed)
-        # A mark would hide that the files in a folder are copies of the inputs.
-        self._outputs.write(path, file[1], is_marked="/" not in file[0])
+        self._outputs.check(
+            path, (path.suffix,), is_ours=is_copy and holds(path, io.BytesIO(content))
+        )
+        self._outputs.write(path, content, is_marked=not is_copy)  # A mark would hide a copy.
 
     def _add(self, section: str, end: int, names: list[str], records: Sequence[Record]) -> None:
         arrays = [{key: _as_array(value) for key, value in each.items()} for each in records]
@@ -256,6 +264,10 @@ def npz_of(prefix: str = "", comment: bytes = MARK) -> Writer:
 
 def _record(arrays: dict[str, Array], step: int, place: int, keys: list[str]) -> dict[str, Array]:
     return {key: arrays[f"{step}.{place}.{key}"] for key in keys}
+
+
+def _is_of_data_set(name: str) -> bool:
+    return "/" in name
 
 
 def _as_array(value: Any) -> Array:

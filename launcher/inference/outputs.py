@@ -4,6 +4,7 @@ That is known by a receipt in the cache or, on any machine, by its content.
 """
 
 import contextlib
+import hashlib
 import os
 import re
 import struct
@@ -91,11 +92,16 @@ class Outputs:
         self.write_together({path: marked_png(content) if is_marked else content})
 
     @contextlib.contextmanager
-    def streaming(self, path: Path) -> Iterator[IO[bytes]]:
-        """Yield a file that becomes a checked output if the block succeeds."""
+    def streaming(self, path: Path, is_unchecked: bool = False) -> Iterator[IO[bytes]]:
+        """Yield a file that becomes an output if the block succeeds.
+
+        If it `is_unchecked` so far, a file with the same content counts as an earlier output.
+        """
         with drafting(path) as (draft, file):
             yield file
             file.flush()
+            if is_unchecked:
+                self.check(path, (path.suffix,), is_ours=holds(path, file))
             self._check_header(path, _start_of(draft, 1 << 16))
         _keep_receipt(path)
 
@@ -122,7 +128,11 @@ class Outputs:
         self, path: Path, suffixes: tuple[str, ...], header: bytes, is_ours: bool
     ) -> str | None:
         real = _real(path)
-        own_data = [data for data in self._data if in_bucket(data.path) == in_bucket(path)]
+        own_data = [  # A bucket has no links, and other data there may not be ours to list.
+            data
+            for data in self._data
+            if not (in_bucket(path) or in_bucket(data.path)) or real.is_relative_to(data.path)
+        ]
         for run, name in _places_in_runs(real):
             if is_reserved(name):
                 return f"is a file of the run {run}"
@@ -186,6 +196,15 @@ def drafting(path: Path) -> Iterator[tuple[Path, IO[bytes]]]:
 def is_earlier_output(path: Path) -> bool:
     """Return whether the launcher has written this file."""
     return _has_content(path) and (receipt(path).exists() or _is_marked(path))
+
+
+def holds(path: Path, content: IO[bytes]) -> bool:
+    """Return whether a file is there, with this content."""
+    if not _has_content(path):
+        return False
+    content.seek(0)
+    with path.open("rb") as file:
+        return len({hashlib.file_digest(each, "sha256").digest() for each in (file, content)}) == 1  # type: ignore[call-overload]
 
 
 def ends_with(path: Path, comment: bytes) -> bool:

@@ -2,8 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
+import importlib.util
 import itertools
+import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any
@@ -13,6 +17,7 @@ import xxhash
 
 from launcher.core import paths
 from launcher.core.arrays import Array, digest
+from launcher.core.bucket import Refusal
 from launcher.core.errors import Failure, InputError, listing
 from launcher.core.objects import OBJECTS, as_requests
 from launcher.core.threads import in_parallel
@@ -24,7 +29,7 @@ from launcher.dataflows.fetching import fetched_ahead
 from launcher.dataflows.formats import slides as slide_files
 from launcher.dataflows.formats.arrays import read_npz
 from launcher.dataflows.formats.images import UnreadableImage, encode_png, to_pixels
-from launcher.dataflows.formats.samples import Decoding, StoredPixels
+from launcher.dataflows.formats.samples import Decoding, StoredPixels, least_depth
 from launcher.inference import slides, video
 from launcher.inference.journal import Journal, Step
 from launcher.inference.outputs import is_earlier_output
@@ -38,6 +43,8 @@ from launcher.models.base.context import Frozen
 from launcher.models.base.dataset_experiment import DatasetExperiment
 
 _IMAGES = "images"  # the section of the journal
+_MOST_NAMED = 5  # of one slide's faults
+_RESULT = re.compile(r"-(overlay|mask|reconstruction|decoded)\.(png|tif)$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +68,9 @@ def task_of(trained: Trained, options: Options) -> Task:
     for flag, is_given in (("--format coco", options.format), ("--tile", options.tile)):
         if is_given and (options.features or not isinstance(model, BoxExperiment)):
             raise InputError(f"{flag}: is for detections, and {name} gives none. Leave it out.")
-    if options.format not in (None, "coco") or (options.tile or 32) < 32:
-        raise InputError("--format should be coco, and --tile at least 32.")
+    tile = 32 if options.tile is None else options.tile
+    if options.format not in (None, "coco") or not isinstance(tile, int) or tile < 32:
+        raise InputError("--format should be coco, and --tile a whole number of at least 32.")
     if options.level is not None and (options.level < 0 or options.mpp is not None):
         raise InputError("--level should be 0 or more, and cannot go with --mpp.")
     if options.mpp is not None and not 0 < options.mpp < np.inf:
@@ -83,52 +91,55 @@ def predict_files(trained: Trained, inputs: Subset, out: Path, options: Options)
     """
     task, source = task_of(trained, options), inputs.image_source
     assert isinstance(source, FileSource)
-    inside = f"{out.resolve()}/"
-    names = {
-        row: name
-        for row, name in enumerate(source.names())
-        if not (_real(name).startswith(inside) and is_earlier_output(paths.as_path(name)))
-    } or dict(enumerate(source.names()))
+    names = _without_outputs(dict(enumerate(source.names())), out, options)
     apart = _slides_and_videos(task, names, options)
     images = Subset.whole(source.select(row for row in names if row not in apart), None)
     images = as_trained_on(images, task.model.config) if len(images) else images
     every_name = [*map(images.name, range(len(images))), *(names[row] for row in apart)]
-    stems = _distinct_stems(PurePath(name).stem for name in every_name)
+    stems = _stems_of(every_name)
     job = trained.job(options) | {"the input": digest(*names.values(), source.sizes[list(names)])}
     with Journal(out, trained.outputs("--out", names.values()), job) as journal:
         files = _ImageFiles(task, images, stems)
         others = dict(zip(stems[len(images) :], map(paths.as_path, every_name[len(images) :])))
         files.check_unchanged(journal)
-        planned = list(files.planned())
+        planned, unusable = list(files.planned()), {}
         for stem, path in others.items():
             _check_unchanged(journal, stem, path)
-            with contextlib.suppress(UnreadableImage), _opened(task, path, stem, options) as work:
-                planned += (f"{stem}-{ending}" for ending in work.writers())
+            try:
+                with _opened(task, path, stem, options) as work:
+                    planned += (f"{stem}-{ending}" for ending in work.writers())
+            except InputError as error:
+                unusable[stem] = _fault(str(path), error)
         journal.begin(planned)
         faults = files.run(journal) if len(images) else []
         for stem, path in others.items():
-            faults += _run_apart(journal, task, path, stem, options)
+            fault = unusable.get(stem) or _run_apart(journal, task, path, stem, options)
+            faults += [fault] if fault else []
         written = journal.written
     for name in written:
         print(out / name)
     if faults and not written and len(faults) == len(every_name):
-        raise InputError("\n".join(faults))
+        raise InputError(faults[0] + listing(faults[1:]))
     if faults:
         raise Failure(
-            f"{len(faults):,} of {len(every_name):,} inputs could not be read. The results of the "
-            f"others are in {out}.{listing(faults, len(faults))}"
+            f"{len(faults):,} of {len(every_name):,} inputs could not be read, or not all of "
+            f"them. All other results are in {out}.{listing(faults, len(faults))}"
         )
 
 
 def predict_in_memory(task: Task, inputs: Sequence[Subset | Array]) -> list[dict[str, Any]]:
     """Return the result for each image of some files, and for each array."""
     config = task.model.config
+    arrays = [each for each in inputs if not isinstance(each, Subset)]
+    decoding = _with_one_scale(arrays, Decoding.of(config.dataset))
 
     def items_of(number: int, given: Subset | Array) -> Iterable[Item]:
         if not isinstance(given, Subset):
-            return [
-                task.item("", "", _pixels(given, f"input {number}", Decoding.of(config.dataset)))
-            ]
+            channels = config.model.image_shape[2]
+            return [task.item("", "", _pixels(given, f"input {number}", decoding, channels))]
+        for name in map(given.name, range(len(given))):
+            if name.lower().endswith((*video.SUFFIXES, ".svs")):
+                raise InputError(f"{name}: the results of a slide or a video are files. Give out.")
         own = as_trained_on(given, config)
         ready = fetched_ahead(range(len(own)), own.fetches)
         return in_parallel(lambda at: task.item(own.name(at), "", own.image(at)), ready)
@@ -138,13 +149,37 @@ def predict_in_memory(task: Task, inputs: Sequence[Subset | Array]) -> list[dict
     return [({"file": x.name} if x.name else {}) | task.plain(x, result) for x, result in found]
 
 
-def _pixels(array: Array, name: str, decoding: Decoding) -> Array:
-    if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "uif":
-        raise InputError(
-            f"{name}: is {array.dtype} of shape {list(array.shape)}. Give numbers of the shape "
-            "[height, width] or [height, width, channels]."
-        )
-    return to_pixels(decoding.chosen(StoredPixels(np.atleast_3d(array)), name), name, decoding)
+def _with_one_scale(arrays: list[Array], decoding: Decoding) -> Decoding:
+    """Return the run's decoding, with the scale of all arrays together where it gives none."""
+    for number, array in enumerate(arrays):
+        if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "uif":
+            raise InputError(
+                f"input {number}: is {array.dtype} of shape {list(array.shape)}. Give numbers of "
+                "the shape [height, width] or [height, width, channels]."
+            )
+    floats = [array for array in arrays if array.dtype.kind == "f"]
+    if floats and not decoding.pixel_range:
+        low, high = min(map(np.nanmin, floats)), max(map(np.nanmax, floats))
+        if low < 0 or high > 255:
+            raise InputError(
+                f"The arrays have floats of {low:g} to {high:g}. Give pixels of 0 to 1 or of 0 to "
+                "255, without normalising them, or set dataset.pixel_range."
+            )
+        decoding = dataclasses.replace(decoding, pixel_range=(0, 1 if high <= 1 else 255))
+    deep = [array for array in arrays if array.dtype.kind != "f" and array.dtype != np.uint8]
+    if deep and not (decoding.bit_depth or decoding.range_of_whole_numbers):
+        try:
+            decoding = dataclasses.replace(decoding, bit_depth=max(map(least_depth, deep)))
+        except ValueError as error:
+            raise InputError(f"An array: {error}.") from error
+    return decoding
+
+
+def _pixels(array: Array, name: str, decoding: Decoding, channels: int) -> Array:
+    samples = StoredPixels(bands := np.atleast_3d(array))
+    if bands.shape[2] in (2, 4) and bands.shape[2] != channels and bands.dtype == np.uint8:
+        samples = StoredPixels(bands[..., :-1], bands[..., -1:])
+    return to_pixels(decoding.chosen(samples, name), name, decoding)
 
 
 class _ImageFiles:
@@ -208,7 +243,7 @@ class _ImageFiles:
         try:
             item = self._task.item(name, self._stems[at], self._inputs.image(at))
             content = suffix is not None and self._source.encoded(int(self._inputs.rows[at]))
-        except UnreadableImage as error:
+        except InputError as error:
             return Item(name, note=(own, _fault(name, error)))
         return item._replace(note=(own, ""), copy=(suffix or "", content) if content else None)
 
@@ -246,10 +281,42 @@ def _slides_and_videos(task: Task, names: dict[int, str], options: Options) -> l
         )
     if has_scale and not found:
         raise InputError("--level and --mpp are for slides, and no input is a TIFF or an SVS file.")
+    _check_extra(names, found, "zarr", "slides")
     videos = [row for row, name in names.items() if name.lower().endswith(video.SUFFIXES)]
     if videos and options.format:
         raise InputError(f"{names[videos[0]]}: --format coco takes no video. Give its frames.")
+    _check_extra(names, videos, "av", "video")
     return found + videos
+
+
+def _check_extra(names: dict[int, str], rows: list[int], module: str, extra: str) -> None:
+    if rows and not importlib.util.find_spec(module):
+        raise InputError(
+            f"{names[rows[0]]}: needs {module}. Install it: pip install 'launcher[{extra}]'"
+        )
+
+
+def _without_outputs(names: dict[int, str], out: Path, options: Options) -> dict[int, str]:
+    """Leave out the command's own results, which a folder of inputs may hold."""
+    real = functools.cache(lambda folder: paths.as_path(folder).resolve())
+    out, folders = out.resolve(), {row: os.path.dirname(name) for row, name in names.items()}  # noqa: PTH120
+    ours = {row for row in names if options.format and real(folders[row]) == out / "images"}
+    near = [row for row in names if real(folders[row]) == out and _RESULT.search(names[row])]
+    are_ours = as_requests(lambda row: is_earlier_output(paths.as_path(names[row])), near)
+    ours.update(itertools.compress(near, are_ours))
+    return {row: name for row, name in names.items() if row not in ours} or names
+
+
+def _stems_of(names: list[str]) -> list[str]:
+    """Return the start of each input's files. No frame of a video gets that of an image."""
+    stems = [PurePath(name).stem for name in names]
+    numbered = {re.sub(r"-[0-9]{6,}$", "/", stem).casefold() for stem in stems}
+    return _distinct_stems(
+        f"{stem}-video"
+        if name.lower().endswith(video.SUFFIXES) and f"{stem.casefold()}/" in numbered
+        else stem
+        for name, stem in zip(names, stems)
+    )
 
 
 @contextlib.contextmanager
@@ -263,8 +330,8 @@ def _opened(task: Any, path: Path, stem: str, options: Options) -> Iterator[Any]
         yield (slides.Segmenter if isinstance(task, Masks) else slides.Detector)(task, slide)
 
 
-def _run_apart(journal: Journal, task: Task, path: Path, stem: str, options: Options) -> list[str]:
-    """Do what is left of a slide or a video, and return its faults."""
+def _run_apart(journal: Journal, task: Task, path: Path, stem: str, options: Options) -> str:
+    """Do what is left of a slide or a video, and return a line about its faults, if it has any."""
     section, identity = f"work/{stem}", f"file/{stem}"
     try:
         with _opened(task, path, stem, options) as work:
@@ -278,8 +345,10 @@ def _run_apart(journal: Journal, task: Task, path: Path, stem: str, options: Opt
             writers = work.writers()
             journal.finish(section, {f"{stem}-{ending}": writers[ending] for ending in writers})
     except UnreadableImage as error:
-        return [_fault(str(path), error)]
-    return _faults(journal, section)
+        return _fault(str(path), error)
+    faults = _faults(journal, section)
+    more = f", and {len(faults) - _MOST_NAMED:,} more" * (len(faults) > _MOST_NAMED)
+    return f"{path}: {'; '.join(faults[:_MOST_NAMED])}{more}" if faults else ""
 
 
 def _check_unchanged(journal: Journal, stem: str, path: Path) -> None:
@@ -297,12 +366,13 @@ def _content_of(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def _real(name: str) -> str:
-    return str(paths.as_path(name).resolve())
-
-
-def _fault(name: str, error: UnreadableImage) -> str:
-    return f"{name}: cannot be read ({error.reason})"
+def _fault(name: str, error: InputError) -> str:
+    """Return the line about a bad input. A store that refuses is no fault of one input."""
+    if isinstance(error, Refusal):
+        raise error
+    if isinstance(error, UnreadableImage):
+        return f"{name}: cannot be read ({error.reason})"
+    return str(error) if name in str(error) else f"{name}: {error}"
 
 
 def _faults(journal: Journal, section: str) -> list[str]:

@@ -21,12 +21,13 @@ from launcher.core.threads import in_parallel
 from launcher.dataflows.box_results import Detections
 from launcher.dataflows.examples import by_bands
 from launcher.dataflows.formats.arrays import read_npz
+from launcher.dataflows.formats.images import UnreadableImage
 from launcher.dataflows.formats.slides import Slide
 from launcher.dataflows.images import with_channels
-from launcher.dataflows.instance_masks import corners_of
+from launcher.dataflows.instance_masks import Window, corners_of
 from launcher.inference.journal import Record, Records, Step, Writer
 from launcher.inference.outputs import MARK
-from launcher.inference.tasks import Boxes, Masks
+from launcher.inference.tasks import Boxes, Masks, Task
 from launcher.inference.tiling import (
     WIDEST_MARGIN,
     Grid,
@@ -38,7 +39,7 @@ from launcher.inference.tiling import (
     within,
 )
 
-ENDINGS = MASK, OBJECTS = "mask.tif", "objects.geojson"
+MASK, OBJECTS = "mask.tif", "objects.geojson"
 
 _FLAT = 6  # grey levels that an empty tile's blocks of 4 x 4 pixels may span
 _RIM = 16  # pixels around a tile that must be flat too
@@ -55,11 +56,30 @@ def flat_colour(pixels: Array) -> tuple[int, ...] | None:
     return tuple(((low + high) // 2).tolist()) if (high - low).max() <= _FLAT else None
 
 
-class Segmenter:
+class _Tiled:
+    """The work on a slide. A damaged tile counts as empty, and is listed as a fault."""
+
+    def __init__(self, task: Task, slide: Slide) -> None:
+        self._task: Any = task
+        self._model, self._slide, self._faults = task.model, slide, dict[int, str]()
+
+    def _read(self, number: int, window: Window) -> Array | None:
+        try:
+            return self._slide.region(window)
+        except UnreadableImage as error:
+            place = f"x {window[1].start}, y {window[0].start}"
+            self._faults[number] = f"the tile at {place} is left empty ({error.reason})"
+            return None
+
+    def _with_fault(self, number: int, record: Record) -> Record:
+        return {**record, "faults": [self._faults[number]]} if number in self._faults else record
+
+
+class Segmenter(_Tiled):
     """Finds a slide's classes or instances. Each step is a tile."""
 
     def __init__(self, task: Masks, slide: Slide) -> None:
-        self._task, self._model, self._slide = task, task.model, slide
+        super().__init__(task, slide)
         tiles = self._model.tiles(self._model.settings.tile_margin, multiple=16)  # as TIFF needs
         self._grid, self._margin = Grid(slide.size, (tiles.side, tiles.side)), tiles.margin
         self._computed: dict[int, Path | int] = {}  # a file of outputs, or an empty tile's class
@@ -74,7 +94,7 @@ class Segmenter:
         behind = (math.ceil(WIDEST_MARGIN / grid.cell[0]) + 1) * grid.columns
         with temporary_folder("launcher-slide-") as self._scratch:
             for number in range(start, len(grid)):
-                yield Step(number + 1, records=[self._record(number)])
+                yield Step(number + 1, records=[self._with_fault(number, self._record(number))])
                 for old in [old for old in self._computed if old < number - behind]:
                     if isinstance(found := self._computed.pop(old), Path):
                         found.unlink()
@@ -114,8 +134,11 @@ class Segmenter:
 
     def _compute(self, numbers: list[int]) -> None:
         grid, tiles, margin = self._grid, {}, max(self._margin, _RIM)
-        regions = in_parallel(lambda at: self._slide.region(grid.window(at, margin)), numbers)
+        regions = in_parallel(lambda at: self._read(at, grid.window(at, margin)), numbers)
         for number, pixels in zip(numbers, regions):
+            if pixels is None:
+                self._computed[number] = 0
+                continue
             pixels = with_channels(pixels, self._model.settings.image_shape[2])
             read = grid.window(number, margin)
             colour = flat_colour(pixels[within(grid.window(number, _RIM), read)])
@@ -150,11 +173,11 @@ class Segmenter:
         _write_tiles(map(tile, records()), self._grid, self._dtype, self._slide, file)
 
 
-class Detector:
+class Detector(_Tiled):
     """Finds a slide's boxes, with their masks or keypoints. Each step is a batch of tiles."""
 
     def __init__(self, task: Boxes, slide: Slide) -> None:
-        self._task, self._model, self._slide = task, task.model, slide
+        super().__init__(task, slide)
         tile = (task.tile,) * 2 if task.tile else self._model.settings.image_shape[:2]
         self._tiles = OverlappingTiles(slide.size, tile)
 
@@ -163,14 +186,16 @@ class Detector:
 
     def steps(self, start: int) -> Iterator[Step]:
         def read(number: int) -> Array | None:
-            pixels = self._slide.region(self._tiles.window(number))
-            return pixels if flat_colour(pixels) is None else None
+            pixels = self._read(number, self._tiles.window(number))
+            return pixels if pixels is not None and flat_colour(pixels) is None else None
 
         task, threshold, done = self._task, self._model.score_threshold, start
         regions = in_parallel(read, range(start, len(self)))
         for batch in task.whole_results(task.item("", "", pixels) for pixels in regions):
             records = [
-                {} if found is None else self._tiles.owned(at, found.above(threshold)).stored()
+                self._with_fault(at, {})
+                if found is None
+                else self._tiles.owned(at, found.above(threshold)).stored()
                 for at, (_, found) in enumerate(batch, done)
             ]
             done += len(batch)
@@ -211,8 +236,10 @@ class Detector:
 
 
 def _instances(record: Record) -> list[Instance]:
-    found, start, pixels = [], 0, np.unpackbits(record["pixels"]).view(bool) if record else ()
-    for top, bottom, left, right, label in record["places"].tolist() if record else ():
+    if "places" not in record:
+        return []
+    found, start, pixels = [], 0, np.unpackbits(record["pixels"]).view(bool)
+    for top, bottom, left, right, label in record["places"].tolist():
         own = pixels[start : (start := start + (bottom - top) * (right - left))]
         window = slice(top, bottom), slice(left, right)
         found.append(Instance(window, np.reshape(own, size_of(window)), label))

@@ -5,7 +5,6 @@ kill loses one segment at most, and changes no byte.
 """
 
 import contextlib
-import importlib.util
 import io
 import itertools
 from collections.abc import Iterator
@@ -38,8 +37,6 @@ _ENCODER = {"crf": "20", "preset": "veryfast", "threads": "1", "bf": "0"}
 @contextlib.contextmanager
 def opened(task: Task, path: Path, stem: str) -> Iterator["Video"]:
     """Yield the work on a video. A file that is none raises `UnreadableImage`."""
-    if not importlib.util.find_spec("av"):
-        raise InputError(f"{path}: is a video, which needs PyAV: pip install 'launcher[video]'")
     import av
 
     with contextlib.ExitStack() as stack:
@@ -79,7 +76,7 @@ class Video:
             reason = f"frame {start} is damaged or missing: {self._fault or 'it has none'}"
             if not start:
                 raise UnreadableImage(self._name, reason, "")
-            yield Step(start, records=[{"faults": [f"{self._name}: {reason}"]}])
+            yield Step(start, records=[{"faults": [reason]}])
 
     def writers(self) -> dict[str, Writer]:
         return self._task.writers() | ({PICTURE: _join} if self._task.draws else {})

@@ -17,13 +17,16 @@ from launcher.config.schema import BoxDataset, DatasetSettings, MaskDataset
 from launcher.core.errors import InputError
 from launcher.core.object_cache import ObjectCache
 from launcher.core.objects import OBJECTS
-from launcher.dataflows.datasets import sides
+from launcher.core.paths import as_path
+from launcher.dataflows.datasets import checksums, sides
 from launcher.dataflows.datasets.load import RunData, load_dataset
+from launcher.dataflows.datasets.opening import open_dataset
 from launcher.dataflows.datasets.record import DataRecord
 from launcher.dataflows.datasets.sources import parquet_source
 from launcher.dataflows.datasets.splits import Purpose
 from launcher.dataflows.examples import BOXES, INSTANCES, LABEL, MASK
 from launcher.dataflows.images import CentreCrop, ImageExamples
+from launcher.dataflows.masks import scan_masks
 from launcher.dataflows.stream import BatchStream
 from tests.harness import box_layouts, layouts, object_layouts
 from tests.harness.buckets import Fault
@@ -166,6 +169,18 @@ def test_copies_in_a_large_set_are_found_without_downloading_it(s3, bucket, monk
     data = loaded(bucket.url("data"))
     assert len(data.train) == 599 and data.train.name(0) != "a/0.png"
     assert len({each.key for each in downloads(s3)}) < 280  # the fingerprint's sample
+
+
+def test_checking_masks_reads_only_the_start_of_each_image(s3, bucket):
+    for number in range(3):
+        layouts.put(Path(f"data/images/{number}.png"), noise(number, 400))
+        Image.fromarray(np.eye(400, dtype=np.uint8)).save(file := io.BytesIO(), "PNG")
+        layouts.put(Path(f"data/masks/{number}.png"), file.getvalue())
+    bucket.copy_in(Path("data"), "data")
+    data = open_dataset(as_path(bucket.url("data")), MASK)
+    checksums.of_targets(data.train, data)
+    assert [each.values for each in scan_masks(data.splits)] == [[0, 1]] * 3
+    assert bytes_asked(s3) < 3 * 400 * 400
 
 
 def test_etags_that_are_no_md5_find_the_same_copies(bucket, monkeypatch):

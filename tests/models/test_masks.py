@@ -10,6 +10,7 @@ from PIL import Image
 from scipy import ndimage
 
 import launcher
+from launcher.compat import onednn
 from launcher.assembly.request import Request
 from launcher.dataflows.datasets.sources.mask_sources import SyntheticShapes
 from launcher.dataflows.masks import distance_map, from_distances, look_like_instance_ids
@@ -296,7 +297,8 @@ def test_evaluation_feeds_no_more_than_a_tile_and_scores_as_the_whole_image_does
     monkeypatch.setattr(Predictor, "map", watched)
     tiled = launcher.evaluate("run", set=["model.tile_size=40", "model.tile_margin=0"])
     assert tiled == pytest.approx(whole, abs=2e-4)
-    assert max(fed) == (40 + 2 * 12) ** 2
+    tiles = 2 if onednn.single_images_are_slow() else 1  # in the place of one tile twice
+    assert max(fed) == tiles * (40 + 2 * 12) ** 2
 
 
 def test_hovernets_gradient_error_is_the_mean_square_sobel_slope_inside_nuclei():

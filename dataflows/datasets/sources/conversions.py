@@ -10,6 +10,7 @@ from scipy import ndimage
 
 from launcher.core.arrays import Array
 from launcher.core.console import Progress, log
+from launcher.core.objects import Fetch
 from launcher.dataflows import questions
 from launcher.dataflows.datasets.sources.box_sources import BoxSource, with_classes
 from launcher.dataflows.datasets.sources.mask_sources import AnnotatedSource
@@ -54,6 +55,9 @@ class PaintedObjects(SourceWithTargets, AnnotatedSource):
     def mask_content(self, row: int) -> Sequence[Array]:
         own = self.images.objects(row)
         return [own.labels, own.kinds, *self.images.details(own)]
+
+    def mask_fetches(self, row: int) -> Sequence[Fetch]:
+        return ()
 
     def mask_where(self, row: int) -> str:
         return f"the annotation of {self.where(row)}"

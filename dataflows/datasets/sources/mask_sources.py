@@ -66,6 +66,10 @@ class AnnotatedSource(ImageSource):
         """Return where a user finds the mask."""
         return self.where(row)
 
+    def mask_fetches(self, row: int) -> Sequence[Fetch]:
+        """Return those of `fetches` that the masks need."""
+        return self.fetches(row)
+
     def reading(self) -> str:
         """Return the settings that decide how its masks are read, for a cache key."""
         return ""
@@ -124,8 +128,10 @@ class PairedFiles(SourceWithTargets, AnnotatedSource):
         return Annotation(instances)
 
     def fetches(self, row: int) -> Sequence[Fetch]:
-        of_masks = (each for file in self._mask_rows(row) for each in self.masks.fetches(file))
-        return [*self.images.fetches(row), *of_masks]
+        return [*self.images.fetches(row), *self.mask_fetches(row)]
+
+    def mask_fetches(self, row: int) -> Sequence[Fetch]:
+        return [each for file in self._mask_rows(row) for each in self.masks.fetches(file)]
 
     def _mask_rows(self, row: int) -> range:
         return range(self.starts[row], self.starts[row + 1])

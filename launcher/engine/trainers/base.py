@@ -23,7 +23,7 @@ from launcher.compat.tensorpack_internals import SeekableTrainer
 from launcher.config.trainer import TrainerSettings
 from launcher.core import signals
 from launcher.core.arrays import Array, Weights, first_not_finite
-from launcher.core.bucket import Outage
+from launcher.core.bucket import Outage, Refusal
 from launcher.core.console import log
 from launcher.core.errors import Failure, Stopped
 from launcher.core.variables import GLOBAL_STEP, MOVING_SUMMARY, evaluation_weights
@@ -128,7 +128,7 @@ class ResumableTrainer(SeekableTrainer):
                 Callbacks(self._first + self._last).before_train()
                 while state.epochs < config.max_epoch and not state.phase_was_ended:
                     self._run_epoch()
-            except (Stopped, UnreadableImage, WorkerDied, Outage):
+            except (Stopped, UnreadableImage, WorkerDied, Outage, Refusal):
                 # These come between steps, or before an evaluation has logged anything.
                 self.stopped_between_steps = True
                 raise

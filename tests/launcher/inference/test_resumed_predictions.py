@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 import launcher
@@ -41,6 +42,7 @@ def test_json_that_is_streamed_is_the_same_text():
     assert file.getvalue() == to_json(value)
 
 
+@pytest.mark.cases(slow=["pose-flags5"])
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
@@ -132,6 +134,58 @@ def test_damaged_progress_and_deleted_results_are_made_again(cli, trained, stop_
     path.unlink() if "png" in lost else path.write_bytes(path.read_bytes()[:-30])
     cli(*command, "out")
     assert contents("out") == contents("whole")
+
+
+def test_a_resume_leaves_a_file_alone_that_a_user_has_put_there_since(cli, trained, stop_at_part):
+    command = ["predict", trained("vqvae"), photos(30), "--out", "out"]
+    stop_at_part(0)
+    cli(*command, status=128 + signal.SIGTERM)
+    for path in map(Path, ("out/codes.npz", "out/00029-reconstruction.png")):
+        path.write_bytes(b"a user's")
+        assert f"{path}: is not an earlier output" in cli(*command, status=2).err
+        assert path.read_bytes() == b"a user's"
+        path.unlink()
+    assert "Resuming" in cli(*command).err
+
+
+def test_a_data_set_inside_a_buckets_inputs_resumes_without_the_training_data(
+    cli, trained, bucket, stop_at_part
+):
+    bucket.copy_in(photos(20), "photos")
+    command = ["predict", trained("detection"), bucket.url("photos"), "--format", "coco"]
+    command += ["--out", bucket.url("photos/labelled"), *sets("dataset.path=s3://gone/data")]
+    stop_at_part(1)
+    cli(*command, status=128 + signal.SIGTERM)
+    bucket.delete(f"photos/labelled/{journal.FOLDER}/00000001.npz")
+    assert "Resuming" in cli(*command).err
+    cli(*command)
+    assert len(bucket.objects("photos/labelled")) == 21
+    bucket.put(key := "photos/labelled/annotations/instances_default.json", b"corrected")
+    assert "not an earlier output" in cli(*command, status=2).err
+    assert bucket.get(key) == b"corrected"
+
+
+def test_an_image_of_other_bands_is_one_more_bad_file(cli, trained):
+    tifffile.imwrite(
+        f"{photos(3)}/odd.tif", np.zeros((5, 20, 20), np.uint8), photometric="minisblack"
+    )
+    message = cli("predict", trained("resnet"), "photos", "--out", "out", status=1).err
+    assert "photos/odd.tif: An image has 5 bands" in message
+    assert len(Path("out/predictions.csv").read_text().splitlines()) == 4
+
+
+def test_an_array_of_any_type_stands_for_the_same_pixels(trained):
+    dark = np.random.default_rng(0).integers(0, 30, (20, 20, 3), np.uint8)
+    opaque = np.dstack([dark, np.full((20, 20), 255, np.uint8)])
+    same = (dark, dark.astype(np.float32), dark.astype(int), opaque, Image.fromarray(dark))
+    first, *others = launcher.predict(
+        trained("resnet"), iter(same), set=["trainer.eval_batch_size=1"]
+    )
+    assert (
+        all(np.array_equal(first["logits"], each["logits"]) for each in others) and len(others) == 4
+    )
+    with pytest.raises(launcher.InputError, match="without normalising"):
+        launcher.predict(trained("resnet"), dark / 10 - 1)
 
 
 def test_results_inside_the_input_folder_are_no_inputs(cli, trained, stop_at_part):

@@ -227,6 +227,36 @@ def test_a_slides_detections_are_those_of_the_image_in_tiles(cli, trained, name)
     assert "model of masks or boxes" in cli("predict", trained("vae"), "slide.svs", status=2).err
 
 
+@pytest.mark.parametrize("name", ["hovernet", "segmentation", "detection"])
+def test_a_damaged_tile_is_listed_and_the_rest_of_the_slide_is_done(cli, trained, name):
+    with tifffile.TiffFile(write_slide("slide.svs", scene((64, 200)))) as file:
+        offset = file.pages[0].dataoffsets[-1]
+    with Path("slide.svs").open("r+b") as file:
+        file.seek(offset)
+        file.write(bytes(20))
+    flags = TILES if name != "detection" else sets("model.score_threshold=0")
+    message = cli("predict", trained(name), "slide.svs", *flags, "--out", "out", status=1).err
+    assert "slide.svs: the tile at x" in message
+    if name == "detection":
+        assert json.loads(Path("out/slide-objects.geojson").read_text())["features"]
+    else:
+        assert tifffile.imread("out/slide-mask.tif").shape == (64, 200)
+
+
+def test_a_frame_and_an_image_never_share_a_file(cli, trained):
+    Image.fromarray(scene((20, 20))).save("clip-000001.png")
+    cli(
+        "predict",
+        trained("segmentation"),
+        write_video("clip.mp4", 2),
+        "clip-000001.png",
+        "--out",
+        "out",
+    )
+    assert Image.open("out/clip-000001-mask.png").size == (20, 20)
+    assert Image.open("out/clip-video-000001-mask.png").size == (48, 34)
+
+
 def write_video(path, count, codec="libx264", size=(34, 48)):
     """Its frames come at uneven times."""
     with av.open(path, "w") as container:

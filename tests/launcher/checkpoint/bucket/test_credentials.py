@@ -163,7 +163,7 @@ def test_azures_login_is_renewed(cloud):
 def test_a_missing_or_expired_login_is_refused_with_its_cure(url, profile, cure, cloud):
     sso_profile(cloud, -1)
     env = dict.fromkeys(("AWS_ENDPOINT_URL", "GOOGLE_BASE_URL"), cloud.url)
-    with pytest.raises(RuntimeError, match=f"InputError.*cannot log in.*{cure}"):
+    with pytest.raises(RuntimeError, match=f"Refusal.*cannot log in.*{cure}"):
         cloud.read(url, **env, **azure_variables(cloud), **profile)
 
 
