@@ -10,8 +10,8 @@ from PIL import Image
 from scipy import ndimage
 
 import launcher
-from launcher.compat import onednn
 from launcher.assembly.request import Request
+from launcher.compat import onednn
 from launcher.dataflows.datasets.sources.mask_sources import SyntheticShapes
 from launcher.dataflows.masks import distance_map, from_distances, look_like_instance_ids
 from launcher.distributed.devices import Devices
