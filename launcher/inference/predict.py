@@ -93,7 +93,7 @@ def predict_files(trained: Trained, inputs: Subset, out: Path, options: Options)
     assert isinstance(source, FileSource)
     names = _without_outputs(dict(enumerate(source.names())), out, options)
     apart = _slides_and_videos(task, names, options)
-    images = Subset.whole(source.select(row for row in names if row not in apart), None)
+    images = Subset.whole(source.select(sorted(names.keys() - apart)), None)
     images = as_trained_on(images, task.model.config) if len(images) else images
     every_name = [*map(images.name, range(len(images))), *(names[row] for row in apart)]
     stems = _stems_of(every_name)
@@ -109,6 +109,8 @@ def predict_files(trained: Trained, inputs: Subset, out: Path, options: Options)
                 with _opened(task, path, stem, options) as work:
                     planned += (f"{stem}-{ending}" for ending in work.writers())
             except InputError as error:
+                if journal.done[f"work/{stem}"]:  # It has opened before, so its progress must stay.
+                    raise
                 unusable[stem] = _fault(str(path), error)
         journal.begin(planned)
         faults = files.run(journal) if len(images) else []
@@ -345,6 +347,8 @@ def _run_apart(journal: Journal, task: Task, path: Path, stem: str, options: Opt
             writers = work.writers()
             journal.finish(section, {f"{stem}-{ending}": writers[ending] for ending in writers})
     except UnreadableImage as error:
+        if journal.done[section]:
+            raise
         return _fault(str(path), error)
     faults = _faults(journal, section)
     more = f", and {len(faults) - _MOST_NAMED:,} more" * (len(faults) > _MOST_NAMED)

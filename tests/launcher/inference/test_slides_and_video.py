@@ -243,6 +243,22 @@ def test_a_damaged_tile_is_listed_and_the_rest_of_the_slide_is_done(cli, trained
         assert tifffile.imread("out/slide-mask.tif").shape == (64, 200)
 
 
+def test_a_slide_that_cannot_be_opened_for_a_while_keeps_its_progress(
+    cli, hovernet, stop_at_part, monkeypatch
+):
+    command = ["predict", hovernet, write_slide("slide.svs", scene()), *TILES, "--out", "out"]
+    stop_at_part(3)
+    cli(*command, status=128 + signal.SIGTERM)
+
+    def away(*_, **__):
+        raise OSError(5, "Input/output error")
+
+    with monkeypatch.context() as patched:
+        patched.setattr(tifffile, "TiffFile", away)
+        assert "Input/output error" in cli(*command, status=2).err
+    assert "Resuming" in cli(*command).err
+
+
 def test_a_frame_and_an_image_never_share_a_file(cli, trained):
     Image.fromarray(scene((20, 20))).save("clip-000001.png")
     cli(
