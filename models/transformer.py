@@ -1,9 +1,5 @@
-"""A decoder-only transformer as a prior, after Esser et al. 2021 ("Taming Transformers").
+"""A decoder-only transformer as a prior, after Esser et al. 2021 ("Taming Transformers")."""
 
-Training sometimes hides the class, for classifier-free guidance (Ho and Salimans 2021).
-"""
-
-import functools
 import itertools
 from typing import Annotated, Self
 
@@ -11,16 +7,15 @@ import numpy as np
 import tensorflow as tf
 from pydantic import model_validator
 
-from launcher import current_tower
 from launcher.config.settings import TRAINING_ONLY, Count, Fraction, Positive
 from launcher.core.arrays import Array, Weights
 from launcher.core.variables import with_prefix
 from launcher.models.base.code_experiment import Choose, Prior, PriorSettings
-from launcher.models.layers.attention import attention
+from launcher.models.layers.attention import TransformerBlock
 from launcher.models.layers.linear import dense, to_float
 from launcher.models.layers.recompute import recompute_grad
-from launcher.models.layers.regularization import drop_path, drop_probabilities
-from launcher.models.layers.variables import filled_variable, random_variable, scope
+from launcher.models.layers.regularization import class_rows, drop_probabilities, why_unguided
+from launcher.models.layers.variables import filled_variable, random_variable
 
 _MASKED = -1e9
 
@@ -76,13 +71,14 @@ class Transformer(Prior[TransformerSettings]):
         settings, x = self.settings, self._embed(codes, labels)
         drops = drop_probabilities(settings.stochastic_depth, settings.num_layers)
         for number, drop in enumerate(drops):
-            x = recompute_grad(f"block{number}", functools.partial(self._block, drop=drop), x)
-        logits = to_float(dense("logits", _normed_rows("norm", x), settings.num_embeddings))
+            x = recompute_grad(f"block{number}", self._block(drop), x)
+        rows = tf.reshape(_rms_norm(x), [-1, settings.num_hiddens])
+        logits = to_float(dense("logits", rows, settings.num_embeddings))
         return tf.reshape(logits, [-1, *settings.latent_shape, settings.num_embeddings])
 
     def _embed(self, codes: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """Return float32 [batch, positions, channels]. Each table's last row stands for none."""
-        settings, tower = self.settings, current_tower()
+        settings = self.settings
         (height, width), none = settings.latent_shape, settings.num_embeddings
 
         def table(name: str, rows: int) -> tf.Variable:
@@ -94,11 +90,7 @@ class Transformer(Prior[TransformerSettings]):
             flat = tf.reshape(codes, [-1, height * width])
             return tf.pad(flat, [[0, 0], [count, 0]], constant_values=none)[:, : height * width]
 
-        if not settings.num_labels:
-            labels = tf.zeros_like(labels)
-        elif tower.training and settings.label_dropout:
-            draws = tower.noise("label_dropout", [], tf.random.stateless_uniform)
-            labels = tf.where(draws < settings.label_dropout, settings.num_labels, labels)
+        labels = class_rows(labels, settings.num_labels, settings.label_dropout)
         return (
             tf.gather(table("before", none + 1), shifted(1))
             + tf.gather(table("above", none + 1), shifted(width))
@@ -106,40 +98,35 @@ class Transformer(Prior[TransformerSettings]):
             + tf.gather(table("classes", settings.num_labels + 1), labels)[:, None]
         )
 
-    def _block(self, x: tf.Tensor, drop: float) -> tf.Tensor:
-        for name, branch in (("attention", self._attention), ("mlp", self._mlp)):
-            with scope(name):
-                y = tf.reshape(to_float(branch(_normed_rows("norm", x))), [-1, *x.shape[1:]])
-                x += drop_path("branch", y, drop)
-        return x
-
-    def _attention(self, rows: tf.Tensor) -> tf.Tensor:
-        channels, heads = self.settings.num_hiddens, self.settings.num_heads
-        offsets = offset_indices(self.settings.latent_shape)
-        length = len(offsets)
-        bias = tf.gather(filled_variable("offset_bias", [offsets.max() + 1, heads]), offsets)
-        bias = tf.transpose(bias, [2, 0, 1]) + _MASKED * (1 - np.tri(length, dtype=np.float32))
-        tokens = tf.reshape(rows, [-1, length, channels])
-        return attention(tokens, tokens, tokens, heads, bias, "fan-in")
-
-    def _mlp(self, rows: tf.Tensor) -> tf.Tensor:
-        channels = self.settings.num_hiddens
-        return dense(
-            "fc2", tf.nn.relu(dense("fc1", rows, self.settings.mlp_ratio * channels)), channels
+    def _block(self, drop: float) -> TransformerBlock:
+        return TransformerBlock(
+            heads=self.settings.num_heads,
+            mlp_width=self.settings.mlp_ratio * self.settings.num_hiddens,
+            norm=lambda _, x: _rms_norm(x),
+            bias=self._bias,
+            activation=tf.nn.relu,
+            initializer="fan-in",
+            drop=drop,
+            places=(("attention", ""), ("mlp", "")),
         )
+
+    def _bias(self) -> tf.Tensor:
+        offsets = offset_indices(self.settings.latent_shape)
+        table = filled_variable("offset_bias", [offsets.max() + 1, self.settings.num_heads])
+        later = 1 - np.tri(len(offsets), dtype=np.float32)
+        return tf.transpose(tf.gather(table, offsets), [2, 0, 1]) + _MASKED * later
 
     def generate(self, weights: Weights, labels: Array, choose: Choose, guidance: float) -> Array:
         return generate(weights, self.settings.latent_shape, labels, choose, guidance)
 
     def why_unguided(self) -> str | None:
-        return None if self.settings.label_dropout else "it was trained with model.label_dropout 0"
+        return why_unguided(self.settings)
 
 
-def _normed_rows(name: str, x: tf.Tensor) -> tf.Tensor:
-    """Return a row for each token, after RMSNorm (Zhang and Sennrich 2019)."""
-    rows = tf.reshape(x, [-1, x.shape[-1]])
-    scale = tf.math.rsqrt(tf.reduce_mean(tf.square(rows), 1, keepdims=True) + EPSILON)
-    return rows * scale * filled_variable(f"{name}/gamma", x.shape[-1:], 1)
+def _rms_norm(x: tf.Tensor) -> tf.Tensor:
+    """Apply RMSNorm (Zhang and Sennrich 2019), with the variable norm/gamma."""
+    scale = tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, keepdims=True) + EPSILON)
+    return x * scale * filled_variable("norm/gamma", x.shape[-1:], 1)
 
 
 def offset_indices(shape: tuple[int, int]) -> Array:

@@ -3,7 +3,6 @@
 DINOv2 adds a learned scale to each residual branch. Both load the weights of timm and transformers.
 """
 
-import functools
 import math
 import re
 from typing import ClassVar
@@ -18,10 +17,10 @@ from launcher.models.backbones.published import TIMM_VIT, TRANSFORMERS_VITS, tim
 from launcher.models.backbones.settings import AnyBackboneSettings, Block
 from launcher.models.base.context import Pretrained
 from launcher.models.base.tower import current_tower
-from launcher.models.layers.attention import attention, layer_norm
-from launcher.models.layers.linear import add_bias, dense, side_of, to_float
+from launcher.models.layers.attention import TransformerBlock, layer_norm
+from launcher.models.layers.linear import add_bias, side_of, to_float
 from launcher.models.layers.recompute import recompute_grad
-from launcher.models.layers.regularization import drop_path, drop_probabilities
+from launcher.models.layers.regularization import drop_probabilities
 from launcher.models.layers.variables import filled_variable, random_variable, scope
 
 _CUBIC, _ANTIALIASED_CUBIC = -0.75, -0.5  # the parameter of PyTorch's bicubic kernels
@@ -103,7 +102,7 @@ class ViT:
             tokens = self._embed(x)
             for number, drop in enumerate(self._drops):
                 is_last = number == len(self._drops) - 1
-                block = functools.partial(self._block, drop=drop, only_first=only_first and is_last)
+                block = self._block(drop, only_first and is_last)
                 tokens = recompute_grad(f"block{number}", block, tokens)
             return layer_norm("norm", tokens, self._size.epsilon)
 
@@ -128,24 +127,22 @@ class ViT:
             leading.append(random_variable("registers", [count, width], "truncated-normal")[None])
         return tf.concat([*(tf.tile(each, [side_of(x, 0), 1, 1]) for each in leading), patches], 1)
 
-    def _block(self, x: tf.Tensor, drop: float, only_first: bool) -> tf.Tensor:
-        def add(number: int, x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-            y = tf.reshape(to_float(rows), [side_of(x, 0), side_of(x, 1), self._size.width])
-            if self.has_layer_scale:
-                y *= filled_variable(f"scale{number}", y.shape[-1:], _FIRST_LAYER_SCALE)
-            return x + drop_path(f"branch{number}", y, drop)
+    def _block(self, drop: float, only_first: bool) -> TransformerBlock:
+        size = self._size
 
-        asking = seen = layer_norm("norm1", x, self._size.epsilon)
-        if only_first:
-            x, asking = x[:, :1], seen[:, :1]
-        x = add(1, x, attention(asking, seen, seen, self._size.heads))
-        return add(2, x, self._mlp(layer_norm("norm2", x, self._size.epsilon)))
+        def scaled(suffix: str, y: tf.Tensor) -> tf.Tensor:
+            if not self.has_layer_scale:
+                return y
+            return y * filled_variable(f"scale{suffix}", [size.width], _FIRST_LAYER_SCALE)
 
-    def _mlp(self, tokens: tf.Tensor) -> tf.Tensor:
-        width = self._size.width
-        rows = tf.reshape(tokens, [-1, width])
-        hidden = dense("fc1", rows, self._size.mlp_width or 4 * width, "xavier")
-        return dense("fc2", tf.nn.gelu(hidden), width, "xavier")
+        return TransformerBlock(
+            heads=size.heads,
+            mlp_width=size.mlp_width or 4 * size.width,
+            norm=lambda suffix, x: layer_norm(f"norm{suffix}", x, size.epsilon),
+            gate=scaled,
+            drop=drop,
+            only_first=only_first,
+        )
 
 
 class DINOv2(ViT):

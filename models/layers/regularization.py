@@ -4,6 +4,8 @@ Each image is mixed with its neighbour in the batch. The stream is shuffled, so 
 random partner, and it is on the same tower.
 """
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -93,6 +95,27 @@ def drop_path(name: str, branch: tf.Tensor, probability: float) -> tf.Tensor:
 def dropout(x: tf.Tensor, probability: float) -> tf.Tensor:
     """In training, zero some elements and scale up the others, once in a variable scope."""
     return _dropped("dropout", "", x, probability, x.shape[1:].as_list())
+
+
+def class_rows(labels: tf.Tensor, count: int, probability: float) -> tf.Tensor:
+    """Return each example's row in a table of `count` classes, whose extra last row is for none.
+
+    Training hides a class with this probability, for guidance (Ho and Salimans 2021).
+    """
+    tower = current_tower()
+    if not count:
+        return tf.zeros_like(labels)
+    if not (tower.training and probability):
+        return labels
+    draws = tower.noise("label_dropout", [], tf.random.stateless_uniform)
+    return tf.where(draws < probability, count, labels)
+
+
+def why_unguided(settings: Any) -> str | None:
+    """Return why a model of `class_rows` cannot follow --guidance, or None if it can."""
+    if not settings.num_labels:
+        return "this model was trained without classes"
+    return None if settings.label_dropout else "it was trained with model.label_dropout 0"
 
 
 def _dropped(kind: str, name: str, x: tf.Tensor, probability: float, shape: list[int]) -> tf.Tensor:
