@@ -24,19 +24,20 @@ def cache_path(kind: str, *made_from: str) -> Path:
     return cache_folder() / kind / f"{digest(*made_from)}.npz"
 
 
-def read_cached(path: Path) -> dict[str, Array] | None:
+def read_cached(path: Path, is_scan: bool = True) -> dict[str, Array] | None:
     """Return the arrays in a cache file, or None if it is missing or damaged."""
     if kept := OBJECTS.scans.get(_scan_name(path)):
         return dict(kept)
     try:
-        return _kept_with_run(path, read_npz(path))
+        return _kept_with_run(path, read_npz(path)) if is_scan else read_npz(path)
     except InputError:
         return None
 
 
-def write_cached(path: Path, arrays: Weights) -> None:
+def write_cached(path: Path, arrays: Weights, is_scan: bool = True) -> None:
     """Write a cache file atomically. A failure is only a warning."""
-    _kept_with_run(path, dict(arrays))
+    if is_scan:
+        _kept_with_run(path, dict(arrays))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary:
@@ -50,13 +51,16 @@ def write_cached(path: Path, arrays: Weights) -> None:
 
 
 def remembered(
-    kind: str, key: str | None, make: Callable[[], dict[str, Array]]
+    kind: str, key: str | None, make: Callable[[], dict[str, Array]], is_scan: bool = True
 ) -> dict[str, Array]:
-    """Return what `make` returns, from the cache if there is a key and the cache has it."""
+    """Return what `make` returns, from the cache if there is a key and the cache has it.
+
+    A run in a bucket keeps a copy of a small scan of its data.
+    """
     if not key:
         return make()
-    if not (found := read_cached(path := cache_path(kind, key))):
-        write_cached(path, found := make())
+    if not (found := read_cached(path := cache_path(kind, key), is_scan)):
+        write_cached(path, found := make(), is_scan)
     return found
 
 

@@ -188,7 +188,7 @@ class ImageExamples(Examples):
 
 @dataclasses.dataclass(frozen=True)
 class CodeExamples(Examples):
-    """Each example is (int32 codes, int32 label)."""
+    """Each example is (int32 codes or float32 latents, int32 label)."""
 
     images: ImageExamples
     codes: Array
@@ -201,7 +201,8 @@ class CodeExamples(Examples):
         return self.load_many(np.asarray(index))
 
     def load_many(self, indices: Array) -> Example:
-        return self.codes[indices].astype(np.int32), self.images.labels(indices)
+        dtype = np.float32 if self.codes.dtype.kind == "f" else np.int32
+        return self.codes[indices].astype(dtype), self.images.labels(indices)
 
     def order(self, seed: int) -> Order:
         return self.own_order(seed) if self.own_order else super().order(seed)
@@ -225,7 +226,8 @@ def encoded(
         parts, batches = [], in_order(images, range(len(images)), _BATCH, usable_cpus())
         with contextlib.closing(Progress("encoding", len(images))) as progress:
             for codes in encode((at, batch[:1]) for at, batch in batches):
-                parts.append(codes.astype(np.min_scalar_type(codes.max())))
+                is_whole = codes.dtype.kind != "f"
+                parts.append(codes.astype(np.min_scalar_type(codes.max())) if is_whole else codes)
                 progress.advance(len(codes))
         return {"codes": np.concatenate(parts)}
 

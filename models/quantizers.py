@@ -4,6 +4,7 @@
 - normalised: Yu et al., "Vector-quantized Image Modeling with Improved VQGAN", 2022.
 - residual: Zeghidour et al., "SoundStream", 2021; for images, Lee et al. 2022.
 - fsq: Mentzer et al., "VQ-VAE Made Simple", 2023.
+- kl: Rombach et al., "High-Resolution Image Synthesis with Latent Diffusion Models", 2022.
 """
 
 import abc
@@ -16,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from launcher.core.arrays import Array, Weights
+from launcher.core.errors import InputError
 from launcher.models.base.tower import Assignments, current_tower
 from launcher.models.layers.batch_norm import batch_norm
 from launcher.models.layers.image_losses import mean_square
@@ -23,6 +25,11 @@ from launcher.models.layers.linear import to_float
 from launcher.models.layers.variables import filled_variable, random_variable, scope
 
 CODEBOOK_KEYS = ("num_embeddings", "commitment_cost", "use_ema", "decay", "restart_below")
+
+NO_CODES = (
+    "An autoencoder with model.quantizer kl, such as Stable Diffusion's, has latents and no codes. "
+    "Use it with diffusion, or take one with a codebook."
+)
 
 _FIRST_SPREAD = 0.8  # at which tanh uses its levels about evenly
 _MARGIN = 1e-3  # so that the outermost levels are reached
@@ -39,7 +46,7 @@ class Quantizer(abc.ABC):
 
     Attributes:
         input_dim: The length of the vectors that the encoder is to give.
-        num_codes: Codes go from 0 to this, less 1.
+        num_codes: Codes go from 0 to this, less 1. With 0, the vectors stay real.
         codes_per_vector: If it is above 1, a vector's codes are neighbours in a row of the grid.
         settings_used: The keys of `model` that it reads, of those that describe a quantiser.
     """
@@ -78,6 +85,42 @@ class Quantizer(abc.ABC):
     @abc.abstractmethod
     def code_vectors(self, weights: Weights) -> Array:
         """Return a float32 row for each code, given the trained variables by name."""
+
+
+class GaussianLatents(Quantizer):
+    """No codes: the encoder gives a mean and a log-variance, as in a VAE.
+
+    Training draws from that Gaussian, and evaluation takes its mean.
+    """
+
+    num_codes = 0
+    settings_used = ("embedding_dim", "kl_weight")
+
+    def __init__(self, settings: Any) -> None:
+        super().__init__(settings)
+        self.input_dim = 2 * settings.embedding_dim
+
+    def quantize(
+        self, z: tf.Tensor, commitment_cost: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        tower, (latents, log_variance) = current_tower(), tf.split(z, 2, axis=3)
+        log_variance = tf.clip_by_value(log_variance, -30, 20)
+        kl = (
+            tf.reduce_sum(tf.square(latents) + tf.exp(log_variance) - 1 - log_variance, [1, 2, 3])
+            / 2
+        )
+        if tower.training:
+            latents += tf.exp(log_variance / 2) * tower.noise(
+                "latents", latents.shape[1:].as_list()
+            )
+        weight = self.settings.kl_weight / math.prod(self.settings.image_shape)
+        return latents, tf.zeros_like(kl, tf.int32), weight * kl
+
+    def vectors(self, codes: tf.Tensor) -> tf.Tensor:
+        raise InputError(NO_CODES)
+
+    def code_vectors(self, weights: Weights) -> Array:
+        raise InputError(NO_CODES)
 
 
 def straight_through(z: tf.Tensor, quantized: tf.Tensor) -> tf.Tensor:

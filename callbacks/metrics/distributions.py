@@ -1,6 +1,7 @@
 """How far generated images are from real ones, in the features of a pretrained network."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,19 +13,32 @@ Features = Callable[..., tuple[Array, Array]]
 
 _KID_BLOCK = 10_000  # images; the work grows with its square
 _ROWS_AT_ONCE = 1024
+_NEIGHBOURS = 3  # of precision and recall
+
+
+class ScoreNames(NamedTuple):
+    """The names of the four scores, which say whose features they use."""
+
+    frechet: str
+    kernel: str
+    precision: str
+    recall: str
 
 
 class FeatureDistances(Metric):
-    """Scores `fid` and `kid`, of as many generated images as there are real ones.
+    """Scores as many generated images as there are real ones.
 
     Args:
+        names: Those of the scores.
         features_for: Takes the weights that are being evaluated, and returns the `Features`.
         *fetches: The outputs that those are made from.
     """
 
-    def __init__(self, features_for: Callable[[Weights], Features], *fetches: str) -> None:
+    def __init__(
+        self, names: ScoreNames, features_for: Callable[[Weights], Features], *fetches: str
+    ) -> None:
         super().__init__(*fetches)
-        self._features_for = features_for
+        self._names, self._features_for = names, features_for
 
     def use_weights(self, weights: Weights) -> None:
         self._features = self._features_for(weights)
@@ -37,8 +51,33 @@ class FeatureDistances(Metric):
         del self._features  # with its sessions
         real, generated = (self.kept(name).astype(np.float64) for name in ("real", "generated"))
         if len(real) < 2:
-            return {"fid": np.nan, "kid": np.nan}
-        return {"fid": frechet_distance(real, generated), "kid": kernel_distance(real, generated)}
+            return dict.fromkeys(self._names, np.nan)
+        distances = frechet_distance(real, generated), kernel_distance(real, generated)
+        return dict(zip(self._names, (*distances, *precision_and_recall(real, generated))))
+
+
+def precision_and_recall(real: Array, generated: Array) -> tuple[float, float]:
+    """Return the share of each set that lies on the other's manifold (Kynkäänniemi et al. 2019).
+
+    A manifold is the balls that reach from each point to its third nearest neighbour.
+    """
+    if min(len(real), len(generated)) <= _NEIGHBOURS:
+        return np.nan, np.nan
+
+    def covered(points: Array, centres: Array) -> float:
+        own = _squared_distances(centres, centres)
+        radii = np.concatenate([np.partition(x, _NEIGHBOURS)[:, _NEIGHBOURS].copy() for x in own])
+        inside = [(x <= radii).any(axis=1) for x in _squared_distances(points, centres)]
+        return float(np.concatenate(inside).mean())
+
+    return covered(generated, real), covered(real, generated)
+
+
+def _squared_distances(x: Array, y: Array) -> Iterator[Array]:
+    """Yield those of each row of `x` to all of `y`, some rows at a time."""
+    lengths = np.square(y).sum(1)
+    for part in np.split(x, range(_ROWS_AT_ONCE, len(x), _ROWS_AT_ONCE)):
+        yield np.square(part).sum(1)[:, None] + lengths - 2 * (part @ y.T)
 
 
 def frechet_distance(ours: Array, theirs: Array) -> float:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from launcher.assembly.request import Request
@@ -277,11 +278,12 @@ def _dependencies(experiment: type[Experiment], config: Config) -> dict[str, Dep
 
 
 def _read(dependency: Dependency) -> Pretrained:
-    if not (name := dependency.loaded_by):
+    name = dependency.loaded_by or dependency.example
+    if not (name and issubclass(experiment := registry.find(name), WeightConverter)):
         return load_weights(dependency.path)
-    experiment = registry.find(name)
-    assert issubclass(experiment, WeightConverter)
-    pretrained = load_weights(dependency.path, experiment.check_architecture)
+    pretrained = load_weights(dependency.path, experiment.check_architecture, experiment.takes_pth)
+    if not (dependency.loaded_by or pretrained.hub_config):
+        return pretrained
     converted = experiment.convert_weights(pretrained)
     if converted.experiment not in (None, name):
         raise InputError(
@@ -306,7 +308,8 @@ def _load_dependency(dependency: Dependency) -> Pretrained:
     try:
         pretrained = _read(dependency)
     except InputError as error:
-        cure = f" To make it: python -m launcher run {example} --dir {path}" if example else ""
+        can_be_made = example and not (str(path).startswith("hf:") or Path(path).suffix)
+        cure = f" To make it: python -m launcher run {example} --dir {path}" if can_be_made else ""
         raise InputError(f"{key}: {error}{cure}") from error
     if not pretrained.experiment:
         raise InputError(f"{key}: {path} has no run's config beside it. Give a run's checkpoint.")

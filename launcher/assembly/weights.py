@@ -24,7 +24,7 @@ from launcher.checkpoint.checkpoints import (
     read_stored,
 )
 from launcher.checkpoint.folder import RunFolder
-from launcher.checkpoint.names import HUB_FILES
+from launcher.checkpoint.names import HUB_FILES, WEIGHTS_FILES
 from launcher.checkpoint.records import Best, ModelRecord, Snapshot
 from launcher.checkpoint.stubs import fetched
 from launcher.config.trees import merge
@@ -37,6 +37,7 @@ from launcher.core.files import read_text
 from launcher.core.variables import GLOBAL_STEP, UPSTREAM, evaluation_weights, with_prefix
 from launcher.dataflows.datasets.record import DataRecord
 from launcher.dataflows.formats.arrays import read_npz
+from launcher.dataflows.formats.state_dict import read_state_dict
 from launcher.models.base.context import Pretrained
 
 ABOUT = "launcher/about"  # in an exported .npz: the config, as the bytes of JSON
@@ -49,14 +50,20 @@ _OPTIMISER_SLOT = re.compile(r"/(Momentum|Adam(_1)?|RMSProp(_1)?)$|beta[12]_powe
 ConfigCheck = Callable[[str, dict[str, Any]], None]
 
 
-def load_weights(source: str | Path, check: ConfigCheck | None = None) -> Pretrained:
+def load_weights(
+    source: str | Path, check: ConfigCheck | None = None, takes_pth: bool = False
+) -> Pretrained:
     """Read the weights at `source`, with what came with them. Raises `InputError` if it cannot.
 
     `check` gets the name and the config.json of weights on the Hub, before they are downloaded.
+    With `takes_pth`, a state dict of PyTorch is read too, as data.
     """
     if str(source).startswith("hf:"):
         return _from_safetensors(_download(str(source)[3:], check), str(source))
-    return reading.read(place_of(source, "--load"), _from_opened)
+    return reading.read(
+        place_of(source, "--load"),
+        lambda opened: _renamed(_from_path(opened.path, takes_pth), opened.renamed),
+    )
 
 
 def assemble(name: str, arrays: Weights, record: ModelRecord) -> Pretrained:
@@ -90,20 +97,18 @@ def upstream_arrays(upstream: dict[str, Pretrained]) -> dict[str, Array]:
     }
 
 
-def _from_opened(opened: reading.Opened) -> Pretrained:
-    return _renamed(_from_path(opened.path), opened.renamed)
-
-
 def _renamed(pretrained: Pretrained, rename: Callable[[str], str]) -> Pretrained:
     upstream = {role: _renamed(inner, rename) for role, inner in pretrained.upstream.items()}
     return dataclasses.replace(pretrained, name=rename(pretrained.name), upstream=upstream)
 
 
-def _from_path(path: Path) -> Pretrained:
+def _from_path(path: Path, takes_pth: bool) -> Pretrained:
     if RunFolder(path).is_run():
         return _from_run(path)
-    if path.is_dir() and (path / "model.safetensors").is_file():
-        path /= "model.safetensors"
+    path = next((path / name for name in WEIGHTS_FILES if (path / name).is_file()), path)
+    if path.is_file() and path.suffix.lower() == ".pth" and takes_pth:
+        arrays = {name: _as_float32(array) for name, array in read_state_dict(path).items()}
+        return Pretrained(str(path), "pth", arrays)
     if path.is_file() and path.suffix.lower() == ".safetensors":
         return _from_safetensors(path, str(path))
     if path.is_file() and path.suffix.lower() == ".npz":
@@ -270,12 +275,12 @@ def _download(repository: str, check: ConfigCheck | None) -> Path:
         if "model_type" in content:  # which only transformers writes
             with contextlib.suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
                 fetch(HUB_FILES[1], commit)
-        return fetch("model.safetensors", commit)
+        return fetch(WEIGHTS_FILES["_class_name" in content], commit)
     except InputError:
         raise
     # The hub's client and the HTTP library under it each have their own kinds.
     except Exception as error:
         raise InputError(
             f"hf:{repository}: cannot be fetched ({type(error).__name__}). Check the name and the "
-            "network, or give --load a model.safetensors with its config.json beside it."
+            "network, or give the path of a .safetensors with its config.json beside it."
         ) from error

@@ -39,6 +39,7 @@ _OLD_SPLITS = {"watch_test": True, "prevent_leaks": False, "missing_labels": []}
 # A section is compared whole, so one that lacked these would count as changed.
 _NEW_VIT_KEYS = {"antialias": False, "registers": 0}
 _OLD_SCORE_THRESHOLD = 0.4
+_OLD_NETWORK = "hf:timm/resnet18.a1_in1k"  # of fid, and of the perceptual loss
 _GONE = ("reader_version", "mosaic")  # of `dataset`
 _OLD_DEFAULTS = {"trainer": {"checkpoint_every_seconds": 600, "sync_batch_norm": False}}
 
@@ -66,7 +67,7 @@ def upgrade_manifest(stored: dict[str, Any], config: Tree) -> Manifest:
         train = f"{stored['data']['train']} (with dataset.mosaic, which is gone)"
         manifest["data"] = stored["data"] | {"train": train}
     if _lacks_a_record(config):
-        manifest["implied"] = merge(manifest["implied"], {"dataset": _OLD_SPLITS})
+        manifest["implied"] = merge(manifest["implied"], _before_0_3_0(config))
     return Manifest.model_validate(manifest | {"launcher_format": FORMAT})
 
 
@@ -75,7 +76,7 @@ def upgrade_config(stored: Tree) -> Tree:
     config = _as_first_read(stored)
     if isinstance(vit := config.get("model", {}).get("vit"), dict) and "patch_size" in vit:
         config = merge(config, {"model": {"vit": _NEW_VIT_KEYS | vit}})
-    return merge(config, {"dataset": _OLD_SPLITS}) if _lacks_a_record(stored) else config
+    return merge(config, _before_0_3_0(stored)) if _lacks_a_record(stored) else config
 
 
 def upgrade_config_file(given: Tree) -> Tree:
@@ -154,6 +155,16 @@ def _lacks_a_record(config: Tree) -> bool:
     """Return whether a complete config is of a release whose runs did not list their examples."""
     dataset = config.get("dataset", {})
     return "train_val_split" in dataset and "prevent_leaks" not in dataset
+
+
+def _before_0_3_0(config: Tree) -> Tree:
+    """Return the keys that keep such a run's splits, and the network of its loss and its scores."""
+    model = config.get("model", {})
+    kept = {"perceptual_backbone": model.get("perceptual_weight"), "fid_backbone": model.get("fid")}
+    networks = {key: model.get(key) or _OLD_NETWORK for key, is_used in kept.items() if is_used}
+    if not kept["perceptual_backbone"] and model.get("perceptual_backbone") == _OLD_NETWORK:
+        networks["perceptual_backbone"] = None
+    return {"dataset": _OLD_SPLITS} | ({"model": networks} if networks else {})
 
 
 def _as_first_read(stored: Tree) -> Tree:

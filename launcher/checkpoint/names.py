@@ -13,6 +13,7 @@ INDEX, OBJECTS = "launcher-index.json", "objects"
 # The index of a folder that was unpacked. Copied back, it replaces the bucket's outdated one.
 NO_INDEX = b'{"files": null}\n'
 STEP_CURVE = "step/"  # begins the name of a step curve, to tell it from the epochs' curve
+WEIGHTS_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors")  # diffusers' is last
 HUB_FILES = ("config.json", "preprocessor_config.json")  # beside a .safetensors
 RANKING = "ranking.csv"  # of a sweep
 PICTURE = re.compile(r"epoch-([0-9]{4,})-([\w.-]+)\.png")  # the epoch, and the picture's name

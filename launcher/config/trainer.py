@@ -17,7 +17,7 @@ from launcher.config.settings import (
     Positive,
     Settings,
 )
-from launcher.core.environment import Place
+from launcher.core.environment import Place, WeightsSource
 
 ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
@@ -366,10 +366,12 @@ class _Weights(Settings):
 
 
 class _CodeModels(Settings):
-    """These keys are for pixelcnn and embedding, which train on a VQ-VAE's codes."""
+    """These keys are for the experiments that train on the codes or the latents of a tokenizer."""
 
-    vqvae_checkpoint_path: Annotated[Place | None, MUTABLE_ON_RESUME] = None
-    """The VQ-VAE that pixelcnn and embedding build on: a run or a checkpoint. null: runs/vqvae."""
+    vqvae_checkpoint_path: Annotated[WeightsSource | None, MUTABLE_ON_RESUME] = None
+    """The tokenizer: a run, a checkpoint, or diffusers' AutoencoderKL or VQModel, as a folder or as
+    hf:OWNER/NAME. null: runs/vqvae, but for diffusion none.
+    """
     items_per_batch: Annotated[Count | None, Alias("classes_per_batch")] = None
     """Classes in a triplet batch. null: as many as fit into batch_size."""
     images_per_item: Annotated[Count | None, Alias("images_per_class")] = None

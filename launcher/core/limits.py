@@ -9,6 +9,7 @@ CONFIG_VALUES = 100_000  # counted after YAML aliases are expanded
 IMAGE_PIXELS = 1 << 28
 IMAGE_SAMPLES = 4 * IMAGE_PIXELS  # pixels times bands
 ARRAY_BYTES = 32 << 30  # one array of an IDX, npy, npz, mat or safetensors file
+SAMPLE_STEPS = 10_000  # of a diffusion model's solver
 RECORD_BYTES = 256 << 20  # one TFRecord
 TABLE_BYTES = 2 << 30
 TABLE_ROWS = 1 << 27  # of one Parquet file

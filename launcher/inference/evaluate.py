@@ -41,7 +41,7 @@ def evaluate_trained(
 
     Returns:
         `count`, the number of examples, and every metric by name. The best metric comes with
-        NAME_low and NAME_high, and `fid` with the text `fid_features`.
+        NAME_low and NAME_high, and FID with the text `fid_features`.
     """
     trained, loader = open_for_evaluation(target, request, split)
     model, weights = trained.model, trained.pretrained.values

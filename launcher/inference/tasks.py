@@ -206,7 +206,7 @@ class Labels(Task):
 
 
 class Codes(Task):
-    """Writes each image's reconstruction, and the codes of all."""
+    """Writes each image's reconstruction, and the codes or the latents of all."""
 
     picture, draws = "reconstruction.png", True
 
@@ -217,7 +217,7 @@ class Codes(Task):
         return {"codes.npz": npz_of("array.")}
 
     def _joined(self, found: Found) -> Iterable[str]:
-        return ["codes"]
+        return ["latents" if "latents" in found[0][1] else "codes"]
 
 
 class Masks(Task):

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from launcher.callbacks.image_summary import ImageSummary
 from launcher.callbacks.pictures import Legend, sample_grid
-from launcher.core.arrays import Array, Numbered, Weights
+from launcher.core.arrays import Array, Numbered, Weights, generator
 from launcher.core.errors import InputError
 from launcher.dataflows.datasets.wnids import english_names
 from launcher.models.backbones import published
@@ -37,6 +37,8 @@ class SampleOptions:
         top_k: Draw each code from only this many of the most probable.
         top_p: Draw it from the fewest of the most probable that have this much probability.
         guidance: The scale of classifier-free guidance. 1 is none.
+        steps: Of a diffusion model's solver, or None for the config's.
+        solver: euler or heun, or None for the config's.
     """
 
     seed: int = 0
@@ -45,6 +47,18 @@ class SampleOptions:
     top_k: int | None = None
     top_p: float = 1.0
     guidance: float = 1.0
+    steps: int | None = None
+    solver: str | None = None
+
+    def labels(self, block: int, classes: int) -> Array:
+        """Return the int32 class of each sample of a block. By default they take turns."""
+        turns = np.arange(block * BLOCK, (block + 1) * BLOCK) % max(classes, 1)
+        return (turns if self.label is None else np.full(BLOCK, self.label)).astype(np.int32)
+
+    def generators(self, block: int) -> list[np.random.Generator]:
+        """Return the generator of each sample of a block."""
+        numbers = range(block * BLOCK, (block + 1) * BLOCK)
+        return [generator("sample", self.seed, number) for number in numbers]
 
     def refuse(self, reason: str, *names: str) -> None:
         """Raise `InputError` if one of these options, which a model cannot follow, is given."""
@@ -150,7 +164,13 @@ class Sampler:
 
 
 class WeightConverter:
-    """An experiment whose --load also takes weights from elsewhere."""
+    """An experiment whose --load also takes weights from elsewhere.
+
+    Attributes:
+        takes_pth: Whether, as another model's dependency, it takes a state dict of PyTorch.
+    """
+
+    takes_pth: ClassVar[bool] = False
 
     @classmethod
     def check_architecture(cls, name: str, hub_config: dict[str, Any]) -> None:
@@ -226,6 +246,20 @@ class Tokenizer(Protocol):
 
     def code_vectors(self, weights: Weights) -> Array:
         """Return a float32 vector for each code, as [num_codes(), length], from trained weights."""
+
+
+@runtime_checkable
+class Autoencoder(Protocol):
+    """A model that turns an image into a grid of real vectors and back, which `diffusion` needs."""
+
+    def latents(self, images: tf.Tensor) -> tf.Tensor:
+        """Return float32 latents of shape [batch, *latent_shape()] for uint8 NHWC images."""
+
+    def from_latents(self, latents: tf.Tensor) -> tf.Tensor:
+        """Return uint8 NHWC images for such latents."""
+
+    def latent_shape(self) -> tuple[int, int, int]:
+        """Return the height, the width and the channels of an image's latents."""
 
 
 @runtime_checkable

@@ -50,7 +50,7 @@ class Pretrained:
     """
 
     name: str
-    format: Literal["checkpoint", "npz", "safetensors", "keras"]
+    format: Literal["checkpoint", "npz", "safetensors", "keras", "pth"]
     weights: dict[str, Array]
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     experiment: str | None = None

@@ -22,7 +22,15 @@ from launcher.checkpoint.bucket.mirror import Mirror, is_kept
 from launcher.checkpoint.checkpoints import CHECKPOINT_PART
 from launcher.checkpoint.folder import COPIED, STATS, STATUS, RunFolder
 from launcher.checkpoint.journal import COMMIT, REMOVALS
-from launcher.checkpoint.names import HUB_FILES, INDEX, MANIFEST, NO_INDEX, OBJECTS, copy_of
+from launcher.checkpoint.names import (
+    HUB_FILES,
+    INDEX,
+    MANIFEST,
+    NO_INDEX,
+    OBJECTS,
+    WEIGHTS_FILES,
+    copy_of,
+)
 from launcher.core.bucket import Bucket
 from launcher.core.console import log
 from launcher.core.environment import BucketUrl, Place
@@ -137,8 +145,9 @@ def _find(place: Place) -> _Found | None:
         if any(name.startswith(_stem(inside)) for name in files):
             return _Found(bucket, bucket.url, files, inside)
     bucket = Bucket(place)
-    if (sizes := bucket.top_level()[0]).get("model.safetensors") or len(parts) == 3:
-        return _Found(bucket, place, _as_files(sizes), "model.safetensors")
+    sizes = bucket.top_level()[0]
+    if (name := next(filter(sizes.get, WEIGHTS_FILES), None)) or len(parts) == 3:
+        return _Found(bucket, place, _as_files(sizes), name or WEIGHTS_FILES[0])
     bucket = Bucket(BucketUrl("/".join(parts[:-1])))
     sizes = bucket.top_level()[0]
     own = {k: size for k, size in sizes.items() if k.startswith(_stem(parts[-1])) or k in HUB_FILES}
