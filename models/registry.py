@@ -59,6 +59,9 @@ BUILTIN = {
     "transformer": RegisteredExperiment(
         "launcher.models.transformer:Transformer", "Transformer prior over a trained VQ-VAE's codes"
     ),
+    "diffusion": RegisteredExperiment(
+        "launcher.models.diffusion:Diffusion", "Diffusion transformer on pixels or on latents"
+    ),
     "vae": RegisteredExperiment(
         "launcher.models.vae:VAE", "Variational autoencoder (Kingma and Welling 2014)"
     ),

@@ -27,6 +27,7 @@ TOYS = Path(__file__).with_name("toys.py")
 
 _SMALL_NET = {"num_hiddens": 4, "num_layers": 2, "image_shape": [32, 32]}
 _SMALL_VQVAE = {"num_hiddens": 8, "num_residual_hiddens": 4, "num_embeddings": 16, "num_layers": 1}
+_SMALL_DIT = {"num_hiddens": 8, "num_heads": 2, "num_layers": 2, "sample_steps": 2}
 _SMALL_VIT = {"patch_size": 4, "width": 8, "depth": 2, "heads": 2, "grid": 3}
 _SMALL_ENCODER = _SMALL_NET | {"max_stride": 4, "stochastic_depth": 0.3}
 _SMALL_DETECTOR = _SMALL_NET | {"backbone": "unet", "num_layers": 3, "min_stride": 2}
@@ -54,6 +55,13 @@ _TINY = {
         | {"embedding_dim": 4, "perceptual_weight": 1, "adversarial_weight": 0.5}
         | {"adversarial_start": 1, "discriminator_hiddens": 4}
     },
+    "vqvae/ldm": {
+        "model": {"architecture": "ldm", "quantizer": "kl", "embedding_dim": 2, "num_layers": 1}
+        | {"num_hiddens": 4, "ldm": {"channels": [4, 4, 8], "groups": 2}}
+    },
+    "diffusion": {"model": _SMALL_DIT | {"patch_size": 8}},
+    "diffusion/latent": {"model": _SMALL_DIT | {"patch_size": 1}},
+    "diffusion/augmented": {"model": _SMALL_DIT, "dataset": {"augmentation": "shift"}},
     "transformer": {
         "model": {"num_hiddens": 8, "num_heads": 2, "num_layers": 2, "label_dropout": 0.3}
     },
@@ -155,7 +163,7 @@ def tiny_config(name, trained=None, **sections):
     }
     if name == "vqvae/adversarial":
         config["model"] = {"perceptual_backbone": str(trained("resnet"))}
-    if name.startswith(("pixelcnn", "transformer", "embedding")):
+    if name.startswith(("pixelcnn", "transformer", "embedding", "diffusion/")):
         config["trainer"]["vqvae_checkpoint_path"] = str(trained("vqvae"))
     return merge(merge(config, _TINY[name]), sections)
 

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from launcher.cli import flags
+from launcher.core import limits
 from launcher.core.errors import InputError, suggestion
 
 _MAX_SAMPLES = 10_000
@@ -54,7 +55,16 @@ def add_command(commands: Any) -> None:
         type=float,
         default=1.0,
         metavar="SCALE",
-        help="classifier-free guidance, for a transformer: above 1 follows the class more closely",
+        help="classifier-free guidance: above 1 follows the class more closely",
+    )
+    parser.add_argument(
+        "--steps",
+        type=flags.at_least(1),
+        metavar="N",
+        help="diffusion's steps from noise to a sample (default: model.sample_steps)",
+    )
+    parser.add_argument(
+        "--solver", choices=("euler", "heun"), help="their kind (default: model.solver)"
     )
     parser.add_argument(
         "--seed", type=flags.at_least(0), default=0, help="the random seed (default: 0)"
@@ -62,7 +72,7 @@ def add_command(commands: Any) -> None:
 
 
 def sample(arguments: argparse.Namespace) -> None:
-    """Sample images from a vae, a pixelcnn or a transformer."""
+    """Sample images from a vae, a prior or a diffusion model."""
     _check_flags(arguments)
     trained = flags.open_target(arguments)
     from launcher.inference.samples import write_samples
@@ -70,7 +80,7 @@ def sample(arguments: argparse.Namespace) -> None:
 
     given = {
         name: getattr(arguments, name)
-        for name in ("seed", "temperature", "top_k", "top_p", "guidance")
+        for name in ("seed", "temperature", "top_k", "top_p", "guidance", "steps", "solver")
     }
     options = SampleOptions(label=_class_index(arguments.label, trained.model.class_names), **given)
     write_samples(trained, options, arguments.count, arguments.out)
@@ -83,6 +93,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
             raise InputError(f"--{name} {getattr(arguments, name)}: should be 0 or more.")
     if not 0 < arguments.top_p <= 1:
         raise InputError(f"--top-p {arguments.top_p}: should be above 0, and at most 1.")
+    if (arguments.steps or 0) > limits.SAMPLE_STEPS:
+        raise InputError(f"--steps {arguments.steps}: should be at most {limits.SAMPLE_STEPS:,}.")
     suffix = "" if arguments.out.is_dir() else arguments.out.suffix.lower()
     if suffix not in (".png", ".npz", ""):
         raise InputError(

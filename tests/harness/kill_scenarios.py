@@ -43,6 +43,8 @@ SCENARIOS = {
     "vqvae": Scenario("vqvae", _LONGER, weight=3),
     "pixelcnn": Scenario("pixelcnn"),
     "transformer": Scenario("transformer"),
+    "diffusion": Scenario("diffusion"),
+    "latent-diffusion": Scenario("diffusion/latent"),
     "vae": Scenario("vae", weight=2),
     "embedding": Scenario("embedding/triplet"),
     "classifier": Scenario("classifier"),

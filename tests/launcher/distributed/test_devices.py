@@ -81,6 +81,7 @@ def test_synchronised_batch_norm_sums_by_nccl_in_one_order(trainer):
         "vqvae",
         "pixelcnn",
         "transformer",
+        "diffusion",
         "vae",
         "embedding",
         "resnet",

@@ -139,7 +139,7 @@ def test_every_model_trains_evaluates_and_builds_for_gpus_under_determinism(
     experiment, config = experiment_of(name), config_of(name, trained)
     launcher.run(experiment, config=config, dir="run", set=["trainer.max_epochs=1"])
     assert launcher.evaluate("run")["count"] == 23
-    if name not in ("pixelcnn", "transformer"):
+    if not name.startswith(("pixelcnn", "transformer", "diffusion")):
         cli("export", "run", "--format", "frozen", "--out", "model.pb")
     with built_trainer(experiment, Request(config), Devices(gpus=(0, 1)), fake=False) as built:
         assert len(built[1].tower_devices) == 2
