@@ -127,6 +127,10 @@ def detection(arguments: argparse.Namespace, folder: Path) -> None:
     contest("Detector training", beside_pytorch("detection"), arguments, folder)
 
 
+def diffusion(arguments: argparse.Namespace, folder: Path) -> None:
+    contest("Diffusion training", beside_pytorch("diffusion"), arguments, folder)
+
+
 def evaluation(arguments: argparse.Namespace, folder: Path) -> None:
     title = "ResNet-50 evaluation from JPEG files"
     contest(title, beside_pytorch("evaluate resnet", "timm"), arguments, folder, gflop=8.2)
@@ -176,4 +180,4 @@ if __name__ == "__main__":
     )
     parser.add_argument("--rounds", type=int, default=5)
     contests = [vqvae, resnet, segmentation, detection, evaluation, vit, loading, cached_loading]
-    run_chosen([*contests, detr, checkpoint_stall, first_step], parser)
+    run_chosen([*contests, diffusion, detr, checkpoint_stall, first_step], parser)

@@ -139,6 +139,9 @@ if __name__ == "__main__":
             {"image_shape": work.DETECTION_SHAPE},
             batch=work.SMALL_BATCH,
         ),
+        "diffusion": lambda: train(
+            "diffusion", work.DIFFUSION_STEPS, {}, "fashion-mnist", work.DIFFUSION_BATCH
+        ),
         "evaluate": evaluate,
         "detr": detr,
         "load": load,

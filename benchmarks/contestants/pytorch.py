@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks.contestants import rounds, work
-from benchmarks.contestants.pytorch_networks import VQVAE, Detector, UNet
+from benchmarks.contestants.pytorch_networks import VQVAE, Detector, DiT, UNet
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAST = {"memory_format": torch.channels_last}
@@ -147,6 +147,27 @@ def detection() -> None:
     train_on_one_batch(network, work.DETECTION_STEPS, noise(work.DETECTION_SHAPE), boxes, labels)
 
 
+def diffusion() -> None:
+    """With the launcher's clipping and moving average."""
+    network, size = DiT(), work.DIFFUSION_BATCH
+    model, weights = prepared(network), list(network.parameters())
+    averages = [weight.detach().clone() for weight in weights]
+    optimizer = torch.optim.AdamW(weights, 2e-3, (0.9, 0.95), weight_decay=0, fused=True)
+
+    def clip(*_: Any) -> None:
+        nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+
+    @torch.no_grad()
+    def average(*_: Any) -> None:
+        torch._foreach_lerp_(averages, weights, 0.001)
+
+    optimizer.register_step_pre_hook(clip)
+    optimizer.register_step_post_hook(average)
+    batch = torch.from_numpy(work.fashion_mnist()[:size]), torch.randint(10, (size,))
+    batches = itertools.repeat([tensor.to(DEVICE) for tensor in batch])
+    train(lambda inputs: model(*inputs), optimizer, batches, work.DIFFUSION_STEPS, size)
+
+
 def evaluate() -> None:
     import timm
 
@@ -189,5 +210,5 @@ def load() -> None:
 
 
 if __name__ == "__main__":
-    contests = (vqvae, lightning, resnet, segmentation, detection, evaluate, detr, load)
+    contests = (vqvae, lightning, resnet, segmentation, detection, diffusion, evaluate, detr, load)
     {contest.__name__: contest for contest in contests}[sys.argv[1]]()

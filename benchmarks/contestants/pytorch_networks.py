@@ -172,3 +172,50 @@ class Detector(nn.Module):
         quality = relative * (chosen * iou).amax(2, keepdim=True)
         weights = relative / (relative.sum(2, keepdim=True) + 1e-30)
         return quality.mT @ classes, boxes.take_along_dim(owner[..., None], 1), weights.sum(1)
+
+
+def modulated(x: torch.Tensor, shift: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return torch.addcmul(shift, functional.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
+
+
+class DiTBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.modulation = heads, nn.Linear(width, 6 * width)
+        self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: torch.Tensor, condition: torch.Tensor) -> torch.Tensor:
+        parts = self.modulation(condition)[:, None].chunk(6, 2)
+        qkv = self.qkv(modulated(x, *parts[:2])).unflatten(2, (3, self.heads, -1))
+        mixed = functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
+        x = torch.addcmul(x, self.projection(mixed.transpose(1, 2).flatten(2)), parts[2])
+        return torch.addcmul(x, self.mlp(modulated(x, *parts[3:5])), parts[5])
+
+
+class DiT(nn.Module):
+    """The launcher's default model for Fashion-MNIST."""
+
+    def __init__(self, width: int = 128) -> None:
+        super().__init__()
+        self.patches, self.output = nn.Linear(16, width), nn.Linear(width, 16)
+        self.time = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
+        self.classes, self.modulation = nn.Embedding(11, width), nn.Linear(width, 2 * width)
+        self.blocks = nn.ModuleList(DiTBlock(width, 4) for _ in range(4))
+        self.register_buffer("positions", torch.randn(49, width))
+        self.register_buffer("frequencies", torch.logspace(0, 2, 128))
+
+    def forward(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        data = functional.pixel_unshuffle(images.permute(0, 3, 1, 2) / 127.5 - 1, 4).flatten(2).mT
+        noise, times = torch.randn_like(data), torch.randn_like(data[:, 0, :1]).sigmoid()
+        labels = torch.where(torch.rand_like(times[:, 0]) < 0.1, 10, labels)
+        angles = times * self.frequencies
+        time = self.time(torch.cat([angles.cos(), angles.sin()], 1))
+        condition = functional.silu(time + self.classes(labels))
+        x = self.patches(torch.lerp(noise, data, times[:, None])) + self.positions
+        for block in self.blocks:
+            x = block(x, condition)
+        x = modulated(x, *self.modulation(condition)[:, None].chunk(2, 2))
+        return functional.mse_loss(self.output(x), data - noise)

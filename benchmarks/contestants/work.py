@@ -11,6 +11,7 @@ CPUS = len(os.sched_getaffinity(0))
 BATCH, SMALL_BATCH = 32, 8  # the second is that of segmentation and detection
 VQVAE_STEPS, RESNET_STEPS, LOADER_BATCHES = 40, 2, 80  # in one round
 SEGMENTATION_STEPS, DETECTION_STEPS = 6, 6
+DIFFUSION_STEPS, DIFFUSION_BATCH = 20, 64
 # The sizes of the shipped configs, and the classes and the objects an image of the built-in data.
 SEGMENTATION_SHAPE, SEGMENTATION_CLASSES = (160, 160), 4
 DETECTION_SHAPE, DETECTION_CLASSES, OBJECTS = (192, 256), 3, 6
