@@ -26,9 +26,12 @@ from launcher.models.base.capabilities import (
 )
 from launcher.models.base.context import Dependency
 from launcher.models.base.predictor import TowerFunction
+from launcher.models.layers.autoencoder import residual_stack
 from launcher.models.layers.image_losses import psnr, ssim
 from launcher.models.layers.linear import conv, conv_transpose, dense, flatten, to_float, to_pixels
-from launcher.models.layers.variables import scope
+from launcher.models.layers.variables import filled_variable, random_variable, scope
+
+_FIRST_SPREAD = 0.5  # of the means of a mixture prior
 
 
 class VAEDataset(AugmentedDataset):
@@ -47,6 +50,10 @@ class VAESettings(fid.FidSettings):
     """Units of each mlp layer, or channels of the widest conv layer. null: 512, or 64."""
     num_layers: Count = 2
     """Hidden layers of the encoder, and of the decoder. Each conv layer halves the image."""
+    num_blocks: Natural = 0
+    """For conv: residual blocks on the smallest map of the encoder, and of the decoder."""
+    prior_components: Natural = 0
+    """p(z) is a mixture of this many learned Gaussians. 0: it is the standard normal."""
     loss_func: Literal["sigmoid_ce", "mse"] = "sigmoid_ce"
     """p(x|z): sigmoid_ce is a Bernoulli for each pixel, mse a Gaussian."""
     noise_std: Positive = 0.1
@@ -81,8 +88,10 @@ class VAE(ImageExperiment[VAESettings], Sampler):
         # Equation 10.
         z = mean + tf.exp(log_variance / 2) * tower.noise("z", [self.settings.latent_dim])
         log_px_z = self.log_likelihood(x, self.decode(z))
-        # Appendix B.
-        kl = 0.5 * tf.reduce_sum(tf.square(mean) + tf.exp(log_variance) - 1 - log_variance, axis=1)
+        if self.settings.prior_components:  # The entropy of q is exact, and the rest is drawn.
+            kl = -0.5 * tf.reduce_sum(1 + log_variance, axis=1) - self.log_prior(z)
+        else:  # Appendix B.
+            kl = 0.5 * tf.reduce_sum(tf.square(mean) + tf.exp(log_variance) - 1 - log_variance, 1)
         tower.report(neg_elbo=kl - log_px_z, avg_logpx_z=log_px_z, kl=kl)
         if not tower.training and tower.example_ids is not None:
             # Dynamic binarisation's noise is no part of the image.
@@ -108,14 +117,15 @@ class VAE(ImageExperiment[VAESettings], Sampler):
     def encode(self, x: tf.Tensor) -> list[tf.Tensor]:
         """Return the mean and the log-variance of q(z|x)."""
         with scope("encoder"):
-            x = x - 0.5 if self.settings.mode == "conv" else flatten(x - 0.5)
-            for number, width in enumerate(self.widths()):
-                is_conv = self.settings.mode == "conv"
-                x = tf.nn.relu(
-                    conv(f"conv{number}", x, width, 4, stride=2)
-                    if is_conv
-                    else dense(f"dense{number}", x, width)
-                )
+            if self.settings.mode == "mlp":
+                x = flatten(x - 0.5)
+                for number, width in enumerate(self.widths()):
+                    x = tf.nn.relu(dense(f"dense{number}", x, width))
+            else:
+                x -= 0.5
+                for number, width in enumerate(self.widths()):
+                    x = conv(f"conv{number}", tf.nn.relu(x) if number else x, width, 4, stride=2)
+                x = self._blocks(x)
             return tf.split(
                 to_float(dense("to_latent", flatten(x), 2 * self.settings.latent_dim)), 2, axis=1
             )
@@ -132,10 +142,13 @@ class VAE(ImageExperiment[VAESettings], Sampler):
                     [-1, height, width, channels],
                 )
             shape = [-(-height >> len(widths)), -(-width >> len(widths)), widths[0]]
-            x = tf.reshape(dense("from_latent", z, math.prod(shape)), [-1, *shape])
+            x = self._blocks(tf.reshape(dense("from_latent", z, math.prod(shape)), [-1, *shape]))
             for number, outputs in enumerate([*widths[1:], channels]):
-                x = conv_transpose(f"deconv{number}", tf.nn.relu(x), outputs)
+                x = conv_transpose(f"deconv{number}", tf.nn.relu(x) if number else x, outputs)
             return to_float(x)[:, :height, :width]
+
+    def _blocks(self, x: tf.Tensor) -> tf.Tensor:
+        return residual_stack(x, self.settings.num_blocks, x.shape[3] // 2)
 
     def widths(self) -> list[int]:
         """Return the units or the channels of each hidden layer of the encoder."""
@@ -145,6 +158,18 @@ class VAE(ImageExperiment[VAESettings], Sampler):
         return [
             max((self.settings.num_hiddens or 64) >> level, 8) for level in reversed(range(layers))
         ]
+
+    def log_prior(self, z: tf.Tensor) -> tf.Tensor:
+        """Return log p(z) of each example, without the powers of 2 pi, which q has too."""
+        if not (count := self.settings.prior_components):
+            return -0.5 * tf.reduce_sum(tf.square(z), axis=1)
+        with tf.compat.v1.variable_scope("prior", reuse=tf.compat.v1.AUTO_REUSE):
+            means = random_variable("means", [z.shape[1], count], ("normal", _FIRST_SPREAD))
+            log_variances = filled_variable("log_variances", [z.shape[1], count])
+        precisions = tf.exp(-log_variances)
+        squares = tf.matmul(tf.square(z), precisions) - 2 * tf.matmul(z, means * precisions)
+        squares += tf.reduce_sum(tf.square(means) * precisions + log_variances, axis=0)
+        return tf.reduce_logsumexp(-0.5 * squares, axis=1) - math.log(count)
 
     def log_likelihood(self, x: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         """Return log p(x|z) of each example, in nats."""
@@ -165,8 +190,8 @@ class VAE(ImageExperiment[VAESettings], Sampler):
 
         def log_weight(noise: tf.Tensor) -> tf.Tensor:
             z = mean + tf.exp(log_variance / 2) * noise
-            log_ratio = 0.5 * tf.reduce_sum(tf.square(noise) - tf.square(z) + log_variance, axis=1)
-            return self.log_likelihood(x, self.decode(z)) + log_ratio
+            log_q = -0.5 * tf.reduce_sum(tf.square(noise) + log_variance, axis=1)
+            return self.log_likelihood(x, self.decode(z)) + self.log_prior(z) - log_q
 
         noise = tf.transpose(
             current_tower().noise("importance", [count, self.settings.latent_dim]), [1, 0, 2]
@@ -216,9 +241,10 @@ class VAE(ImageExperiment[VAESettings], Sampler):
         return [ImageSummary("reconstructions", reconstructions), sample_picture(self)]
 
     def sampler(self, weights: Weights, options: SampleOptions) -> Draw:
-        """Samples are the means of p(x|z), for z from the prior times the temperature."""
+        """Samples are the means of p(x|z), for z from the prior. Temperature scales its spread."""
         options.refuse("a vae is not conditioned on classes", "label", "guidance")
         options.refuse("a vae has no codes to choose among", "top_k", "top_p")
+        options.refuse("a vae samples in one step", "steps", "solver")
         decode = self.predictor(
             lambda z: {"images": to_pixels(tf.sigmoid(self.decode(z)))}, weights
         )
@@ -231,7 +257,12 @@ class VAE(ImageExperiment[VAESettings], Sampler):
                 rng, position = generator("sample", options.seed), 0
             while position <= block:
                 z, position = rng.normal(size=(BLOCK, self.settings.latent_dim)), position + 1
-            return Samples(decode((options.temperature * z).astype(np.float32))["images"])
+            z = options.temperature * z
+            if count := self.settings.prior_components:
+                chosen = [own.integers(count) for own in options.generators(block)]
+                spreads = np.exp(weights["prior/log_variances"].T[chosen] / 2)
+                z = weights["prior/means"].T[chosen] + spreads * z
+            return Samples(decode(z.astype(np.float32))["images"])
 
         return draw
 

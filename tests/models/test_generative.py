@@ -7,17 +7,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.special import expit, logsumexp
+from scipy.special import expit, logit, logsumexp
 from scipy.stats import norm
 
 import launcher
+from launcher.assembly.loading import configure
 from launcher.assembly.request import Request
 from launcher.distributed.devices import Devices
 from launcher.inference.trained import open_trained
+from launcher.models.base.capabilities import SampleOptions
+from launcher.models.base.context import Context
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
 from launcher.models.embedding import triplet_loss
 from launcher.models.pixelcnn import generate
+from launcher.models.vae import VAE
 from tests.support import (
     class_folders,
     picture,
@@ -30,9 +34,11 @@ from tests.support import (
 )
 
 
-@pytest.mark.cases(slow=["sigmoid_ce"])
-@pytest.mark.parametrize("loss_func", ["sigmoid_ce", "mse"])
-def test_the_importance_estimate_meets_numerical_integration_and_the_elbo_bounds_it(loss_func):
+@pytest.mark.cases(slow=["sigmoid_ce-0"])
+@pytest.mark.parametrize(("loss_func", "components"), [("sigmoid_ce", 0), ("mse", 3)])
+def test_the_importance_estimate_meets_numerical_integration_and_the_elbo_bounds_it(
+    loss_func, components
+):
     images = np.random.default_rng(0).integers(0, 256, (16, 2, 2), np.uint8)
     np.savez("data.npz", x_train=images, x_val=images[:5])
     model = {
@@ -42,6 +48,7 @@ def test_the_importance_estimate_meets_numerical_integration_and_the_elbo_bounds
         "loss_func": loss_func,
         "noise_std": 0.5,
         "kl_weight": 0.1,
+        "prior_components": components,
     }
     launcher.run(
         "vae",
@@ -62,10 +69,33 @@ def test_the_importance_estimate_meets_numerical_integration_and_the_elbo_bounds
         if loss_func == "mse"
         else x * np.log(means) + (1 - x) * np.log(1 - means)
     )
-    exact = -logsumexp(log_px_z.sum((2, 3, 4)) + norm.logpdf(z) + np.log(0.01), axis=1).mean()
+    prior, weights = norm.pdf(z), trained.pretrained.weights
+    if components:
+        spreads = np.exp(weights["prior/log_variances"] / 2)
+        prior = norm.pdf(z[:, None], weights["prior/means"], spreads).mean(1)
+    exact = -logsumexp(log_px_z.sum((2, 3, 4)) + np.log(0.01 * prior), axis=1).mean()
     assert scores["neg_log_likelihood"] == pytest.approx(exact, abs=0.02)
     # The weight 0.1 plays no part.
     assert scores["neg_elbo"] == pytest.approx(scores["kl"] - scores["avg_logpx_z"])
+
+
+def test_a_mixture_prior_is_the_one_that_kl_and_the_samples_use():
+    keys = ["model.prior_components=2", "model.latent_dim=3"]
+    config = configure(VAE, Request(tiny_config("vae"), set=keys).layers)
+    model = VAE.with_context(config, Context())
+    model.decode = lambda z: z[:, None, None]
+    means, spreads = np.float32([[-1, 1]] * 3), np.float32([[0.1, 0.2]] * 3)
+    weights = {"prior/means": means, "prior/log_variances": 2 * np.log(spreads)}
+    draw = model.sampler(weights, SampleOptions())
+    z = logit(np.concatenate([draw(block).images for block in range(20)]).reshape(-1, 3) / 255)
+    parts = z[z[:, 0] < 0], z[z[:, 0] > 0]
+    assert [len(part) / len(z) for part in parts] == pytest.approx([0.5, 0.5], abs=0.05)
+    assert [(part.mean(), part.std()) for part in parts] == [
+        pytest.approx(wanted, abs=0.02) for wanted in ((-1, 0.1), (1, 0.2))
+    ]
+    found = model.predictor(lambda z: {"log": model.log_prior(z)}, weights)(np.float32(z))["log"]
+    wanted = logsumexp(norm.logpdf(z[..., None], means, spreads).sum(1), axis=1) - np.log(2)
+    np.testing.assert_allclose(found - 1.5 * np.log(2 * np.pi), wanted, atol=1e-3)
 
 
 def test_the_kl_weight_warms_up(trained):
