@@ -34,4 +34,5 @@ def _list_weights() -> None:
         "\nThe accuracies are timm's. Other sizes load too, as do transformers' ResNet and ViT, "
         "the files of\nkeras.applications, torchvision's ResNets as .safetensors, and "
         "tensorpack's.\nA detector trained on COCO: detection --load hf:facebook/detr-resnet-50"
+        "\nStable Diffusion's autoencoder: vqvae --load hf:stabilityai/sd-vae-ft-mse"
     )

@@ -411,7 +411,8 @@ def _is_headless(loaded: _Loaded) -> bool:
     pretrained, experiment = loaded.pretrained, loaded.experiment
     is_backbone = bool(pretrained.config) and not pretrained.experiment
     has_head = any(matches(name, experiment.head) for name in pretrained.weights)
-    return is_backbone and issubclass(experiment, WeightConverter) and not has_head
+    lacks_head = bool(experiment.head) and not has_head
+    return is_backbone and issubclass(experiment, WeightConverter) and lacks_head
 
 
 def _refuse_headless(loaded: _Loaded) -> None:

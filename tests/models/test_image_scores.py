@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.linalg
+from scipy.spatial.distance import cdist
 from skimage import data as photographs
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import launcher
 from launcher.callbacks.metrics import distributions
+from launcher.checkpoint import migrations
 from launcher.distributed.devices import Devices
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
@@ -46,6 +48,32 @@ def plain_distances(x, y):
     return {"fid": fid, "kid": xx[apart].mean() + yy[apart].mean() - 2 * xy.mean()}
 
 
+def plain_coverage(real, generated):
+    return [
+        (cdist(points, centres) <= np.sort(cdist(centres, centres))[:, 3]).any(1).mean()
+        for points, centres in ((generated, real), (real, generated))
+    ]
+
+
+def test_precision_and_recall_are_those_of_their_definition():
+    real, generated = np.random.default_rng(0).normal(size=(2, 1500, 4))
+    found = distributions.precision_and_recall(real, generated / 2)
+    assert found == pytest.approx(plain_coverage(real, generated / 2))
+    assert found[0] > 0.95 > 0.7 > found[1]  # The samples are typical, and lack variety.
+
+
+def test_the_real_images_features_are_computed_once(trained, monkeypatch):
+    monkeypatch.setenv("LAUNCHER_CACHE", "cache")
+    run, keys = trained("vae"), [f"model.fid_backbone={trained('resnet')}"]
+    first = launcher.evaluate(run, set=keys)["fd_resnet8"]
+    assert launcher.evaluate(run, set=keys)["fd_resnet8"] == first
+    (file,) = Path("cache/features").iterdir()
+    np.savez(file, features=np.load(file)["features"] + 1)
+    assert launcher.evaluate(run, set=keys)["fd_resnet8"] != first
+    launcher.evaluate(run, set=[*keys, "model.fid_side=16"])
+    assert len(list(Path("cache/features").iterdir())) == 2
+
+
 @pytest.mark.parametrize(("side", "window"), [(32, 7), (7, 7), (4, 3)])
 @pytest.mark.parametrize("noise", [0.002, 0.2])
 def test_each_images_psnr_and_ssim_are_scikit_images(side, window, noise):
@@ -78,14 +106,14 @@ def test_kid_of_a_large_set_is_the_mean_of_its_blocks(monkeypatch):
 
 
 @pytest.mark.cases(slow=["vqvae"])
-@pytest.mark.cases(extended=["transformer"])
-@pytest.mark.parametrize("name", ["vqvae", "vae", "transformer"])
+@pytest.mark.cases(extended=["transformer", "diffusion"])
+@pytest.mark.parametrize("name", ["vqvae", "vae", "transformer", "diffusion"])
 def test_eval_gives_those_figures_at_any_batch_size_and_number_of_towers(name, trained, cli):
     run, backbone = trained(name), trained("resnet")
     for number, image in enumerate(IMAGES):
         save_image(f"real/coffee/{number:02d}.png", image)
     wanted = {"count": len(IMAGES)}
-    if name != "transformer":
+    if name in ("vqvae", "vae"):
         made = launcher.load(run)(IMAGES)["reconstruction"]
         wanted |= {
             key: np.mean(values) for key, values in of_scikit_image(IMAGES / 255, made).items()
@@ -97,9 +125,9 @@ def test_eval_gives_those_figures_at_any_batch_size_and_number_of_towers(name, t
         cli("sample", run, "--count", len(IMAGES), "--out", "made")
     for folder in ("real", "made"):
         cli("predict", backbone, folder, "--features", "--out", f"{folder}-features")
-    wanted |= plain_distances(
-        *(np.load(f"{folder}-features/features.npz")["features"] for folder in ("real", "made"))
-    )
+    features = [np.load(f"{kind}-features/features.npz")["features"] for kind in ("real", "made")]
+    wanted |= dict(zip(("fd_resnet8", "kd_resnet8"), plain_distances(*features).values()))
+    wanted |= dict(zip(("precision_resnet8", "recall_resnet8"), plain_coverage(*features)))
 
     for batch, towers in ((5, 3), (64, 1)):
         keys = [
@@ -108,6 +136,7 @@ def test_eval_gives_those_figures_at_any_batch_size_and_number_of_towers(name, t
             f"trainer.cpu_towers={towers}",
         ]
         found = json.loads(cli("eval", run, "--data", "real", "--json", *sets(*keys)).out)
+        assert "fid" not in found
         assert found["fid_features"] == f"{backbone} at 8x8"
         assert {key: found[key] for key in wanted} == pytest.approx(wanted, abs=1e-5, rel=1e-5)
 
@@ -117,9 +146,20 @@ def test_a_run_with_fid_names_its_backbone_and_keeps_the_best_if_adversarial(tra
     config = tiny_config("vqvae/adversarial", trained, model=model, trainer={"max_epochs": 1})
     named = f"{trained('resnet')} at 16x16"
     assert named in cli("run", "vqvae", "--config", write_config(config), "--dir", "run").err
-    assert Path("run/min-validation_fid.index").exists()
+    assert Path("run/min-validation_fd_resnet8.index").exists()
     lines = dict(line.split(maxsplit=1) for line in cli("eval", "run").out.splitlines())
     assert lines["fid_features"] == named
-    assert float(lines["fid"]) == pytest.approx(stats("run", "validation_fid")[0], rel=1e-5)
+    own = stats("run", "validation_fd_resnet8")[0]
+    assert float(lines["fd_resnet8"]) == pytest.approx(own, rel=1e-5)
     wrong = sets(f"model.fid_backbone={trained('vae')}")
     assert "model.fid_backbone: " in cli("eval", "run", *wrong, status=2).err
+
+
+@pytest.mark.parametrize("is_used", [True, False])
+def test_a_run_of_0_2_0_keeps_the_resnet_of_its_loss_and_its_scores(is_used):
+    resnet = "hf:timm/resnet18.a1_in1k"
+    model = {"fid": is_used, "fid_backbone": None}
+    model |= {"perceptual_weight": float(is_used), "perceptual_backbone": resnet}
+    stored = {"dataset": {"train_val_split": 0.9, "reader_version": 2}, "model": model}
+    kept = dict.fromkeys(("fid_backbone", "perceptual_backbone"), resnet if is_used else None)
+    assert migrations.upgrade_config(stored)["model"] == model | kept

@@ -73,12 +73,13 @@ def test_codes_are_drawn_with_the_probabilities_that_the_options_leave(options, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["vae", "pixelcnn", "transformer"])
+@pytest.mark.parametrize("name", ["vae", "pixelcnn", "transformer", "diffusion"])
 def test_sample_i_depends_on_the_seed_and_i_alone(name, trained, cli):
     flags = {
         "vae": [],
         "pixelcnn": ["--top-k", 5],
         "transformer": ["--top-p", 0.9, "--guidance", 2],
+        "diffusion": ["--steps", 3, "--guidance", 2],
     }[name]
     for out, count, seed in (("a.npz", 37, 1), ("folder", 34, 1), ("b.npz", 3, 2)):
         cli("sample", trained(name), "--out", out, "--count", count, "--seed", seed, *flags)
@@ -93,6 +94,8 @@ def test_sample_i_depends_on_the_seed_and_i_alone(name, trained, cli):
         assert list(saved) == ["images"]
         return
     assert saved["labels"].tolist() == [number % 7 for number in range(37)]
+    if name == "diffusion":
+        return
     assert len(np.unique(saved["codes"], axis=0)) == 37
     cli("predict", trained(name), "a.npz", "--out", "again")
     assert np.array_equal([Image.open(file) for file in sorted(Path("again").iterdir())], images)
@@ -109,6 +112,10 @@ def test_a_class_can_be_chosen_by_name(trained, cli):
     [
         ("vae", ["--top-k", 3], "--top-k: a vae has no codes"),
         ("vae", ["--class", 3], "--class: a vae is not conditioned"),
+        ("vae", ["--steps", 3], "--steps: a vae samples in one step"),
+        ("pixelcnn", ["--solver", "heun"], "--solver: a prior takes"),
+        ("diffusion", ["--top-k", 3], "--top-k: diffusion has no codes"),
+        ("diffusion", ["--steps", 10**6], "should be at most 10,000"),
         ("pixelcnn", ["--class", "cofee"], "Did you mean coffee?"),
         ("pixelcnn", ["--guidance", 2], "--guidance: a pixelcnn never"),
         ("pixelcnn", ["--top-p", 0], "--top-p 0.0: should be above 0"),
