@@ -75,7 +75,7 @@ def inception(_case, folder, x):
     model(x)
     torch.save(model.state_dict(), folder / "inception.pth", _use_new_zipfile_serialization=False)
     real, generated = torch.randn(300, 4), torch.randn(300, 4) / 2 + 1
-    scores = calculate_precision_recall_full(real, generated)
+    scores = calculate_precision_recall_full(generated, real)
     found = {"real": real, "generated": generated, "scores": scores}
     return found | {"features": model.eval()(x)[0]}
 
@@ -97,5 +97,6 @@ if __name__ == "__main__":
     images = np.load(sys.argv[3]) if sys.argv[3:] else images
     make = {"lpips": perceptual, "inception": inception, "pth": state_dicts}.get(case, autoencoder)
     with torch.no_grad():
-        found = make(case, folder, torch.from_numpy(images).permute(0, 3, 1, 2))
+        # On channels-last tensors, PyTorch's own latents are 3e-3 from its float64 ones.
+        found = make(case, folder, torch.from_numpy(images).permute(0, 3, 1, 2).contiguous())
         np.savez(folder / "expected.npz", images=images, **{k: np.asarray(found[k]) for k in found})

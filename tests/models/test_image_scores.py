@@ -65,6 +65,7 @@ def test_precision_and_recall_are_those_of_their_definition():
 def test_the_real_images_features_are_computed_once(trained, monkeypatch):
     monkeypatch.setenv("LAUNCHER_CACHE", "cache")
     run, keys = trained("vae"), [f"model.fid_backbone={trained('resnet')}"]
+    keys.append("trainer.eval_batch_size=64")
     first = launcher.evaluate(run, set=keys)["fd_resnet8"]
     assert launcher.evaluate(run, set=keys)["fd_resnet8"] == first
     (file,) = Path("cache/features").iterdir()

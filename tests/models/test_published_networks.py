@@ -51,7 +51,6 @@ def assert_same_autoencoder(source, expected, tolerance):
     found = network(expected["images"])
     assert set(found) == set(expected) - {"images"}
     for name, array in found.items():
-        print(name, np.abs(array - expected[name]).max())
         np.testing.assert_allclose(array, expected[name], atol=tolerance, rtol=0)
     assert network.used == set(weights)
 
@@ -72,7 +71,6 @@ def test_lpips_is_the_packages():
     images = np.float32(expected["images"] / 255)
     distance = network.predictor(lambda *pair: {"lpips": network.model.distance(*pair)})
     found = distance(images, np.roll(images, -1, 0))["lpips"]
-    print(found, np.abs(found - expected["lpips"]).max())
     np.testing.assert_allclose(found, expected["lpips"], atol=1e-5, rtol=0)
 
 
@@ -90,9 +88,6 @@ def test_inception_precision_and_recall_are_torch_fidelitys(trained):
     expected, file = oracle("inception", 100), Path("inception.pth")
     network = network_for({"fid_backbone": file}, "fid_backbone")
     found = network.predictor(lambda x: {"features": network.model.features(x)})(expected["images"])
-    print(
-        np.abs(found["features"] - expected["features"]).max(), expected["features"].std(0).mean()
-    )
     np.testing.assert_allclose(found["features"], expected["features"], atol=1e-3, rtol=0)
     scores = precision_and_recall(expected["real"], expected["generated"])
     assert scores == pytest.approx(expected["scores"])
