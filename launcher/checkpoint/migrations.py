@@ -67,7 +67,9 @@ def upgrade_manifest(stored: dict[str, Any], config: Tree) -> Manifest:
         train = f"{stored['data']['train']} (with dataset.mosaic, which is gone)"
         manifest["data"] = stored["data"] | {"train": train}
     if _lacks_a_record(config):
-        manifest["implied"] = merge(manifest["implied"], _before_0_3_0(config))
+        manifest["implied"] = merge(
+            manifest["implied"], {"dataset": _OLD_SPLITS} | _old_networks(config)
+        )
     return Manifest.model_validate(manifest | {"launcher_format": FORMAT})
 
 
@@ -76,7 +78,9 @@ def upgrade_config(stored: Tree) -> Tree:
     config = _as_first_read(stored)
     if isinstance(vit := config.get("model", {}).get("vit"), dict) and "patch_size" in vit:
         config = merge(config, {"model": {"vit": _NEW_VIT_KEYS | vit}})
-    return merge(config, _before_0_3_0(stored)) if _lacks_a_record(stored) else config
+    if not _lacks_a_record(stored):
+        return config
+    return merge(config, {"dataset": _OLD_SPLITS} | _old_networks(stored))
 
 
 def upgrade_config_file(given: Tree) -> Tree:
@@ -86,7 +90,7 @@ def upgrade_config_file(given: Tree) -> Tree:
     """
     dataset = given.get("dataset")
     is_stored = isinstance(dataset, dict) and "reader_version" in dataset
-    return _as_first_read(given) if is_stored else given
+    return merge(_as_first_read(given), _old_networks(given)) if is_stored else given
 
 
 def upgrade_model(stored: dict[str, Any]) -> dict[str, Any]:
@@ -157,14 +161,14 @@ def _lacks_a_record(config: Tree) -> bool:
     return "train_val_split" in dataset and "prevent_leaks" not in dataset
 
 
-def _before_0_3_0(config: Tree) -> Tree:
-    """Return the keys that keep such a run's splits, and the network of its loss and its scores."""
+def _old_networks(config: Tree) -> Tree:
+    """Return the keys that keep the network of such a run's perceptual loss and of its fid."""
     model = config.get("model", {})
     kept = {"perceptual_backbone": model.get("perceptual_weight"), "fid_backbone": model.get("fid")}
     networks = {key: model.get(key) or _OLD_NETWORK for key, is_used in kept.items() if is_used}
     if not kept["perceptual_backbone"] and model.get("perceptual_backbone") == _OLD_NETWORK:
         networks["perceptual_backbone"] = None
-    return {"dataset": _OLD_SPLITS} | ({"model": networks} if networks else {})
+    return {"model": networks} if networks else {}
 
 
 def _as_first_read(stored: Tree) -> Tree:

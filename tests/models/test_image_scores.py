@@ -163,4 +163,5 @@ def test_a_run_of_0_2_0_keeps_the_resnet_of_its_loss_and_its_scores(is_used):
     model |= {"perceptual_weight": float(is_used), "perceptual_backbone": resnet}
     stored = {"dataset": {"train_val_split": 0.9, "reader_version": 2}, "model": model}
     kept = dict.fromkeys(("fid_backbone", "perceptual_backbone"), resnet if is_used else None)
-    assert migrations.upgrade_config(stored)["model"] == model | kept
+    for upgrade in (migrations.upgrade_config, migrations.upgrade_config_file):
+        assert upgrade(stored)["model"] == model | kept
