@@ -39,6 +39,7 @@ Augmentation = Callable[[Subset, int, np.random.Generator], tuple[Array, Warp]]
 _PILLOW = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 _OPENCV = {"opencv-linear": cv2.INTER_LINEAR, "opencv-cubic": cv2.INTER_CUBIC}
 
+_BATCH_PIXELS = 1 << 19
 _BATCH = 64  # fixed, so that the codes do not depend on the config
 
 
@@ -214,6 +215,11 @@ class CodeExamples(Examples):
         return self.images.fingerprint()
 
 
+def encoding_batch(shape: Shape) -> int:
+    """Return how many images of this shape a frozen autoencoder takes at once."""
+    return max(1, min(_BATCH, _BATCH_PIXELS // (shape[0] * shape[1])))
+
+
 def encoded(
     images: ImageExamples, encode: Callable[[Iterator], Iterator[Array]], encoder_fingerprint: str
 ) -> CodeExamples:
@@ -223,7 +229,8 @@ def encoded(
     """
 
     def make() -> dict[str, Array]:
-        parts, batches = [], in_order(images, range(len(images)), _BATCH, usable_cpus())
+        size = encoding_batch(images.crop.shape)
+        parts, batches = [], in_order(images, range(len(images)), size, usable_cpus())
         with contextlib.closing(Progress("encoding", len(images))) as progress:
             for codes in encode((at, batch[:1]) for at, batch in batches):
                 is_whole = codes.dtype.kind != "f"

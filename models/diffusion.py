@@ -25,12 +25,14 @@ from launcher.config.settings import (
     Natural,
     Positive,
 )
+from launcher.config.trees import Tree
 from launcher.core import limits
 from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
-from launcher.dataflows.datasets.splits import Purpose, evenly_spaced
+from launcher.dataflows.datasets.splits import Purpose, Subset, evenly_spaced
 from launcher.dataflows.examples import Examples
 from launcher.dataflows.formats.images import skip_unreadable
+from launcher.dataflows.images import encoding_batch
 from launcher.models.base import fid
 from launcher.models.base.capabilities import (
     BLOCK,
@@ -44,18 +46,20 @@ from launcher.models.base.capabilities import (
 from launcher.models.base.context import Context, DatasetInfo, Dependency
 from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.base.latent_experiment import KEY, ROLE, LatentExperiment
+from launcher.models.base.predictor import Predictor
 from launcher.models.layers.attention import TransformerBlock, standardised
 from launcher.models.layers.image_losses import mean_square
 from launcher.models.layers.linear import dense, to_float, to_pixels
 from launcher.models.layers.recompute import recompute_grad
 from launcher.models.layers.regularization import class_rows, why_unguided
 from launcher.models.layers.variables import Initializer, random_variable
+from launcher.models.recipes import Facts, diffusion_recipe
 
 Solver = Literal["euler", "heun"]
 Velocity = Callable[[Array, float], Array]  # at these points and this time
 
 _SCALE_KEYS = ("latent_mean", "latent_std")
-_MEASURED_IMAGES, _MEASURED_AT_ONCE = 64, 8
+_MEASURED_IMAGES = 64
 _MOST_KEPT_BYTES = 2 << 30  # of latents
 _LEAST_PATCHES = 7  # along a side, where the patch is chosen
 _TIME_FREQUENCIES = np.geomspace(1, 100, 128, dtype=np.float32)
@@ -88,6 +92,8 @@ class DiffusionSettings(fid.GuidedFidSettings):
     """Subtracted from the latents: one value, or one for each channel. null: measured."""
     latent_std: tuple[Positive, ...] | FromData = None
     """What they are then divided by, in the same form. null: measured on 64 training images."""
+    autoencoder: str | FromData = None
+    """The fingerprint of the weights whose latents the model learns. A new run fills it in."""
     sample_steps: Annotated[
         int, Field(ge=1, le=limits.SAMPLE_STEPS), MUTABLE_ON_RESUME, NOT_LOADED
     ] = 20
@@ -121,7 +127,11 @@ class Diffusion(LatentExperiment[DiffusionSettings], Sampler):
             "schedule": {"type": "cosine", "warmup": 0.2},
         }
     }
-    derived_keys = (*LatentExperiment.derived_keys, *(f"model.{key}" for key in _SCALE_KEYS))
+    derived_keys = (
+        *LatentExperiment.derived_keys,
+        *(f"model.{key}" for key in _SCALE_KEYS),
+        "model.autoencoder",
+    )
     needs_labels = False
     head, class_axis = ("^classes$",), 0
 
@@ -205,6 +215,12 @@ class Diffusion(LatentExperiment[DiffusionSettings], Sampler):
         latents = x * self.settings.latent_std + self.settings.latent_mean
         return self.tokenizer.model.from_latents(latents)
 
+    def _in_parts(self, network: Predictor, rows: Array) -> Array:
+        """Return the one output of a half of the autoencoder, which takes much memory an image."""
+        size = encoding_batch(self.settings.image_shape)
+        parts = np.split(rows, range(size, len(rows), size))
+        return np.concatenate([output for part in parts for output in network(part).values()])
+
     @property
     def _encodes_ahead(self) -> bool:
         """Whether the latents are computed once, and not in every step."""
@@ -236,6 +252,10 @@ class Diffusion(LatentExperiment[DiffusionSettings], Sampler):
         return found
 
     @classmethod
+    def recipe(cls, facts: Facts, train: Subset) -> Tree:
+        return diffusion_recipe(facts)
+
+    @classmethod
     def with_data(cls, config: Config, context: Context, info: DatasetInfo) -> Self:
         model = super().with_data(config, context, info)
         settings, (height, width, channels) = model.settings, model._shape
@@ -246,6 +266,9 @@ class Diffusion(LatentExperiment[DiffusionSettings], Sampler):
             and 2 * patch * patch * channels <= settings.num_hiddens
         )
         keys: dict[str, Any] = {"patch_size": next(fitting, 1)}
+        if model._is_latent:
+            keys["autoencoder"] = model.tokenizer.pretrained.fingerprint()
+        _check_autoencoder(settings, keys.get("autoencoder"))
         if model._is_latent and None in (settings.latent_mean, settings.latent_std):
             trained = context.trained_settings if info.purpose is not Purpose.TRAIN else {}
             scale = trained or model._measured_scale()
@@ -259,8 +282,7 @@ class Diffusion(LatentExperiment[DiffusionSettings], Sampler):
         chosen = skip_unreadable(split.image, evenly_spaced(len(split), _MEASURED_IMAGES))
         images = np.stack(list(map(crop, chosen)))
         encode = tokenizer.predictor(lambda images: {"latents": tokenizer.model.latents(images)})
-        parts = np.split(images, range(_MEASURED_AT_ONCE, len(images), _MEASURED_AT_ONCE))
-        latents = np.concatenate([encode(part)["latents"] for part in parts]).astype(np.float64)
+        latents = self._in_parts(encode, images).astype(np.float64)
         mean = latents.mean((0, 1, 2))
         # One deviation for all channels, so that a channel without content stays small.
         std = float(f"{(latents - mean).std():.3g}") or 1.0
@@ -291,9 +313,8 @@ class Diffusion(LatentExperiment[DiffusionSettings], Sampler):
         if reason := self.why_unguided():
             options.refuse(reason, "guidance", *([] if none else ["label"]))
         network = self.predictor(lambda *inputs: {"velocity": self.velocity(*inputs)}, weights)
-        predictor = self.tokenizer.predictor if self._is_latent else self.predictor
-        arguments = () if self._is_latent else (weights,)
-        decode = predictor(lambda x: {"images": self._images(x)}, *arguments)
+        of_decoder = self.tokenizer.pretrained.values if self._is_latent else {}
+        decode = self.predictor(lambda x: {"images": self._images(x)}, of_decoder)
 
         def draw(block: int) -> Samples:
             labels = options.labels(block, none)
@@ -310,9 +331,7 @@ class Diffusion(LatentExperiment[DiffusionSettings], Sampler):
             noise = np.stack([rng.standard_normal(self._shape, np.float32) for rng in rngs])
             steps = options.steps or settings.sample_steps
             x = integrate(velocity, noise, steps, options.solver or settings.solver)
-            parts = np.split(x, BLOCK // _MEASURED_AT_ONCE)
-            images = np.concatenate([decode(part)["images"] for part in parts])
-            return Samples(images, labels if none else None)
+            return Samples(self._in_parts(decode, x), labels if none else None)
 
         return draw
 
@@ -356,6 +375,16 @@ def _modulation(condition: tf.Tensor, count: int) -> list[tf.Tensor]:
 
 def _modulated(x: tf.Tensor, shift: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
     return standardised(x, _EPSILON) * (1 + scale) + shift
+
+
+def _check_autoencoder(settings: DiffusionSettings, fingerprint: str | None) -> None:
+    """Refuse to go on with pixels or other latents, under the old latents' weights and scale."""
+    if settings.autoencoder not in (None, fingerprint):
+        raise InputError(
+            f"The weights were trained on the latents of an autoencoder that {KEY} does not name. "
+            "Set it to that one. To fine-tune on other inputs, set model.autoencoder, "
+            "model.latent_mean and model.latent_std to null."
+        )
 
 
 def _check_sizes(settings: DiffusionSettings, channels: int, is_latent: bool) -> None:

@@ -28,7 +28,7 @@ CODEBOOK_KEYS = ("num_embeddings", "commitment_cost", "use_ema", "decay", "resta
 
 NO_CODES = (
     "An autoencoder with model.quantizer kl, such as Stable Diffusion's, has latents and no codes. "
-    "Use it with diffusion, or take one with a codebook."
+    "Use it with diffusion, or set trainer.vqvae_checkpoint_path to one with a codebook."
 )
 
 _FIRST_SPREAD = 0.8  # at which tanh uses its levels about evenly

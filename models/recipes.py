@@ -165,6 +165,18 @@ def _size_for_weights(facts: Facts) -> Tree:
     return recipe
 
 
+# Diffusion
+
+
+def diffusion_recipe(facts: Facts) -> Tree:
+    """Give a small set as many steps as a larger one. With few, the samples are noise."""
+    steps = 100 if facts.is_loaded else 500
+    is_chosen = facts.has("trainer.max_epochs", "trainer.steps_per_epoch", "trainer.phases")
+    if is_chosen or facts.examples >= steps * facts.config["trainer.batch_size"]:
+        return {}
+    return {"trainer": {"steps_per_epoch": steps}}
+
+
 # Masks
 
 

@@ -1,10 +1,11 @@
 """Variational autoencoder: Kingma and Welling, "Auto-Encoding Variational Bayes", 2014."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
 import tensorflow as tf
+from pydantic import model_validator
 from tensorpack import Callback, Inferencer
 
 from launcher import ImageExperiment, Mean, current_tower
@@ -66,6 +67,12 @@ class VAESettings(fid.FidSettings):
     """Evaluation also gives neg_log_likelihood, estimated from this many samples an image. 0: it
     does not.
     """
+
+    @model_validator(mode="after")
+    def _blocks_are_convolutional(self) -> Self:
+        if self.num_blocks and self.mode == "mlp":
+            raise ValueError("model.num_blocks is for model.mode conv; set it to 0")
+        return self
 
 
 class VAE(ImageExperiment[VAESettings], Sampler):

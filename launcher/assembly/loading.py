@@ -257,8 +257,14 @@ def trained_context(
         is_saved = role in needed and before.get(dependency.key) == now.get(dependency.key)
         if dependency.loaded_by and not (is_inner or is_saved):
             needed[role] = _load_dependency(dependency)
-    missing = {role for role in dependencies if not dependencies[role].loaded_by} - set(needed)
-    if missing:
+    built_on = {role for role in dependencies if not dependencies[role].loaded_by}
+    kept = {role: needed[role] for role in built_on & set(needed)}
+    for key in swapped_dependencies(experiment, config, kept, pretrained.config).values():
+        raise InputError(
+            f"{key} names other weights than those that {pretrained.name} was trained with, and "
+            "holds. Leave it out."
+        )
+    if missing := built_on - set(needed):
         raise InputError(
             f"{pretrained.name}: does not hold the {missing.pop()} that this experiment builds on."
         )
@@ -312,7 +318,12 @@ def _load_dependency(dependency: Dependency) -> Pretrained:
         cure = f" To make it: python -m launcher run {example} --dir {path}" if can_be_made else ""
         raise InputError(f"{key}: {error}{cure}") from error
     if not pretrained.experiment:
-        raise InputError(f"{key}: {path} has no run's config beside it. Give a run's checkpoint.")
+        other = (
+            ", or fetch its config.json" if example and pretrained.format == "safetensors" else ""
+        )
+        raise InputError(
+            f"{key}: {path} has no run's config beside it. Give a run's checkpoint{other}."
+        )
     experiment = experiment_of(pretrained)
     if protocol and not issubclass(experiment, protocol):
         raise InputError(

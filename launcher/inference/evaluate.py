@@ -21,6 +21,7 @@ from launcher.distributed.hosts import Hosts
 from launcher.inference.evaluator import Evaluator
 from launcher.inference.mistakes import draw_mistakes, why_not_drawn
 from launcher.inference.trained import open_for_evaluation
+from launcher.models.base.capabilities import Sampler
 from launcher.models.base.dataset_experiment import DatasetExperiment
 from launcher.models.base.experiment import Experiment
 
@@ -105,6 +106,8 @@ def _sheet(
 ) -> Array:
     plots = list(pictures_of(metrics).values())
     if (mistakes := draw_mistakes(model, weights, loader, metrics, _DRAWN)) is None:
+        if isinstance(model, Sampler) and not model.worst_by(["loss"]):
+            raise InputError("--sheet: no figure ranks this model's examples. Use sample.")
         loader.decisions.eval_batch_size = 1  # at which a batch's mean loss is the example's
         metrics = [Mean("loss")]
         evaluate(loader.outputs, weights, metrics, loader.size, Hosts())

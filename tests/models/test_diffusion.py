@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 import launcher
 from launcher.models import diffusion
-from tests.support import class_folders, sets, stats, tiny_config, variables, write_config
+from tests.support import ROOT, class_folders, sets, stats, tiny_config, variables, write_config
 
 MEANS, WEIGHTS, SPREAD = np.array([[-2.0, 0], [1, 2], [2, -2]]), np.array([0.5, 0.2, 0.3]), 0.3
 
@@ -103,3 +103,24 @@ def test_the_latents_scale_is_measured_once_and_stays_with_the_weights(trained, 
 )
 def test_keys_that_do_not_fit_are_refused(key, words, cli):
     assert words in cli("run", "diffusion", *sets(key), status=2).err
+
+
+@pytest.mark.slow
+def test_weights_keep_to_the_autoencoder_that_they_were_trained_on(trained, cli):
+    run, key = trained("diffusion/latent"), "trainer.vqvae_checkpoint_path"
+    other = sets(f"{key}={ROOT}/tests/models/from_pytorch/kl")
+    for given in ([], other):
+        error = cli("run", "diffusion", "--load", run, *given, status=2).err
+        assert f"an autoencoder that {key} does not name" in error
+    assert f"{key} names other weights" in cli("sample", run, *other, status=2).err
+    shutil.copytree(trained("vqvae"), "moved")
+    cli("sample", run, "--count", 1, *sets(f"{key}=moved"))
+    assert "Use sample" in cli("eval", trained("diffusion"), "--sheet", "x.png", status=2).err
+
+
+@pytest.mark.slow
+def test_a_small_set_gets_enough_steps_by_default(cli, stop_after):
+    keys = sets("model.num_hiddens=8", "model.num_layers=1")
+    stop_after(2)
+    cli("run", "diffusion", "--data", class_folders("data"), "--dir", "run", *keys, status=143)
+    assert json.loads(Path("run/config.json").read_text())["trainer"]["steps_per_epoch"] == 500
