@@ -34,5 +34,5 @@ $(VENV)/installed: setup.cfg constraints.txt
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,cloud,mlflow,onnx,slides,tflite,video,wandb]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,cloud,mlflow,onnx,search,slides,tflite,video,wandb]'
 	touch $@

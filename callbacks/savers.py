@@ -14,7 +14,7 @@ from launcher.checkpoint.records import Best, CheckpointState, Snapshot, TrainSt
 from launcher.checkpoint.store import RunStore
 from launcher.core.arrays import Weights, first_not_finite
 from launcher.core.console import log
-from launcher.core.errors import Failure, InputError
+from launcher.core.errors import Diverged, InputError
 
 # An evaluation waits for a save that takes at most this fraction of the unsaved steps' time.
 _WAITING_FRACTION = 0.1
@@ -162,7 +162,7 @@ class ModelSaver(Callback, tensorpack.ModelSaver):
     def _write(self, snapshot: Snapshot, files: dict[str, bytes], started: float) -> None:
         step, stall, cpu_time = snapshot.state.step, time.monotonic() - started, time.thread_time()
         if name := first_not_finite(snapshot.arrays):
-            raise Failure(
+            raise Diverged(
                 f"{name} is not finite at step {step}, so it was not saved. Lower the learning "
                 "rate, or find a gradient at fault with the command debug."
             )

@@ -75,15 +75,22 @@ def run(
         Failure: Training could not continue.
         Stopped: A signal stopped the run, which has saved.
     """
+    request = Request(
+        config, set, data, load, trainer, gpus, fake, dry_run, force, allow_changes, fork
+    )
+    return run_request(experiment, request, dir, trust_code)
+
+
+def run_request(
+    experiment: str | type, request: Request, dir: PathLike | None, trust_code: bool = False
+) -> list[dict[str, Any]]:
+    """Do the command `run`."""
     with _borrowed_process(trust_code), contextlib.ExitStack() as stack:
         name = registry.canonical(experiment)
-        request = Request(
-            config, set, data, load, trainer, gpus, fake, dry_run, force, allow_changes, fork
-        )
         _ = request.layers  # A config's mistakes need not wait for TensorFlow.
-        if fork is not None and (load or not str(fork)):
+        if request.fork is not None and (request.load or not str(request.fork)):
             raise InputError("--fork should name a run or a checkpoint, and cannot go with --load.")
-        if fake and dir is None:
+        if request.fake and dir is None:
             dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="launcher-fake-"))
         store = _open_store(dir or Path("runs", registry.short_name(name)))
         start_tensorflow()
@@ -92,16 +99,21 @@ def run(
         return train(name, request, store)
 
 
-def debug(experiment: str, request: Request, dir: str | None, is_json: bool) -> dict[str, Any]:
-    """Do the command `debug`. It reads a run only if `dir` names one."""
+def debug(
+    experiment: str, request: Request, dir: str | None, is_json: bool, chart: Path | None = None
+) -> dict[str, Any]:
+    """Do `debug` or, given a `chart` to draw, --find-rate. It reads a run only if `dir` is one."""
     with _borrowed_process(trust_code=False):
         name = registry.canonical(experiment)
         _ = request.layers
         store = _open_store(dir or Path("runs", registry.short_name(name)))
         start_tensorflow()
         from launcher.engine.debug import debug
+        from launcher.engine.range_test import find_rate
 
         request = dataclasses.replace(request, force=request.force or not dir)
+        if chart:
+            return find_rate(name, request, store, chart)
         return debug(name, request, store, sys.stderr if is_json else None)
 
 

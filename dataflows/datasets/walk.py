@@ -14,7 +14,7 @@ from launcher.checkpoint.names import (
     MANIFEST,
     PICTURE,
     PICTURES,
-    RANKING,
+    SWEEP_FILES,
     copy_of,
     read_manifest,
 )
@@ -161,7 +161,7 @@ def holds_only_runs(folder: Path, depth: int = 3) -> bool:
                 found |= entry.name == LOCK
             elif entry.is_dir() and depth and holds_only_runs(as_path(entry.path), depth - 1):
                 found = True
-            elif entry.is_dir() or not (entry.name.endswith(".log") or entry.name == RANKING):
+            elif entry.is_dir() or not (entry.name.endswith(".log") or entry.name in SWEEP_FILES):
                 return False
     return found
 

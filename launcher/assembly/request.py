@@ -31,6 +31,7 @@ class Request:
     force: bool = False
     allow_changes: bool = False
     fork: str | Path | None = None
+    until_epoch: float | None = None  # a sweep's trial pauses after it; inf for its last rung
     # Only `eval` and `predict` have this.
     tta: bool = False
 

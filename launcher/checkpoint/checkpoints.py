@@ -20,7 +20,7 @@ from launcher.checkpoint.stubs import fetched
 from launcher.compat.startup import start_tensorflow
 from launcher.core.arrays import Array, Weights, digest
 from launcher.core.errors import Failure
-from launcher.core.files import link, sync
+from launcher.core.files import link, replacing, sync, write_file
 
 DATA, INDEX, STATE = ".data-00000-of-00001", ".index", ".state.json"
 PARTS = (DATA, INDEX, STATE)
@@ -185,6 +185,18 @@ class Checkpoints:
         for step in old:
             for suffix in reversed(PARTS):
                 (self.folder / f"model-{step}{suffix}").unlink(missing_ok=True)
+
+    def keep_one(self) -> None:
+        """Prune to the newest checkpoint and the best, which share their data if they are equal."""
+        self.prune(1)
+        shutil.rmtree(self.folder / SPARE, ignore_errors=True)
+        steps = self.whole_steps()
+        write_file(self.folder / journal.POINTER, pointer(steps))
+        newest = f"model-{steps[0]}"
+        for best in self.best_names():
+            if journal.read(self.folder, best + INDEX) == journal.read(self.folder, newest + INDEX):
+                with replacing(self.folder / (best + DATA)) as draft:
+                    link(self.folder / (newest + DATA), draft)
 
     def _is_kept_for_good(self, step: int) -> bool:
         """Go by the config that saved it, so that a start without the key deletes nothing."""

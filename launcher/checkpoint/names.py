@@ -15,7 +15,7 @@ NO_INDEX = b'{"files": null}\n'
 STEP_CURVE = "step/"  # begins the name of a step curve, to tell it from the epochs' curve
 WEIGHTS_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors")  # diffusers' is last
 HUB_FILES = ("config.json", "preprocessor_config.json")  # beside a .safetensors
-RANKING = "ranking.csv"  # of a sweep
+RANKING, RECORD, WINNER = SWEEP_FILES = "ranking.csv", "decisions.json", "winner.json"
 PICTURE = re.compile(r"epoch-([0-9]{4,})-([\w.-]+)\.png")  # the epoch, and the picture's name
 EXAMPLES = re.compile(r"examples-[0-9a-f]{16}\.npz")  # a list of the run's examples
 # The segments of the two logs that only grow.

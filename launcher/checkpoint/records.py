@@ -16,6 +16,8 @@ FORMAT = 3
 DECISIONS = "launcher.decisions"  # their key in a checkpoint's state
 TUNED = "launcher.tuned"  # the same, of the settings that validation has chosen
 
+PAUSED, DIVERGED = "paused by its sweep", "diverged: "  # a status's reason, and the start of one
+
 Row = dict[str, Any]  # one epoch of stats.json
 
 

@@ -91,6 +91,9 @@ class RunStore(Protocol):
     def best(self) -> Best | None:
         """Return the record of the best score, as `MinSaver` made it."""
 
+    def keep_one_checkpoint(self) -> None:
+        """Drop the older checkpoints, except the best."""
+
     def finish(self, launch: LaunchRecord) -> bool:
         """Mark the run as finished. Returns False if it already was, and this start did nothing."""
 
@@ -140,6 +143,9 @@ class WorkerStore:
 
     def best(self) -> Best | None:
         return None
+
+    def keep_one_checkpoint(self) -> None:
+        pass
 
     def finish(self, launch: LaunchRecord) -> bool:
         return False
@@ -242,6 +248,9 @@ class LocalStore:
 
     def best(self) -> Best | None:
         return self._folder.status().best
+
+    def keep_one_checkpoint(self) -> None:
+        Checkpoints(self._folder.path).keep_one()
 
     def finish(self, launch: LaunchRecord) -> bool:
         if not self.is_open and self._folder.status().state == "finished":

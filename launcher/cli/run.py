@@ -17,6 +17,7 @@ def add_command(commands: Any) -> None:
     )
     parser.add_argument("--eval", action="store_true", help="evaluate, like the eval command")
     flags.add_eval_flags(parser)
+    parser.add_argument("--until-epoch", type=float, help=argparse.SUPPRESS)  # given by `sweep`
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -28,21 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     if any(getattr(arguments, name) for name in ("split", "json", "predictions", "sheet", "tta")):
         raise InputError("--tta, --split, --json, --predictions and --sheet need --eval.")
-    api.run(
-        arguments.experiment,
-        config=arguments.config,
-        set=arguments.set,
-        data=arguments.data,
-        load=arguments.load,
-        gpus=arguments.gpus,
-        dir=arguments.dir,
-        trainer=arguments.trainer,
-        fake=arguments.fake,
-        dry_run=arguments.dry_run,
-        force=arguments.force,
-        allow_changes=arguments.allow_changes,
-        fork=arguments.fork,
-    )
+    api.run_request(arguments.experiment, flags.request_of(arguments), arguments.dir)
 
 
 def _evaluate_instead(arguments: argparse.Namespace) -> None:

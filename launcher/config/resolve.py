@@ -22,6 +22,7 @@ from launcher.core.errors import InputError, listing, suggestion
 
 # A top-level key that starts with one of these only holds YAML anchors or remarks.
 _IGNORED_PREFIXES = ("x-", "_", ".", "$schema")
+SEARCH_SPACE = "sweep"  # the top-level key that only the command `sweep` reads
 
 # These replace pydantic's wording, by its error type.
 _PROBLEMS = {
@@ -86,6 +87,7 @@ def merge_layers(schema: type[Config], layers: Iterable[Tree]) -> Tree:
             name: value
             for name, value in rename_aliases(schema, layer).items()
             if not name.startswith(_IGNORED_PREFIXES)
+            and name != SEARCH_SPACE
             and not (value is None and name in tree)  # A null section changes nothing.
         }
         tree = merge(merge(tree, _keys_reset_by(layer)), sections)

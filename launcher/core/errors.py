@@ -17,6 +17,10 @@ class InputError(Failure):
     exit_status = 2
 
 
+class Diverged(Failure):
+    """Training has reached numbers that are not finite, and would again if it were resumed."""
+
+
 class Stopped(Exception):
     """The signal `signal_number` stopped the run, which has saved. The status is 128 plus it."""
 

@@ -23,18 +23,17 @@ from launcher.checkpoint.contents import own_pictures
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.history import LOGS, HistoryEntry, HistoryReader
 from launcher.checkpoint.names import STEP_CURVE, picture_path
-from launcher.checkpoint.records import Best, interval_in
+from launcher.checkpoint.records import DIVERGED, PAUSED, Best, interval_in
 from launcher.checkpoint.store import RunStore
 from launcher.checkpoint.stubs import pinned
 from launcher.compat import tracebacks
 from launcher.config.trainer import TrainerSettings
 from launcher.core import signals
 from launcher.core.console import log
-from launcher.core.errors import Failure, Stopped
+from launcher.core.errors import Diverged, Failure, Stopped
 from launcher.distributed.hosts import membership
 from launcher.engine.plan import ResolvedPhase
 from launcher.engine.run import Run
-from launcher.engine.trainers.base import NotFinite
 from launcher.models import registry
 from launcher.models.base.dataset_experiment import DatasetExperiment
 
@@ -58,6 +57,7 @@ class Outcome:
         self._run: Run | None = None
         self._deferring = contextlib.ExitStack()
         self._tracking: Tracking | None = None
+        self._state = "finished"
 
     def __enter__(self) -> Self:
         return self
@@ -72,8 +72,7 @@ class Outcome:
                     self._record(failure or error)
         finally:
             if self._tracking:
-                state = "stopped" if isinstance(error, Stopped) else "failed"
-                self._tracking.end(state if error else "finished", self._store.best())
+                self._tracking.end(self._state, self._store.best(), is_hurried=bool(error))
             self.webhook.close(_WEBHOOK_SECONDS)
         if failure:
             raise failure from error
@@ -102,8 +101,18 @@ class Outcome:
             log.info("Phase %d of %d", phase + 1, len(run.plan.phases))
         self._phase = phase
 
-    def finish(self, run: Run) -> None:
-        """Mark the run as finished, and announce its best score."""
+    def end(self, run: Run) -> None:
+        """Mark the run as paused or as finished. A sweep's trial then keeps one checkpoint."""
+        if run.request.until_epoch and "max_to_keep" not in run.settings.model_fields_set:
+            self._store.keep_one_checkpoint()
+        if run.next_phase():
+            self._state = "stopped"
+            self._store.abort(self._state, PAUSED)
+            log.info("Paused after epoch %d.", run.train_state.epochs)
+        else:
+            self._finish(run)
+
+    def _finish(self, run: Run) -> None:
         was_unfinished = self._store.finish(run.launch)
         self._tracking = self._tracking or Tracking(run)  # also if it was finished already
         if not was_unfinished:
@@ -132,15 +141,15 @@ class Outcome:
 
     def _record(self, error: BaseException) -> None:
         is_stop = isinstance(error, Stopped)
-        reason = str(error)
+        self._state, reason = "stopped" if is_stop else "failed", str(error)
         if not isinstance(error, Stopped | Failure):
             found = tracebacks.in_user_code(error)
             reason = found.line() if found else f"{type(error).__name__}: {error}"
-        elif isinstance(error, NotFinite):
-            reason = reason.partition("\n")[0]
+        elif isinstance(error, Diverged):
+            reason = DIVERGED + reason.partition("\n")[0]
         step = self._run.train_state.global_step if self._run else None
         log.debug("The run ends", exc_info=error)
-        if self._store.abort("stopped" if is_stop else "failed", reason) and is_stop:
+        if self._store.abort(self._state, reason) and is_stop:
             log.info("Saved step %d. The same command resumes from there.", step)
         # A restart that cannot begin is news too; a typing mistake in a new run is not.
         if self._store.holds_a_run():
@@ -276,14 +285,14 @@ class Tracking:
         names = dict.fromkeys(run.settings.trackers if run.hosts.is_chief else ())
         self._feeds = [Feed(name, about, self._follow) for name in names]
 
-    def end(self, state: str, best: Best | None) -> None:
+    def end(self, state: str, best: Best | None, is_hurried: bool) -> None:
         """Send what is left, with the best score, and wait for that a limited time."""
         scores = {}
         if best and state == "finished":
             scores = {f"best_{best.stat}": best.value, "best_epoch": best.epoch_num}
         for feed in self._feeds:
             feed.end(state, scores)
-        deadline = math.inf if state == "finished" else time.monotonic() + _HURRIED_SECONDS
+        deadline = time.monotonic() + _HURRIED_SECONDS if is_hurried else math.inf
         for feed in self._feeds:
             feed.wait(_PATIENCE_SECONDS, deadline)
 

@@ -3,6 +3,7 @@
 Each way commits its decision, and gives the snapshot from which the phase is built again.
 """
 
+import math
 import re
 
 from tensorpack import HyperParamSetter, TrainConfig
@@ -12,7 +13,7 @@ from launcher.callbacks.savers import ModelSaver
 from launcher.callbacks.schedules import ScheduledHyperParamSetter
 from launcher.checkpoint.records import CheckpointState, Snapshot
 from launcher.core.console import log
-from launcher.core.errors import Failure, InputError
+from launcher.core.errors import Diverged, Failure, InputError
 from launcher.engine.graph.session import model_shapes
 from launcher.engine.resume import rolled_back, shared_snapshot
 from launcher.engine.run import Run
@@ -30,7 +31,7 @@ _OF_BATCH_NORM = re.compile(r"(moving_variance|variance/EMA)$")
 def train_or_recover(run: Run, trainer: ResumableTrainer, config: TrainConfig) -> Snapshot:
     """Train until the phase ends or must be built again, and return the snapshot to go on from."""
     try:
-        return trainer.train_phase(config)
+        return trainer.train_phase(config, run.request.until_epoch or math.inf)
     except NeedsRollback as cause:
         return _roll_back(run, trainer, cause)
     except NeedsSmallerBatches as cause:
@@ -82,7 +83,7 @@ def _roll_back(run: Run, trainer: ResumableTrainer, cause: NeedsRollback) -> Sna
     settings, decisions, hosts = run.settings, run.decisions, run.hosts
     if cause.step is not None:
         if decisions.rollbacks >= settings.max_rollbacks:
-            raise Failure(
+            raise Diverged(
                 f"{cause} The run has already gone back {decisions.rollbacks} times. Raise "
                 "trainer.max_rollbacks, or lower model.learning_rate and resume with "
                 "--allow-changes."

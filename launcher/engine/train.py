@@ -1,8 +1,8 @@
 """A run from start to end."""
 
 import contextlib
-import dataclasses
 import gc
+import math
 import random
 from collections.abc import Iterator
 
@@ -62,8 +62,10 @@ def train(name: str, request: Request, store: RunStore) -> list[Row]:
                 outcome.begin_phase(run)
                 run.continue_from(train_or_recover(run, trainer, train_config))
             del train_config, trainer  # so that the next phase's graph can take their memory
+            if run.train_state.epochs >= (request.until_epoch or math.inf):
+                break
 
-        outcome.finish(run)
+        outcome.end(run)
         return run.rows
 
 
@@ -87,19 +89,10 @@ def built_trainer(
             yield train_config, trainer
 
 
-def has_work_left(name: str, request: Request, store: RunStore) -> bool:
-    """Make every check that `train` makes, but write nothing and take no step."""
-    with store.claim(lock=False), contextlib.ExitStack() as held:
-        run = open_run(name, dataclasses.replace(request, dry_run=True), store, held)
-        phase = run.next_phase()
-        _check_graphs(run, run.plan.phases[phase.index :] if phase else [])
-        return phase is not None
-
-
 def _dry_run(run: Run) -> None:
     """Build each phase that is left, take one step and evaluate one batch, and print the plan."""
     current = run.next_phase() or run.plan.phases[-1]
-    _check_graphs(run, run.plan.phases[current.index + 1 :])
+    check_graphs(run, run.plan.phases[current.index + 1 :])
     with built_trainer(run, current) as (train_config, trainer):
         trainer.restore(train_config, CheckpointState())
         lines = [*header(run), "", *size_and_plan(run, trainer.selects_best)]
@@ -120,17 +113,23 @@ def _dry_run(run: Run) -> None:
 
 def _keep_finished_fork(run: Run) -> None:
     """Write a fork that has no step left to take, so that a larger max_epochs can extend it."""
-    _check_graphs(run, run.plan.phases[-1:])
+    check_graphs(run, run.plan.phases[-1:])
     with run.hosts.propagate_errors():
         run.store.begin(run.launch)
         run.store.confirm_first_step()
 
 
-def _check_graphs(run: Run, phases: list[ResolvedPhase]) -> None:
-    """Build the graph of each phase, and check that the weights that it starts from fit."""
+def check_graphs(run: Run, phases: list[ResolvedPhase]) -> bool:
+    """Build the graph of each phase, and check that the weights that it starts from fit.
+
+    Returns whether a validation score ranks the run's checkpoints.
+    """
+    is_ranked = run.val is not None
     for phase in phases:
-        with built_trainer(run, phase) as (train_config, _):
+        with built_trainer(run, phase) as (train_config, trainer):
             train_config.session_init.first_values()
+            is_ranked &= trainer.selects_best
+    return is_ranked
 
 
 def _check_evaluation(run: Run, trainer: ResumableTrainer) -> None:

@@ -99,6 +99,9 @@ class BucketStore:
     def best(self) -> Best | None:
         return self._folder.best()
 
+    def keep_one_checkpoint(self) -> None:
+        self._folder.keep_one_checkpoint()  # `finish` or `abort` publishes it
+
     def finish(self, launch: LaunchRecord) -> bool:
         if self._folder.is_open:
             self._mirror.fetch_all(lambda name: name.startswith(f"{PICTURES}/"))  # to zip them

@@ -25,7 +25,7 @@ from launcher.core import signals
 from launcher.core.arrays import Array, Weights, first_not_finite
 from launcher.core.bucket import Outage, Refusal
 from launcher.core.console import log
-from launcher.core.errors import Failure, Stopped
+from launcher.core.errors import Diverged, Failure, Stopped
 from launcher.core.variables import GLOBAL_STEP, MOVING_SUMMARY, evaluation_weights
 from launcher.dataflows.formats.images import UnreadableImage
 from launcher.dataflows.workers import WorkerDied
@@ -113,9 +113,9 @@ class ResumableTrainer(SeekableTrainer):
         self.loop.config(config.steps_per_epoch, config.starting_epoch, config.max_epoch)
         self.seek(self.train_state.global_step, self.train_state.epochs, -1)
 
-    def train_phase(self, config: tensorpack.TrainConfig) -> Snapshot:
-        """Train until the phase ends, and return the snapshot that the next one starts from."""
-        state = self.train_state
+    def train_phase(self, config: tensorpack.TrainConfig, until_epoch: float) -> Snapshot:
+        """Train to the end of the phase or of `until_epoch`, and return the snapshot there."""
+        state, last_epoch = self.train_state, min(config.max_epoch, until_epoch)
         with self.sess.as_default(), contextlib.ExitStack() as ending:
             wants_tf32 = self.uses_gpus and self.model.config.trainer.tf32
             ending.enter_context(
@@ -126,7 +126,7 @@ class ResumableTrainer(SeekableTrainer):
                 ending.callback(callback.after_train)
             try:
                 Callbacks(self._first + self._last).before_train()
-                while state.epochs < config.max_epoch and not state.phase_was_ended:
+                while state.epochs < last_epoch and not state.phase_was_ended:
                     self._run_epoch()
             except (Stopped, UnreadableImage, WorkerDied, Outage, Refusal):
                 # These come between steps, or before an evaluation has logged anything.
@@ -333,7 +333,7 @@ def _save_moving_summaries() -> None:
     local[:] = [variable for variable in local if not variable.op.name.startswith(MOVING_SUMMARY)]
 
 
-class NotFinite(Failure):
+class NotFinite(Diverged):
     """The loss of a step is not finite, and the run is not to recover.
 
     Attributes:
@@ -405,7 +405,7 @@ class StepGuard:
             if self._number not in decisions.bad_batches:
                 decisions.suspects.append(self._number)
         if decisions.skipped_steps >= settings.max_skipped_steps:
-            raise Failure(
+            raise Diverged(
                 f"{problem} The run has already skipped {decisions.skipped_steps} updates. Raise "
                 "trainer.max_skipped_steps, or lower model.learning_rate and resume with "
                 "--allow-changes."

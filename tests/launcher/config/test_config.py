@@ -219,7 +219,8 @@ def test_any_file_gives_a_config_or_an_error_that_names_the_file_or_the_key(cont
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
 def test_every_value_of_a_shipped_config_arrives_in_the_resolved_config(path):
     config = configure(registry.find(path.name.split("-")[0]), Request(path).layers)
-    assert_contains(config.model_dump(mode="json"), json.loads(path.read_text()))
+    written = {name: keys for name, keys in json.loads(path.read_text()).items() if name != "sweep"}
+    assert_contains(config.model_dump(mode="json"), written)
 
 
 def assert_contains(resolved, written):

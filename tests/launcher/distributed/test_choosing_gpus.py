@@ -72,11 +72,11 @@ for gpus in "1", "", "1", "0":
 def test_each_trial_of_a_sweep_has_its_own_gpus_and_cpus_and_the_sweep_none(on_gpus):
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text(
-        "import json, os, sys\n"
-        "found = [os.environ['CUDA_VISIBLE_DEVICES'], sorted(os.sched_getaffinity(0))]\n"
-        "if 'run' in sys.orig_argv:\n"
-        "    print(json.dumps([*found, sys.orig_argv]), flush=True)\n"
-        "    os._exit(1)\n"
+        "import json, os, runpy, sys\n"
+        "def report(*_, **__):\n"
+        "    found = [os.environ['CUDA_VISIBLE_DEVICES'], sorted(os.sched_getaffinity(0))]\n"
+        "    print(json.dumps([*found, sys.argv]), flush=True)\n"
+        "runpy.run_module = report\n"
     )
     env = {"CUDA_VISIBLE_DEVICES": "3,GPU-slot0,2,1", "PYTHONPATH": "site"}
     command = ["sweep", f"{TOYS}:Linear", "--seeds", "0,1", "--parallel", 2, "--dir", "sweep"]

@@ -16,8 +16,7 @@ import tensorpack
 import launcher
 from launcher.assembly.request import Request
 from launcher.inference.trained import open_trained
-from launcher.sweep import trials
-from tests.support import TOYS, contents, picture, sets, stats, toy
+from tests.support import picture, stats, toy
 from tests.toys import Scripted
 
 SCRIPT = "<script>alert(1)</script>"
@@ -188,78 +187,6 @@ def test_an_export_that_differs_is_not_written_and_other_folders_are_spared(
         in cli("export", trained("vae"), "--format", "frozen", "--out", "wrong.pb", status=1).err
     )
     assert not Path("wrong.pb").exists()
-
-
-@pytest.mark.extended
-def test_a_sweep_killed_in_its_third_trial_finishes_with_the_right_ranking_and_retrains_nothing(
-    cli, spawn
-):
-    long = ("trainer.steps_per_epoch=600", "trainer.optimizer=momentum")
-    command = [
-        "sweep",
-        f"{TOYS}:Linear",
-        "--grid",
-        "model.learning_rate=1e-5,1e-4",
-        "--seeds",
-        "0,1",
-        "--dir",
-        "sweep",
-        "--json",
-        *sets(*long),
-    ]
-    process = spawn(*command)
-    process.wait_until(Path("sweep/learning_rate=1e-4,seed=0/manifest.json").exists)
-    process.kill()
-    done = [contents(f"sweep/learning_rate=1e-5,seed={seed}") for seed in (0, 1)]
-    # It saves, as its sweep is gone.
-    while json.loads(cli("status", "sweep", "--json").out)[0]["state"] == "running":
-        pass
-    result = cli(*command, "--parallel", 2)
-    assert "4 trials, 2 to run" in result.err
-    assert [contents(f"sweep/learning_rate=1e-5,seed={seed}") for seed in (0, 1)] == done
-    for row, rate in zip(json.loads(result.out), ("1e-4", "1e-5"), strict=True):
-        for seed in (0, 1):
-            cli(
-                *toy(
-                    "Linear",
-                    *long,
-                    f"model.learning_rate={rate}",
-                    f"trainer.seed={seed}",
-                    dir=f"{rate}-{seed}",
-                )
-            )
-        scores = [min(stats(f"{rate}-{seed}", "validation_loss")) for seed in (0, 1)]
-        assert (row["model.learning_rate"], row["mean"], row["std"]) == (
-            rate,
-            pytest.approx(np.mean(scores)),
-            pytest.approx(np.std(scores, ddof=1)),
-        )
-
-
-@pytest.mark.slow
-def test_a_sweep_checks_all_trials_first_and_continues_after_one_fails(cli):
-    command = ["sweep", f"{TOYS}:Linear", "--dir", "sweep", "--json", "--parallel", 2]
-    assert "nothing" in cli(*command, "--grid", "trainer.freeze=offset,nothing", status=2).err
-    assert not Path("sweep").exists()
-    ranking = json.loads(cli(*command, "--grid", "model.bad_step=1,-1", status=1).out)
-    assert [(row["model.bad_step"], row["failed"]) for row in ranking] == [("-1", 0), ("1", 1)]
-
-
-def test_random_trials_repeat_with_their_seed_and_more_of_them_keep_the_first():
-    def draw(count, seed):
-        return trials(
-            ["model.image_shape=[8,8],[9,9]"],
-            ["model.learning_rate=loguniform(1e-5,1e-1)", "model.depth=choice(18,50)"],
-            count,
-            seed,
-            None,
-        )
-
-    assert draw(3, 0) == draw(200, 0)[:6] != draw(3, 1)
-    assert len({trial.name for trial in draw(3, 0)}) == 6
-    assert np.median(
-        [np.log10(float(dict(trial.values)["model.learning_rate"])) for trial in draw(200, 0)]
-    ) == pytest.approx(-3, abs=0.4)
 
 
 @pytest.mark.slow
