@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from launcher.cli import flags
+from launcher.core.errors import InputError
 from launcher.core.files import to_json
 from launcher.reporting.summary import text_table
 
@@ -16,6 +17,10 @@ def add_command(commands: Any) -> None:
     parser = flags.command_parser(commands, "debug", debug)
     flags.add_run_flags(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--find-rate", action="store_true", help="instead, run a learning-rate range test"
+    )
+    flags.add_out(parser, "FILE.png", "the chart of --find-rate", "find-rate.png")
 
 
 def debug(arguments: argparse.Namespace) -> None:
@@ -23,9 +28,15 @@ def debug(arguments: argparse.Namespace) -> None:
     from launcher import api
 
     request = flags.request_of(arguments)
-    found = api.debug(arguments.experiment, request, arguments.dir, arguments.json)
+    chart = arguments.out if arguments.find_rate else None
+    if chart and chart.suffix.lower() != ".png":
+        raise InputError(f"--out {chart}: should end in .png.")
+    found = api.debug(arguments.experiment, request, arguments.dir, arguments.json, chart)
     if arguments.json:
         sys.stdout.write(to_json(found).decode())
+        return
+    if chart:
+        print(f"\n{found['advice']}\nThe chart is {chart}.")
         return
     print("\n" + text_table([_COLUMNS, *map(_cells, found["layers"])]) + "\n")
     if losses := found["overfit_losses"]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -38,7 +38,18 @@ def debug(name: str, request: Request, store: RunStore, output: IO[str] | None) 
 
     Returns what `debug --json` prints.
     """
-    keys = [*request.set, *(f"trainer.{key}" for key in _PLAIN_GRAPH)]
+    with scratch_trainer(name, request, store, _PLAIN_GRAPH) as (run, trainer):
+        trainer.input.next_feeds()
+        _stop_at_breakpoints(trainer, output)
+        return _examine(run, trainer)
+
+
+@contextlib.contextmanager
+def scratch_trainer(
+    name: str, request: Request, store: RunStore, trainer_keys: Sequence[str]
+) -> Iterator[tuple[Run, ResumableTrainer]]:
+    """Yield the run with these keys changed, and a trainer at its next batch that saves nothing."""
+    keys = [*request.set, *(f"trainer.{key}" for key in trainer_keys)]
     request = dataclasses.replace(request, set=keys, dry_run=True, allow_changes=True)
     with store.claim(lock=False), contextlib.ExitStack() as held, determinism.explained():
         run = open_run(name, request, store, held)
@@ -46,9 +57,7 @@ def debug(name: str, request: Request, store: RunStore, output: IO[str] | None) 
             trainer.restore(config, CheckpointState())
             log.info("%s", "\n".join(header(run, is_written=False)))
             config.data.reset_state()
-            config.data.next_feeds()
-            _stop_at_breakpoints(trainer, output)
-            return _examine(run, trainer)
+            yield run, trainer
 
 
 def _stop_at_breakpoints(trainer: ResumableTrainer, output: IO[str] | None) -> None:

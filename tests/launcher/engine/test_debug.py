@@ -13,7 +13,8 @@ import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import launcher
-from tests.support import ROOT, assert_close, contents, eagerly, sets, stream_order, variables
+from tests.support import ROOT, TOYS, assert_close, contents, eagerly, sets, stream_order, variables
+from tests.toys import X
 
 SOURCE = ROOT / "tests/planted.py"
 PLANTED, ONE_BAD = f"{SOURCE}:Planted", f"{SOURCE}:OneBadExample"
@@ -188,3 +189,15 @@ def test_histograms_and_the_graph_reach_tensorboard_and_change_no_bit(cli):
 
 def test_a_breakpoint_outside_a_graph_does_nothing():
     assert eagerly(lambda: launcher.breakpoint(x=tf.ones(2))) is None
+
+
+def test_the_range_test_blows_up_where_the_curvature_says_and_suggests_a_rate_below(cli):
+    keys = sets("trainer.optimizer=momentum", "trainer.momentum=0", "trainer.batch_size=64")
+    command = ["debug", f"{TOYS}:Linear", "--find-rate", "--json", *keys]
+    found = json.loads(cli(*command, *sets("model.gain=10")).out)
+    rows = np.c_[X, np.ones(len(X))]
+    limit = 2 / np.linalg.eigvalsh(10 * rows.T @ rows / len(X)).max()  # of gradient descent
+    assert limit < found["rates"][-1] < 10 * limit
+    assert limit / 30 < found["suggested"] < limit / 3
+    assert [path.name for path in Path().iterdir()] == ["find-rate.png"]
+    assert json.loads(cli(*command, *sets("model.gain=0")).out)["suggested"] is None
