@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run a command beside a private one-node Slurm: scripts/with_slurm.sh COMMAND [ARGUMENT]...
+# Run a command beside a private two-node Slurm: scripts/with_slurm.sh COMMAND [ARGUMENT]...
 # Needs root, and Debian's slurm-wlm, munge and iproute2. It has its own network, with nothing but loopback, and
 # its own process ids, so every daemon ends with the command.
 set -euo pipefail
@@ -14,7 +14,7 @@ hostname localhost
 state=$(mktemp -d)
 trap 'rm -rf "$state"' EXIT
 chmod 755 "$state"
-mkdir "$state/controller" "$state/node"
+mkdir "$state/controller" "$state/localhost" "$state/second"
 mungekey --create --keyfile="$state/key"
 munged --force --key-file="$state/key" --socket="$state/munge" --pid-file="$state/munge.pid" \
   --log-file="$state/munge.log" --seed-file="$state/seed"
@@ -27,11 +27,11 @@ SlurmUser=root
 AuthType=auth/munge
 AuthInfo=socket=$state/munge,cred_expire=10
 StateSaveLocation=$state/controller
-SlurmdSpoolDir=$state/node
+SlurmdSpoolDir=$state/%n
 SlurmctldPidFile=$state/controller.pid
-SlurmdPidFile=$state/node.pid
+SlurmdPidFile=$state/%n.pid
 SlurmctldLogFile=$state/controller.log
-SlurmdLogFile=$state/node.log
+SlurmdLogFile=$state/node-%n.log
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -41,13 +41,16 @@ SchedulerParameters=sched_interval=2,batch_sched_delay=0
 ReturnToService=2
 GresTypes=gpu
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:4 State=UNKNOWN
-PartitionName=only Nodes=localhost Default=YES State=UP
+NodeName=second NodeHostname=localhost NodeAddr=127.0.0.1 Port=6819 CPUs=2 Gres=gpu:4 State=UNKNOWN
+PartitionName=single Nodes=localhost Default=YES State=UP
+PartitionName=pair Nodes=localhost,second State=UP
 CONF
 # Slurm hands out any device file as a GPU.
 for number in 0 1 2 3; do mknod "$state/gpu$number" c 1 3; done
 echo "Name=gpu File=$state/gpu[0-3] Flags=nvidia_gpu_env" > "$state/gres.conf"
 slurmctld
 slurmd -N localhost
+slurmd -N second
 
 deadline=$((SECONDS + 60))
 while [ "$SECONDS" -lt "$deadline" ]; do

@@ -6,11 +6,13 @@ import shlex
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.names import MANIFEST
-from launcher.cli import flags
+from launcher.cli import flags, sweep
+from launcher.config.trees import Tree
 from launcher.core.console import log
 from launcher.core.environment import launcher_command, place_of
 from launcher.core.errors import Failure, InputError
@@ -47,6 +49,16 @@ elif [ "${{SLURM_RESTART_COUNT:-0}}" -eq 0 ]; then
   command+=(--force)  # no run can be read there, and none can be this job's yet
 fi
 """
+_START_RUN = 'srun "${command[@]}"'
+_START_SWEEP = """\
+# The sweep starts its own tasks on the job's nodes. The first wait ends when a signal comes.
+"${command[@]}" &
+sweep=$!
+trap 'kill -USR1 "$sweep"' USR1
+trap 'kill -TERM "$sweep"' TERM
+while kill -0 "$sweep" 2>/dev/null; do wait "$sweep"; done
+wait "$sweep\""""
+_NOT_FOR_SWEEPS = ("fork", "trainer", "fake", "force", "allow_changes")
 _SCRIPT = """\
 #!/bin/bash
 {directives}
@@ -54,7 +66,7 @@ _SCRIPT = """\
 cd {folder} || exit 1
 command=({command})
 {setup}
-srun "${{command[@]}}"
+{start}
 status=$?
 
 # Slurm sends SIGUSR1 before the time limit, and the run then saves and exits with {signalled}.
@@ -69,7 +81,11 @@ exit "$status"
 def add_command(commands: Any) -> None:
     """Add `submit` and its flags to the parser's subcommands."""
     parser = flags.command_parser(commands, "submit", submit)
+    parser.add_argument(
+        "sweep", nargs="?", metavar="sweep", help="submit a sweep; its flags imply this word"
+    )
     flags.add_run_flags(parser)
+    sweep.add_search_flags(parser)
     slurm = parser.add_argument_group("Slurm options, as sbatch takes them")
     slurm.add_argument("--nodes", type=flags.at_least(1), default=1, help="default: 1")
     slurm.add_argument(
@@ -97,7 +113,10 @@ def add_command(commands: Any) -> None:
 
 
 def submit(arguments: argparse.Namespace) -> None:
-    """Submit `run` to Slurm, as a job that requeues itself until the run is finished."""
+    """Submit `run` or `sweep` to Slurm, as a job that requeues itself until it is finished."""
+    if arguments.sweep not in (None, "sweep"):
+        raise InputError(f"submit {arguments.sweep}: give one experiment, or sweep and one.")
+    arguments.sweep = bool(arguments.sweep or flags.forwarded(arguments, sweep.SEARCH_FLAGS))
     script = batch_script(arguments)
     layers = flags.request_of(arguments).layers
     experiment = registry.find(arguments.experiment)
@@ -106,7 +125,8 @@ def submit(arguments: argparse.Namespace) -> None:
 
     inherited = visible_config(experiment, arguments.fork, arguments.dir or ".")
     # Report errors now, not after a day in the queue.
-    config = configure(experiment, [inherited, *layers])
+    for values in _swept_values(arguments) if arguments.sweep else [[]]:
+        config = configure(experiment, [inherited, *layers, *values])
     _check_resources(arguments, config.trainer.num_gpus)
     if arguments.print:
         sys.stdout.write(script)
@@ -124,17 +144,30 @@ def submit(arguments: argparse.Namespace) -> None:
     print(f"Submitted batch job {done.stdout.strip().split(';')[0]}")
 
 
+def _swept_values(arguments: argparse.Namespace) -> Iterator[list[Tree]]:
+    """Yield the config layers of trials that between them have the space's extreme values."""
+    from launcher.config.files import read_assignment
+
+    if extra := flags.forwarded(arguments, _NOT_FOR_SWEEPS):
+        raise InputError(f"{extra[0]} is for a single run, and not for a sweep. Leave it out.")
+    if arguments.ntasks_per_node > 1:
+        raise InputError("A sweep divides each node by --parallel. Leave --ntasks-per-node out.")
+    space = sweep.space_of(arguments)
+    for draw in space.extreme_draws() or [()]:
+        for trial in space.trials(draw):
+            yield [read_assignment(assignment, "swept") for assignment in trial.assignments]
+
+
 def batch_script(arguments: argparse.Namespace) -> str:
     """Return the shell script that sbatch gets for the parsed `submit` arguments."""
     directives = [f"#SBATCH {option}" for option in _sbatch_options(arguments)]
     place = place_of(
         arguments.dir or Path("runs", registry.short_name(arguments.experiment)), "--dir"
     )
-    setup = _SECRET.format(
-        variable=secret.VARIABLE,
-        python=shlex.quote(sys.executable),
-        code=shlex.quote(secret.MAKE_ONE),
-    )
+    python, code = shlex.quote(sys.executable), shlex.quote(secret.MAKE_ONE)
+    setup = _SECRET.format(variable=secret.VARIABLE, python=python, code=code)
+    if arguments.sweep:  # whose trials each have one host
+        setup = "export SLURM_EXPORT_ENV=ALL\n"
     if arguments.force and isinstance(place, Path):
         setup += _FORCE.format(manifest=shlex.quote(str(place / MANIFEST)))
     elif arguments.force:
@@ -145,8 +178,9 @@ def batch_script(arguments: argparse.Namespace) -> str:
     return _SCRIPT.format(
         directives="\n".join(directives),
         folder=shlex.quote(str(Path.cwd())),
-        command=shlex.join(_run_command(arguments)),
+        command=shlex.join(_command(arguments)),
         setup=setup,
+        start=_START_SWEEP if arguments.sweep else _START_RUN,
         signalled=128 + signal.SIGUSR1,
     )
 
@@ -198,7 +232,7 @@ def _sbatch_options(arguments: argparse.Namespace) -> list[str]:
     options = [
         "--job-name=" + re.sub(r"[^\w.-]+", "_", job_name, flags=re.ASCII),
         *flags.forwarded(arguments, _RESOURCES),
-        f"--signal=USR1@{arguments.signal_seconds}",
+        f"--signal={'B:' if arguments.sweep else ''}USR1@{arguments.signal_seconds}",
         "--requeue",
         "--open-mode=append",
         *arguments.sbatch,
@@ -212,9 +246,9 @@ def _sbatch_options(arguments: argparse.Namespace) -> list[str]:
     return options
 
 
-def _run_command(arguments: argparse.Namespace) -> list[str]:
-    command = [*launcher_command(), "run", arguments.experiment]
-    names = ("config", "data", "dir", "load", "fork", "trainer", "gpus", "set")
+def _command(arguments: argparse.Namespace) -> list[str]:
+    command = [*launcher_command(), "sweep" if arguments.sweep else "run", arguments.experiment]
+    names = ("config", "data", "dir", "load", "fork", "trainer", "gpus", "set", *sweep.SEARCH_FLAGS)
     return command + flags.forwarded(arguments, (*names, "fake", "allow_changes", "trust_code"))
 
 
