@@ -25,6 +25,7 @@ whole config with comments.
 
 - `--set trainer.schedule.warmup=5` sets one key, `--set 'model.image_shape=[64, 64]'` a list, and
   `--set trainer.phases.0.epochs=2` a key in a list's item.
+- A section `sweep` holds a [search space](sweeps.md#the-search-space).
 - A relative path in a file is relative to that file. `~/` is the home folder.
 - A value is read by its key's type. `1e-4`, `"10"` and `10.0` are numbers where a number is
   expected; `no` and `010` stay text in a name. `null`, `~` or no value at all means null.
