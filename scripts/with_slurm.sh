@@ -14,7 +14,7 @@ hostname localhost
 state=$(mktemp -d)
 trap 'rm -rf "$state"' EXIT
 chmod 755 "$state"
-mkdir "$state/controller" "$state/localhost" "$state/second"
+mkdir "$state/controller" "$state/first" "$state/second"
 mungekey --create --keyfile="$state/key"
 munged --force --key-file="$state/key" --socket="$state/munge" --pid-file="$state/munge.pid" \
   --log-file="$state/munge.log" --seed-file="$state/seed"
@@ -40,16 +40,16 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=2,batch_sched_delay=0
 ReturnToService=2
 GresTypes=gpu
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:4 State=UNKNOWN
+NodeName=first NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:4 State=UNKNOWN
 NodeName=second NodeHostname=localhost NodeAddr=127.0.0.1 Port=6819 CPUs=2 Gres=gpu:4 State=UNKNOWN
-PartitionName=single Nodes=localhost Default=YES State=UP
-PartitionName=pair Nodes=localhost,second State=UP
+PartitionName=single Nodes=first Default=YES State=UP
+PartitionName=pair Nodes=first,second State=UP
 CONF
 # Slurm hands out any device file as a GPU.
 for number in 0 1 2 3; do mknod "$state/gpu$number" c 1 3; done
 echo "Name=gpu File=$state/gpu[0-3] Flags=nvidia_gpu_env" > "$state/gres.conf"
 slurmctld
-slurmd -N localhost
+slurmd -N first
 slurmd -N second
 
 deadline=$((SECONDS + 60))
