@@ -6,18 +6,21 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.checkpoint.names import MANIFEST
 from launcher.cli import flags, sweep
-from launcher.config.trees import Tree
+from launcher.config.trees import flatten
 from launcher.core.console import log
 from launcher.core.environment import launcher_command, place_of
 from launcher.core.errors import Failure, InputError
 from launcher.distributed import secret
 from launcher.models import registry
+
+if TYPE_CHECKING:
+    from launcher.config.schema import Config
 
 # The characters that an #SBATCH line accepts without quotes.
 _PLAIN = re.compile(r"[\w.,:=/@+*&|%\[\]()-]+", re.ASCII)
@@ -125,9 +128,11 @@ def submit(arguments: argparse.Namespace) -> None:
 
     inherited = visible_config(experiment, arguments.fork, arguments.dir or ".")
     # Report errors now, not after a day in the queue.
-    for values in _swept_values(arguments) if arguments.sweep else [[]]:
-        config = configure(experiment, [inherited, *layers, *values])
-    _check_resources(arguments, config.trainer.num_gpus)
+    if arguments.sweep:
+        _check_sweep(arguments, lambda *swept: configure(experiment, [*layers, *swept]))
+        _check_resources(arguments, None)
+    else:
+        _check_resources(arguments, configure(experiment, [inherited, *layers]).trainer.num_gpus)
     if arguments.print:
         sys.stdout.write(script)
         return
@@ -144,18 +149,26 @@ def submit(arguments: argparse.Namespace) -> None:
     print(f"Submitted batch job {done.stdout.strip().split(';')[0]}")
 
 
-def _swept_values(arguments: argparse.Namespace) -> Iterator[list[Tree]]:
-    """Yield the config layers of trials that between them have the space's extreme values."""
+def _check_sweep(arguments: argparse.Namespace, config_with: Callable[..., "Config"]) -> None:
+    """Refuse what `sweep` would, as far as that needs neither the data nor the GPUs."""
     from launcher.config.files import read_assignment
+    from launcher.sweep.scheduler import rungs_for
 
     if extra := flags.forwarded(arguments, _NOT_FOR_SWEEPS):
         raise InputError(f"{extra[0]} is for a single run, and not for a sweep. Leave it out.")
     if arguments.ntasks_per_node > 1:
         raise InputError("A sweep divides each node by --parallel. Leave --ntasks-per-node out.")
+    request, gpus = flags.request_of(arguments), (arguments.gpus_per_node or "").rpartition(":")[2]
+    count = len(request.gpu_ids() or ()) or (int(gpus) if gpus.isdecimal() else 0)
+    if count % (arguments.parallel or 1):
+        raise InputError(f"--parallel {arguments.parallel} cannot share {count} GPUs evenly.")
     space = sweep.space_of(arguments)
-    for draw in space.extreme_draws() or [()]:
-        for trial in space.trials(draw):
-            yield [read_assignment(assignment, "swept") for assignment in trial.assignments]
+    has_epochs = any("trainer.max_epochs" in flatten(layer) for layer in request.layers)
+    for trial in (own for draw in space.extreme_draws() or [()] for own in space.trials(draw)):
+        trainer = config_with(*map(read_assignment, trial.assignments)).trainer
+        if arguments.halving and has_epochs and trainer.max_epochs:  # or the data decides them
+            candidates = space.count * space.candidates_per_draw
+            rungs_for(arguments.halving, candidates, trainer.max_epochs, trainer.eval_every_epochs)
 
 
 def batch_script(arguments: argparse.Namespace) -> str:

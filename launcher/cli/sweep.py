@@ -92,8 +92,7 @@ def sweep(arguments: argparse.Namespace) -> int:
         log.info("%s", "\n".join(result.verdict))
     else:
         print(text_table(result.table), "", *result.verdict, sep="\n")
-    is_lost = all(row["diverged"] for row in result.rows)
-    return int(is_lost or any(row["failed"] for row in result.rows))
+    return int(result.has_failed)
 
 
 def space_of(arguments: argparse.Namespace) -> "Space":

@@ -21,7 +21,7 @@ from launcher.engine.trainers.base import NotFinite, ResumableTrainer
 _RATES = np.geomspace(1e-7, 10, 161)  # one for each step
 _SMOOTHING = 4  # steps on either side
 _BLOWN_UP = 3  # the rise of the loss that ends the test, as a multiple of its first value
-_LEAST_FALL = 3  # in standard deviations of the first steps' losses, where nothing is learned yet
+_LEAST_FALL = 1.5  # of the smoothed loss, in standard deviations of the first steps' losses
 _FIRST_STEPS = 20
 _BELOW_THE_MINIMUM = 10
 

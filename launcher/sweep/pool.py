@@ -1,5 +1,6 @@
 """The slots in which a sweep's trials run: shares of this machine, or of a Slurm job's nodes."""
 
+import collections
 import contextlib
 import json
 import os
@@ -11,10 +12,12 @@ from pathlib import Path
 from launcher.compat.startup import start_tensorflow
 from launcher.config.trainer import TrainerSettings
 from launcher.core.environment import launcher_command, usable_cpus
-from launcher.core.errors import InputError
+from launcher.core.errors import Failure, InputError
 from launcher.sweep.node import Job, share
 
 Slot = tuple[int, int]  # a node's number, and the slot's on that node
+
+_MOST_DEATHS = 4  # of a node's process, with no command ending in between
 
 
 class Pool:
@@ -44,6 +47,7 @@ class Pool:
         self.slots = [(node, slot) for slot in range(self._per_node) for node in range(self._nodes)]
         self._processes: dict[int, subprocess.Popen] = {}
         self._busy: set[Slot] = set()
+        self._deaths: collections.Counter[int] = collections.Counter()
 
     def close(self) -> None:
         """Stop the commands, and wait until they have saved."""
@@ -91,9 +95,13 @@ class Pool:
             if not (line := pipe.readline()):
                 ended |= {slot: -signal.SIGKILL.value for slot in self._busy if slot[0] == node}
                 self._forget(node)
+                self._deaths[node] += 1
+                if self._deaths[node] == _MOST_DEATHS:
+                    log = self.log(f"node-{node}")
+                    raise Failure(f"The process that runs the trials keeps ending. See {log}.")
             elif line.startswith(b"["):  # and not what a site's scripts print
                 index, status = json.loads(line)
-                ended[node, index] = status
+                ended[node, index], self._deaths[node] = status, 0
         self._busy -= set(ended)
         return ended
 

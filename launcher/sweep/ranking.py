@@ -17,8 +17,8 @@ _LINES_AROUND = 4  # of the terminal, that the live table leaves free
 def ranking(scheduler: Scheduler, metric: str | None, sign: int) -> dict[Values, dict[str, Any]]:
     """Return a row for each candidate, the best first.
 
-    A later rung ranks before an earlier one, and then a better mean over the seeds and folds. A
-    candidate with a trial that has diverged, or with no score, has no rank.
+    A later rung ranks first, then fewer failed trials, then a better mean over the seeds and folds.
+    A candidate with a trial that has diverged, or with no score, has no rank.
     """
     rows, order = {}, {}
     for candidate, trials in scheduler.candidates.items():
@@ -35,7 +35,7 @@ def ranking(scheduler: Scheduler, metric: str | None, sign: int) -> dict[Values,
         if len(scheduler.rungs) > 1:
             row["epochs"] = min(rung, max(curve.epochs for curve in curves))
         rows[candidate] = row | {state: ended.count(state) for state in ("diverged", "failed")}
-        order[candidate] = (math.inf, 0.0) if mean is None else (-rung, sign * mean)
+        order[candidate] = (math.inf, 0, 0.0) if mean is None else (-rung, len(ended), sign * mean)
     return {
         candidate: {"rank": None if rows[candidate]["mean"] is None else rank} | rows[candidate]
         for rank, candidate in enumerate(sorted(rows, key=order.__getitem__), 1)

@@ -5,6 +5,7 @@ reads no file and starts no process.
 """
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -48,6 +49,7 @@ class Decisions(pydantic.BaseModel):
     pending: int = 0  # a draw knows the scores of all earlier draws but the last `pending` - 1
     draws: list[Values] = []
     promoted: dict[str, int] = {}  # the last rung that a candidate has passed, by its first trial
+    failed: list[str] = []  # trials whose scores TPE has waited for in vain
 
 
 def rungs_for(factor: int, candidates: int, max_epochs: int, eval_every: int) -> list[float]:
@@ -96,9 +98,12 @@ class Scheduler:
     ) -> None:
         self.space, self.curve_of, self.decisions, self.rungs = space, curve_of, decisions, rungs
         self._factor = factor
-        decisions.pending = decisions.pending or max(slots, _LEAST_PENDING)
+        draws_at_once = math.ceil(slots / len(space.trials(())))
+        decisions.pending = decisions.pending or max(draws_at_once, _LEAST_PENDING)
         random_count = decisions.pending + _FIRST_SCORES if uses_tpe else space.count
         self._random = space.random_draws()[:random_count]
+        self.is_random = len(self._random) == space.count
+        self._failed_before = set(decisions.failed)
         self._drawn: list[list[Values]] = []  # the candidates of each draw
         self.candidates: dict[Values, list[Trial]] = {}
 
@@ -143,8 +148,16 @@ class Scheduler:
     def _draw(self, index: int) -> Values | None:
         if index < len(self._random):
             return self._random[index]
-        scores = []
-        for candidates in self._drawn[: index + 1 - self.decisions.pending]:
+        scores, known = [], self._drawn[: index + 1 - self.decisions.pending]
+        trials = [trial for drawn in known for own in drawn for trial in self.candidates[own]]
+        # A failure may be the machine's, so it steers no draw until another start has met it too.
+        failed = {trial.name for trial in trials if self.curve_of(trial).state == "failed"}
+        if failed - self._failed_before or len(failed) == len(set(trials)):
+            every = itertools.chain(*self.candidates.values())
+            failed = {trial.name for trial in every if self.curve_of(trial).state == "failed"}
+            self.decisions.failed = sorted(failed | self._failed_before)
+            return None
+        for candidates in known:
             found = [self.score(candidate, self.rungs[0]) for candidate in candidates]
             if None in found:
                 return None

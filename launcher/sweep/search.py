@@ -15,15 +15,17 @@ import pydantic
 
 from launcher.assembly.request import Request
 from launcher.checkpoint.bucket import reading
+from launcher.checkpoint.bucket.lease import live_index
 from launcher.checkpoint.folder import RunFolder
 from launcher.checkpoint.names import RANKING, RECORD, WINNER
 from launcher.checkpoint.places import SweepStore
 from launcher.config.trees import merge
 from launcher.core import signals
 from launcher.core.arrays import digest
+from launcher.core.bucket import Bucket
 from launcher.core.console import log
 from launcher.core.environment import Place, below
-from launcher.core.errors import Failure, InputError
+from launcher.core.errors import InputError
 from launcher.core.files import to_csv, to_json
 from launcher.sweep.pool import Pool, Slot
 from launcher.sweep.ranking import LiveTable, live_rows, ranking
@@ -50,10 +52,11 @@ class Search:
     parallel: int | None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Result:
     rows: list[dict[str, Any]]  # the ranking
     verdict: list[str]  # lines about the winner
+    has_failed: bool
 
     @property
     def table(self) -> list[list[Any]]:
@@ -70,7 +73,7 @@ class Sweep:
         towers = self._pool.gpus_per_slot
         keys = [*search.request.set, *([f"trainer.cpu_towers={towers}"] if towers else [])]
         request = dataclasses.replace(search.request, set=keys, gpus=())
-        self._trials = Trials(search.name, request, search.root)
+        self._trials = Trials(search.name, request, search.root, bool(search.halving))
         self._rungs = self._check()
         self._table = LiveTable()
         self._running: dict[Slot, Trial] = {}
@@ -89,12 +92,17 @@ class Sweep:
                     if self._running:
                         self._pool.close()
             rows = ranking(scheduler, self._trials.metric, self._trials.sign)
-            result = Result(list(rows.values()), [])
-            best, row = next(iter(rows.items()))
+            is_lost = all(row["diverged"] for row in rows.values())
+            has_failed = is_lost or any(row["failed"] for row in rows.values())
+            result = Result(list(rows.values()), [], has_failed)
+            if len(scheduler.decisions.draws) < scheduler.space.count:
+                result.verdict = [
+                    "TPE waits for the scores of the failed trials. The same command retries them, "
+                    "and goes on without those that fail again."
+                ]
+            elif result.rows[0]["rank"]:
+                self._name_the_winner(scheduler.candidates[next(iter(rows))], result)
             self._store.write(RANKING, to_csv(result.table))
-            if row["rank"]:
-                result.verdict.extend(self._name_the_winner(scheduler.candidates[best], result))
-                self._store.write(RANKING, to_csv(result.table))
             return result
 
     def _check(self) -> list[float]:
@@ -102,7 +110,13 @@ class Sweep:
         search, space = self._search, self._search.space
         draws = space.extreme_draws() if search.uses_tpe else space.random_draws()
         found = {self._trials.check(trial): trial for draw in draws for trial in space.trials(draw)}
-        if (search.halving or search.uses_tpe) and not all(each.is_ranked for each in found):
+        criteria = {each.criterion for each in found}
+        if len(ranked := sorted(filter(None, criteria))) > 1:
+            raise InputError(
+                f"The trials have different best metrics, {' and '.join(ranked)}, which cannot be "
+                "ranked together. Give each its own sweep."
+            )
+        if (search.halving or search.uses_tpe) and None in criteria:
             raise InputError(
                 f"{'--halving' if search.halving else '--sampler tpe'} needs a validation score "
                 "that selects the best checkpoint. Hold out validation data, with "
@@ -149,6 +163,8 @@ class Sweep:
         log.info("%d trials, %d to run, in %s", count, left, self._search.root)
         if rungs := ", ".join(map(str, self._rungs[:-1])):
             log.info("The best 1 in %d go on after epoch %s.", self._search.halving, rungs)
+        if self._search.uses_tpe and scheduler.is_random:
+            log.warning("All draws come before TPE has scores to learn from. Raise --trials.")
         while work or self._running:
             signals.check()
             ready = (job for job in work if job[0] not in self._running.values())
@@ -174,9 +190,11 @@ class Sweep:
         return scheduler.work()
 
     def _is_free(self, job: tuple[Trial, float]) -> bool:
-        """A killed sweep's trial may still be saving. In a bucket, `run` waits for that itself."""
+        """The trial of a sweep or a node that was killed may still be saving."""
         place = self._trials.place(job[0])
-        return not (isinstance(place, Path) and RunFolder(place).is_live())
+        if isinstance(place, Path):
+            return not RunFolder(place).is_live()
+        return not live_index(Bucket(place))
 
     def _start(self, slot: Slot, trial: Trial, rung: float) -> None:
         command = ["run", self._search.name, *self._pool.flags(), *self._search.flags]
@@ -204,39 +222,44 @@ class Sweep:
             score = f", {metric} {self._trials.sign * best:.5g}" if best < WORST else ""
             log.info("%s: %s after epoch %d%s", trial.name, curve.state, curve.epochs, score)
 
-    def _name_the_winner(self, trials: list[Trial], result: Result) -> list[str]:
-        """Write the winner's config, and add its test score to the ranking. Return what to say."""
+    def _name_the_winner(self, trials: list[Trial], result: Result) -> None:
+        """Write the winner's config, and add the verdict and its test score to `result`."""
         search, row = self._search, result.rows[0]
-        trials = [trial for trial in trials if self._trials.curve(trial).state == "finished"]
-        if not trials:
-            return ["No winner: every trial of the last rung has diverged or failed."]
+        if any(self._trials.curve(trial).state != "finished" for trial in trials):
+            result.verdict = ["There is no winner, as no candidate has finished all its trials."]
+            return
         place = self._trials.place(trials[0])
         config = reading.read(place, lambda run: RunFolder(run.path).config())
         if FOLD in dict(trials[0].values):
             config = merge(config, {"dataset": {"folds": None, "fold": None}})
         self._store.write(WINNER, to_json(config))
+        values = " ".join(f"{key}={value}" for key, value in trials[0].candidate)
+        result.verdict = [f"Winner: {values}", f"  {row['metric']}: {row['mean']:.5g}"]
+        if self._trials.check(trials[0]).has_test_split:
+            result.verdict.append(f"  {self._test(trials, result)}")
         path = self._store.local / WINNER
         kept = [flag for flag in search.flags if flag.startswith(("--load=", "--trust-code"))]
         command = ["python", "-m", "launcher", "run", search.name, "--config", str(path), *kept]
-        values = " ".join(f"{key}={value}" for key, value in trials[0].candidate)
-        lines = [f"Winner: {values or trials[0].name}", f"  {row['metric']}: {row['mean']:.5g}"]
-        if self._trials.check(trials[0]).has_test_split:
-            metric = row["metric"].removeprefix("validation_")
-            score = statistics.fmean(self._test(trial)[metric] for trial in trials)
-            for other in result.rows:
-                other["test"] = score if other is row else None
-            lines.append(f"  test {metric}: {score:.5g}. Report this score: it chose nothing.")
-        return [*lines, f"  run: {place}", f"  config: {path}", f"  {shlex.join(command)}"]
+        result.verdict += [f"  run: {place}", f"  config: {path}", f"  {shlex.join(command)}"]
 
-    def _test(self, trial: Trial) -> dict[str, Any]:
-        pool, name = self._pool, f"{trial.name}.test"
-        pool.log(name).unlink(missing_ok=True)
-        trust = [flag for flag in self._search.flags if flag == "--trust-code"]
-        command = ["eval", str(self._trials.place(trial)), "--split=test", "--json", *trust]
-        pool.start(pool.slots[0], [*command, *pool.flags()], name)
-        while not (ended := pool.wait(_POLL_SECONDS)):
-            signals.check()
-        if any(ended.values()):
-            raise Failure(f"The winner's test has failed. See {pool.log(name)}.")
-        output = "\n" + pool.log(name).read_text()
-        return json.JSONDecoder().raw_decode(output, output.rindex("\n{") + 1)[0]
+    def _test(self, trials: list[Trial], result: Result) -> str:
+        """Add the trials' mean test score to the first row, and return a line about it."""
+        pool, metric, scores = self._pool, result.rows[0]["metric"].removeprefix("validation_"), []
+        flags = [*pool.flags(), *(flag for flag in self._search.flags if flag == "--trust-code")]
+        for trial in trials:
+            name, place = f"{trial.name}.test", str(self._trials.place(trial))
+            pool.log(name).unlink(missing_ok=True)
+            pool.start(pool.slots[0], ["eval", place, "--split=test", "--json", *flags], name)
+            while not (ended := pool.wait(_POLL_SECONDS)):
+                signals.check()
+            if not any(ended.values()):  # The log has eval's messages, and its JSON.
+                output = "\n" + pool.log(name).read_text()
+                found = json.JSONDecoder().raw_decode(output, output.rindex("\n{") + 1)[0]
+            if any(ended.values()) or found.get(metric) is None:
+                result.has_failed = True
+                return f"The test split gave no score. See {pool.log(name)}."
+            scores.append(found[metric])
+        for row in result.rows:
+            row["test"] = None
+        result.rows[0]["test"] = statistics.fmean(scores)
+        return f"test {metric}: {result.rows[0]['test']:.5g}, which no choice was based on"

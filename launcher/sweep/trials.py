@@ -37,20 +37,24 @@ class Prospect(NamedTuple):
 
     max_epochs: int
     eval_every: int
-    is_ranked: bool  # whether it will have a best validation score
+    criterion: str | None  # the validation score that selects its best checkpoint, if one does
     has_test_split: bool
 
 
 class Trials:
     """The runs of the experiment `name` under `root`.
 
+    With `keep_length`, a started run is refused if its max_epochs has changed.
+
     Attributes:
         metric: The statistic that ranks them, once one has it.
         sign: -1 if a higher one is better. Curves hold the scores times this.
     """
 
-    def __init__(self, name: str, request: Request, root: Place) -> None:
+    def __init__(self, name: str, request: Request, root: Place, keep_length: bool) -> None:
         self._name, self._request, self._root = name, request, root
+        self._keep_length = keep_length
+        self._mended: dict[Trial, float] = {}  # the time of a status that no longer holds
         self.metric: str | None = None
         self.sign = 1
         self._curves: dict[Trial, Curve] = {}
@@ -68,10 +72,11 @@ class Trials:
             with self._opened(trial) as run:
                 self._note_curve(trial, run)
                 phases = run.plan.phases[run.train_state.phase :]
+                criterion = f"{run.model.best_mode} {run.model.best_metric}"
                 self._prospects[kind] = Prospect(
                     run.plan.max_epochs,
                     run.settings.eval_every_epochs,
-                    check_graphs(run, phases),
+                    criterion if check_graphs(run, phases) else None,
                     bool(run.data and "test" in run.data.by_name),
                 )
         return self._prospects[kind]
@@ -108,7 +113,7 @@ class Trials:
         epochs = status.epochs or 0
         if status.state == "finished":
             return Curve("finished", epochs, scores)
-        if status.reason.startswith(DIVERGED):
+        if status.reason.startswith(DIVERGED) and status.time != self._mended.get(trial):
             return Curve("diverged", epochs, scores)
         return Curve("paused" if status.reason == PAUSED else "waiting", epochs, scores)
 
@@ -122,11 +127,17 @@ class Trials:
 
     def _note_curve(self, trial: Trial, run: Run) -> None:
         """Read the curve, whose end no longer holds if the run is extended or has been mended."""
-        self.sign = -1 if run.model.best_mode == "max" else 1
-        curve = self.read(trial)
+        if run.model.best_metric:
+            self.sign = -1 if run.model.best_mode == "max" else 1
+        curve, status = self.read(trial), self.status(trial)
+        if self._keep_length and status.global_step and status.max_epochs != run.plan.max_epochs:
+            raise InputError(
+                f"It began with a schedule of {status.max_epochs} epochs, so --halving cannot "
+                "compare it with new trials. Restore trainer.max_epochs, or choose another --dir."
+            )
         is_extended = curve.state == "finished" and run.next_phase()
         if is_extended or (curve.state == "diverged" and self._has_changed(trial, run)):
-            curve = dataclasses.replace(curve, state="waiting")
+            curve, self._mended[trial] = dataclasses.replace(curve, state="waiting"), status.time
         self._curves[trial] = curve
 
     def _has_changed(self, trial: Trial, run: Run) -> bool:

@@ -201,3 +201,4 @@ def test_the_range_test_blows_up_where_the_curvature_says_and_suggests_a_rate_be
     assert limit / 30 < found["suggested"] < limit / 3
     assert [path.name for path in Path().iterdir()] == ["find-rate.png"]
     assert json.loads(cli(*command, *sets("model.gain=0")).out)["suggested"] is None
+    assert json.loads(cli(*command, *sets("trainer.batch_size=8")).out)["suggested"]

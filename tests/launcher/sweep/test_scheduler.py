@@ -98,6 +98,35 @@ def test_no_kill_and_no_order_of_finishing_changes_a_decision(tpe, more):
         assert disturbed.curves == undisturbed.curves
 
 
+def test_tpe_waits_for_a_failed_trial_and_goes_on_if_it_fails_again():
+    def failing(times):
+        simulation, train = Simulation(tpe=True, **SPACE), Simulation.train
+        simulation.start()
+        unlucky = simulation.work()[2][0]
+        for start in range(2):
+            simulation.curves.pop(unlucky, None)
+
+            def train_or_fail(trial, rung, fails=start < times):
+                train(simulation, trial, rung)
+                if trial == unlucky and fails:
+                    simulation.curves[trial] = Curve("failed")
+
+            simulation.train = train_or_fail
+            rows = simulation.run()
+            assert len(rows) == (27 if start else 8)
+        return rows
+
+    assert failing(1) == Simulation(tpe=True, **SPACE).run()
+    assert [row["rank"] for row in failing(2) if row["failed"]] == [None]
+
+
+def test_a_candidate_does_not_win_by_the_seed_that_did_not_fail():
+    simulation = Simulation(lambda own, _: float(own["x"]), 0, grid=["x=1,2"], seeds="0,1")
+    simulation.start()
+    simulation.curves[simulation.work()[0][0]] = Curve("failed")
+    assert [(row["x"], row["seeds"]) for row in simulation.run()] == [("2", 2), ("1", 1)]
+
+
 def test_a_sure_promotion_does_not_wait_for_the_slowest_trial():
     simulation = Simulation(**SPACE)
     simulation.start()

@@ -103,3 +103,13 @@ def test_test_scores_steer_no_search(cli):
     flags = ["--data=data", "--set=dataset.watch_test=true", "--set=trainer.batch_size=2"]
     error = cli("sweep", "vae", *flags, *RATE.split(), "--halving=2", status=2).err
     assert "dataset.watch_test=false" in error
+
+
+def test_trials_with_different_best_metrics_are_refused(cli):
+    Path("mine.py").write_text(
+        "from tests.toys import Linear\n"
+        "class Mine(Linear):\n"
+        "    best_metric = property(lambda self: 'loss' if self.settings.pull else 'logits')\n"
+    )
+    error = cli("sweep", "mine.py:Mine", "--grid=model.pull=0,1", status=2).err
+    assert "min logits and min loss" in error

@@ -63,6 +63,32 @@ def test_the_winner_of_halving_equals_its_config_run_alone_and_the_dropped_keep_
     assert (again.out, contents("sweep")) == (result.out, before)
     changed = cli(*sweep(RATES, "--halving=3", *keys, *sets("model.gain=2")), status=2)
     assert "model.gain" in changed.err
+    longer = cli(*sweep(RATES, "--halving=3", *keys, *sets("trainer.max_epochs=9")), status=2)
+    assert "Restore trainer.max_epochs" in longer.err
+
+
+def test_a_node_that_cannot_start_fails_no_trial_and_its_log_is_named(cli, monkeypatch):
+    Path("srun").write_text("#!/bin/sh\necho no such node >&2\n")
+    Path("srun").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=os.pathsep)
+    monkeypatch.setenv("SLURMD_NODENAME", "first")
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "2")
+    error = cli(*sweep(RATES), status=1).err
+    assert "no such node" in Path(error.split()[-1].rstrip(".")).read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--halving=3 --set=trainer.max_epochs=2", "at least 3 evaluations"),
+        ("--parallel=3 --gpus-per-node=8", "evenly"),
+        ("--random=trainer.batch_size=int(0,9) --trials=2", "trainer.batch_size"),
+        ("--force", "single run"),
+    ],
+)
+def test_submit_refuses_a_bad_sweep_before_it_is_queued(flags, cause, cli):
+    command = ["submit", "sweep", f"{TOYS}:Linear", RATES, "--print", *flags.split()]
+    assert cause in cli(*command, status=2).err
 
 
 @pytest.mark.slow
