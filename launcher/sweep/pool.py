@@ -9,10 +9,10 @@ import signal
 import subprocess
 from pathlib import Path
 
-from launcher.compat.startup import start_tensorflow
 from launcher.config.trainer import TrainerSettings
 from launcher.core.environment import launcher_command, usable_cpus
 from launcher.core.errors import Failure, InputError
+from launcher.distributed.devices import choose_gpus
 from launcher.sweep.node import Job, share
 
 Slot = tuple[int, int]  # a node's number, and the slot's on that node
@@ -30,9 +30,6 @@ class Pool:
     """
 
     def __init__(self, gpu_ids: tuple[int, ...] | None, parallel: int | None, logs: Path) -> None:
-        start_tensorflow()
-        from launcher.distributed.devices import choose_gpus
-
         settings = TrainerSettings(num_gpus=0 if gpu_ids == () else None)
         self._gpus, self._logs = list(choose_gpus(settings, gpu_ids)[0]), logs
         self._per_node = parallel or len(self._gpus) or 1

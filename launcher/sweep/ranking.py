@@ -50,15 +50,14 @@ def live_rows(scheduler: Scheduler, running: Mapping[Trial, Curve], sign: int) -
         for trial in trials:
             curve = running.get(trial) or scheduler.curve_of(trial)
             state = "waiting" if curve.has_work_before(rung) else curve.state
-            best = min(curve.scores.values(), default=WORST)
             cells = [
                 "running" if trial in running else state,
                 f"{scheduler.rungs.index(rung) + 1}/{len(scheduler.rungs)}",
                 curve.epochs if rung == END else f"{curve.epochs}/{rung}",
-                None if best == WORST else sign * best,
+                None if curve.best == WORST else sign * curve.best,
                 trial.name,
             ]
-            rows.append(((trial not in running, -rung, best), cells))
+            rows.append(((trial not in running, -rung, curve.best), cells))
     return [cells for _, cells in sorted(rows, key=lambda row: row[0])]
 
 

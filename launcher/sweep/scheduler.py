@@ -32,6 +32,10 @@ class Curve:
     epochs: int = 0
     scores: dict[int, float] = dataclasses.field(default_factory=dict)  # the finite ones, by epoch
 
+    @property
+    def best(self) -> float:
+        return min(self.scores.values(), default=WORST)
+
     def score(self, rung: float) -> float | None:
         """Return the best score up to the epoch `rung`, or None while that is unknown."""
         if self.epochs >= rung or self.state == "finished":
@@ -149,12 +153,11 @@ class Scheduler:
         if index < len(self._random):
             return self._random[index]
         scores, known = [], self._drawn[: index + 1 - self.decisions.pending]
-        trials = [trial for drawn in known for own in drawn for trial in self.candidates[own]]
+        needed = {trial.name for drawn in known for own in drawn for trial in self.candidates[own]}
+        every = itertools.chain(*self.candidates.values())
+        failed = {trial.name for trial in every if self.curve_of(trial).state == "failed"}
         # A failure may be the machine's, so it steers no draw until another start has met it too.
-        failed = {trial.name for trial in trials if self.curve_of(trial).state == "failed"}
-        if failed - self._failed_before or len(failed) == len(set(trials)):
-            every = itertools.chain(*self.candidates.values())
-            failed = {trial.name for trial in every if self.curve_of(trial).state == "failed"}
+        if needed & (failed - self._failed_before) or needed <= failed:
             self.decisions.failed = sorted(failed | self._failed_before)
             return None
         for candidates in known:

@@ -218,7 +218,7 @@ class Sweep:
             sequel = f"see {self._pool.log(trial.name)}" if has_failed else "it will resume"
             log.info("%s: ended with status %d; %s", trial.name, status, sequel)
         elif not self._table.is_shown:
-            metric, best = self._trials.metric, min(curve.scores.values(), default=WORST)
+            metric, best = self._trials.metric, curve.best
             score = f", {metric} {self._trials.sign * best:.5g}" if best < WORST else ""
             log.info("%s: %s after epoch %d%s", trial.name, curve.state, curve.epochs, score)
 

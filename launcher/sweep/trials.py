@@ -102,7 +102,9 @@ class Trials:
 
     def read(self, trial: Trial) -> Curve:
         """Return the curve of the trial's last commit."""
-        status, rows = self._records(trial)
+        return self._curve_from(trial, *self._records(trial))
+
+    def _curve_from(self, trial: Trial, status: Status, rows: list[Row]) -> Curve:
         scores = {}
         if best := status.best:
             self.metric = best.stat
@@ -129,7 +131,8 @@ class Trials:
         """Read the curve, whose end no longer holds if the run is extended or has been mended."""
         if run.model.best_metric:
             self.sign = -1 if run.model.best_mode == "max" else 1
-        curve, status = self.read(trial), self.status(trial)
+        status, rows = self._records(trial)
+        curve = self._curve_from(trial, status, rows)
         if self._keep_length and status.global_step and status.max_epochs != run.plan.max_epochs:
             raise InputError(
                 f"It began with a schedule of {status.max_epochs} epochs, so --halving cannot "
