@@ -27,7 +27,7 @@ from launcher.sweep.space import Trial
 
 # A number in one of these keys changes neither the data, nor the graph's shape, nor the length.
 _ONLY_A_NUMBER = re.compile(
-    r"(model\.(learning_rate|label_smoothing|\w*dropout)"
+    r"(model\.learning_rate"
     r"|trainer\.(seed|weight_decay|momentum|beta1|beta2|clip_norm))=[0-9.e+-]+"
 )
 
