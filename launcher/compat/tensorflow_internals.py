@@ -110,6 +110,11 @@ def replace_uses(old: tf.Tensor, new: tf.Tensor) -> None:
                 consumer._update_input(index, new)
 
 
+def keep_unmerged(addition: tf.Operation) -> None:
+    """Keep the graph optimiser from merging an addition with its neighbours into one AddN."""
+    addition._set_attr("_grappler_ArithmeticOptimizer_AddOpsRewriteStage", tfv1.AttrValue(b=True))
+
+
 def move_op(op: tf.Operation, device: str) -> None:
     """Place an existing op on `device`."""
     op._set_device(device)

@@ -1,4 +1,4 @@
-"""What a GPU needs to repeat its results: deterministic ops, and care with TensorFloat-32.
+"""What a run needs to repeat its results: ordered sums, deterministic GPU ops, and care with TF32.
 
 Training may use TF32, and evaluation never does. It is one switch for the whole process, and
 TensorFlow remembers the cuDNN kernel that it chose for each shape, but not how the switch stood. So
@@ -7,6 +7,7 @@ both, and after a resume that can be either.
 """
 
 import contextlib
+import functools
 from collections.abc import Container, Iterable, Iterator
 
 import tensorflow as tf
@@ -17,6 +18,8 @@ from launcher.compat.tensorflow_internals import (
     error_reason,
     function_nodes,
     is_random,
+    keep_unmerged,
+    replace_uses,
 )
 from launcher.core.arrays import Numbered
 from launcher.core.console import log
@@ -45,6 +48,23 @@ _REFUSED = {
     },
 }
 _CURE = "set trainer.deterministic=false, which gives up resuming bit for bit"
+
+
+def order_sums(graph: tf.Graph) -> None:
+    """Have each sum of three or more floats add them two at a time, from the first to the last.
+
+    AddN starts with an input that no other op still holds. Where ops run at the same time, as on a
+    GPU or on several towers, its rounding would depend on which of them has finished.
+    """
+    for op in graph.get_operations():
+        is_long = op.type == "AddN" and len(op.inputs) > 2 and op.outputs[0].dtype.is_floating
+        if is_long and "_XlaCompile" not in op.node_def.attr:
+            after = tf.control_dependencies(op.control_inputs)
+            with tf.device(op.device), tf.name_scope(f"{op.name}_ordered/"), after:
+                replace_uses(op.outputs[0], functools.reduce(tf.add, op.inputs))
+    for op in graph.get_operations():
+        if op.type in ("Add", "AddV2", "AddN"):
+            keep_unmerged(op)
 
 
 def check_graph(ends: Iterable[tf.Operation]) -> None:

@@ -121,6 +121,7 @@ class Predictor:
                 with tf.device(device), PredictTowerContext(f"predict{number}"):
                     self._towers.append(self._build_tower(self._signature or signature))
             refuse_stray_variables()
+            determinism.order_sums(graph)
             if self._tower.fast_cpu_kernels:
                 self._speed_up_convolutions(graph)
         determinism.check_graph(tensor.op for tensor in self._towers[0][1].values())

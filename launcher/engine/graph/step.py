@@ -160,6 +160,7 @@ class Step:
             randomness.key_by_name(variables, self._settings.seed)
         if self._settings.deterministic and not is_built_in(type(model)):
             randomness.refuse_hidden_state(self.train_op)
+        determinism.order_sums(tfv1.get_default_graph())
         onednn.avoid_narrow_strided_gradients(tfv1.get_default_graph())
         if self._settings.fast_cpu_kernels:
             onednn.double_single_images(tfv1.get_default_graph())

@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -12,6 +13,7 @@ import launcher
 from launcher.assembly.request import Request
 from launcher.compat.stock_dataflows import ending_workers
 from launcher.compat.tensorflow_internals import set_determinism
+from launcher.distributed.determinism import order_sums
 from launcher.distributed.devices import Devices
 from launcher.models import registry
 from tests.harness.bare import bare_step, built_trainer
@@ -262,3 +264,17 @@ def test_the_example_resumes_bit_for_bit_as_a_gpu_run_has_it(determinism, stop_a
         run(dir="run")
     run(dir="run")
     assert differences(Path("run"), Path("undisturbed")) == []
+
+
+@pytest.mark.parametrize("total", [tf.add_n, lambda terms: sum(terms[1:], terms[0])])
+def test_a_sum_is_the_same_whichever_of_its_terms_other_ops_still_hold(total):
+    values = np.random.default_rng(0).random((4, 1000), np.float32)
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [values.size])
+        terms = [-row for row in tf.unstack(tf.reshape(x, values.shape))]
+        y = tf.abs(total(terms))
+        order_sums(graph)
+        with tf.compat.v1.Session() as session:
+            for held in range(4):
+                found, _ = session.run([y, terms[:held]], {x: values.ravel()})
+                np.testing.assert_array_equal(found, values[0] + values[1] + values[2] + values[3])
