@@ -48,6 +48,7 @@ from launcher.models.base.dataset_experiment import with_defaults
 from launcher.models.base.latent_experiment import KEY, ROLE, LatentExperiment
 from launcher.models.base.predictor import Predictor
 from launcher.models.layers.attention import TransformerBlock, standardised
+from launcher.models.layers.cpu_kernels import fused
 from launcher.models.layers.image_losses import mean_square
 from launcher.models.layers.linear import dense, to_float, to_pixels
 from launcher.models.layers.recompute import recompute_grad
@@ -374,7 +375,7 @@ def _modulation(condition: tf.Tensor, count: int) -> list[tf.Tensor]:
 
 
 def _modulated(x: tf.Tensor, shift: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-    return standardised(x, _EPSILON) * (1 + scale) + shift
+    return fused(standardised, x, _EPSILON, 1 + scale, shift)
 
 
 def _check_autoencoder(settings: DiffusionSettings, fingerprint: str | None) -> None:

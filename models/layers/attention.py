@@ -5,7 +5,11 @@ import dataclasses
 from collections.abc import Callable
 
 import tensorflow as tf
+import tensorflow.compat.v1 as tfv1
 
+from launcher.core.variables import SMALL_OPS
+from launcher.models.base.tower import current_tower
+from launcher.models.layers.cpu_kernels import fused
 from launcher.models.layers.linear import dense, side_of, to_float
 from launcher.models.layers.regularization import drop_path
 from launcher.models.layers.variables import Initializer, filled_variable, scope
@@ -51,14 +55,23 @@ def layer_norm(name: str, x: tf.Tensor, epsilon: float) -> tf.Tensor:
     with scope(name):
         gamma = filled_variable("gamma", x.shape[-1:], 1)
         beta = filled_variable("beta", x.shape[-1:])
-    return standardised(x, epsilon) * gamma + beta
+    return fused(standardised, x, epsilon, gamma, beta)
 
 
-def standardised(x: tf.Tensor, epsilon: float) -> tf.Tensor:
-    """Give the last axis a mean of 0 and a variance of 1."""
+def standardised(x: tf.Tensor, epsilon: float, scale: tf.Tensor, shift: tf.Tensor) -> tf.Tensor:
+    """Give the last axis a mean of 0 and a variance of 1, and then scale and shift it."""
     centred = x - tf.reduce_mean(x, -1, keepdims=True)
     variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
-    return centred * tf.math.rsqrt(variance + epsilon)
+    return centred * tf.math.rsqrt(variance + epsilon) * scale + shift
+
+
+def gelu(x: tf.Tensor) -> tf.Tensor:
+    """Apply the exact GELU. Outside training it is the op that oneDNN and exports know."""
+    return fused(_gelu, x) if current_tower().training else tf.nn.gelu(x)
+
+
+def _gelu(x: tf.Tensor) -> tf.Tensor:
+    return x * (0.5 + 0.5 * tf.math.erf(x * 0.5**0.5))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,7 +96,7 @@ class TransformerBlock:
     norm: Callable[[str, tf.Tensor], tf.Tensor]
     gate: Callable[[str, tf.Tensor], tf.Tensor] = lambda _, y: y
     bias: Callable[[], tf.Tensor | None] = lambda: None
-    activation: Callable[[tf.Tensor], tf.Tensor] = tf.nn.gelu
+    activation: Callable[[tf.Tensor], tf.Tensor] = gelu
     initializer: Initializer = "xavier"
     drop: float = 0.0
     places: tuple[tuple[str, str], tuple[str, str]] = (("", "1"), ("", "2"))
@@ -97,6 +110,7 @@ class TransformerBlock:
                 x = x[:, :1] if self.only_first else x
                 y = tf.reshape(rows, [side_of(x, 0), side_of(x, 1), x.shape[2]])
                 x += drop_path(f"branch{suffix}", self.gate(suffix, y), self.drop)
+        tfv1.add_to_collection(SMALL_OPS, tfv1.get_variable_scope().name)
         return x
 
     def _attention(self, tokens: tf.Tensor) -> tf.Tensor:

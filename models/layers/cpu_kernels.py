@@ -19,8 +19,13 @@ lower half make a batch of two. That takes half the work of convolving it twice.
 
 The bias apart: TensorFlow fuses a matrix product with its bias, and unless the matrix is a constant
 of the graph, the fused op can take 1.8 times as long as the two.
+
+Fusion: each element-wise op is a pass through memory, and LayerNorm or GELU with its gradient has
+some twenty. XLA compiles them into a few. It gets no matrix products, where oneDNN is faster.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +39,7 @@ from launcher.models.base.tower import current_tower
 _FEW_CHANNELS = 4  # up to which `_transposed_by_patches` is the faster
 _LARGE_MATRIX = 256 * 256  # elements, from which the bias is added apart
 _LARGEST_TILE = 7  # beyond it, Winograd's method loses too much precision
+_WORTH_COMPILING = 1 << 18  # elements. A compilation takes about half a second.
 _CACHED_PAIRS = 128 * 128  # of channels, up to which a kernel for that tile stays in the cache
 
 _POINTS = (0, 1, -1, 2, -0.5, 0.5, -2, -0.25)  # and infinity. These lose the least precision.
@@ -85,6 +91,34 @@ def faster_dense(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tf.Tensor 
         return None
     # The extra dimension keeps the graph optimiser from fusing them.
     return tf.squeeze(tf.nn.bias_add(tf.expand_dims(tf.matmul(x, kernel), 0), bias), 0)
+
+
+def fused(function: Callable[..., tf.Tensor], x: tf.Tensor, *others: Any) -> tf.Tensor:
+    """Return `function(x, *others)`, which is made of element-wise ops and reductions.
+
+    In training it is compiled, and so is its gradient, which computes it again. `function` must be
+    defined at a module's top level, so that all layers share one compilation.
+    """
+    is_large = (x.shape.num_elements() or 0) >= _WORTH_COMPILING
+    if not (_is_allowed(x) and current_tower().training and is_large):
+        return function(x, *others)
+    return _compiled(function)(x, *map(tf.convert_to_tensor, others))
+
+
+@functools.cache
+def _compiled(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    compiled = tf.function(jit_compile=True, autograph=False)
+    forward = compiled(function)
+
+    @compiled
+    def backward(upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+        return tf.gradients(function(*inputs), list(inputs), upstream)
+
+    @tf.custom_gradient
+    def both(*inputs: tf.Tensor) -> tuple[tf.Tensor, Callable[..., list[tf.Tensor]]]:
+        return forward(*inputs), lambda upstream: backward(upstream, *inputs)
+
+    return both
 
 
 def _is_allowed(x: tf.Tensor) -> bool:

@@ -14,6 +14,7 @@ from launcher.models.base.context import Frozen
 from launcher.models.base.predictor import Predictor, constant_weights
 from launcher.models.base.tower import Tower
 from launcher.models.layers import cpu_kernels
+from launcher.models.layers.attention import gelu, standardised
 from launcher.models.layers.linear import conv, conv_transpose, convolve, dense
 from tests.support import sets, stats, tiny_config, variables, write_config
 
@@ -208,3 +209,18 @@ def test_a_narrow_resnet_trains_without_a_crash(spawn):
     config = tiny_config("resnet", model={"resnet_width": 4, "image_shape": [32, 32]})
     process = spawn("run", "resnet", "--config", write_config(config))
     assert process.wait(60) == 0, process.output
+
+
+@pytest.mark.parametrize("shapes", [[(512, 512)], [(32, 64, 128), (32, 1, 128), (128,)]])
+def test_a_compiled_gelu_or_layer_norm_equals_the_plain_one(shapes):
+    def ours(x, *rest):
+        y = cpu_kernels.fused(standardised, x, 1e-6, *rest) if rest else gelu(x)
+        assert y.op.inputs[0].op.type == "PartitionedCall"
+        return y
+
+    def plain(x, *rest):
+        if not rest:
+            return tf.nn.gelu(x)
+        return tf.nn.batch_normalization(x, *tf.nn.moments(x, -1, keepdims=True), *rest[::-1], 1e-6)
+
+    assert_same_with_gradients(ours, plain, *shapes)

@@ -73,6 +73,17 @@ def test_a_run_resumes_bit_for_bit_under_each_trainer(name, trainer, trained, re
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("keys", [{}, {"recompute": True}, {"type": "parameter-server"}])
+def test_a_model_large_enough_for_compiled_and_concurrent_ops_resumes(keys, resumes_exactly):
+    trainer = {"max_epochs": 1, "steps_per_epoch": 8, "num_threads": 2} | keys
+    config = {
+        "model": {"num_layers": 2, "image_shape": [28, 28, 1]},
+        "trainer": trainer | {"num_examples_to_generate": 0},
+    }
+    resumes_exactly("diffusion", 3, config=config)
+
+
+@pytest.mark.slow
 def test_latents_of_each_step_train_as_those_computed_ahead(trained, monkeypatch):
     ahead = trained("diffusion/latent")
     monkeypatch.setattr(diffusion, "_MOST_KEPT_BYTES", 0)

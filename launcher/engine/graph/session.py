@@ -15,6 +15,7 @@ from launcher.core.variables import (
     AVERAGE,
     FIRST_VALUES,
     OPTIMIZER_STATE,
+    SMALL_OPS,
     is_model_variable,
     matches,
 )
@@ -42,6 +43,9 @@ class SessionCreator(tfv1.train.SessionCreator):
         if not self._devices.gpus and any("GPU" in op.device for op in ops):
             log.debug("A stock callback has built a tower on /gpu:0. It runs on the CPU.")
             config.allow_soft_placement = True
+        is_serial = config.inter_op_parallelism_threads == 1 and self._devices.threads > 1
+        if is_serial and self._devices.fast_cpu_kernels and tfv1.get_collection(SMALL_OPS):
+            config.inter_op_parallelism_threads = 2  # One op fills the other's gaps.
         self._hosts.configure(config)
         return tfv1.Session(self._hosts.target, config=config)
 
