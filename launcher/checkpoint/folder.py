@@ -106,6 +106,8 @@ class RunFolder:
         """Return one of the folder's JSON files or, if it is given, `missing` for a bad one."""
         kind = dict if missing is None else type(missing)
         try:
+            if whole := self._whole(name):
+                return whole
             return self._parsed(copy_of(name) if self.is_lost(name) else name, kind)
         except (OSError, ValueError) as error:
             if missing is not None:
@@ -116,12 +118,15 @@ class RunFolder:
 
     def is_lost(self, name: str) -> bool:
         """Return whether a file cannot be read, and has a second copy."""
-        if name not in COPIED:
-            return False
+        is_damaged = name in COPIED and not self._whole(name)
+        return is_damaged and copy_of(name) in journal.names(self.path)
+
+    def _whole(self, name: str) -> Tree | None:
+        """Return a file of `COPIED`, unless it is damaged."""
         with contextlib.suppress(OSError, ValueError):
-            if COPIED[name] in self._parsed(name, dict):
-                return False
-        return copy_of(name) in journal.names(self.path)
+            if name in COPIED and COPIED[name] in (content := self._parsed(name, dict)):
+                return content
+        return None
 
     def refuse_if_stranded(self) -> None:
         """Raise `InputError` for a folder that has a run's checkpoints, but no manifest."""

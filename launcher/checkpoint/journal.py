@@ -6,6 +6,7 @@ change counts. They are then linked into place. If that is cut short, the next s
 
 import contextlib
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -94,10 +95,11 @@ def recover(folder: Path) -> None:
 
 def read(folder: Path, name: str) -> bytes:
     """Return a file as it will be once a change that was cut short is finished."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return fetched(folder / COMMIT / name).read_bytes()
-    if name in _pending_removals(folder):
-        raise FileNotFoundError(f"{folder / name} has been removed")
+    if os.access(f"{folder}/{COMMIT}", os.F_OK):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return fetched(folder / COMMIT / name).read_bytes()
+        if name in _pending_removals(folder):
+            raise FileNotFoundError(f"{folder / name} has been removed")
     return fetched(folder / name).read_bytes()
 
 

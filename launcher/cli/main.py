@@ -5,26 +5,11 @@ and only if it needs it, so that `--help`, `list` and `status` answer at once.
 """
 
 import argparse
+import importlib
 import traceback
 from collections.abc import Sequence
 
 import launcher
-from launcher.cli import (
-    check_data,
-    config,
-    debug,
-    doctor,
-    export,
-    predict,
-    report,
-    run,
-    sample,
-    status,
-    submit,
-    sweep,
-)
-from launcher.cli import eval as eval_command
-from launcher.cli import list as list_command
 from launcher.compat import tracebacks
 from launcher.core import console
 from launcher.core.console import log
@@ -35,25 +20,25 @@ from launcher.models.registry import trusting_all
 
 # The order is that of --help.
 _COMMANDS = (
-    run,
-    debug,
-    eval_command,
-    list_command,
-    config,
-    sample,
-    predict,
-    export,
-    status,
-    report,
-    sweep,
-    submit,
-    check_data,
-    doctor,
+    "run",
+    "debug",
+    "eval",
+    "list",
+    "config",
+    "sample",
+    "predict",
+    "export",
+    "status",
+    "report",
+    "sweep",
+    "submit",
+    "check-data",
+    "doctor",
 )
 
 
-def parser() -> argparse.ArgumentParser:
-    """Build the parser for all commands."""
+def parser(command: str = "") -> argparse.ArgumentParser:
+    """Build the parser for `command`, or for all commands if that is none of them."""
     root = argparse.ArgumentParser(
         prog="launcher",
         description="Train vision models on machines that get preempted. "
@@ -63,8 +48,8 @@ def parser() -> argparse.ArgumentParser:
     )
     root.add_argument("--version", action="version", version=launcher.__version__)
     commands = root.add_subparsers(required=True, metavar="COMMAND")
-    for module in _COMMANDS:
-        module.add_command(commands)
+    for name in [command] if command in _COMMANDS else _COMMANDS:
+        importlib.import_module(f"launcher.cli.{name.replace('-', '_')}").add_command(commands)
     return root
 
 
@@ -96,7 +81,7 @@ def main(argv: Sequence[str]) -> int:
 
 def _parse_and_run(argv: Sequence[str]) -> int:
     try:
-        arguments = parser().parse_args(argv)
+        arguments = parser(*argv[:1]).parse_args(argv)
     except SystemExit as system_exit:
         return int(system_exit.code or 0)
     arguments.argv = list(argv)

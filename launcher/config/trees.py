@@ -31,8 +31,10 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
         tree = dict(enumerate(tree))
     if not isinstance(tree, dict):
         return {prefix[:-1]: tree}
-    return {
-        name: leaf
-        for part, value in tree.items()
-        for name, leaf in flatten(value, f"{prefix}{part}.").items()
-    }
+    leaves = {}
+    for part, value in tree.items():
+        if isinstance(value, dict | list):
+            leaves |= flatten(value, f"{prefix}{part}.")
+        else:
+            leaves[f"{prefix}{part}"] = value
+    return leaves
