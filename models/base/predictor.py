@@ -4,8 +4,9 @@ import contextlib
 import contextvars
 import dataclasses
 import itertools
+import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ TowerFunction = Callable[..., Mapping[str, tf.Tensor]]
 Recipe = Callable[[Weights], Array]  # makes a slot's value from the weights
 
 _SLOTS = "launcher_weight_slots"  # the graph collection
+_ALIGNMENT = 64  # of TensorFlow's buffers, in bytes
 _only_device = contextvars.ContextVar[str]("only_device", default="")
 _building = threading.RLock()  # tensorpack's tower context is one for all threads
 
@@ -196,6 +198,7 @@ def _spec(array: Array) -> tf.TensorSpec:
 class _Slot:
     """A buffer on one device. It is in no collection of variables."""
 
+    content: Hashable  # equal for the towers' slots that hold the same value
     recipe: Recipe
     value: tf.Tensor
     feed: tf.Tensor
@@ -217,15 +220,28 @@ def constant_weights(weights: Weights) -> contextlib.AbstractContextManager[set[
 
 def slot_weights(weights: Weights) -> contextlib.AbstractContextManager[set[str]]:
     """Do as `constant_weights` does, but keep the values out of the graph. See `fill_slots`."""
-    return _given(weights, lambda name: _add_slot(lambda found: found[name], weights[name], name))
+    return _given(weights, lambda name: _add_slot(name, operator.itemgetter(name), weights[name]))
 
 
 def fill_slots(session: tfv1.Session, weights: Weights) -> None:
     """Give the values that follow from `weights` to the slots that the session's graph reads."""
     slots = [slot for slot in session.graph.get_collection(_SLOTS) if slot.value.consumers()]
+    recipes = {slot.content: slot.recipe for slot in slots}
+    values = {content: _aligned(recipe(weights)) for content, recipe in recipes.items()}
     if slots:
-        feeds = {slot.feed: slot.recipe(weights) for slot in slots}
+        feeds = {slot.feed: values[slot.content] for slot in slots}
         session.run([slot.fill for slot in slots], feeds)
+
+
+def _aligned(value: Array) -> Array:
+    """Return a copy that TensorFlow takes as it is, so that all slots on a CPU share its memory."""
+    value = np.asarray(value)
+    if value.dtype.kind not in "biuf":
+        return value
+    room = np.empty(value.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(value.shape, value.dtype, room, -room.ctypes.data % _ALIGNMENT)
+    copy[...] = value
+    return copy
 
 
 def keep_precomputed_filters() -> None:
@@ -248,18 +264,21 @@ def precomputed(
 
     Args:
         function: Arithmetic that works on arrays and on tensors. Its result has the dtype of its
-            first argument.
+            first argument. What it closes over must follow from `weights` and `shape`.
         weights: What `get_variable` or this function returned.
         shape: That of the result, if it is not the first argument's.
     """
     if any(isinstance(weight, tf.Variable) for weight in weights):
         return function(*weights)
-    recipes = {slot.value.ref(): slot.recipe for slot in tfv1.get_collection(_SLOTS)}
-    if all(weight.ref() in recipes for weight in weights):
-        parts = [recipes[weight.ref()] for weight in weights]
+    slots = {slot.value.ref(): slot for slot in tfv1.get_collection(_SLOTS)}
+    if all(weight.ref() in slots for weight in weights):
+        parts = [slots[weight.ref()] for weight in weights]
         spec = tf.TensorSpec(shape or weights[0].shape, weights[0].dtype)
+        content = getattr(function, "__code__", function), spec, *(part.content for part in parts)
         with tf.init_scope():
-            return _add_slot(lambda found: function(*(part(found) for part in parts)), spec)
+            return _add_slot(
+                content, lambda found: function(*(x.recipe(found) for x in parts)), spec
+            )
     values = [tf.get_static_value(weight) for weight in weights]
     if any(value is None for value in values):
         return function(*weights)
@@ -314,12 +333,15 @@ def _given(weights: Weights, make: Callable[[str], tf.Tensor]) -> Iterator[set[s
         raise InputError(f"The weights do not fit the model. Check its config:{listing(problems)}")
 
 
-def _add_slot(recipe: Recipe, like: Array | tf.TensorSpec, name: str | None = None) -> tf.Tensor:
+def _add_slot(content: Hashable, recipe: Recipe, like: Array | tf.TensorSpec) -> tf.Tensor:
+    name = content if isinstance(content, str) else None  # that of a weight itself
     dtype, shape = tf.as_dtype(like.dtype), like.shape
     shared_name = tfv1.get_default_graph().unique_name("slot")
     handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=shared_name)
     value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype, name=name)
     feed = tfv1.placeholder(dtype, shape)
     fill = tf.raw_ops.AssignVariableOp(resource=handle, value=feed)
-    tfv1.add_to_collection(_SLOTS, _Slot(recipe, value, feed, fill, is_precomputed=name is None))
+    tfv1.add_to_collection(
+        _SLOTS, _Slot(content, recipe, value, feed, fill, is_precomputed=not name)
+    )
     return value
