@@ -211,6 +211,17 @@ def test_loose_images_beside_class_folders_are_refused():
         opened("data")
 
 
+@pytest.mark.parametrize("edited", ["cat/0.png", "dog/1.png"])
+def test_processes_that_share_the_check_of_an_index_notice_an_edit(edited, monkeypatch):
+    monkeypatch.setattr(file_index, "_FILES_A_PROCESS", 1)
+    monkeypatch.setattr(file_index, "usable_cpus", lambda: 2)
+    source = opened(class_folders("data")).train.image_source
+    assert source.has_its_sizes()
+    assert edited in source.names()
+    save_image(f"data/train/{edited}", picture(0, (30, 30)))
+    assert not source.has_its_sizes()
+
+
 def test_the_index_is_cached_outside_the_data_and_notices_changes(monkeypatch):
     monkeypatch.setattr(file_index, "CACHE_FROM_FILES", 1)
     monkeypatch.setattr(file_index, "_SETTLED_SECONDS", 0)

@@ -1,10 +1,12 @@
 """A compact index of image files, loose or inside archives, and its cache."""
 
 import array
+import contextlib
 import dataclasses
 import functools
 import itertools
 import json
+import mmap
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,8 +15,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from launcher.core import paths
+from launcher.core import paths, signals
 from launcher.core.arrays import Array, digest
+from launcher.core.environment import usable_cpus
 from launcher.core.objects import Fetch, ObjectChanged, as_requests, packed, unpacked
 from launcher.dataflows.cache import cache_path, read_cached, remembered, write_cached
 from launcher.dataflows.datasets.splits import (
@@ -29,6 +32,7 @@ from launcher.dataflows.formats import images
 
 CACHE_FROM_FILES = 10_000
 _CACHE_VERSION = "2"
+_FILES_A_PROCESS = 100_000  # whose sizes are worth a fork
 _SAMPLED_FILES, _SAMPLED_BYTES = 256, 1 << 16  # how much content goes into a fingerprint
 # A file or folder younger than this could change again without its time changing.
 _SETTLED_SECONDS = 2
@@ -134,21 +138,26 @@ class FileSource(EncodedSource):
         """
         if self.archives:
             return True
-        folder = os.open(self.root, os.O_RDONLY)  # Each lookup is then far shorter.
-        try:
-            sizes = (os.stat(name, dir_fd=folder).st_size for name in self._names())
-            return np.array_equal(np.fromiter(sizes, np.int64), self.sizes)
-        except OSError:
-            return False
-        finally:
+        parts = min(usable_cpus(), len(self) // _FILES_A_PROCESS + 1)
+        agrees = mmap.mmap(-1, parts)  # shared with the children. Threads would wait for the GIL.
+
+        def compare(part: int) -> None:
+            start, end = (len(self) * at // parts for at in (part, part + 1))
+            folder = os.open(self.root, os.O_RDONLY)  # Each lookup is then far shorter.
+            with contextlib.suppress(OSError):
+                sizes = (os.stat(name, dir_fd=folder).st_size for name in self._names(start, end))
+                agrees[part] = np.array_equal(np.fromiter(sizes, np.int64), self.sizes[start:end])
             os.close(folder)
 
-    def _names(self) -> Iterator[bytes]:
-        text = self.text.tobytes()
-        return (
-            text[start:end]
-            for start, end in itertools.pairwise(itertools.chain([0], self.ends.data))
-        )
+        children = [signals.fork(functools.partial(compare, part)) for part in range(1, parts)]
+        compare(0)
+        for child in children:
+            os.waitpid(child, 0)
+        return all(agrees[:])
+
+    def _names(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        text, edges = self.text.tobytes(), np.append(0, self.ends)[start : end and end + 1]
+        return (text[first:last] for first, last in itertools.pairwise(edges.data))
 
     def _files(self) -> Iterator[str]:
         return (_joined(self.root, name) for name in self.archives or self.names())
