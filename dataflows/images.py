@@ -30,7 +30,6 @@ from launcher.dataflows.examples import (
     evenly_by_class,
     window_warp,
 )
-from launcher.dataflows.stream import in_order
 
 Shape = tuple[int, ...]  # height, width, channels
 # (split, index, generator) -> the augmented image, and how it was moved.
@@ -227,6 +226,7 @@ def encoded(
 
     `encode` turns (indices, [images]) batches into batches of codes.
     """
+    from launcher.dataflows.stream import in_order  # which imports TensorFlow
 
     def make() -> dict[str, Array]:
         size = encoding_batch(images.crop.shape)

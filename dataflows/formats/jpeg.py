@@ -7,11 +7,8 @@ import struct
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
-import tensorflow.compat.v1 as tfv1
 from PIL import ExifTags, Image
 
-from launcher.compat.tensorflow_internals import fast_callable
 from launcher.core import limits
 from launcher.core.arrays import Array
 
@@ -52,6 +49,8 @@ def decode_window(content: bytes, window: Window, least: tuple[int, int]) -> Arr
 
     None if the file is damaged.
     """
+    import tensorflow as tf
+
     ratio = next(
         (
             ratio
@@ -86,8 +85,12 @@ def _is_turned(segment: bytes) -> bool:
 @functools.cache
 def _decoder(ratio: int) -> Any:
     """TensorFlow's libjpeg-turbo, which can skip rows and columns, run in the calling thread
-    without the GIL.
+    without the GIL. Opening data needs none of it, so it is imported only here.
     """
+    import tensorflow as tf
+    import tensorflow.compat.v1 as tfv1
+
+    from launcher.compat.tensorflow_internals import fast_callable
 
     with tf.Graph().as_default() as graph:
         content, window = tfv1.placeholder(tf.string, []), tfv1.placeholder(tf.int32, [4])

@@ -140,11 +140,11 @@ def test_without_a_terminal_there_are_only_our_plain_lines_and_with_one_a_bar():
     assert all(word in shown for word in (b"%|", b"loss", b"images/s", b"left"))
 
 
-def test_help_list_and_status_do_not_import_tensorflow(trained):
+def test_help_list_status_and_check_data_do_not_import_tensorflow(trained):
     script = (
         "import sys; from launcher.cli.main import main;assert [main(a) for a in (['--help'], "
-        f"['list'], ['status', {str(trained('vqvae'))!r}])] == [0, 0, 0];assert 'tensorflow' not "
-        "in sys.modules"
+        f"['list'], ['status', {str(trained('vqvae'))!r}], ['check-data', '{class_folders('d')}'])]"
+        " == [0] * 4;assert 'tensorflow' not in sys.modules"
     )
     assert (
         "hovernet"
