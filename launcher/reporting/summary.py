@@ -132,7 +132,8 @@ def summarise_all(places: Iterable[Place]) -> list[Summary]:
             raise InputError(f"{place}: {problem}. Give a run or its parent.")
         for run in runs:
             found.setdefault(run.resolve() if isinstance(run, Path) else run, run)
-    return list(in_parallel(summarise, found.values()))
+    is_local = all(isinstance(run, Path) for run in found)  # Threads would only wait for the GIL.
+    return list((map if is_local else in_parallel)(summarise, found.values()))
 
 
 def differing_keys(summaries: Sequence[Summary]) -> list[str]:
