@@ -31,7 +31,7 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
         tree = dict(enumerate(tree))
     if not isinstance(tree, dict):
         return {prefix[:-1]: tree}
-    leaves = {}
+    leaves: dict[str, Any] = {}
     for part, value in tree.items():
         if isinstance(value, dict | list):
             leaves |= flatten(value, f"{prefix}{part}.")
