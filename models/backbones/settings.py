@@ -253,7 +253,9 @@ def normalise(images: tf.Tensor, settings: BackboneSettings) -> tf.Tensor:
                 f"model.{key} has {len(values)} values, but the images have {images.shape[-1]} "
                 "channels. Give one for each."
             )
-        return values if len(values) == images.shape[-1] else values.mean()
+        if len(values) != images.shape[-1]:
+            return values.mean()
+        return np.tile(values, (images.shape[2] or 1, 1))  # Runtimes broadcast whole rows faster.
 
     mean, std = for_channels("pixel_mean"), for_channels("pixel_std")
     x = (to_float(images) - mean) * (1 / std)

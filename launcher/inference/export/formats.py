@@ -192,8 +192,36 @@ def _as_onnx(served: Served) -> Any:
             f"--format onnx cannot express these ops of the model: {', '.join(sorted(unknown))}. "
             "Use --format saved-model, or leave them out of serve()."
         )
+    _pad_inside_pools(model.graph)
     model.metadata_props.add(key="description", value=json.dumps(served.description))
     return model
+
+
+def _pad_inside_pools(graph: Any) -> None:
+    """Have a MaxPool pad for itself, where that saves a copy and changes no value.
+
+    Its padding is ignored and a Pad's is zeros, which is the same after a ReLU.
+    """
+    from onnx.helper import make_attribute
+    from onnx.numpy_helper import to_array
+
+    makers = {name: node for node in graph.node for name in node.output}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for pool in [node for node in graph.node if node.op_type == "MaxPool"]:
+        pad = makers.get(pool.input[0])
+        if not (pad and pad.op_type == "Pad" and len(pad.input) == 2 and not pad.attribute):
+            continue
+        relu, amounts = makers.get(pad.input[0]), constants.get(pad.input[1])
+        options = {option.name: list(option.ints) for option in pool.attribute}
+        if (
+            (relu and relu.op_type == "Relu")
+            and (amounts and to_array(amounts).tolist() == [0, 0, 1, 1] * 2)
+            and options == {"kernel_shape": [3, 3], "strides": [2, 2]}
+        ):
+            pool.input[0] = pad.input[0]
+            pool.attribute.append(make_attribute("pads", [1] * 4))
+            if not any(pad.output[0] in node.input for node in graph.node):
+                graph.node.remove(pad)
 
 
 def _without_erfc(graph: tfv1.GraphDef) -> tfv1.GraphDef:

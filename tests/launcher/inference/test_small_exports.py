@@ -208,6 +208,24 @@ def test_a_users_model_is_scored_through_its_own_metric(cli):
     assert table(printed)["float32"][2] == f"{launcher.evaluate('run')[metric]:.4f}"
 
 
+def test_onnx_pools_as_the_checkpoint_does_with_no_copy_for_the_padding(cli):
+    network = (
+        "model.depth=8",
+        "model.resnet_width=4",
+        "model.padding=even",
+        "model.stem_pool=true",
+    )
+    quick = ("trainer.max_epochs=1", "trainer.steps_per_epoch=1", "dataset.limit_val=2")
+    cli("run", "resnet", "--dir", "run", *sets(*network, *quick, "model.image_shape=[16,16,3]"))
+    cli("export", "run", "--format", "onnx", "--out", "x.onnx")
+    nodes = onnx.load("x.onnx").graph.node
+    (pool,) = (node for node in nodes if node.op_type == "MaxPool")
+    assert [node.op_type for node in nodes if pool.input[0] in node.output] == ["Relu"]
+    images = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
+    wanted = launcher.load("run")(images)["logits"]
+    np.testing.assert_allclose(run_export("x.onnx", images)["logits"], wanted, 1e-4, 1e-6)
+
+
 def test_data_is_cast_to_the_inputs_types_and_an_op_that_tflite_lacks_is_named(cli):
     quick = sets("trainer.max_epochs=1", "trainer.steps_per_epoch=1")
     cli("run", f"{ROOT}/examples/graph_network.py:Reach", "--dir", "float64", *quick)
