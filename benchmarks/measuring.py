@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 LAUNCHER = [sys.executable, "-m", "launcher"]
+_OURS_ONLY = ("TF_ENABLE_ONEDNN_OPTS", "TF_USE_LEGACY_KERAS")  # importing launcher sets these
 
 
 class Usage(NamedTuple):
@@ -45,6 +46,12 @@ def usage(*command: Any) -> Usage:
     if status:
         raise RuntimeError(messages.decode())
     return Usage(time.perf_counter() - started, resources.ru_maxrss / 1024)
+
+
+def peers_environment(bfloat16: bool) -> dict[str, str]:
+    """The environment of a contestant's process."""
+    env = {name: value for name, value in os.environ.items() if name not in _OURS_ONLY}
+    return env | {"BENCHMARK_BFLOAT16": "1" if bfloat16 else ""}
 
 
 def sets(*assignments: str) -> list[str]:

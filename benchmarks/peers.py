@@ -11,10 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.contestants.rounds import MARK
-from benchmarks.measuring import interleaved, linked_photos, ratio, run_chosen
+from benchmarks.measuring import interleaved, linked_photos, peers_environment, ratio, run_chosen
 from benchmarks.preemption import checkpoint_stall, first_step
-
-_THEIRS_ONLY = ("TF_ENABLE_ONEDNN_OPTS", "TF_USE_LEGACY_KERAS")  # importing launcher sets these
 
 
 @contextlib.contextmanager
@@ -23,8 +21,7 @@ def contestant(
 ) -> Iterator[Callable[[], float]]:
     """Yields a function that has it do one round, and gives its rate."""
     module, *rest = command.split()
-    env = {name: value for name, value in os.environ.items() if name not in _THEIRS_ONLY}
-    env |= {
+    env = peers_environment(arguments.bfloat16) | {
         "BENCHMARK_FASHION": str(arguments.fashion_mnist),
         "BENCHMARK_PHOTOS": str(folder / "photos"),
         "LAUNCHER_CACHE": str(folder / "cache"),
@@ -106,11 +103,9 @@ def beside_pytorch(work: str, peer: str = "PyTorch") -> dict[str, str]:
 
 
 def vqvae(arguments: argparse.Namespace, folder: Path) -> None:
-    commands = beside_pytorch("vqvae") | {
-        "Lightning": "pytorch lightning",
-        "Keras 3": "keras_fit",
-        "stock tensorpack": "stock vqvae",
-    }
+    commands = beside_pytorch("vqvae") | {"Lightning": "pytorch lightning"}
+    if not arguments.bfloat16:
+        commands |= {"Keras 3": "keras_fit", "stock tensorpack": "stock vqvae"}
     contest("VQ-VAE training", commands, arguments, folder, gflop=0.2)
 
 
@@ -146,6 +141,12 @@ def detr(arguments: argparse.Namespace, folder: Path) -> None:
     contest("DETR's prediction from JPEG files", commands, arguments, folder)
 
 
+def exports(arguments: argparse.Namespace, folder: Path) -> None:
+    commands = {"launcher": "ours export onnx", "timm": "pytorch export"}
+    commands |= {f"launcher, {kind}": f"ours export {kind}" for kind in ("tflite", "saved-model")}
+    contest("ResNet-50's ONNX export at batch 1", commands, arguments, folder)
+
+
 def loading(arguments: argparse.Namespace, folder: Path) -> None:
     contest(
         "Crop and flip",
@@ -178,6 +179,9 @@ if __name__ == "__main__":
     parser.add_argument(
         "--no-compiled", dest="compiled", action="store_false", help="leave out torch.compile"
     )
+    parser.add_argument(
+        "--bfloat16", action="store_true", help="train with mixed precision, and PyTorch's autocast"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     contests = [vqvae, resnet, segmentation, detection, evaluation, vit, loading, cached_loading]
-    run_chosen([*contests, diffusion, detr, checkpoint_stall, first_step], parser)
+    run_chosen([*contests, diffusion, detr, exports, checkpoint_stall, first_step], parser)

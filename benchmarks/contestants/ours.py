@@ -41,6 +41,7 @@ def train(
         "steps_per_epoch": steps,
         "max_epochs": 1000,
         "eval_every_epochs": 1000,
+        "precision": "bfloat16" if work.BFLOAT16 else "float32",
     }
     with tempfile.TemporaryDirectory() as folder:
         launcher.run(
@@ -85,6 +86,23 @@ def detr() -> None:
         return sum(map(len, task.results(items)))
 
     rounds.serve(detect)
+
+
+def export() -> None:
+    """One image at a time, through ResNet-50's export in the format given."""
+    import numpy as np
+
+    from launcher.distributed.devices import Devices
+    from launcher.inference.export.formats import FORMATS
+    from launcher.inference.export.graph import Served
+
+    with tempfile.TemporaryDirectory() as folder:
+        weights, kind = work.EVALUATIONS["resnet"].weights, sys.argv[2]
+        path = launcher.export("classifier", f"{folder}/model", format=kind, load=weights)
+        start_tensorflow()
+        network = FORMATS[kind].open(Served(None, ["image"], ["logits"], {}), path, Devices())
+        image = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8)
+        rounds.serve(lambda: len([network(image) for _ in range(work.EXPORT_CALLS)]))
 
 
 def load() -> None:
@@ -144,6 +162,7 @@ if __name__ == "__main__":
         ),
         "evaluate": evaluate,
         "detr": detr,
+        "export": export,
         "load": load,
         "matmul": matmul,
     }[sys.argv[1]]()

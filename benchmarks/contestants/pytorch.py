@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -62,7 +63,9 @@ def train(
     def one_round() -> int:
         for batch in itertools.islice(batches, steps):
             optimizer.zero_grad()
-            (loss := loss_of(batch)).backward()
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=work.BFLOAT16):
+                loss = loss_of(batch)
+            loss.backward()
             optimizer.step()
         loss.item()
         return steps * size
@@ -102,7 +105,11 @@ def lightning() -> None:
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(
-        max_epochs=1000, limit_train_batches=work.VQVAE_STEPS, devices=1, **quiet
+        max_epochs=1000,
+        limit_train_batches=work.VQVAE_STEPS,
+        devices=1,
+        precision="bf16-mixed" if work.BFLOAT16 else 32,
+        **quiet,
     )
     trainer.fit(Module(), fashion_batches())
 
@@ -202,6 +209,24 @@ def detr() -> None:
     rounds.serve(lambda: len([detect(Image.open(file).convert("RGB")) for file in files]))
 
 
+def export() -> None:
+    """timm's own ONNX export, which is spared the normalisation of the pixels."""
+    import onnxruntime
+    import timm
+    from timm.utils.onnx import onnx_export
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = work.CPUS
+    model = timm.create_model(
+        work.EVALUATIONS["resnet"].timm_name, pretrained=True, exportable=True
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        onnx_export(model, f"{folder}/model.onnx", batch_size=1)
+        session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
+    feeds = {"input0": torch.randn(1, 3, 224, 224).numpy()}
+    rounds.serve(lambda: len([session.run(None, feeds) for _ in range(work.EXPORT_CALLS)]))
+
+
 def load() -> None:
     batches = photo_batches(crop_and_flip())
     rounds.serve(
@@ -210,5 +235,6 @@ def load() -> None:
 
 
 if __name__ == "__main__":
-    contests = (vqvae, lightning, resnet, segmentation, detection, diffusion, evaluate, detr, load)
+    training = (vqvae, lightning, resnet, segmentation, detection, diffusion)
+    contests = (*training, evaluate, detr, export, load)
     {contest.__name__: contest for contest in contests}[sys.argv[1]]()

@@ -9,6 +9,8 @@ import numpy as np
 
 CPUS = len(os.sched_getaffinity(0))
 BATCH, SMALL_BATCH = 32, 8  # the second is that of segmentation and detection
+BFLOAT16 = bool(os.environ.get("BENCHMARK_BFLOAT16"))  # whether training has mixed precision
+EXPORT_CALLS = 20  # in one round
 VQVAE_STEPS, RESNET_STEPS, LOADER_BATCHES = 40, 2, 80  # in one round
 SEGMENTATION_STEPS, DETECTION_STEPS = 6, 6
 DIFFUSION_STEPS, DIFFUSION_BATCH = 20, 64
@@ -42,6 +44,7 @@ def photos() -> Path:
     return Path(os.environ["BENCHMARK_PHOTOS"])
 
 
+PUBLISHED_RESNET = "resnet18.a1_in1k"
 DETR = "facebook/detr-resnet-50"
 
 
