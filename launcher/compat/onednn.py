@@ -24,6 +24,11 @@ def has_avx512() -> bool:
     return bool(__cpu_features__.get("AVX512F"))
 
 
+def has_bfloat16() -> bool:
+    """Return whether oneDNN is on, and this CPU multiplies bfloat16 values in hardware."""
+    return bool(_pywrap_util_port.IsMklEnabled() and __cpu_features__.get("AVX512BF16"))
+
+
 def avoid_narrow_strided_gradients(graph: tf.Graph) -> None:
     """Take the filter gradient of each narrow, strided 1x1 convolution at a stride of 1.
 

@@ -317,8 +317,10 @@ class _Performance(Settings):
     """Split each batch into this many micro-batches and accumulate gradients, to save memory.
     auto: into more whenever a step runs out of memory.
     """
-    precision: Literal["float32", "float16", "bfloat16"] = "float32"
-    """The dtype of activations in training. Weights and evaluation stay float32."""
+    precision: Literal["float32", "float16", "bfloat16", "auto"] = "float32"
+    """The dtype of activations in training. Weights and evaluation stay float32.
+    auto: bfloat16 if the run's first machine has instructions for it, and else float32.
+    """
     tf32: Annotated[bool, MUTABLE_ON_RESUME] = True
     """On Ampere and later GPUs, train with TensorFloat-32: products keep 10 bits of mantissa.
     Evaluation never does.

@@ -6,6 +6,7 @@ import os
 import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 
+from launcher.compat import onednn
 from launcher.compat.tensorflow_internals import gpu_descriptions, set_determinism
 from launcher.config.trainer import TrainerSettings
 from launcher.core.console import log
@@ -27,14 +28,27 @@ class Devices:
     available_gpus: int = 0  # those that this host could use
     hardware: tuple[nvidia.GPU, ...] = ()  # behind `gpus`
     fast_cpu_kernels: bool = True
+    auto_precision: str = "float32"  # what trainer.precision auto stands for in this start
 
     @property
     def names(self) -> list[str]:
         kind = "GPU" if self.gpus else "CPU"
         return [f"/device:{kind}:{number}" for number in range(len(self.gpus) or self.cpu_towers)]
 
+    def precision(self, settings: TrainerSettings) -> str:
+        """Return the dtype of activations in training."""
+        return self.auto_precision if settings.precision == "auto" else settings.precision
+
+    def has_bfloat16(self) -> bool:
+        """Return whether all of them multiply bfloat16 values in hardware. GPUs do from Ampere."""
+        if not self.gpus:
+            return onednn.has_bfloat16()
+        physical = tf.config.list_physical_devices("GPU")
+        details = (tf.config.experimental.get_device_details(physical[gpu]) for gpu in self.gpus)
+        return all(found.get("compute_capability", (0, 0)) >= (8, 0) for found in details)
+
     def session_config(self) -> tfv1.ConfigProto:
-        """Return a session's config. On a CPU, one op at a time with all threads is fastest."""
+        """Return a session's config. On a CPU, each tower runs one op at a time on all threads."""
         config = tfv1.ConfigProto(
             device_count={"CPU": self.cpu_towers, "GPU": len(self.gpus)},
             intra_op_parallelism_threads=self.threads,

@@ -135,6 +135,8 @@ def rounding_conditions(run: Run) -> dict[str, Any]:
     if run.settings.accumulation_steps != 1:
         layout += f", {run.settings.accumulation_steps} rounds"
     conditions = {"versions": versions, "threads": devices.threads, "trainer": layout}
+    if run.settings.precision == "auto":
+        conditions["precision"] = devices.auto_precision
     if devices.gpus:
         versions |= nvidia.library_versions()
         versions["driver"] = next((gpu.driver for gpu in devices.hardware), "") or "unknown"

@@ -66,6 +66,7 @@ def open_run(name: str, request: Request, store: RunStore, held: contextlib.Exit
         )
         changes.check_experiment(name, previous, store.location)
     previous = resume.shared(previous, hosts)
+    devices = dataclasses.replace(devices, auto_precision=_auto_precision(devices, hosts, previous))
 
     with hosts.propagate_errors():
         start_from = None
@@ -128,6 +129,18 @@ def open_run(name: str, request: Request, store: RunStore, held: contextlib.Exit
     )
     run.continue_from(Snapshot(previous.arrays, state))
     return run
+
+
+def _auto_precision(devices: Devices, hosts: Hosts, previous: ResumeState) -> str:
+    """Return what trainer.precision auto stands for: its first choice, if all hosts can do that."""
+    best = "bfloat16" if all(hosts.gather_json(devices.has_bfloat16())) else "float32"
+    starts = [start.stored() for start in previous.manifest.starts] if previous.manifest else []
+    chosen = next((start["precision"] for start in starts if "precision" in start), best)
+    if chosen == "float32":
+        return chosen
+    if best != chosen:
+        log.warning("This run trains in bfloat16, which this machine lacks. It goes on in float32.")
+    return best
 
 
 def _run_data(previous: ResumeState, request: Request) -> RunData:

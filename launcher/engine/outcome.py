@@ -189,6 +189,8 @@ def header(run: Run, is_written: bool = True) -> list[str]:
     if data and "test" in data.by_name:
         sizes += f"; {len(data.by_name['test']):,} test examples, kept apart"
     steps = f"batch {phase.batch_size}, {phase.steps_per_epoch:,} steps an epoch"
+    if (precision := run.model.devices.precision(run.settings)) != "float32":
+        steps += f", in {precision}"
     place = f", in {run.store.location}" if is_written else ""
     lines = [
         f"{registry.short_name(run.name)}: {parameters:,} parameters{place}",

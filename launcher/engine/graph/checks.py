@@ -82,7 +82,8 @@ def warn_of_idle_options(settings: TrainerSettings, towers: int) -> None:
         )
     ops = tfv1.get_default_graph().get_operations()
     dtypes = (tensor.dtype for op in ops for tensor in op.outputs)
-    if settings.precision != "float32" and all(dtype != settings.precision for dtype in dtypes):
+    is_mixed = settings.precision in ("float16", "bfloat16")
+    if is_mixed and all(dtype != settings.precision for dtype in dtypes):
         log.warning(
             "trainer.precision has no effect: this model casts nothing to current_tower().dtype."
         )

@@ -253,7 +253,7 @@ class Step:
         return Tower(
             seed=settings.seed,
             training=True,
-            dtype=tf.as_dtype(settings.precision),
+            dtype=tf.as_dtype(self._model.devices.precision(settings)),
             group=Group(count, ALL_TOWERS, instance_keys, bool(self._model.devices.gpus)),
             index=index,
             num_microbatches=count * layout.accumulation_steps,

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from launcher.assembly.request import Request
 from launcher.callbacks.savers import automatic_interval
+from launcher.compat import onednn
 from launcher.config.trainer import Schedule
 from tests.harness.bare import bare_step
 from tests.support import ROOT, assert_close, saved_step, sets, stats, stream_order, toy, variables
@@ -229,6 +230,29 @@ def test_recomputation_gives_the_same_weights_and_updates_batch_norm_once(more, 
     cli(*toy("Normalised", "trainer.optimizer=momentum", *more, dir="kept"))
     cli(*toy("Normalised", "trainer.optimizer=momentum", "trainer.recompute=true", *more))
     assert_close(variables("run"), variables("kept"), 1e-6)
+
+
+def test_auto_precision_is_chosen_at_the_first_start_and_holds(cli, monkeypatch):
+    def train(folder, precision, epochs, on_bfloat16):
+        monkeypatch.setattr(onednn, "has_bfloat16", lambda: on_bfloat16)
+        keys = (f"trainer.precision={precision}", f"trainer.max_epochs={epochs}")
+        return cli(*toy("Linear", *keys, dir=folder)).err
+
+    def are_equal(one, other):
+        return np.array_equal(variables(one)["linear/W"], variables(other)["linear/W"])
+
+    for precision, is_first_on_bfloat16 in (("bfloat16", True), ("float32", False)):
+        train(precision, precision, 2, False)
+        train(f"auto-{precision}", "auto", 1, is_first_on_bfloat16)
+        said = train(f"auto-{precision}", "auto", 2, True)
+        assert ("in bfloat16" in said) == is_first_on_bfloat16
+        assert are_equal(f"auto-{precision}", precision)
+    assert not are_equal("bfloat16", "float32")
+
+    said = train("auto-bfloat16", "auto", 3, False)
+    assert "goes on in float32" in said
+    assert "an epoch, in bfloat16" not in said
+    assert "an epoch, in bfloat16" in train("auto-bfloat16", "auto", 4, True)
 
 
 def test_an_option_that_the_model_gives_no_hold_is_warned_of(cli):
