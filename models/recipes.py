@@ -353,6 +353,9 @@ def _by_square_root(facts: Facts, exposure: int, crops_an_image: float = 1) -> T
     recipe = _longer(facts, min(epochs, most_epochs))
     if recipe and epochs > most_epochs:  # A few large images would give epochs of a step or two.
         recipe["trainer"]["steps_per_epoch"] = math.ceil(shown / most_epochs / batch)
+    if recipe and facts.is_loaded and not facts.has("trainer.schedule"):
+        # The average scores better while the rate is high, and the same once it has fallen to 0.
+        recipe["trainer"]["moving_average_decay"] = 0.99
     return recipe
 
 

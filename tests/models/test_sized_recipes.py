@@ -76,6 +76,16 @@ def test_fine_tuning_takes_200_steps_or_30_epochs(examples, given, batch, epochs
     assert (found["trainer.batch_size"], found["trainer.max_epochs"]) == (batch, epochs)
 
 
+def test_fine_tuning_on_masks_evaluates_a_moving_average_unless_the_user_has_a_schedule():
+    def decay(**facts):
+        found = recipe(task=segmentation_recipe, implied=DENSE, **facts)
+        return found.get("trainer.moving_average_decay")
+
+    assert decay() == 0.99
+    assert decay(weight_scale=None) is None
+    assert decay(given={"trainer.schedule.type": "constant"}) is None
+
+
 def test_the_backbones_rate_follows_the_size_of_its_weights_unless_the_user_has_an_optimiser():
     rates = [recipe(weight_scale=scale)["model.backbone_rate"] for scale in (0.03, 0.1, 0.25, 3)]
     assert rates == [0.1, 0.4, 1, 1]
