@@ -43,8 +43,9 @@ class Devices:
         """Return whether all of them multiply bfloat16 values in hardware. GPUs do from Ampere."""
         if not self.gpus:
             return onednn.has_bfloat16()
-        physical = tf.config.list_physical_devices("GPU")
-        details = (tf.config.experimental.get_device_details(physical[gpu]) for gpu in self.gpus)
+        physical = enumerate(tf.config.list_physical_devices("GPU"))
+        own = (device for gpu, device in physical if gpu in self.gpus)
+        details = map(tf.config.experimental.get_device_details, own)
         return all(found.get("compute_capability", (0, 0)) >= (8, 0) for found in details)
 
     def session_config(self) -> tfv1.ConfigProto:
