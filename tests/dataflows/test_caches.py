@@ -31,7 +31,7 @@ def test_codes_are_cached_until_a_file_is_edited(trained, monkeypatch):
 
     before = loss("first")
     with monkeypatch.context() as patch:
-        patch.setattr("launcher.dataflows.images.in_order", None)
+        patch.setattr("launcher.dataflows.stream.in_order", None)
         assert loss("cached") == before
     for number in UNSAMPLED:
         save_long_ago(f"data/{number:03d}.bmp", np.full((32, 32, 3), 255, np.uint8))
