@@ -42,7 +42,7 @@ class VQVAE(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         x = images.permute(0, 3, 1, 2).float() / 255 - 0.5
-        z = self.encoder(x).permute(0, 2, 3, 1)
+        z = self.encoder(x).permute(0, 2, 3, 1).float()
         with torch.no_grad():
             flat, codebook = z.reshape(-1, 64), self.sums / (self.counts[:, None] + 1e-5)
             codes = torch.addmm(-0.5 * codebook.square().sum(1), flat, codebook.T).argmax(1)
