@@ -253,10 +253,11 @@ def normalise(images: tf.Tensor, settings: BackboneSettings) -> tf.Tensor:
                 f"model.{key} has {len(values)} values, but the images have {images.shape[-1]} "
                 "channels. Give one for each."
             )
-        if len(values) != images.shape[-1]:
-            return values.mean()
-        return np.tile(values, (images.shape[2] or 1, 1))  # Runtimes broadcast whole rows faster.
+        return values if len(values) == images.shape[-1] else values.mean()
+
+    def as_row(values: np.ndarray) -> tf.Tensor:  # which runtimes broadcast faster than a pixel
+        return tf.broadcast_to(values, [images.shape[2] or 1, images.shape[-1]])
 
     mean, std = for_channels("pixel_mean"), for_channels("pixel_std")
-    x = (to_float(images) - mean) * (1 / std)
+    x = (to_float(images) - as_row(mean)) * as_row(1 / std)
     return tf.reverse(x, [3]) if settings.channel_order == "bgr" else x

@@ -105,8 +105,7 @@ def test_evaluation_builds_its_graph_once_without_the_weights_and_sees_each_epoc
     assert len(graphs) == 3
     assert len(set(graphs)) == 1
     constants = [op.outputs[0] for op in graphs[0].get_operations() if op.type == "Const"]
-    large = [tensor.shape for tensor in constants if tensor.shape.num_elements() >= 16]
-    assert large == [(8, 3)] * 2  # the pixels' mean and deviation, for a row of the image
+    assert max(tensor.shape.num_elements() for tensor in constants) < 16
     losses = stats("run", "validation_loss")
     assert len(set(losses)) == 3
     for step, loss in zip((5, 10, 15), losses):
