@@ -66,7 +66,7 @@ def open_run(name: str, request: Request, store: RunStore, held: contextlib.Exit
         )
         changes.check_experiment(name, previous, store.location)
     previous = resume.shared(previous, hosts)
-    devices = dataclasses.replace(devices, auto_precision=_auto_precision(devices, hosts, previous))
+    has_bfloat16 = all(hosts.gather_json(devices.has_bfloat16()))
 
     with hosts.propagate_errors():
         start_from = None
@@ -75,6 +75,8 @@ def open_run(name: str, request: Request, store: RunStore, held: contextlib.Exit
         implied = _implied_keys(experiment, previous, start_from)
         config = _resolve_config(experiment, implied, previous, request)
         config, previous = _with_upgraded_rates(experiment, config, previous)
+        precision = _auto_precision(config, previous, has_bfloat16)
+        devices = dataclasses.replace(devices, auto_precision=precision)
         run_data = _run_data(previous, request)
 
         def with_recipe(info: DatasetInfo) -> Config:
@@ -131,14 +133,14 @@ def open_run(name: str, request: Request, store: RunStore, held: contextlib.Exit
     return run
 
 
-def _auto_precision(devices: Devices, hosts: Hosts, previous: ResumeState) -> str:
+def _auto_precision(config: Config, previous: ResumeState, has_bfloat16: bool) -> str:
     """Return what trainer.precision auto stands for: its first choice, if all hosts can do that."""
-    best = "bfloat16" if all(hosts.gather_json(devices.has_bfloat16())) else "float32"
+    best = "bfloat16" if has_bfloat16 else "float32"
     starts = [start.stored() for start in previous.manifest.starts] if previous.manifest else []
     chosen = next((start["precision"] for start in starts if "precision" in start), best)
     if chosen == "float32":
         return chosen
-    if best != chosen:
+    if best != chosen and config.trainer.precision == "auto":
         log.warning("This run trains in bfloat16, which this machine lacks. It goes on in float32.")
     return best
 
