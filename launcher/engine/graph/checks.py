@@ -14,6 +14,7 @@ from launcher.core.errors import InputError
 from launcher.core.variables import BATCH_NORMS
 from launcher.engine.plan import ResolvedPhase
 from launcher.models.base.experiment import Experiment
+from launcher.models.base.tower import Tower
 from launcher.models.layers.keras_model import was_inside_a_keras_model
 from launcher.models.layers.recompute import RECOMPUTED_COLLECTION
 
@@ -70,20 +71,19 @@ def _advice(module: str) -> str:
     return _BARE_RANDOM_OP if ".random" in module else _BARE_LAYER
 
 
-def warn_of_idle_options(settings: TrainerSettings, towers: int) -> None:
+def warn_of_idle_options(settings: TrainerSettings, tower: Tower) -> None:
     """Warn if recompute, sync_batch_norm or precision is set but the model does not use it."""
     if settings.recompute and not tfv1.get_collection(RECOMPUTED_COLLECTION):
         log.warning(
             "trainer.recompute has no effect: this model has no launcher.layers.recomputed."
         )
-    if settings.sync_batch_norm and towers > 1 and not tfv1.get_collection(BATCH_NORMS):
+    if settings.sync_batch_norm and tower.count > 1 and not tfv1.get_collection(BATCH_NORMS):
         log.warning(
             "trainer.sync_batch_norm has no effect: this model has no launcher.layers.batch_norm."
         )
     ops = tfv1.get_default_graph().get_operations()
     dtypes = (tensor.dtype for op in ops for tensor in op.outputs)
-    is_mixed = settings.precision in ("float16", "bfloat16")
-    if is_mixed and all(dtype != settings.precision for dtype in dtypes):
+    if tower.dtype != tf.float32 and tower.dtype not in dtypes:
         log.warning(
             "trainer.precision has no effect: this model casts nothing to current_tower().dtype."
         )

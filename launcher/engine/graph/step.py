@@ -112,7 +112,7 @@ class Step:
         self._optimizers = Optimizers(model, phase.index, placement.variable_devices(), rate)
         towers = self.towers = placement.build_towers(self._build_tower)
         self.inputs = [tensor for built in towers for tensor in built.inputs]
-        warn_of_idle_options(self._settings, towers[0].tower.count)
+        warn_of_idle_options(self._settings, towers[0].tower)
         if rate is not None and not rate.consumers():
             drop_idle_rate(model, phase)
         # Only the first tower's run, as for tensorpack's BatchNorm. Several would race, or leave
