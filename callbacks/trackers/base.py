@@ -1,10 +1,10 @@
 """What a tracker is given, and which trackers there are."""
 
-import importlib.util
 import os
 from typing import Any, NamedTuple, Protocol, TypedDict
 
 from launcher.core.errors import InputError
+from launcher.core.extras import require_extra
 
 
 class About(TypedDict):
@@ -66,9 +66,7 @@ TRACKERS = {
 
 def check_tracker(name: str) -> None:
     """Raise `InputError` if a tracker's package or address is missing."""
-    spec = importlib.util.find_spec(name)
-    if not (spec and spec.origin):  # W&B's folder of runs has its package's name
-        raise InputError(f"trainer.trackers: {name} needs pip install 'launcher[{name}]'.")
+    require_extra(name, name, "trainer.trackers")
     for variable in TRACKERS[name].needs:
         if not os.environ.get(variable):
             raise InputError(f"trainer.trackers: {name} needs its server's address in {variable}.")

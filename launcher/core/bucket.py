@@ -4,7 +4,6 @@ Credentials are found as the cloud's own tools find them, in a form that refresh
 """
 
 import functools
-import importlib.util
 import itertools
 import math
 import operator
@@ -21,13 +20,13 @@ from typing import Any, NamedTuple, Self
 from launcher.core.console import log
 from launcher.core.environment import BucketUrl
 from launcher.core.errors import Failure, InputError
+from launcher.core.extras import missing_extra, require_extra
 
 _AWS_DEFAULT_ENDPOINT = re.compile(r"https://s3(\.[\w-]+)?\.amazonaws\.com")
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS).*")
 
 Version = dict[str, str]  # an object's ETag and, where the store has one, its generation
 
-_INSTALL = "Install it: pip install 'launcher[cloud]'."
 _LEAST_ATTEMPTS = 3
 _LARGEST_SINGLE_UPLOAD = 1 << 24  # of a file
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
@@ -167,8 +166,7 @@ class Bucket:
     """
 
     def __init__(self, url: BucketUrl) -> None:
-        if not importlib.util.find_spec("obstore"):
-            raise InputError(f"{url}: needs obstore. {_INSTALL}")
+        require_extra("cloud", "obstore", url)
         self.url = url
         self._scheme, _, rest = url.partition("://")
         self._name, _, prefix = rest.partition("/")
@@ -306,7 +304,7 @@ class Bucket:
                     self._allow(slowness)
                 return result
             except ModuleNotFoundError as error:
-                raise InputError(f"{self.url}: needs {error.name}. {_INSTALL}") from None
+                raise missing_extra("cloud", str(error.name), self.url) from None
             except Exception as error:  # Each cloud's login library has its own kinds.
                 fault = _Fault.of(error, was_sent=store is not None)
             # Raised out here, so that the library's error, with its signed URL, is not attached.

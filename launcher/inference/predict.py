@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import importlib.util
 import itertools
 import os
 import re
@@ -19,6 +18,7 @@ from launcher.core import paths
 from launcher.core.arrays import Array, digest
 from launcher.core.bucket import Refusal
 from launcher.core.errors import Failure, InputError, listing
+from launcher.core.extras import require_extra
 from launcher.core.objects import OBJECTS, as_requests
 from launcher.core.threads import in_parallel
 from launcher.dataflows.datasets import checksums
@@ -283,19 +283,14 @@ def _slides_and_videos(task: Task, names: dict[int, str], options: Options) -> l
         )
     if has_scale and not found:
         raise InputError("--level and --mpp are for slides, and no input is a TIFF or an SVS file.")
-    _check_extra(names, found, "zarr", "slides")
+    if found:
+        require_extra("slides", "zarr", names[found[0]])
     videos = [row for row, name in names.items() if name.lower().endswith(video.SUFFIXES)]
     if videos and options.format:
         raise InputError(f"{names[videos[0]]}: --format coco takes no video. Give its frames.")
-    _check_extra(names, videos, "av", "video")
+    if videos:
+        require_extra("video", "av", names[videos[0]])
     return found + videos
-
-
-def _check_extra(names: dict[int, str], rows: list[int], module: str, extra: str) -> None:
-    if rows and not importlib.util.find_spec(module):
-        raise InputError(
-            f"{names[rows[0]]}: needs {module}. Install it: pip install 'launcher[{extra}]'"
-        )
 
 
 def _without_outputs(names: dict[int, str], out: Path, options: Options) -> dict[int, str]:

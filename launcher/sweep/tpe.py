@@ -1,12 +1,12 @@
 """Draws from Optuna's tree-structured Parzen estimator."""
 
-import importlib.util
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from launcher.core.arrays import derive_seed
 from launcher.core.errors import InputError
+from launcher.core.extras import require_extra
 from launcher.sweep.space import Distribution, Space, Values
 
 
@@ -14,8 +14,7 @@ def check(space: Space) -> None:
     """Raise InputError if TPE cannot search `space` here."""
     if not space.drawn:
         raise InputError("--sampler tpe needs distributions to draw from. Give --random.")
-    if not importlib.util.find_spec("optuna"):
-        raise InputError("--sampler tpe needs Optuna. Install it: pip install 'launcher[search]'")
+    require_extra("search", "optuna", "--sampler tpe")
 
 
 def draw(space: Space, earlier: Sequence[Values], scores: Sequence[float]) -> Values:

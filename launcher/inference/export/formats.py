@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import importlib.util
 import json
 import re
 import tempfile
@@ -19,6 +18,7 @@ from launcher.compat.tensorflow_internals import eager_thread
 from launcher.core.arrays import Array
 from launcher.core.console import log, quiet_root_logger
 from launcher.core.errors import InputError
+from launcher.core.extras import require_extra
 from launcher.distributed.devices import Devices
 from launcher.inference.export.graph import Calibration, Network, Served, write_saved_model
 from launcher.models.layers.detection import SUPPRESSION
@@ -335,9 +335,5 @@ FORMATS = {
 
 def check_installed(kind: str) -> None:
     """Raise `InputError` if the extra of a format is missing."""
-    modules = FORMATS[kind].modules if kind in FORMATS else ()
-    if not all(map(importlib.util.find_spec, modules)):
-        raise InputError(
-            f"--format {kind} needs {' and '.join(modules)}. "
-            f"Install it: pip install 'launcher[{kind}]'."
-        )
+    for module in FORMATS[kind].modules if kind in FORMATS else ():
+        require_extra(kind, module, f"--format {kind}")

@@ -38,7 +38,8 @@ def test_from_a_wheel_beside_a_users_models_folder_the_guides_example_resumes_an
         packed = {
             name.removeprefix("launcher/") for name in wheel.namelist() if name.endswith(".py")
         }
-        assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"launcher"}
+        folders = {name.split("/")[0].split("-")[0] for name in wheel.namelist()}
+        assert folders == {"launcher", "tensorpack_launcher"}  # the second holds the metadata
     assert packed == {
         str(path.relative_to(ROOT)).removeprefix("launcher/")
         for folder in FOLDERS
@@ -130,11 +131,17 @@ def test_the_tutorials_commands_run(public_data, cli, spawn):
         ("tflite", "ai_edge_litert", ["export", "vae", "--format=tflite", "--out=model"]),
         ("mlflow", "mlflow", toy("Linear", "trainer.trackers=mlflow")),
         ("wandb", "wandb", toy("Linear", "trainer.trackers=wandb")),
+        ("cloud", "obstore", ["run", "vqvae", "--dir=s3://bucket/run"]),
+        (
+            "search",
+            "optuna",
+            ["sweep", "vae", "--sampler=tpe", "--trials=2", "--random=trainer.seed=int(0,9)"],
+        ),
     ],
 )
 def test_a_missing_extra_is_named_before_any_work(extra, module, command, cli, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    assert f"pip install 'launcher[{extra}]'" in cli(*command, status=2).err
+    assert f"pip install 'tensorpack-launcher[{extra}]'" in cli(*command, status=2).err
     assert list(Path().iterdir()) == []
 
 

@@ -280,7 +280,7 @@ def test_other_objects_a_missing_extra_and_a_silent_endpoint_are_named(bucket, c
     monkeypatch.setenv("LAUNCHER_OUTAGE_SECONDS", "0.4")
     assert "AWS_ENDPOINT_URL" in cli("status", bucket.url(), status=1).err
     monkeypatch.setitem(sys.modules, "obstore", None)
-    assert "launcher[cloud]" in cli("status", bucket.url(), status=2).err
+    assert "tensorpack-launcher[cloud]" in cli("status", bucket.url(), status=2).err
 
 
 @pytest.mark.parametrize("name", ["../outside", "/etc/outside"])
