@@ -108,6 +108,7 @@ class Start(Record):
     command: list[str] = []
     changes: list[str] = []  # for people to read
     slurm_job: str | None = None
+    git: dict[str, Any] | None = None  # of a custom model's folder, or else of the working folder
 
 
 class ForkPoint(Record):

@@ -7,6 +7,7 @@ import platform
 import sys
 import time
 import uuid
+from pathlib import Path
 from typing import Any
 
 import launcher
@@ -23,6 +24,7 @@ from launcher.config.resolve import (
 from launcher.config.trees import Tree
 from launcher.core.console import log
 from launcher.core.errors import InputError, listing
+from launcher.core.git import git_state
 from launcher.distributed import nvidia
 from launcher.engine.plan import last_phase_epochs
 from launcher.engine.run import Run
@@ -93,12 +95,15 @@ def new_manifest(run: Run, previous: ResumeState, implied: Tree, changes: list[C
     """Return the manifest as it will be once this start has begun."""
     model, before = run.model, previous.manifest
     gpus = {"gpu_uuids": [gpu.uuid for gpu in model.devices.hardware]} if model.devices.gpus else {}
+    source_files = file_fingerprints(type(model))
+    model_file = source_files and getattr(sys.modules.get(type(model).__module__), "__file__", None)
     start = Start(
         time=time.time(),
         global_step=previous.state.step,
         command=sys.argv,
         changes=[str(change) for change in changes],
         slurm_job=os.environ.get("SLURM_JOB_ID"),
+        git=git_state(Path(model_file).parent if model_file else Path()),
         **gpus,
         **rounding_conditions(run),
     )
@@ -108,7 +113,7 @@ def new_manifest(run: Run, previous: ResumeState, implied: Tree, changes: list[C
         run_id=previous.run_id or uuid.uuid4().hex,
         experiment=run.name,
         source=source_fingerprint(type(model), before.source if before else None),
-        source_files=file_fingerprints(type(model)),
+        source_files=source_files,
         data=run.data_fingerprint(),
         class_names=list(model.class_names),
         best=Criterion(metric=model.best_metric, mode=model.best_mode),
