@@ -151,12 +151,18 @@ class TerminalReport(Monitor):
 
     def _trigger_epoch(self) -> None:
         row = self._history.rows[-1]
-        speed = ""
+        training: list[str] = []
+        validation: list[str] = []
+        for name, value in headline(row).items():
+            if name not in self._unshown:
+                short = name.removeprefix("validation_")
+                (training if short == name else validation).append(f"{short} {value:.4g}")
         if "images_per_second" in row:
-            speed = f"  {shown_speed(row['images_per_second'])} images/s"
-        shown = {name: value for name, value in headline(row).items() if name not in self._unshown}
-        figures = "  ".join(f"{name} {value:.4g}" for name, value in shown.items())
-        log.info("epoch %d/%d  %s%s", self.epoch_num, self._last_epoch, figures, speed)
+            training.append(f"{shown_speed(row['images_per_second'])} images/s")
+        figures = ", ".join(training) + ("; validation: " if validation else "")
+        log.info(
+            "epoch %d/%d: %s", self.epoch_num, self._last_epoch, figures + ", ".join(validation)
+        )
 
 
 def read_scalars(trainer: TrainerContext, variables: dict[str, str]) -> dict[str, float]:

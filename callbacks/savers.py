@@ -205,7 +205,7 @@ class MinSaver(Callback, tensorpack.MinSaver):
 
     def _before_train(self) -> None:
         if self._expected and not self.trainer.selects_best:
-            log.info("No validation score ranks the checkpoints, so the run stands for its newest.")
+            log.info("No validation score selects a best checkpoint, so eval uses the newest.")
 
     def _trigger(self) -> None:
         trainer = self.trainer

@@ -365,12 +365,11 @@ class Classifier(
         crop, settings = _centre_crop(config), config.model
         name = settings.backbone
         if name == "resnet":
-            name = f"{settings.mode}-{settings.depth}, {settings.padding} padding"
+            name = f"{settings.mode}-{settings.depth}"
         target = f"a short side of {int(min(crop.shape[:2]) / crop.share)}"
         log.info(
-            "network: %s, %s; evaluated at %dx%d after a %s resize %s",
+            "network: %s; evaluated at %dx%d after a %s resize %s",
             name,
-            settings.channel_order.upper(),
             crop.shape[0],
             crop.shape[1],
             crop.interpolation,

@@ -180,7 +180,7 @@ def recipe_for(
         if key in facts.config and key not in given and value != facts.config[key]
     ]
     if changed:
-        log.info("recipe for %s examples: %s", f"{facts.examples:,}", ", ".join(changed))
+        log.info("defaults for %s training examples: %s", f"{facts.examples:,}", ", ".join(changed))
     return recipe
 
 

@@ -112,13 +112,20 @@ def choose_gpus(
     return tuple(sorted(gpu_ids or own[:count])), len(own) + max(offered - visible, 0)
 
 
+def devices_in_words(count: int, are_gpus: bool) -> str:
+    """Name the devices that train, as in "2 GPUs" or "the CPU"."""
+    if are_gpus:
+        return f"{count} GPU{'s' if count > 1 else ''}"
+    return f"{count} logical CPU devices" if count > 1 else "the CPU"
+
+
 def missing_gpus_warning(visible: int, offered: int) -> str:
     """Say that TensorFlow lacks GPUs that the driver shows, and the cure."""
     return (
         f"TensorFlow sees {visible} of {offered} GPUs that the driver shows"
         f"{'' if visible else ', so this runs on the CPU'}. Install CUDA's libraries with "
-        "pip install 'tensorflow[and-cuda]'; LAUNCHER_VERBOSE=1 shows what is missing. To use no "
-        "GPU, set trainer.num_gpus=0."
+        "pip install 'tensorpack-launcher[cuda]'; LAUNCHER_VERBOSE=1 shows what is missing. To "
+        "use no GPU, set trainer.num_gpus=0."
     )
 
 

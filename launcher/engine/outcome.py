@@ -188,7 +188,7 @@ def header(run: Run, is_written: bool = True) -> list[str]:
     data = run.model.data if isinstance(run.model, DatasetExperiment) else None
     if data and "test" in data.by_name:
         sizes += f"; {len(data.by_name['test']):,} test examples, kept apart"
-    steps = f"batch {phase.batch_size}, {phase.steps_per_epoch:,} steps an epoch"
+    steps = f"batch {phase.batch_size}, {phase.steps_per_epoch:,} steps per epoch"
     if (precision := run.model.devices.precision(run.settings)) != "float32":
         steps += f", in {precision}"
     place = f", in {run.store.location}" if is_written else ""
@@ -198,7 +198,7 @@ def header(run: Run, is_written: bool = True) -> list[str]:
         if run.request.fake
         else f"data: {run.model.data_layout}; {sizes}",
         *_classes(run),
-        f"trainer: {run.trainer.name} ({run.trainer.reason}); {steps}",
+        f"trainer: {run.trainer.name}, on {run.trainer.devices}; {steps}",
     ]
     lines += [f"{name}: {text}" for name, text in run.model.score_notes().items()]
     if run.is_new_fork and (origin := run.launch.manifest.fork):
@@ -235,7 +235,7 @@ def _classes(run: Run) -> list[str]:
         *names[:_CLASSES_SHOWN],
         *(["...", names[-1]] if names[_CLASSES_SHOWN + 1 :] else names[_CLASSES_SHOWN:]),
     ]
-    title = {"regression": "regression targets", "multi-label": "classes, several an image"}
+    title = {"regression": "regression targets", "multi-label": "classes, multi-label"}
     return [f"{title.get(task, 'classes')} ({len(names):,}): {', '.join(map(str, shown))}"]
 
 

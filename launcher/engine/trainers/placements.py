@@ -13,7 +13,7 @@ from tensorpack.tfutils.tower import TrainTowerContext
 from launcher.compat.tensorflow_internals import move_op
 from launcher.config.trainer import TrainerSettings
 from launcher.distributed.collectives import ONE_A_HOST, Group, all_reduce
-from launcher.distributed.devices import Devices
+from launcher.distributed.devices import Devices, devices_in_words
 from launcher.engine.graph.step import TowerGraph, copies_of_written
 from launcher.engine.trainers.base import ResumableTrainer
 
@@ -122,7 +122,7 @@ TRAINERS: dict[str, type[ResumableTrainer]] = {
 
 class TrainerChoice(NamedTuple):
     name: str
-    reason: str  # for the run's header
+    devices: str  # in words, for the run's header
 
     @property
     def trainer_class(self) -> type[ResumableTrainer]:
@@ -132,15 +132,14 @@ class TrainerChoice(NamedTuple):
 def choose_trainer(settings: TrainerSettings, devices: Devices, hosts: int) -> TrainerChoice:
     """Return the trainer that trainer.type names or, for auto, the one that suits the devices."""
     count = len(devices.names)
-    found = f"{count} {'GPU' if devices.gpus else 'CPU tower'}{'s' if count > 1 else ''}"
+    found = devices_in_words(count, bool(devices.gpus))
     if devices.gpus and devices.available_gpus > count:
         found = f"{count} of {devices.available_gpus} GPUs"
+    if not devices.gpus:
+        found += f" with {devices.threads} thread{'s' if devices.threads > 1 else ''}"
+        if devices.available_gpus:
+            found += f" (0 of {devices.available_gpus} GPUs)"
     if hosts > 1:
         found += f" on each of {hosts} hosts"
-    if not devices.gpus:
-        found += f", {devices.threads} threads"
-        if devices.available_gpus:
-            found += f", 0 of {devices.available_gpus} GPUs"
-    if settings.type != "auto":
-        return TrainerChoice(settings.type, f"as asked; {found}")
-    return TrainerChoice("simple" if count * hosts == 1 else "replicated", f"auto: {found}")
+    usual = "simple" if count * hosts == 1 else "replicated"
+    return TrainerChoice(usual if settings.type == "auto" else settings.type, found)

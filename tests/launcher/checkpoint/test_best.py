@@ -249,7 +249,7 @@ def test_a_tie_goes_to_the_lower_loss_and_then_to_the_later_step(model, scores, 
 def test_an_adversarial_run_without_fid_stands_for_its_newest_checkpoint(cli, status):
     model = {"adversarial_weight": 0.5, "adversarial_start": 5, "discriminator_hiddens": 4}
     command = ["run", "vqvae", "--config", write_config(tiny_config("vqvae", model=model))]
-    assert "stands for its newest" in cli(*command, "--dir", "run").err
+    assert "eval uses the newest" in cli(*command, "--dir", "run").err
     assert "weights: run/model-10\n" in cli("eval", "run").err
     assert status()["best_value"] is None
     assert "model.fid" in cli(*command, *sets("trainer.early_stopping.patience=1"), status=2).err

@@ -62,7 +62,7 @@ def test_gpus_that_tensorflow_lacks_and_a_lock_that_fails_come_with_their_cures(
         line[8:].split(":")[0]: cure for line, cure in itertools.pairwise(lines) if "Cure:" in cure
     }
     assert set(cures) == {"locking", "devices"}
-    assert "and-cuda" in cures["devices"]
+    assert "launcher[cuda]" in cures["devices"]
     assert any("0 of 4 GPUs" in line for line in lines)
     assert lines[-1].startswith("2 of")
 

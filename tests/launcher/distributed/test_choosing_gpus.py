@@ -219,7 +219,7 @@ def test_gpus_that_only_the_driver_shows_are_named(visible, assignments, said, c
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     out, err = cli(*toy("Linear"), *sets(*assignments), "--dry-run")
-    assert (said in err and said in out and "and-cuda" in err) if said else "GPU" not in out + err
+    assert (said in err and said in out and "[cuda]" in err) if said else "GPU" not in out + err
 
 
 def test_gpu_use_is_read_by_uuid(monkeypatch):
