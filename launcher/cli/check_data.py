@@ -37,7 +37,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--experiment",
         metavar="NAME",
-        help="the model to check for (default: the usual one for such data)",
+        help="read the data as this experiment does (default: guessed from its labels)",
     )
     parser.add_argument(
         "--load", metavar="WEIGHTS", help="draw the sheet for a run that starts from these weights"

@@ -15,7 +15,7 @@ def add_command(commands: Any) -> None:
         "--format",
         required=True,
         choices=api.EXPORT_FORMATS,
-        help="npz holds only the weights; the others can be run",
+        help="the file format; npz holds only the weights",
     )
     flags.add_out(parser, "PATH", "the file to write; for saved-model, a folder")
     parser.add_argument(
@@ -28,7 +28,7 @@ def add_command(commands: Any) -> None:
         type=float,
         default=0.05,
         metavar="SHARE",
-        help="the share of its score that an int8 export may lose and be written (default: 0.05)",
+        help="fail if int8 loses more than this fraction of the score (default: 0.05)",
     )
     parser.add_argument(
         "--part", metavar="NAME", help="export only the encoder or the decoder of a vqvae or a vae"

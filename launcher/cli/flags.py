@@ -33,7 +33,9 @@ def command_parser(
 def add_experiment(parser: argparse.ArgumentParser) -> None:
     """Add the EXPERIMENT argument."""
     parser.add_argument(
-        "experiment", metavar="EXPERIMENT", help="a name from `list`, file.py:Class or module:Class"
+        "experiment",
+        metavar="EXPERIMENT",
+        help="a built-in experiment (see `launcher list`), FILE.py:Class or MODULE:Class",
     )
 
 
@@ -68,7 +70,7 @@ def add_model_flags(parser: argparse.ArgumentParser, data: bool = True) -> None:
     parser.add_argument(
         "--trust-code",
         action="store_true",
-        help="import the Python files that a run or an export names, even unknown ones",
+        help="import a run's custom model even if you have never run its file",
     )
 
 
@@ -84,13 +86,17 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fork",
         metavar="RUN_OR_CHECKPOINT",
-        help="begin with that run's config, weights, optimiser, place in the data and history",
+        help="start a new run as a copy of this one; --config and --set then change it",
     )
     parser.add_argument(
-        "--trainer", metavar="TYPE", help="auto, simple, replicated or parameter-server"
+        "--trainer",
+        metavar="TYPE",
+        help="how devices share the work: auto (default), simple, replicated or parameter-server",
     )
     parser.add_argument(
-        "--fake", action="store_true", help="train on constant input, to measure the model alone"
+        "--fake",
+        action="store_true",
+        help="train on constant input, to time the model without loading data",
     )
     parser.add_argument(
         "--force", action="store_true", help="delete the run's files, and start over"
@@ -106,15 +112,19 @@ def add_eval_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--split", metavar="NAME", help="evaluate on the train, val or test split (default: val)"
     )
-    parser.add_argument("--predictions", metavar="FILE.csv", help="write a row for each example")
-    parser.add_argument("--sheet", metavar="FILE.png", help="draw the worst examples")
+    parser.add_argument(
+        "--predictions", metavar="FILE.csv", help="write each example's prediction to this table"
+    )
+    parser.add_argument(
+        "--sheet", metavar="FILE.png", help="draw the worst examples, with truth and prediction"
+    )
     add_tta(parser)
 
 
 def add_tta(parser: argparse.ArgumentParser) -> None:
     """Add --tta."""
     parser.add_argument(
-        "--tta", action="store_true", help="average over the flips that the model was trained with"
+        "--tta", action="store_true", help="test-time augmentation: average over flipped images"
     )
 
 
@@ -123,7 +133,7 @@ def add_trained_model(parser: argparse.ArgumentParser, data: bool = False) -> No
     parser.add_argument(
         "target",
         metavar="RUN",
-        help="a run folder, one of its checkpoints, or an experiment with --load",
+        help="a run folder (its best checkpoint), a checkpoint, or an experiment with --load",
     )
     add_model_flags(parser, data)
 

@@ -43,10 +43,10 @@ def add_command(commands: Any) -> None:
         "--level",
         type=flags.at_least(0),
         metavar="N",
-        help="read slides at this level (default: 0)",
+        help="read slides at this pyramid level (default: 0, the finest)",
     )
     scale.add_argument(
-        "--mpp", type=float, metavar="SIZE", help="read slides at this many micrometres a pixel"
+        "--mpp", type=float, metavar="SIZE", help="read slides at this many micrometres per pixel"
     )
     flags.add_tta(parser)
 

@@ -48,7 +48,7 @@ def add_command(commands: Any) -> None:
         type=float,
         default=1.0,
         metavar="P",
-        help="draw each code from the most probable that have this much probability together",
+        help="nucleus sampling: draw from the most probable codes, whose probabilities sum to P",
     )
     parser.add_argument(
         "--guidance",
@@ -61,10 +61,10 @@ def add_command(commands: Any) -> None:
         "--steps",
         type=flags.at_least(1),
         metavar="N",
-        help="diffusion's steps from noise to a sample (default: model.sample_steps)",
+        help="the number of denoising steps in diffusion (default: model.sample_steps)",
     )
     parser.add_argument(
-        "--solver", choices=("euler", "heun"), help="their kind (default: model.solver)"
+        "--solver", choices=("euler", "heun"), help="diffusion's ODE solver (default: model.solver)"
     )
     parser.add_argument(
         "--seed", type=flags.at_least(0), default=0, help="the random seed (default: 0)"

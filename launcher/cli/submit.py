@@ -85,20 +85,22 @@ def add_command(commands: Any) -> None:
     """Add `submit` and its flags to the parser's subcommands."""
     parser = flags.command_parser(commands, "submit", submit)
     parser.add_argument(
-        "sweep", nargs="?", metavar="sweep", help="submit a sweep; its flags imply this word"
+        "sweep", nargs="?", metavar="sweep", help="write `sweep` before EXPERIMENT for a sweep"
     )
     flags.add_run_flags(parser)
     sweep.add_search_flags(parser)
     slurm = parser.add_argument_group("Slurm options, as sbatch takes them")
-    slurm.add_argument("--nodes", type=flags.at_least(1), default=1, help="default: 1")
+    slurm.add_argument(
+        "--nodes", type=flags.at_least(1), default=1, help="the number of machines (default: 1)"
+    )
     slurm.add_argument(
         "--ntasks-per-node",
         type=flags.at_least(1),
         default=1,
-        help="default: 1, a single task that uses all of the node's GPUs",
+        help="processes per machine (default: 1, which uses all of its GPUs)",
     )
     for name in (*_TEXT_RESOURCES, "job_name"):
-        slurm.add_argument(flags.flag_of(name))
+        slurm.add_argument(flags.flag_of(name), help="passed to sbatch")
     slurm.add_argument(
         "--sbatch",
         action="append",
@@ -110,7 +112,7 @@ def add_command(commands: Any) -> None:
         "--signal-seconds",
         type=flags.at_least(1),
         default=120,
-        help="how long before the time limit the run is told to save (default: 120)",
+        help="save this many seconds before the time limit (default: 120)",
     )
     parser.add_argument("--print", action="store_true", help="print the script, and submit nothing")
 

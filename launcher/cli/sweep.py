@@ -55,20 +55,24 @@ def add_search_flags(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=DRAW",
         help="draw from uniform(A,B), loguniform(A,B), int(A,B) or choice(A,B,...)",
     )
-    add("--trials", type=flags.at_least(1), help="the number of draws")
-    add("--random-seed", type=flags.at_least(0), default=0, help="of the draws (default: 0)")
+    add("--trials", type=flags.at_least(1), help="the number of random configs to try")
+    add("--random-seed", type=flags.at_least(0), default=0, help="the search's seed (default: 0)")
     add("--seeds", metavar="0,1,2", help="repeat each trial with these values of trainer.seed")
-    add("--sampler", choices=("random", "tpe"), help="tpe learns from earlier trials' scores")
+    add(
+        "--sampler",
+        choices=("random", "tpe"),
+        help="tpe learns from earlier trials (default: random)",
+    )
     add(
         "--halving",
         type=flags.at_least(2),
         metavar="N",
-        help="successive halving: at each rung, the best 1 in N go on, to N times the epochs",
+        help="successive halving: keep the best 1 in N trials, train them N times as long, repeat",
     )
     add(
         "--parallel",
         type=flags.at_least(1),
-        help="trials to run at once on a machine, which divide its GPUs (default: one per GPU)",
+        help="how many trials share a machine at once (default: one per GPU)",
     )
 
 
