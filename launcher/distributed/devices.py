@@ -112,13 +112,6 @@ def choose_gpus(
     return tuple(sorted(gpu_ids or own[:count])), len(own) + max(offered - visible, 0)
 
 
-def devices_in_words(count: int, are_gpus: bool) -> str:
-    """Name the devices that train, as in "2 GPUs" or "the CPU"."""
-    if are_gpus:
-        return f"{count} GPU{'s' if count > 1 else ''}"
-    return f"{count} logical CPU devices" if count > 1 else "the CPU"
-
-
 def missing_gpus_warning(visible: int, offered: int) -> str:
     """Say that TensorFlow lacks GPUs that the driver shows, and the cure."""
     return (

@@ -16,7 +16,6 @@ from launcher.checkpoint.checkpoints import read_stored
 from launcher.core import console, signals
 from launcher.core.console import log
 from launcher.core.errors import Failure, Stopped
-from launcher.distributed.devices import devices_in_words
 from launcher.doctor.machine import Check
 
 _PROBE_MODEL = "launcher.doctor.probe_model:ProbeModel"
@@ -100,7 +99,7 @@ def _resume_check(scratch: Path, trainer: str, gpus: tuple[int, ...], timeout: i
             "Unset variables that change kernels, such as TF_XLA_FLAGS and NVIDIA_TF32_OVERRIDE. "
             f"On several GPUs, try NCCL_ALGO=Ring. Otherwise: {_REPORT}",
         )
-    devices = devices_in_words(towers, bool(gpus))
+    devices = f"{towers} {'GPU' if gpus else 'CPU device'}{'s' if towers > 1 else ''}"
     detail = f"on {devices}, killed at step {_KILLED_AT}, resumed from {resumed_at}: bit-identical"
     return Check(name, "ok", detail)
 

@@ -13,7 +13,7 @@ from tensorpack.tfutils.tower import TrainTowerContext
 from launcher.compat.tensorflow_internals import move_op
 from launcher.config.trainer import TrainerSettings
 from launcher.distributed.collectives import ONE_A_HOST, Group, all_reduce
-from launcher.distributed.devices import Devices, devices_in_words
+from launcher.distributed.devices import Devices
 from launcher.engine.graph.step import TowerGraph, copies_of_written
 from launcher.engine.trainers.base import ResumableTrainer
 
@@ -132,10 +132,11 @@ class TrainerChoice(NamedTuple):
 def choose_trainer(settings: TrainerSettings, devices: Devices, hosts: int) -> TrainerChoice:
     """Return the trainer that trainer.type names or, for auto, the one that suits the devices."""
     count = len(devices.names)
-    found = devices_in_words(count, bool(devices.gpus))
+    found = f"{count} GPU{'s' if count > 1 else ''}"
     if devices.gpus and devices.available_gpus > count:
         found = f"{count} of {devices.available_gpus} GPUs"
     if not devices.gpus:
+        found = f"{count} CPU devices" if count > 1 else "the CPU"
         found += f" with {devices.threads} thread{'s' if devices.threads > 1 else ''}"
         if devices.available_gpus:
             found += f" (0 of {devices.available_gpus} GPUs)"
