@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-extended test-slurm lint install
+.PHONY: demo test test-slow test-extended test-slurm lint docs install
 
 demo: $(VENV)/installed
 	$(BIN)/python -m launcher run vqvae --dir runs/demo --force
@@ -25,6 +25,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p launcher
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/mkdocs build
 
 install: $(VENV)/installed-dev
 

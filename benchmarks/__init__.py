@@ -1,4 +1,4 @@
 """Measurements of speed and memory.
 
-Run each as `python -m benchmarks.NAME`; docs/performance.md has the results.
+Run each as `python -m benchmarks.NAME`; docs/project/benchmarks.md has the results.
 """

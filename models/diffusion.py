@@ -100,7 +100,7 @@ class DiffusionSettings(fid.GuidedFidSettings):
     ] = 20
     """The steps from noise to a sample, in pictures, in scores and without sample --steps."""
     solver: Annotated[Solver, MUTABLE_ON_RESUME, NOT_LOADED] = "heun"
-    """Their kind: euler, or heun, which is of second order and runs the network twice a step."""
+    """The ODE solver: euler, or heun, which is of second order and runs the network twice."""
 
     @model_validator(mode="after")
     def _heads_divide_the_width(self) -> Self:

@@ -59,7 +59,7 @@ def test_a_model_with_too_few_outputs_for_its_labels_is_refused(is_one_hot, cli)
 
 
 def test_the_examples_use_only_the_public_api_and_the_guide_lists_them():
-    guide = (ROOT / "docs/own-experiment.md").read_text()
+    guide = (ROOT / "docs/extend/custom-model.md").read_text()
     for path in (ROOT / "examples").glob("*.py"):
         assert path.name in guide
         assert set(re.findall(r"\blauncher\.(\w+)", path.read_text())) <= set(launcher.__all__)

@@ -60,8 +60,8 @@ class DatasetSettings(Settings):
     more_paths: Annotated[tuple[DataPath, ...], MUTABLE_ON_RESUME] = ()
     """More data in any format, joined to that by class name. A repeated --data sets it."""
     format: Annotated[str | None, MUTABLE_ON_RESUME] = None
-    """The format of the data at dataset.path, such as folders, table or pascal-voc; docs/data.md
-    lists them. null: guessed from the path.
+    """The format of the data at dataset.path, such as folders, table or pascal-voc. The manual's
+    page of data formats lists them. null: guessed from the path.
     """
     train_val_split: Annotated[Fraction, Alias("val_fraction")] = 0.1
     """The fraction that is held out for validation when the data has no validation split."""

@@ -33,15 +33,15 @@ class Experiment(ModelDesc, Generic[S]):
     """A tensorpack `ModelDesc` that also declares its settings, its data and its metrics.
 
     Define `inputs`, `build_graph` (which returns the mean loss of its examples, or a list of
-    `Objective`) and `dataflow`. The rest is optional. capabilities.py lists what else a model can
-    offer, such as sampling. Derive from `Experiment[MySettings]` to have `settings` type-checked.
+    `Objective`) and `dataflow`. The rest is optional, such as tensorpack's `optimizer`.
+    Derive from `Experiment[MySettings]` to have `settings` type-checked.
 
     Attributes:
         Settings: The class of the config's `model` section.
         DatasetSettings: The class of its `dataset` section.
-        defaults: A config that the user's overrides.
+        defaults: The experiment's default config, as a dict of sections.
         best_metric: The validation metric that selects the best checkpoint. With None there is no
-            best checkpoint, and a run stands for its newest.
+            best checkpoint, and commands use the newest.
         best_mode: Whether its lowest or its highest value is the best.
         error_rates: The metrics that are 1 less an accuracy.
         hyperparameters: The settings that trainer.schedules may vary.
@@ -134,7 +134,7 @@ class Experiment(ModelDesc, Generic[S]):
 
         Returns:
             Examples with an array for each of `inputs`, or None if there is no validation data. A
-            plain DataFlow works too, but cannot resume exactly.
+            tensorpack DataFlow works too, and is replayed when a run resumes.
         """
         raise NotImplementedError(f"{type(self).__name__} must define dataflow(self, training).")
 

@@ -87,6 +87,8 @@ def test_images_masks_and_splits_come_back(write, data):
 
 
 def test_the_manual_lists_every_format_once():
-    manual = (ROOT / "docs/data.md").read_text().split("## Layouts")[1].split("\n## ")[0]
+    manual = (
+        (ROOT / "docs/reference/formats.md").read_text().split("## Layouts")[1].split("\n## ")[0]
+    )
     listed = [line.split("`")[1] for line in manual.splitlines() if line.startswith("| `")][1:]
     assert listed == list(dict.fromkeys(entry.name for entry in registry.FORMATS))

@@ -1,1 +1,1 @@
-"""Runs in object storage. docs/object-storage.md describes the layout and the protocol."""
+"""Runs in object storage. docs/reference/run-folder.md describes the layout and the protocol."""
