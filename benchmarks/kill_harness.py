@@ -1,5 +1,5 @@
-"""Stop runs at seeded random moments, half of them with SIGKILL, and compare each with an
-undisturbed run.
+"""Stop runs, `predict` and a sweep at seeded random moments, half of them with SIGKILL, and compare
+each with an undisturbed one.
 """
 
 import argparse
@@ -13,8 +13,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import launcher  # noqa: F401  # before TensorFlow
-from tests.harness.kill_scenarios import SCENARIOS
+from tests.harness import kill_scenarios
+from tests.harness.command_kills import COMMANDS, harass_command
 from tests.harness.kills import Tally, harass
+
+SCENARIOS = kill_scenarios.SCENARIOS | COMMANDS
 
 
 def shares(names: list[str], stops: int) -> collections.Counter[str]:
@@ -32,7 +35,8 @@ def keep_to_one_cpu(free: multiprocessing.Queue) -> None:
 def in_scratch_folder(name: str, stops: int, seed: int) -> Tally:
     with tempfile.TemporaryDirectory() as folder:
         try:
-            tally = harass(name, stops, seed, Path(folder))
+            stop = harass_command if name in COMMANDS else harass
+            tally = stop(name, stops, seed, Path(folder))
         except Exception as error:  # so that the other scenarios still report
             tally = Tally(problems=[f"{type(error).__name__}: {str(error)[-2000:]}"])
     print(

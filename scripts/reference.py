@@ -91,7 +91,7 @@ def config() -> Iterator[str]:
         yield f"## {name}\n"
         if defaults:
             assignments = (f"{key}={json.dumps(value)}" for key, value in defaults.items())
-            yield f"Its defaults differ from the tables above in {_code_list(assignments)}.\n"
+            yield f"It sets these defaults: {_code_list(assignments)}.\n"
         if (name,) in groups:
             yield from _table(_KEY_TITLES, groups[name,])
         yield "It shares these keys with other experiments:\n"

@@ -27,6 +27,19 @@ def differences(first: Path, second: Path) -> list[str]:
     return found
 
 
+def sweep_differences(first: Path, second: Path) -> list[str]:
+    """Name what differs in two sweeps' decisions, rankings and trials."""
+    ours, theirs = (
+        sorted(path.parent.name for path in root.glob("*/manifest.json"))
+        for root in (first, second)
+    )
+    if not ours or ours != theirs:
+        return [f"the trials are {ours} and {theirs}"]
+    files = ("decisions.json", "ranking.csv")
+    found = [name for name in files if (first / name).read_text() != (second / name).read_text()]
+    return found + [f"{x}: {what}" for x in ours for what in differences(first / x, second / x)]
+
+
 def results(run: Path) -> list[dict]:
     rows = json.loads((run / "stats.json").read_text())
     return [_without_timings(row) for row in rows]

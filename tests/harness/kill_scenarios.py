@@ -12,6 +12,7 @@ class Scenario(NamedTuple):
     keys: tuple[str, ...] = ()
     hosts: int = 1
     in_bucket: bool = False
+    has_data_in_bucket: bool = False  # beside the run
     weight: int = 1  # its share of the stops, which is larger where a start is quick
 
 
@@ -67,6 +68,7 @@ SCENARIOS = {
     "two-hosts": Scenario(_NORMALISED, (*_TOY, "trainer.sync_batch_norm=true"), hosts=2),
     "two-hosts-bucket": Scenario(_NORMALISED, (*_TOY, *PARAMETER_SERVER), hosts=2, in_bucket=True),
     "bucket": Scenario("vqvae", _LONGER, in_bucket=True, weight=2),
+    "data-in-bucket": Scenario("resnet", in_bucket=True, has_data_in_bucket=True, weight=2),
     # Recipes that hold state
     "phases": Scenario(_NORMALISED, (*_TOY, *EVERY_RECIPE), weight=3),
     "loss-scale": Scenario(f"{TOYS}:Linear", (*_TOY, *_OVERFLOWING), weight=3),

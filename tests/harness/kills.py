@@ -21,7 +21,7 @@ from tests.harness.compare_runs import differences
 from tests.harness.forked import Forked
 from tests.harness.kill_scenarios import SCENARIOS, Scenario
 from tests.harness.loopback import listener_in, private_network, tf_config
-from tests.support import sets, tiny_config
+from tests.support import class_folders, sets, tiny_config
 
 _KEYS = (
     "trainer.steps_per_epoch=12",
@@ -44,6 +44,10 @@ class Tally:
     runs: int = 0
     problems: list[str] = dataclasses.field(default_factory=list)
 
+    def next_signal(self, rng: random.Random) -> signal.Signals:
+        """Every second stop is a SIGKILL."""
+        return rng.choice(_GENTLE) if self.stops.total() % 2 else signal.SIGKILL
+
 
 def harass(name: str, stops: int, seed: int, folder: Path) -> Tally:
     """Stop runs of a scenario until `stops` signals have each met one that was unfinished."""
@@ -57,7 +61,7 @@ def harass(name: str, stops: int, seed: int, folder: Path) -> Tally:
                 hosts = machines.start(run)
                 victim, number = rng.choice(hosts), None
                 if tally.stops.total() < stops:
-                    number = rng.choice(_GENTLE) if tally.stops.total() % 2 else signal.SIGKILL
+                    number = tally.next_signal(rng)
                     _wait_for_a_moment(hosts[0], rng, *windows)
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(victim.pid, number)
@@ -130,6 +134,9 @@ class _Machines:
         if scenario.in_bucket:
             server = held.enter_context(buckets.Server().running())
             self._bucket = buckets.Client(server.environment)
+            if scenario.has_data_in_bucket:
+                self._bucket.copy_in(class_folders(folder / "data", count=12), "data")
+                self._command += ["--data", self._bucket.url("data")]
             if self._enter:
                 listener = held.enter_context(listener_in(self._enter))
                 server = held.enter_context(buckets.Server(listener).running())

@@ -251,8 +251,8 @@ def test_auto_precision_is_chosen_at_the_first_start_and_holds(cli, monkeypatch)
 
     said = train("auto-bfloat16", "auto", 3, False)
     assert "goes on in float32" in said
-    assert "an epoch, in bfloat16" not in said
-    assert "an epoch, in bfloat16" in train("auto-bfloat16", "auto", 4, True)
+    assert "per epoch, in bfloat16" not in said
+    assert "per epoch, in bfloat16" in train("auto-bfloat16", "auto", 4, True)
     monkeypatch.setattr(onednn, "has_bfloat16", lambda: False)
     explicit = toy(
         "Linear", "trainer.precision=float16", "trainer.max_epochs=5", dir="auto-bfloat16"

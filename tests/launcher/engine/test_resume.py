@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from launcher.models import registry
+from tests.harness.command_kills import COMMANDS, harass_command
 from tests.harness.compare_runs import differences
 from tests.harness.kill_scenarios import EVERY_RECIPE, SCENARIOS
 from tests.harness.kills import harass
@@ -48,6 +49,13 @@ def test_runs_killed_at_random_moments_end_bit_identical(name, tmp_path):
     tally = harass(name, 4, 0, tmp_path)
     assert (tally.stops["SIGKILL"], tally.stops.total(), tally.problems) == (2, 4, [])
     assert tally.in_training
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", COMMANDS)
+def test_commands_killed_at_random_moments_write_the_same_bytes(name, tmp_path):
+    tally = harass_command(name, 4, 0, tmp_path)
+    assert (tally.stops["SIGKILL"], tally.stops.total(), tally.problems) == (2, 4, [])
 
 
 def test_the_kill_harness_has_every_experiment():

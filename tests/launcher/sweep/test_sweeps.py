@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.harness.compare_runs import differences
+from tests.harness.compare_runs import differences, sweep_differences
 from tests.support import TOYS, contents, picture, save_image, sets, stats, toy
 
 RATES = "--grid=model.learning_rate=1e-4,1e-2,1e-3"
@@ -31,11 +31,7 @@ def runs(root):
 
 
 def assert_the_same_sweep(first, second):
-    for name in ("decisions.json", "ranking.csv"):
-        assert len({Path(root, name).read_text() for root in (first, second)}) == 1
-    for ours, theirs in zip(runs(first), runs(second), strict=True):
-        assert ours.name == theirs.name
-        assert differences(ours, theirs) == []
+    assert sweep_differences(Path(first), Path(second)) == []
 
 
 def test_the_winner_of_halving_equals_its_config_run_alone_and_the_dropped_keep_a_checkpoint(cli):
