@@ -57,9 +57,12 @@ CASES = {
         training("resnet", *_RESNET, "model.image_shape=[224, 224]"), f"{_KERNELS}._tile"
     ),
     "winograd-evaluation": Case(_RESNET_50, f"{_KERNELS}._tile"),
-    "winograd-from-32": Case(_UNET, f"{_KERNELS}._fewest_channels", lambda: 32),
-    "winograd-from-64": Case(_UNET, f"{_KERNELS}._fewest_channels", lambda: 64),
-    "strided-winograd": Case(_VQVAE, f"{_KERNELS}._strided_tile"),
+    # The limit is 32 channels under AVX2, and 64 under AVX-512.
+    **{
+        f"{name}-winograd-from-{n}": Case(work, f"{_KERNELS}._fewest_channels", lambda n=n: n)
+        for name, work in (("unet", _UNET), ("vqvae", _VQVAE))
+        for n in (32, 64)
+    },
     "patches": Case(_VQVAE, f"{_KERNELS}._FEW_CHANNELS", 0),
     "dense": Case(
         evaluation("classifier", "google/vit-base-patch16-224", 8, 224, 224),

@@ -2,6 +2,7 @@
 
 All give the plain op's result up to rounding. None is used on a GPU, or with
 trainer.fast_cpu_kernels off. The limits come from timing single layers.
+benchmarks/cpu_kernels.py measures what each way gains in a whole step.
 
 Winograd (Lavin and Gray 2016): a tile of t x t outputs of a k x k kernel takes (t + k - 1)^2
 products for each pair of channels, in place of (t k)^2. It wins where that outweighs its passes
@@ -59,12 +60,9 @@ def faster_conv(x: tf.Tensor, kernel: tf.Tensor, stride: int, is_same: bool) -> 
     if not (_is_allowed(x) and is_same and x.shape[1:].is_fully_defined()):
         return None
     (_, height, width, channels), sides = x.shape, kernel.shape[:2]
-    if x.dtype == tf.float32 and kernel.shape[2] == channels:
-        if stride == 1 and sides == (3, 3) and (tile := _tile(x, kernel)):
-            return winograd_conv(x, kernel, tile)
-        halves = stride == 2 and sides == (4, 4) and not (height % 2 or width % 2)
-        if halves and (tile := _strided_tile(x.shape[0], height // 2, width // 2, kernel)):
-            return winograd_strided_conv(x, kernel, tile)
+    is_plain = x.dtype == tf.float32 and kernel.shape[2] == channels
+    if is_plain and stride == 1 and sides == (3, 3) and (tile := _tile(x, kernel)):
+        return winograd_conv(x, kernel, tile)
     is_small = height < sides[0] or width < sides[1]
     if is_small and current_tower().training and onednn.single_images_are_slow():
         return tf.nn.conv2d(_padded(x, kernel, stride), kernel, stride, "VALID")
@@ -73,13 +71,8 @@ def faster_conv(x: tf.Tensor, kernel: tf.Tensor, stride: int, is_same: bool) -> 
 
 def faster_conv_transpose(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor | None:
     """Return the transposed convolution of stride 2 with a [4, 4, out, in] kernel, or None."""
-    if not _is_allowed(x):
-        return None
-    if kernel.shape[2] <= _FEW_CHANNELS:
+    if _is_allowed(x) and kernel.shape[2] <= _FEW_CHANNELS:
         return _transposed_by_patches(x, kernel)
-    batch, height, width, _ = x.shape
-    if x.dtype == tf.float32 and (tile := _strided_tile(batch, height, width, kernel)):
-        return winograd_transposed_conv(x, kernel, tile)
     return None
 
 
@@ -150,15 +143,6 @@ def _tile(x: tf.Tensor, kernel: tf.Tensor) -> int | None:
     return tile if inputs * outputs >= 2 * fewest**2 else None
 
 
-def _strided_tile(batch: int | None, height: int, width: int, kernel: tf.Tensor) -> int | None:
-    """Do as `_tile` does for a 4x4 kernel of stride 2, whose coarser map has these sides."""
-    if not (current_tower().training and (batch or 0) >= 32 and height == width):
-        return None
-    if min(kernel.shape[2:]) < 2 * _fewest_channels():
-        return None
-    return {_LARGEST_TILE: _LARGEST_TILE, 8: 4}.get(height)
-
-
 def _transposed_by_patches(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """Make a 4x4 patch of each pixel, as four 2x2 blocks, and sum the blocks that overlap."""
     channels, inputs = kernel.shape[2:]
@@ -210,39 +194,12 @@ def winograd_conv(x: tf.Tensor, kernel: tf.Tensor, tile: int) -> tf.Tensor:
     kernels = _transform_kernel(kernel, tile)
     if x.shape[1] * x.shape[2] > WHOLE_MAP_UP_TO:
         return _by_gathered_tiles(x, kernels, tile)
-    return _by_whole_map(x, kernels, *_map_transforms(x.shape[1:3], tile, size=3, padding=1))
-
-
-def winograd_strided_conv(x: tf.Tensor, kernel: tf.Tensor, tile: int) -> tf.Tensor:
-    """Convolve a small `x` of even sides with a 4x4 kernel, at stride 2, with SAME padding.
-
-    That is a 2x2 convolution of the map whose pixels are 2x2 blocks.
-    """
-    blocks = tf.nn.space_to_depth(tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]), 2)
-    transforms = _map_transforms(blocks.shape[1:3], tile, size=2, padding=0)
-    return _by_whole_map(blocks, _transform_kernel(_by_block(kernel), tile), *transforms)
-
-
-def winograd_transposed_conv(x: tf.Tensor, kernel: tf.Tensor, tile: int) -> tf.Tensor:
-    """Return the transposed convolution of stride 2 of a small `x` with a [4, 4, out, in] kernel.
-
-    That is `winograd_strided_conv` with each of its steps transposed, in reverse order.
-    """
-    _, height, width, _ = x.shape
-    blocks, pixels = _map_transforms((height + 1, width + 1), tile, size=2, padding=0)
-    kernels = _transform_kernel(tf.transpose(_by_block(kernel), [0, 1, 3, 2]), tile)
-    y = tf.nn.depth_to_space(_by_whole_map(x, kernels, pixels, blocks), 2)
-    return crop(y, 1, 2 * height, 2 * width)
+    return _by_whole_map(x, kernels, *_map_transforms(x.shape[1:3], tile, padding=1))
 
 
 def crop(x: tf.Tensor, start: int, height: int, width: int) -> tf.Tensor:
     """Cut a window from NHWC `x`. The gradient is ten times as fast as that of x[...]."""
     return tf.slice(x, [0, start, start, 0], [-1, height, width, -1])
-
-
-def _by_block(kernel: tf.Tensor) -> tf.Tensor:
-    blocks = tf.transpose(tf.reshape(kernel, [2, 2, 2, -1]), [0, 2, 1, 3])
-    return tf.reshape(blocks, [2, 2, -1, kernel.shape[3]])
 
 
 def _by_whole_map(x: tf.Tensor, kernels: tf.Tensor, inward: Array, outward: Array) -> tf.Tensor:
@@ -262,7 +219,7 @@ def _by_gathered_tiles(x: tf.Tensor, kernels: tf.Tensor, tile: int) -> tf.Tensor
     in_batch = in_image + places.size * tf.range(batch or tf.shape(x)[0])[:, None]
     tiles = tf.gather(tf.reshape(x, [-1, channels]), tf.reshape(in_batch, [-1]))
 
-    transforms = _map_transforms((tile + 2, tile + 2), tile, size=3, padding=0)
+    transforms = _map_transforms((tile + 2, tile + 2), tile, padding=0)
     y = _multiply(tf.reshape(tiles, [points, -1]), kernels, *transforms)
     y = tf.transpose(tf.reshape(y, [tile, tile, -1, columns, outputs]), [2, 0, 3, 1, 4])
     y = tf.reshape(y, [-1, rows * tile, columns * tile, outputs])
@@ -292,18 +249,18 @@ def _transform_kernel(kernel: tf.Tensor, tile: int) -> tf.Tensor:
     return precomputed(transform, kernel, shape=shape) if is_slot(kernel) else transform(kernel)
 
 
-def _map_transforms(sides: Any, tile: int, size: int, padding: int) -> _Transforms:
+def _map_transforms(sides: Any, tile: int, padding: int) -> _Transforms:
     """Return the transforms of all tiles of a map, as [point x tile, row, column]."""
     both = []
-    for rows, columns in zip(*(_axis_transforms(side, tile, size, padding) for side in sides)):
+    for rows, columns in zip(*(_axis_transforms(side, tile, padding) for side in sides)):
         product = np.einsum("aiy,bjx->abijyx", rows, columns).astype(np.float32)
         both.append(product.reshape(-1, *product.shape[4:]))
     return _Transforms(*both)
 
 
-def _axis_transforms(length: int, tile: int, size: int, padding: int) -> _Transforms:
+def _axis_transforms(length: int, tile: int, padding: int) -> _Transforms:
     """Return the transforms of all tiles of an axis, padding included, as [point, tile, pixel]."""
-    points, outputs = tile + size - 1, length + 2 * padding - size + 1
+    points, outputs = tile + 2, length + 2 * padding - 2
     inward, outward = np.zeros((2, points, -(-outputs // tile), outputs + points))
     tile_in, tile_out = np.linalg.inv(_evaluation(points, points)).T, _evaluation(points, tile)
     for number, start in enumerate(range(0, outputs, tile)):

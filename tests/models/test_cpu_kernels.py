@@ -70,16 +70,6 @@ def test_winograds_convolution_is_the_plain_one(size, tile):
     assert_same_with_gradients(ours, plain_conv(1), *shapes, tolerance=tolerance)
 
 
-@pytest.mark.parametrize(("side", "tile"), [(7, 7), (8, 4)])
-def test_so_are_its_strided_and_transposed_forms(side, tile):
-    for ours, plain, shape in (
-        (cpu_kernels.winograd_strided_conv, plain_conv(2), (3, 2 * side, 2 * side, 5)),
-        (cpu_kernels.winograd_transposed_conv, plain_transposed, (3, side, side, 6)),
-    ):
-        ours = functools.partial(ours, tile=tile)
-        assert_same_with_gradients(ours, plain, shape, (4, 4, 5, 6), tolerance=2e-5)
-
-
 def test_patches_give_the_transposed_convolution():
     ours = cpu_kernels.faster_conv_transpose
     assert_same_with_gradients(ours, plain_transposed, (2, 3, 5, 6), (4, 4, 3, 6))
@@ -119,7 +109,7 @@ def test_a_gpu_and_the_key_each_leave_tensorflows_own_ops(device, is_on, is_plai
         dense("large", tf.reshape(conv_transpose("pixels", x, 1), [32, -1]), 256)
     kinds = collections.Counter(op.type for op in graph.get_operations())
     found = [kinds[kind] for kind in ("Conv2D", "Conv2DBackpropInput", PRODUCTS, "ExpandDims")]
-    assert found == ([2, 2, 0, 0] if is_plain else [0, 0, 3, 1])
+    assert found == ([2, 2, 0, 0] if is_plain else [1, 1, 1, 1])
 
 
 @pytest.mark.parametrize("side", [7, 14])
