@@ -104,7 +104,8 @@ def classification_recipe(facts: Facts) -> Tree:
         plain = {"model": {"label_smoothing": 0.0}} if facts.task == "regression" else {}
         return _merged(head, plain, _without_adam(facts), length)
     optimizer = _optimizer(facts, rate=1e-3)
-    return _merged(head, optimizer, _regularization(facts), _size_for_weights(facts), length)
+    size = _size_for_weights(facts)
+    return _merged(head, optimizer, _precision(facts), _regularization(facts), size, length)
 
 
 def _regularization(facts: Facts) -> Tree:
@@ -234,7 +235,7 @@ def _crops(facts: Facts, side: int, exposure: int, is_coarse: bool) -> Tree:
             model["max_stride"] = 16
     optimizer = _optimizer(facts, rate=2e-3 if facts.is_loaded else 5e-3)
     length = _by_square_root(facts, exposure, max(height * width / math.prod(crop), 1))
-    return _merged({"model": model}, optimizer, length)
+    return _merged({"model": model}, optimizer, _precision(facts), length)
 
 
 # Boxes
@@ -279,7 +280,8 @@ def detection_recipe(
             model["min_stride"] = 4
         if facts.backbone == "resnet" and objects.large * factor <= 128 < max(frame) * factor:
             model["max_stride"] = 16
-    return _merged({"model": model}, _optimizer(facts, rate=2e-3), _by_square_root(facts, exposure))
+    length = _by_square_root(facts, exposure)
+    return _merged({"model": model}, _optimizer(facts, rate=2e-3), _precision(facts), length)
 
 
 def detr_recipe(facts: Facts, frame: tuple[int, ...], objects: ObjectSizes) -> Tree:
@@ -396,6 +398,18 @@ def _optimizer(facts: Facts, rate: float) -> Tree:
     if not facts.has("trainer.schedule.type"):
         trainer["schedule"] = {"type": "cosine", "warmup": 0.5}
     return {"model": model, "trainer": trainer}
+
+
+def _precision(facts: Facts) -> Tree:
+    """Fine-tune a published ResNet in bfloat16 on a machine that has it.
+
+    That is known to be faster and to keep the scores; for other networks it has not been measured.
+    bfloat16 is too coarse to simulate an int8 export.
+    """
+    is_published = facts.weight_scale and facts.backbone == "resnet"
+    if not is_published or facts.config.get("model.quantization_aware"):
+        return {}
+    return {"trainer": {"precision": "auto"}}
 
 
 def _rounded_up(side: float, multiple: int) -> int:

@@ -322,3 +322,21 @@ def test_keypoints_get_more_pixels_than_boxes_and_only_a_published_resnet_is_par
     assert (masks["model.class_weights"], points["dataset.rotation"]) == ("auto", 30)
     scratch = recipe(task=pose_recipe, is_upright=False, weight_scale=None, **measured)
     assert (scratch["dataset.flip"], scratch.get("trainer.freeze")) == ("both", None)
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        {},
+        {"task": segmentation_recipe},
+        {"task": detection_recipe, "frame": (480, 640), "objects": ObjectSizes(30, 90, 200)},
+    ],
+)
+def test_only_a_published_resnet_gets_mixed_precision_by_default(task):
+    def precision(**options):
+        return recipe(**task, **options).get("trainer.precision")
+
+    assert precision() == "auto"
+    assert precision(weight_scale=None) is None
+    assert precision(implied={"model.backbone": "convnext_tiny"}) is None
+    assert precision(given={"model.quantization_aware": True}) is None
