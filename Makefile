@@ -26,8 +26,13 @@ lint: install
 	$(BIN)/mypy -p launcher
 	$(BIN)/lint-imports
 
+# The site's pages share one folder, so the links to and from the two at the top are adjusted.
 docs: install
-	$(BIN)/mkdocs build
+	rm -rf build/docs && mkdir -p build && cp -r docs build/docs
+	sed 's|](docs/|](|g' README.md > build/docs/index.md
+	sed 's|](docs/|](|g' CHANGELOG.md > build/docs/CHANGELOG.md
+	sed -i 's|](../../CHANGELOG.md|](../CHANGELOG.md|g' build/docs/*/*.md
+	$(BIN)/zensical build --strict --clean
 
 install: $(VENV)/installed-dev
 

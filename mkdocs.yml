@@ -1,9 +1,8 @@
+# Zensical's config. `make docs` gathers the pages in build/docs, and builds the site from there.
 site_name: launcher
+docs_dir: build/docs
 site_dir: build/site
 use_directory_urls: false  # so that the site also opens from a disk
-strict: true
-validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
-hooks: [scripts/site_hooks.py]
 theme:
   name: material
   font: false
