@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scripts.config_reference import page
 
 import launcher
 from launcher.assembly.loading import configure
@@ -10,7 +11,6 @@ from launcher.assembly.request import Request
 from launcher.config.resolve import config_class, resolve
 from launcher.config.schema import DatasetSettings
 from launcher.models import registry
-from scripts.config_reference import page
 from tests.support import TOYS, picture, save_image, sets, toy, write_config
 
 ALIASES = [
