@@ -3,7 +3,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scripts.config_reference import page
 
 import launcher
 from launcher.assembly.loading import configure
@@ -11,6 +10,7 @@ from launcher.assembly.request import Request
 from launcher.config.resolve import config_class, resolve
 from launcher.config.schema import DatasetSettings
 from launcher.models import registry
+from scripts import reference
 from tests.support import TOYS, picture, save_image, sets, toy, write_config
 
 ALIASES = [
@@ -48,9 +48,9 @@ def test_an_alias_sets_its_key_from_a_file_a_flag_or_a_dict(
 
 
 def test_the_reference_lists_every_alias_beside_its_key():
-    rows = page().splitlines()
+    labels = [row.split(" | ")[0] for row in reference.config()]
     for _, _, key, alias, _ in ALIASES:
-        assert any(row.startswith(f"| `{key}`") and f"alias `{alias}`" in row for row in rows)
+        assert any(f"{key}`" in label and f"alias `{alias}`" in label for label in labels)
 
 
 @pytest.mark.parametrize(("lower", "upper"), [("width", "num_hiddens"), ("num_hiddens", "width")])
