@@ -187,7 +187,7 @@ def _signature(function: Callable[..., Any]) -> str:
     """Return the parameters without their annotations, which name internal types."""
     parameters = inspect.signature(function).parameters.values()
     bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-    return re.sub(r"<function (\w+).*?>", r"\1", str(bare))
+    return re.sub(r"<function (\w+).*?>", r"\1", str(bare)).replace("'", '"')  # as ruff formats it
 
 
 def _markdown(docstring: str, attributes: list[str]) -> str:
