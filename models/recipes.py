@@ -58,6 +58,11 @@ class Facts(NamedTuple):
         return self.config.get("model.backbone") or self.config.get("model.encoder", "resnet")
 
     @property
+    def is_published_resnet(self) -> bool:
+        """Whether the run starts from a ResNet backbone's weights alone, and not from a run's."""
+        return bool(self.weight_scale) and self.backbone == "resnet"
+
+    @property
     def is_adam(self) -> bool:
         """Whether the optimiser is Adam or AdamW."""
         return self.config["trainer.optimizer"] in ("adam", "adamw")
@@ -333,8 +338,7 @@ def _frozen_start(facts: Facts) -> Tree:
 
     They have few weights, but take a quarter of a step.
     """
-    is_published = facts.weight_scale and facts.backbone == "resnet"
-    if not (is_published and facts.has_photos) or facts.has("trainer.phases"):
+    if not (facts.is_published_resnet and facts.has_photos) or facts.has("trainer.phases"):
         return {}
     return {"trainer": {"freeze": ["^conv0/", "^group0/"]}}
 
@@ -406,8 +410,7 @@ def _precision(facts: Facts) -> Tree:
     That is known to be faster and to keep the scores; for other networks it has not been measured.
     bfloat16 is too coarse to simulate an int8 export.
     """
-    is_published = facts.weight_scale and facts.backbone == "resnet"
-    if not is_published or facts.config.get("model.quantization_aware"):
+    if not facts.is_published_resnet or facts.config.get("model.quantization_aware"):
         return {}
     return {"trainer": {"precision": "auto"}}
 
