@@ -236,14 +236,14 @@ def _multiply(pixels: tf.Tensor, kernels: tf.Tensor, inward: Array, outward: Arr
 
 def _transform_kernel(kernel: tf.Tensor, tile: int) -> tf.Tensor:
     """Return [point, input channel, output channel]."""
-    size, _, channels, outputs = kernel.shape
-    along_axis = _evaluation(tile + size - 1, size)
+    channels, outputs = kernel.shape[2:]
+    along_axis = _evaluation(tile + 2, 3)
     to_points = np.kron(along_axis, along_axis).astype(np.float32)
     shape = [len(to_points), channels, outputs]
 
     def transform(values: Any) -> Any:
         library = np if isinstance(values, np.ndarray) else tf
-        flat = library.reshape(values, [size * size, -1])
+        flat = library.reshape(values, [3 * 3, -1])
         return library.reshape(library.matmul(to_points, flat), shape)
 
     return precomputed(transform, kernel, shape=shape) if is_slot(kernel) else transform(kernel)
