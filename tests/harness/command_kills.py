@@ -44,15 +44,17 @@ def _file_differences(first: Path, second: Path) -> list[str]:
     return [str(name) for name in ours | theirs if ours.get(name) != theirs.get(name)]
 
 
+ADAPTIVE_SEARCH = (
+    "--random=model.learning_rate=loguniform(1e-4,0.3)",
+    "--random=model.pull=uniform(0,1)",
+    *("--trials=12", "--sampler=tpe", "--halving=2", "--parallel=2"),
+    *sets("trainer.max_epochs=4", "trainer.steps_per_epoch=50"),
+    *sets("trainer.checkpoint_every_steps=20"),
+)
+
+
 def _sweep(_: Path) -> list:
-    space = [
-        "--random=model.learning_rate=loguniform(1e-4,0.3)",
-        "--random=model.pull=uniform(0,1)",
-    ]
-    search = ["--trials=12", "--sampler=tpe", "--halving=2", "--parallel=2"]
-    keys = sets("trainer.max_epochs=4", "trainer.steps_per_epoch=50")
-    keys += sets("trainer.checkpoint_every_steps=20")
-    return ["sweep", f"{TOYS}:Linear", *space, *search, *keys, "--dir"]
+    return ["sweep", f"{TOYS}:Linear", *ADAPTIVE_SEARCH, "--dir"]
 
 
 COMMANDS = {

@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.harness.command_kills import ADAPTIVE_SEARCH
 from tests.harness.compare_runs import differences, sweep_differences
 from tests.support import TOYS, contents, picture, save_image, sets, stats, toy
 
@@ -110,14 +111,7 @@ def test_a_diverged_trial_is_not_tried_again_until_its_config_changes_but_a_fail
 @pytest.mark.cases(slow=["3"], extended=["10"])
 @pytest.mark.parametrize("kills", [3, 10])
 def test_a_sweep_with_tpe_and_halving_ends_the_same_after_kills(kills, cli, spawn):
-    flags = [
-        "--random=model.learning_rate=loguniform(1e-4,0.3)",
-        "--random=model.pull=uniform(0,1)",
-    ]
-    flags += ["--trials=12", "--sampler=tpe", "--halving=2", "--parallel=2"]
-    flags += sets("trainer.max_epochs=4", "trainer.steps_per_epoch=50")
-    flags += sets("trainer.checkpoint_every_steps=20")
-    cli(*sweep(*flags, dir="undisturbed"))
+    cli(*sweep(*ADAPTIVE_SEARCH, dir="undisturbed"))
 
     def starts():
         with contextlib.suppress(OSError):
@@ -129,7 +123,7 @@ def test_a_sweep_with_tpe_and_halving_ends_the_same_after_kills(kills, cli, spaw
     rng = random.Random(0)
     for kill in range(kills):
         target = starts() + rng.randint(1, 15 // kills + 1)
-        process = spawn(*sweep(*flags))
+        process = spawn(*sweep(*ADAPTIVE_SEARCH))
         process.wait_until(lambda target=target: starts() >= target)
         time.sleep(rng.random() / 5)
         if kill % 3 == 0:  # the machine goes down
@@ -144,7 +138,7 @@ def test_a_sweep_with_tpe_and_halving_ends_the_same_after_kills(kills, cli, spaw
             process.wait_until(lambda target=target: starts() > target)
             os.kill(process.pid, signal.SIGTERM)
         assert process.wait() in (-signal.SIGKILL, 128 + signal.SIGTERM), process.output
-    cli(*sweep(*flags))
+    cli(*sweep(*ADAPTIVE_SEARCH))
     assert_the_same_sweep("sweep", "undisturbed")
 
 
