@@ -5,6 +5,7 @@ hosts share the work.
 """
 
 import contextlib
+import copy
 import io
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -36,12 +37,31 @@ class Matches(NamedTuple):
 
 
 class _Evaluation(COCOeval):
-    def evaluateImg(self, image: int, label: int, *limits: object) -> object:
+    def evaluateImg(
+        self, image: int, label: int, areas: Sequence[float], limit: int
+    ) -> tuple[Array, Array, int]:
+        """Return the detections' scores, their outcomes, and the number of objects that count.
+
+        The outcomes, of [detection, 2, level], say whether it is matched and whether it is ignored.
+        """
+        key = image, label
+        true, ranked = self._gts[key], sorted(self._dts[key], key=lambda x: -x["score"])[:limit]
         # Now that the overlaps are known, a difficult object takes any number of matches.
-        for entry in self._gts[image, label]:
+        for entry in true:
             if entry["is_difficult"]:
                 entry["iscrowd"] = entry["ignore"] = 1
-        return super().evaluateImg(image, label, *limits)
+        scores, own = (np.array([entry[name] for entry in ranked]) for name in ("score", "area"))
+        outcomes = np.zeros((len(ranked), 2, _LEVELS), bool)
+        outcomes[(own < areas[0]) | (own > areas[1]), 1] = True
+        if not true:
+            return scores, outcomes, 0
+        # pycocotools matches in a slow loop, so it gets only detections that are near an object.
+        overlaps, part = np.reshape(self.ious[key], (len(ranked), len(true))), copy.copy(self)
+        near = np.flatnonzero((overlaps >= self.params.iouThrs[0]).any(axis=1))
+        part._dts, part.ious = {key: [ranked[at] for at in near]}, {key: overlaps[near]}
+        found = COCOeval.evaluateImg(part, image, label, areas, limit)
+        outcomes[near] = np.dstack([found["dtMatches"], found["dtIgnore"]]).transpose(1, 2, 0)
+        return scores, outcomes, sum(found["gtIgnore"] == 0)
 
 
 class CocoScores(Metric):
@@ -81,11 +101,10 @@ class CocoScores(Metric):
         found, objects = [np.zeros((0, 2))], [np.zeros((0, 1 + sizes), np.int32)]
         outcomes = [np.zeros((0, sizes, 2, _LEVELS), bool)]
         for at, label in enumerate(labels):
-            by_size = evaluation.evalImgs[at * sizes : (at + 1) * sizes]
-            found.append(np.insert(np.c_[by_size[0]["dtScores"]], 0, label, axis=1))
-            objects.append(np.array([[label, *(sum(each["gtIgnore"] == 0) for each in by_size)]]))
-            pairs = np.array([[each["dtMatches"], each["dtIgnore"]] for each in by_size])
-            outcomes.append(np.moveaxis(pairs > 0, 3, 0))
+            scores, by_size, counts = zip(*evaluation.evalImgs[at * sizes : (at + 1) * sizes])
+            found.append(np.insert(np.c_[scores[0]], 0, label, axis=1))
+            objects.append(np.array([[label, *counts]]))
+            outcomes.append(np.stack(by_size, axis=1))
         self.keep("outcomes", np.concatenate(outcomes))
         self.keep_image("found", np.concatenate(found))
         self.keep_image("objects", np.concatenate(objects))
