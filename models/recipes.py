@@ -408,11 +408,8 @@ def _precision(facts: Facts) -> Tree:
     """Fine-tune a published ResNet in bfloat16 on a machine that has it.
 
     That is known to be faster and to keep the scores; for other networks it has not been measured.
-    bfloat16 is too coarse to simulate an int8 export.
     """
-    if not facts.is_published_resnet or facts.config.get("model.quantization_aware"):
-        return {}
-    return {"trainer": {"precision": "auto"}}
+    return {"trainer": {"precision": "auto"}} if facts.is_published_resnet else {}
 
 
 def _rounded_up(side: float, multiple: int) -> int:

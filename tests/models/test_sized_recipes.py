@@ -339,4 +339,3 @@ def test_only_a_published_resnet_gets_mixed_precision_by_default(task):
     assert precision() == "auto"
     assert precision(weight_scale=None) is None
     assert precision(implied={"model.backbone": "convnext_tiny"}) is None
-    assert precision(given={"model.quantization_aware": True}) is None

@@ -13,6 +13,7 @@ from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 
 import launcher
+from launcher.compat import onednn
 from launcher.models.base.tower import Tower
 from launcher.models.layers.quantization import quantize_activation, quantize_kernel
 from tests.support import ROOT, class_folders, picture, save_image, sets, variables
@@ -126,13 +127,15 @@ def test_a_float_run_continues_quantization_aware_and_back(trained, cli):
 
 
 @pytest.mark.slow
-def test_a_fork_makes_the_rest_of_a_run_quantization_aware(trained, cli):
+def test_a_fork_makes_the_rest_of_a_run_quantization_aware(trained, cli, monkeypatch):
+    monkeypatch.setattr(onednn, "has_bfloat16", lambda: True)
     keys = sets(
+        "trainer.precision=auto",
         "trainer.max_epochs=3",
         "model.quantization_aware=true",
         "trainer.moving_average_decay=0.999",
     )
-    cli("run", "resnet", "--fork", trained("resnet"), *keys)
+    assert "bfloat16" not in cli("run", "resnet", "--fork", trained("resnet"), *keys).err
     saved = variables("runs/resnet")
     assert saved["conv0/int8_range"][1] > 0
     assert "average/conv0/int8_range" not in saved  # which would still be near 0
