@@ -222,6 +222,8 @@ def _pad_inside_pools(graph: Any) -> None:
             pool.attribute.append(make_attribute("pads", [1] * 4))
             if not any(pad.output[0] in node.input for node in graph.node):
                 graph.node.remove(pad)
+            if not any(amounts.name in node.input for node in graph.node):
+                graph.initializer.remove(amounts)  # ONNX Runtime would warn of it.
 
 
 def _without_erfc(graph: tfv1.GraphDef) -> tfv1.GraphDef:

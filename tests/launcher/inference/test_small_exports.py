@@ -221,7 +221,9 @@ def test_onnx_pools_as_the_checkpoint_does_with_no_copy_for_the_padding(cli):
     quick = ("trainer.max_epochs=1", "trainer.steps_per_epoch=1", "dataset.limit_val=2")
     cli("run", "resnet", "--dir", "run", *sets(*network, *quick, "model.image_shape=[16,16,3]"))
     cli("export", "run", "--format", "onnx", "--out", "x.onnx")
-    nodes = onnx.load("x.onnx").graph.node
+    graph = onnx.load("x.onnx").graph
+    nodes = graph.node
+    assert {each.name for each in graph.initializer} <= {x for node in nodes for x in node.input}
     (pool,) = (node for node in nodes if node.op_type == "MaxPool")
     assert [node.op_type for node in nodes if pool.input[0] in node.output] == ["Relu"]
     images = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
