@@ -4,6 +4,7 @@ import csv
 import json
 import signal
 import struct
+import sys
 from fractions import Fraction
 from pathlib import Path
 
@@ -322,6 +323,15 @@ def test_a_video_gives_its_frames_results_and_a_copy_after_any_stop(
     cli(*command, "again", status=128 + signal.SIGTERM)
     cli(*command, "again")
     assert contents("again") == contents("out")
+
+
+@pytest.mark.parametrize(("extra", "module"), [("slides", "zarr"), ("video", "av")])
+def test_a_missing_extra_is_named_before_any_work(extra, module, cli, hovernet, monkeypatch):
+    given = write_slide("a.svs", scene()) if extra == "slides" else write_video("a.mp4", 3)
+    monkeypatch.setitem(sys.modules, module, None)
+    said = cli("predict", hovernet, given, "--out", "out", status=2).err
+    assert f"pip install 'tensorpack-launcher[{extra}]'" in said
+    assert not Path("out").exists()
 
 
 def test_a_playlist_is_no_video_and_opens_no_other_file(cli, trained):
