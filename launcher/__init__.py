@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.core import environment
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 environment.prepare()
 

@@ -8,7 +8,7 @@ from tests.support import ROOT
 def test_only_the_migrations_know_of_earlier_releases():
     folders = ("launcher", "models", "dataflows", "callbacks")
     paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
-    mention = re.compile(r"(?i)(?<!version__ = \")\b0[._][12][._]0\b|_0_[12]_0|format [12]\b")
+    mention = re.compile(r"(?i)\b0[._][12][._]0\b|_0_[12]_0|format [12]\b")
     assert {path.name for path in paths if mention.search(path.read_text())} == {"migrations.py"}
 
 
