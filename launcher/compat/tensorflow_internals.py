@@ -52,6 +52,20 @@ def is_random(op_type: str) -> bool:
     return op_type in _RANDOM_OPS
 
 
+def free_name(name: str) -> bool:
+    """Let the next variable have this very name, unless an op has it. Return whether it can.
+
+    TensorFlow would number it if a name scope has the name, or an op has it in another case.
+    """
+    with tf.init_scope():
+        graph = tfv1.get_default_graph()
+    with contextlib.suppress(KeyError):
+        graph.get_operation_by_name(name)
+        return False
+    graph._names_in_use.pop(name.lower(), None)
+    return True
+
+
 def set_eager(on: bool) -> None:
     """Switch eager execution for this thread alone, which `disable_eager_execution` cannot."""
     context.context()._thread_local_data.is_eager = on

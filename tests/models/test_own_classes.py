@@ -151,3 +151,35 @@ def test_a_model_without_a_capability_is_refused_by_its_command(cli):
     assert "is not a model that can be sampled" in cli("sample", "run", status=2).err
     image = save_image("x.png")
     assert "does not predict from images" in cli("predict", "run", image, status=2).err
+
+
+class Namesakes(Linear):
+    """Left alone, TensorFlow names these variables b/b_1, W/W_1 and gain_1."""
+
+    served_outputs = ("logits",)
+
+    def network(self, x):
+        x = tf.identity(tensorpack.FullyConnected("b", x, 3), "Gain")
+        gain = tf.compat.v1.get_variable("gain", initializer=np.float32([1, 2, 3]))
+        return tensorpack.FullyConnected("W", x * gain, 2)
+
+
+class Ambiguous(Namesakes):
+    def network(self, x):
+        return super().network(tf.identity(x, "gain"))
+
+
+@pytest.mark.cases(slow=["replicated", "parameter-server"])
+@pytest.mark.parametrize("trainer", ["simple", "replicated", "parameter-server"])
+def test_a_variable_may_have_the_name_of_a_scope(trainer):
+    towers = f"trainer.cpu_towers={1 if trainer == 'simple' else 2}"
+    launcher.run(Namesakes, dir="run", trainer=trainer, set=[towers, "trainer.max_epochs=1"])
+    saved, x = variables("run"), np.float32([[1, -2, 3]])
+    wanted = ((x @ saved["b/W"] + saved["b/b"]) * saved["gain"]) @ saved["W/W"] + saved["W/b"]
+    found = launcher.load(Namesakes, load="run")(x)
+    np.testing.assert_allclose(found["logits"], wanted, 1e-5)
+
+
+def test_a_variable_with_the_very_name_of_a_tensor_is_refused():
+    with pytest.raises(launcher.InputError, match="a tensor and a variable the name gain"):
+        launcher.run(Ambiguous, dir="run")

@@ -8,6 +8,7 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 
 from launcher.compat.keras_internals import failed_in_a_built_layer, variable_maker
+from launcher.compat.tensorflow_internals import free_name
 from launcher.config.trainer import Schedule, TrainerSettings
 from launcher.core.console import log
 from launcher.core.errors import InputError
@@ -34,6 +35,7 @@ _BARE_VARIABLE = (
     "{}.build_graph makes a trainable tf.Variable, which towers cannot share, and eval and export "
     "cannot load. Use tf.compat.v1.get_variable."
 )
+_NAMESAKE = "{}.build_graph gives both a tensor and a variable the name {}. Rename one of them."
 
 _HOW = 'Give their optimisers self.hyperparameter("learning_rate") as the rate'
 
@@ -49,6 +51,8 @@ def refusing_stray_variables(model_name: str) -> Iterator[None]:
             problem = _BARE_VARIABLE.format(model_name)
         elif maker not in (None, "get_variable"):
             problem = _advice(maker).format(model_name)
+        elif arguments.get("trainable") and not free_name(arguments["name"]):
+            problem = _NAMESAKE.format(model_name, arguments["name"])
         if problem:
             problems.append(problem)
             raise InputError(problem)
