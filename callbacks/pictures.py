@@ -182,6 +182,18 @@ def overlay(image: Array, mask: Array) -> Array:
     return picture
 
 
+def with_legend(image: Array, entries: Legend) -> Array:
+    """Return a copy of an RGB image with the names of classes in its corner, in their colours."""
+    picture, size = _as_image(image), max(min(image.shape[:2]) // 40, 10)
+    for row, (label, name) in enumerate(entries[:_MOST_IN_LEGEND]):
+        top, draw = size // 2 + row * (size + _GAP), ImageDraw.Draw(picture)
+        colour = tuple(coloured(np.array([label]))[0])
+        draw.rectangle((size // 2, top, size // 2 + size, top + size), colour, "black")
+        text, outline = _one_line(name)[:_LONGEST_NAME], {"stroke_width": 1, "stroke_fill": "black"}
+        draw.text((2 * size, top), text, "white", _font(size), **outline)
+    return np.asarray(picture)
+
+
 def with_caption(image: Array, text: str) -> Array:
     """Return an RGB copy of `image` with a line of text in its corner."""
     picture, size = _as_image(image), max(min(image.shape[:2]) // 20, 10)

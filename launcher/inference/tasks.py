@@ -16,7 +16,7 @@ import numpy as np
 import tifffile
 from scipy import ndimage
 
-from launcher.callbacks.pictures import overlay, with_caption
+from launcher.callbacks.pictures import overlay, with_caption, with_legend
 from launcher.core.arrays import Array
 from launcher.core.files import stream_json, to_csv
 from launcher.dataflows import box_results
@@ -238,7 +238,9 @@ class Masks(Task):
         return {"mask": mask + self.model.first_label} | ({} if types is None else {"types": types})
 
     def draw(self, item: Item, result: Any) -> Array:
-        return overlay(item.image, result[0])
+        tinted = set(np.unique(result[0]).tolist()) - {0}
+        shown = [(label, name) for label, name in self.model.legend() if label in tinted]
+        return with_legend(overlay(item.image, result[0]), shown)
 
     def files(self, item: Item, result: Any) -> dict[str, bytes]:
         (mask, types), model = result, self.model

@@ -15,6 +15,7 @@ from launcher.compat import onednn
 from launcher.dataflows.datasets.sources.mask_sources import SyntheticShapes
 from launcher.dataflows.masks import distance_map, from_distances, look_like_instance_ids
 from launcher.distributed.devices import Devices
+from launcher.inference.predict import Options, task_of
 from launcher.inference.trained import open_trained
 from launcher.models.base.predictor import Predictor
 from launcher.models.base.tower import Tower
@@ -322,3 +323,13 @@ def test_hovernets_gradient_error_is_the_mean_square_sobel_slope_inside_nuclei()
     loss = Predictor(lambda *inputs: {"loss": gradient_error(*inputs)}, {}, Devices(), Tower())
     assert loss(error, inside)["loss"] == pytest.approx(np.square(slopes).mean(), rel=1e-5)
     assert loss(error, 0 * inside)["loss"] == 0
+
+
+def test_an_overlay_names_the_classes_that_it_tints(trained):
+    task = task_of(open_trained(str(trained("segmentation")), Request()), Options())
+    item, mask = task.item("x", "x", np.zeros((90, 90, 3), np.uint8)), np.zeros((90, 90), int)
+    assert not task.draw(item, (mask, None)).any()
+    mask[80:] = 2
+    drawn = task.draw(item, (mask, None))
+    assert (drawn[10, 10] // 2 == drawn[85, 10]).all() and drawn[85, 10].any()  # the swatch
+    assert (drawn[:20, 20:] > 200).any() and not drawn[20:80].any()  # one name
