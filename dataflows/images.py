@@ -90,15 +90,17 @@ class CentreCrop:
         resize = (
             f"to {size}"
             if self.resize == "stretch"
-            else f"at its aspect ratio to just cover {size}"
+            else f"at its aspect ratio to just cover {size}, with the other side rounded down"
         )
+        rounding = "down" if self.resize == "crop-floor" else "to the nearest, and a half to even"
         return {
             "resize": self.interpolation,
             "centre_crop_share": self.share,
             **({} if self.resize == "crop" else {"fit": self.resize}),
             "resize_to": list(self._least_size),
             "input_size": [height, width],
-            "steps": f"Resize the image {resize}. Cut out the middle {height} by {width} pixels.",
+            "steps": f"Resize the image {resize}. Cut out the middle {height} by {width} pixels. "
+            f"Round the crop's top and left {rounding}.",
         }
 
     @property
