@@ -365,7 +365,9 @@ def check_labels(config: Any, where: str, labels: list[int]) -> None:
     if wrong:
         raise InputError(
             f"{where}: has the label {wrong[0]}, but model.num_labels is {count} and "
-            f"model.ignore_label is {ignored}. Fix the mask, or change one of them."
+            f"model.ignore_label is {ignored}. If it marks unlabelled pixels, add --set "
+            f"model.ignore_label={wrong[0]}. If it is a class, add it to the class names or raise "
+            "model.num_labels."
         )
 
 

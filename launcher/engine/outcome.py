@@ -188,7 +188,8 @@ def header(run: Run, is_written: bool = True) -> list[str]:
     data = run.model.data if isinstance(run.model, DatasetExperiment) else None
     if data and "test" in data.by_name:
         sizes += f"; {len(data.by_name['test']):,} test examples, kept apart"
-    steps = f"batch {phase.batch_size}, {phase.steps_per_epoch:,} steps per epoch"
+    count = phase.steps_per_epoch
+    steps = f"batch {phase.batch_size}, {count:,} step{'s' * (count != 1)} per epoch"
     if (precision := run.model.devices.precision(run.settings)) != "float32":
         steps += f", in {precision}"
     place = f", in {run.store.location}" if is_written else ""

@@ -243,9 +243,9 @@ def class_weights(given: ClassWeights, count: Callable[[], Array]) -> Sequence[f
     weights *= counts.sum() / (weights * counts).sum()
     texts = [f"{weight:.4g}" for weight in weights]  # Four digits are the same on every machine.
     if len(texts) <= _MOST_LOGGED:
-        log.info("class weights: %s", ", ".join(texts))
+        log.info("model.class_weights, in the classes' order: %s", ", ".join(texts))
     else:
-        log.info("class weights: from %.4g to %.4g", weights.min(), weights.max())
+        log.info("model.class_weights: from %.4g to %.4g", weights.min(), weights.max())
     return tuple(map(float, texts))
 
 
