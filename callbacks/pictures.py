@@ -25,7 +25,7 @@ _LEAST_SIDE = 64  # smaller images are enlarged, pixel by pixel
 _COLUMNS = 16
 
 _GOLDEN_RATIO = 0.618033988749895  # Steps of this size keep nearby labels' hues far apart.
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE, _LEAST_SIDE_WITH_LEGEND = 256, 128
 
 _LEAST_SIDE_WITH_BOXES = 256  # smaller images can be enlarged, to make room for captions
 _LONGEST_CAPTION, _MOST_CAPTIONED = 40, 12
@@ -183,7 +183,9 @@ def overlay(image: Array, mask: Array) -> Array:
 
 
 def with_legend(image: Array, entries: Legend) -> Array:
-    """Return a copy of an RGB image with the names of classes in its corner, in their colours."""
+    """Return an RGB image with the classes' colours and names in its corner, if it has room."""
+    if min(image.shape[:2]) < _LEAST_SIDE_WITH_LEGEND:
+        return image
     picture, size = _as_image(image), max(min(image.shape[:2]) // 40, 10)
     for row, (label, name) in enumerate(entries[:_MOST_IN_LEGEND]):
         top, draw = size // 2 + row * (size + _GAP), ImageDraw.Draw(picture)

@@ -327,7 +327,7 @@ def test_hovernets_gradient_error_is_the_mean_square_sobel_slope_inside_nuclei()
 
 def test_an_overlay_names_the_classes_that_it_tints(trained):
     task = task_of(open_trained(str(trained("segmentation")), Request()), Options())
-    item, mask = task.item("x", "x", np.zeros((90, 90, 3), np.uint8)), np.zeros((90, 90), int)
+    item, mask = task.item("x", "x", np.zeros((128, 128, 3), np.uint8)), np.zeros((128, 128), int)
     assert not task.draw(item, (mask, None)).any()
     mask[80:] = 2
     drawn = task.draw(item, (mask, None))
