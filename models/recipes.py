@@ -329,6 +329,8 @@ def pose_recipe(
     recipe = merge(recipe, _frozen_start(facts))
     if not facts.config["dataset.path"]:  # The built-in corners are named by their direction.
         return recipe
+    # Points gain precision up to the last step, and an average lags behind.
+    recipe.get("trainer", {}).pop("moving_average_decay", None)
     turns = {"rotation": 30.0} if is_upright else {"rotation": 45.0, "flip": "both"}
     return merge(recipe, {"dataset": turns})
 

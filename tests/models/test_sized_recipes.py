@@ -320,6 +320,7 @@ def test_keypoints_get_more_pixels_than_boxes_and_only_a_published_resnet_is_par
     assert (masks["model.image_shape"], points["model.image_shape"]) == ([192, 256], [240, 320])
     assert masks["trainer.freeze"] == points["trainer.freeze"] == ["^conv0/", "^group0/"]
     assert (masks["model.class_weights"], points["dataset.rotation"]) == ("auto", 30)
+    assert [x.get("trainer.moving_average_decay") for x in (masks, points)] == [0.99, None]
     scratch = recipe(task=pose_recipe, is_upright=False, weight_scale=None, **measured)
     assert (scratch["dataset.flip"], scratch.get("trainer.freeze")) == ("both", None)
 
