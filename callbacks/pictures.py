@@ -191,8 +191,8 @@ def with_legend(image: Array, entries: Legend) -> Array:
         top, draw = size // 2 + row * (size + _GAP), ImageDraw.Draw(picture)
         colour = tuple(coloured(np.array([label]))[0])
         draw.rectangle((size // 2, top, size // 2 + size, top + size), colour, "black")
-        text, outline = _one_line(name)[:_LONGEST_NAME], {"stroke_width": 1, "stroke_fill": "black"}
-        draw.text((2 * size, top), text, "white", _font(size), **outline)
+        text = _one_line(name)[:_LONGEST_NAME]
+        draw.text((2 * size, top), text, "white", _font(size), stroke_width=1, stroke_fill="black")
     return np.asarray(picture)
 
 
