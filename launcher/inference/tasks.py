@@ -238,9 +238,11 @@ class Masks(Task):
         return {"mask": mask + self.model.first_label} | ({} if types is None else {"types": types})
 
     def draw(self, item: Item, result: Any) -> Array:
+        picture, legend = overlay(item.image, result[0]), self.model.legend()
+        if not legend:
+            return picture
         tinted = set(np.unique(result[0]).tolist()) - {0}
-        shown = [(label, name) for label, name in self.model.legend() if label in tinted]
-        return with_legend(overlay(item.image, result[0]), shown)
+        return with_legend(picture, [(label, name) for label, name in legend if label in tinted])
 
     def files(self, item: Item, result: Any) -> dict[str, bytes]:
         (mask, types), model = result, self.model
