@@ -280,6 +280,10 @@ class Classifier(
         epochs = self.settings.mix_off_epochs
         return {"mix_probability": epochs} if epochs else {}
 
+    @classmethod
+    def needs_float32(cls, config: Config) -> bool:
+        return config.model.quantization_aware  # bfloat16 is too coarse to round in.
+
     def rate_factor(self, variable: str) -> float:
         return rate_factor(variable, self.settings)
 

@@ -203,6 +203,10 @@ class Detection(BoxExperiment[S], FlipAverager, WeightConverter):
     def optional_weights(self) -> tuple[str, ...]:  # type: ignore[override]
         return (*unused_stages(self.settings), f"/{RANGE}$")
 
+    @classmethod
+    def needs_float32(cls, config: Config) -> bool:
+        return config.model.quantization_aware  # bfloat16 is too coarse to round in.
+
     def rate_factor(self, variable: str) -> float:
         is_head = matches(variable, self.head)
         return self.detector.head_rate if is_head else rate_factor(variable, self.settings)

@@ -75,8 +75,9 @@ def open_run(name: str, request: Request, store: RunStore, held: contextlib.Exit
         implied = _implied_keys(experiment, previous, start_from)
         config = _resolve_config(experiment, implied, previous, request)
         config, previous = _with_upgraded_rates(experiment, config, previous)
-        precision = _auto_precision(config, previous, has_bfloat16)
-        devices = dataclasses.replace(devices, auto_precision=precision)
+        if not experiment.needs_float32(config):
+            precision = _auto_precision(config, previous, has_bfloat16)
+            devices = dataclasses.replace(devices, auto_precision=precision)
         run_data = _run_data(previous, request)
 
         def with_recipe(info: DatasetInfo) -> Config:
@@ -135,8 +136,6 @@ def open_run(name: str, request: Request, store: RunStore, held: contextlib.Exit
 
 def _auto_precision(config: Config, previous: ResumeState, has_bfloat16: bool) -> str:
     """Return what trainer.precision auto stands for: its first choice, if all hosts can do that."""
-    if getattr(config.model, "quantization_aware", False):  # bfloat16 is too coarse to round in.
-        return "float32"
     best = "bfloat16" if has_bfloat16 else "float32"
     starts = [start.stored() for start in previous.manifest.starts] if previous.manifest else []
     chosen = next((start["precision"] for start in starts if "precision" in start), best)

@@ -160,6 +160,11 @@ class Experiment(ModelDesc, Generic[S]):
             return scheduled[name]
         return tf.constant(getattr(self.settings, name), tf.float32)
 
+    @classmethod
+    def needs_float32(cls, config: Config) -> bool:
+        """Return whether trainer.precision auto must not stand for bfloat16."""
+        return False
+
     def schedules(self) -> dict[str, Schedule]:
         """Return the schedules of `hyperparameters` to use where trainer.schedules gives none."""
         return {}
