@@ -240,7 +240,7 @@ def _crops(facts: Facts, side: int, exposure: int, is_coarse: bool) -> Tree:
             model["max_stride"] = 16
     optimizer = _optimizer(facts, rate=2e-3 if facts.is_loaded else 5e-3)
     length = _by_square_root(facts, exposure, max(height * width / math.prod(crop), 1))
-    return _merged({"model": model}, optimizer, _precision(facts), length)
+    return _averaged(facts, _merged({"model": model}, optimizer, _precision(facts), length))
 
 
 # Boxes
@@ -258,14 +258,15 @@ _FOR_BOXES, _FOR_KEYPOINTS = Resolution(16, 256, 12), Resolution(80, 192, 36)
 _FOR_DETR = Resolution(24, 384, 0)
 
 
-def detection_recipe(
-    facts: Facts,
-    frame: tuple[int, ...],
-    objects: ObjectSizes,
-    needs: Resolution = _FOR_BOXES,
-    exposure: int = 400,
+def detection_recipe(facts: Facts, frame: tuple[int, ...], objects: ObjectSizes) -> Tree:
+    """Return the recipe of `detection`."""
+    return _averaged(facts, _pyramid(facts, frame, objects, _FOR_BOXES, exposure=400))
+
+
+def _pyramid(
+    facts: Facts, frame: tuple[int, ...], objects: ObjectSizes, needs: Resolution, exposure: int
 ) -> Tree:
-    """Return the recipe of `detection`: the least input at which small objects are large enough.
+    """Train a feature pyramid on the least input at which small objects are large enough.
 
     Args:
         facts: The data's facts.
@@ -304,7 +305,8 @@ def detr_recipe(facts: Facts, frame: tuple[int, ...], objects: ObjectSizes) -> T
             trainer["batch_size"] = 2
         if not facts.has("trainer.phases"):
             trainer["freeze"] = ["^conv0/", "^group[01]/", "/bn/"]
-    return merge({"model": model, "trainer": trainer}, _by_square_root(facts, exposure=200))
+    length = _by_square_root(facts, exposure=200)
+    return _averaged(facts, merge({"model": model, "trainer": trainer}, length))
 
 
 def _input_factor(frame: tuple[int, ...], objects: ObjectSizes, needs: Resolution) -> float:
@@ -315,22 +317,21 @@ def _input_factor(frame: tuple[int, ...], objects: ObjectSizes, needs: Resolutio
 
 def mask_detection_recipe(facts: Facts, frame: tuple[int, ...], objects: ObjectSizes) -> Tree:
     """Return the recipe of `instances`. Its score is a mean over classes, rare ones too."""
-    weights = {"model": {"class_weights": "auto"}}
-    return _merged(
-        detection_recipe(facts, frame, objects, exposure=350), _frozen_start(facts), weights
-    )
+    recipe = _averaged(facts, _pyramid(facts, frame, objects, _FOR_BOXES, exposure=350))
+    return _merged(recipe, _frozen_start(facts), {"model": {"class_weights": "auto"}})
 
 
 def pose_recipe(
     facts: Facts, frame: tuple[int, ...], objects: ObjectSizes, is_upright: bool
 ) -> Tree:
-    """Return the recipe of `pose`. Objects that face all ways may be turned all ways."""
-    recipe = detection_recipe(facts, frame, objects, _FOR_KEYPOINTS, exposure=1200)
+    """Return the recipe of `pose`. Objects that face all ways may be turned all ways.
+
+    It has no moving average: points gain precision up to the last step, and an average lags.
+    """
+    recipe = _pyramid(facts, frame, objects, _FOR_KEYPOINTS, exposure=1200)
     recipe = merge(recipe, _frozen_start(facts))
     if not facts.config["dataset.path"]:  # The built-in corners are named by their direction.
         return recipe
-    # Points gain precision up to the last step, and an average lags behind.
-    recipe.get("trainer", {}).pop("moving_average_decay", None)
     turns = {"rotation": 30.0} if is_upright else {"rotation": 45.0, "flip": "both"}
     return merge(recipe, {"dataset": turns})
 
@@ -361,10 +362,17 @@ def _by_square_root(facts: Facts, exposure: int, crops_an_image: float = 1) -> T
     recipe = _longer(facts, min(epochs, most_epochs))
     if recipe and epochs > most_epochs:  # A few large images would give epochs of a step or two.
         recipe["trainer"]["steps_per_epoch"] = math.ceil(shown / most_epochs / batch)
-    if recipe and facts.is_loaded and not facts.has("trainer.schedule"):
-        # The average scores better while the rate is high, and the same once it has fallen to 0.
-        recipe["trainer"]["moving_average_decay"] = 0.99
     return recipe
+
+
+def _averaged(facts: Facts, recipe: Tree) -> Tree:
+    """Add a moving average to a fine-tuning recipe that chooses the run's length and schedule.
+
+    The average scores better while the rate is high, and the same once it has fallen to 0.
+    """
+    is_sized = "max_epochs" in recipe.get("trainer", {}) and not facts.has("trainer.schedule")
+    is_wanted = is_sized and facts.is_loaded
+    return merge(recipe, {"trainer": {"moving_average_decay": 0.99}}) if is_wanted else recipe
 
 
 def _longer(facts: Facts, epochs: int) -> Tree:
