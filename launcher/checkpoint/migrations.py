@@ -12,14 +12,14 @@ import contextlib
 import json
 import re
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from launcher.checkpoint.records import FORMAT, CheckpointState, Manifest, Status
 from launcher.config.trees import Tree, merge
 from launcher.core.arrays import Weights, digest, weights_digest
 from launcher.core.console import log
-from launcher.core.variables import UPSTREAM, evaluation_weights, with_prefix
+from launcher.core.variables import UPSTREAM, evaluation_weights, is_model_variable, with_prefix
 
 _BEGUN_BY_0_1_0 = "from_0_1_0"
 _PROVENANCE_KEYS = ("class_names", "upstream", "source", "best")
@@ -38,6 +38,7 @@ _DATA_NOTICE = (
 _OLD_SPLITS = {"watch_test": True, "prevent_leaks": False, "missing_labels": []}
 # A section is compared whole, so one that lacked these would count as changed.
 _NEW_VIT_KEYS = {"antialias": False, "registers": 0}
+_NUMBER = re.compile(r"_[0-9]+")
 _OLD_SCORE_THRESHOLD = 0.4
 _OLD_NETWORK = "hf:timm/resnet18.a1_in1k"  # of fid, and of the perceptual loss
 _GONE = ("reader_version", "mosaic")  # of `dataset`
@@ -147,6 +148,26 @@ def upgrade_custom_rates(manifest: Manifest, config: Tree, default: float) -> Tr
     phases = [phase | {"learning_rate": explicit(phase)} for phase in trainer["phases"]]
     model = {"learning_rate": None if phases else explicit({})}
     return merge(config, {"model": model, "trainer": {"phases": phases}})
+
+
+def upgrade_numbered_names(arrays: Weights, names: Collection[str]) -> Weights:
+    """Return a checkpoint's arrays under the `names` that today's graph has for them.
+
+    Up to release 0.2.0, TensorFlow numbered a variable whose name was taken: b in a layer called b
+    became b/b_1. The names of its slots and its average hold that number too.
+    """
+    missing, stray = set(names) - set(arrays), set(arrays) - set(names)
+    found = {
+        old: new
+        for old in sorted(stray)
+        for number in _NUMBER.finditer(old)
+        if (new := old[: number.start()] + old[number.end() :]) in missing
+    }
+    # A number elsewhere is that of a layer, which the user has renamed.
+    own = list(filter(is_model_variable, found))
+    if not own or any(old.rpartition("_")[0] != found[old] for old in own):
+        return arrays
+    return {found.get(name, name): array for name, array in arrays.items()}
 
 
 def warn_of_get_optimizer(manifest: Manifest) -> None:

@@ -1,8 +1,10 @@
 """What a user's subclass may do: have a constructor and attributes, or be a tokenizer."""
 
 import json
+import re
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,6 +12,7 @@ import tensorpack
 from PIL import Image
 
 import launcher
+from launcher.engine.graph import checks
 from tests.support import class_folders, picture, save_image, variables
 from tests.toys import Linear
 
@@ -178,6 +181,37 @@ def test_a_variable_may_have_the_name_of_a_scope(trainer):
     wanted = ((x @ saved["b/W"] + saved["b/b"]) * saved["gain"]) @ saved["W/W"] + saved["W/b"]
     found = launcher.load(Namesakes, load="run")(x)
     np.testing.assert_allclose(found["logits"], wanted, 1e-5)
+
+
+class Unvalidated(Namesakes):
+    def dataflow(self, training):
+        return super().dataflow(training) if training else None
+
+
+class UnvalidatedV1(Unvalidated):
+    def optimizer(self):
+        return tf.compat.v1.train.AdamOptimizer(0.1)
+
+
+class UnvalidatedKeras(Unvalidated):
+    def optimizer(self):
+        return keras.optimizers.Adam(0.1)
+
+
+@pytest.mark.cases(slow=["UnvalidatedV1", "UnvalidatedKeras"])
+@pytest.mark.parametrize("model", [Unvalidated, UnvalidatedV1, UnvalidatedKeras])
+def test_a_run_whose_variables_an_earlier_release_numbered_resumes_exactly(model, monkeypatch):
+    def train(folder, epochs):
+        keys = [f"trainer.max_epochs={epochs}", "trainer.moving_average_decay=0.9"]
+        launcher.run(model, dir=folder, set=keys)
+        return variables(folder)
+
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(checks, "free_name", lambda _: True)
+        assert {"b/b_1", "W/W_1", "gain_1"} <= train("run", 1).keys()
+        numbered = train("undisturbed", 2)
+    wanted = {re.sub(r"(b|W|gain)_1", r"\1", name): x for name, x in numbered.items()}
+    np.testing.assert_equal(train("run", 2), wanted)
 
 
 def test_a_variable_with_the_very_name_of_a_tensor_is_refused():

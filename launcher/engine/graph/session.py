@@ -7,6 +7,7 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tfv1
 from tensorpack.tfutils.sessinit import SessionInit
 
+from launcher.checkpoint.migrations import upgrade_numbered_names
 from launcher.compat.tensorflow_internals import initial_value_input
 from launcher.core.arrays import Array, Weights
 from launcher.core.console import log
@@ -96,12 +97,17 @@ class FromCheckpoint(FromScratch):
         self._arrays, self._optional = arrays, optional
 
     def first_values(self) -> Weights:
-        if problems := _mismatches(self._arrays, _without(model_shapes(), self._optional)):
+        names = [variable.op.name for variable in tfv1.global_variables()]
+        arrays = upgrade_numbered_names(self._arrays, names)
+        self._check(arrays)
+        return arrays
+
+    def _check(self, arrays: Weights) -> None:
+        if problems := _mismatches(arrays, _without(model_shapes(), self._optional)):
             raise InputError(
                 "The run's checkpoint does not fit the model. Use another --dir, or "
                 f"--force:{listing(problems)}"
             )
-        return self._arrays
 
     def _run_init(self, session: tfv1.Session) -> None:
         super()._run_init(session)
@@ -117,21 +123,20 @@ class FromParent(FromCheckpoint):
         super().__init__(arrays, optional)
         self._optimizer_state = optimizer_state
 
-    def first_values(self) -> Weights:
+    def _check(self, arrays: Weights) -> None:
         shapes = model_shapes()
         known = {*shapes, *self._optimizer_state, *tfv1.get_collection(OPTIMIZER_STATE)}
         unknown = [
             name
-            for name in _without(self._arrays, self._optional)
+            for name in _without(arrays, self._optional)
             if is_model_variable(name) and name not in known
         ]
-        problems = _mismatches(self._arrays, _without(shapes, self._optional))
+        problems = _mismatches(arrays, _without(shapes, self._optional))
         if problems := problems + [f"{name} is not in the model" for name in unknown]:
             raise InputError(
                 "--fork: the parent's weights do not fit the changed model. Undo the change, or "
                 f"take what fits with --load and trainer.strict_load=false:{listing(problems)}"
             )
-        return self._arrays
 
 
 class FromWeights(FromScratch):

@@ -59,6 +59,11 @@ def test_the_default_rate_of_a_custom_optimiser_becomes_null_or_explicit(
     assert migrations.upgrade_custom_rates(manifest, upgraded, 0.001) == upgraded
 
 
+def test_a_renamed_layer_does_not_get_the_weights_of_a_numbered_one():
+    arrays = {"block_1/W": 1, "optimizer/m/block_1/W": 2}
+    assert migrations.upgrade_numbered_names(arrays, ["block/W", "optimizer/m/block/W"]) == arrays
+
+
 def test_a_config_file_may_still_have_the_key_reader_version(cli):
     Path("config.json").write_text(json.dumps({"dataset": {"reader_version": 2, "limit_val": 7}}))
     assert "limit_val: 7" in cli("config", "vqvae", "--config", "config.json").out
