@@ -66,7 +66,7 @@ def harass(name: str, stops: int, seed: int, folder: Path) -> Tally:
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(victim.pid, number)
                 is_finished = _ended(hosts, victim, number)
-                saved = _check_resume(hosts[0].output, saved, tally)
+                saved = check_resume(hosts[0].output, saved, tally)
                 if number and not is_finished:
                     tally.stops[number.name] += 1
                     tally.in_training += _BEGUN in hosts[0].output
@@ -107,14 +107,15 @@ def _ended(hosts: list[Forked], victim: Forked, number: signal.Signals | None) -
     return is_finished
 
 
-def _check_resume(output: str, saved: int, tally: Tally) -> int:
+def check_resume(output: str, saved: int, tally: Tally) -> int:
     """Check that a start went on from the step that a signal had `saved`, and give the next such.
 
     A run that always began again would end bit-identical too. 0 stands for no known step.
     """
-    if resumed := re.search(r"resuming at step (\d+)", output):
+    plain = output.replace(",", "")  # as in "step 1,000"
+    if resumed := re.search(r"resuming at step (\d+)", plain):
         tally.resumed_at.add(int(resumed[1]))
-    stopped = re.search(r"Saved step (\d+)\. The same command", output)
+    stopped = re.search(r"Saved step (\d+)\. The same command", plain)
     if _BEGUN not in output:
         return saved
     has_trained = stopped or "\nepoch " in output

@@ -50,7 +50,7 @@ def test_a_kill_in_evaluation_loses_no_step(stop_at, step, cli, spawn, monkeypat
     cli(*RUN[:-1], "undisturbed")
     assert spawn(*RUN, env={"FAULT": "kill in epoch 1"}).wait() == -9
     assert variables("run")["global_step"] == step
-    assert f"resuming at step {step}, in epoch 1" in cli(*RUN).err
+    assert f"resuming at step {step:,}, in epoch 1" in cli(*RUN).err
     assert differences(Path("run"), Path("undisturbed")) == []
 
 

@@ -15,7 +15,7 @@ from launcher.models import registry
 from tests.harness.command_kills import COMMANDS, harass_command
 from tests.harness.compare_runs import differences
 from tests.harness.kill_scenarios import EVERY_RECIPE, SCENARIOS
-from tests.harness.kills import harass
+from tests.harness.kills import Tally, check_resume, harass
 from tests.support import (
     assert_close,
     class_folders,
@@ -41,6 +41,13 @@ def same(first="run", second="undisturbed"):
 
 def status(run="run"):
     return json.loads(Path(run, "status.json").read_text())
+
+
+@pytest.mark.parametrize(("saved", "problems"), [(1000, 0), (1, 1), (1200, 1)])
+def test_the_harness_notices_a_start_from_another_step_than_was_saved(saved, problems):
+    tally = Tally()
+    check_resume("34 parameters, in run\nresuming at step 1,000, in epoch 5\nepoch 5", saved, tally)
+    assert (len(tally.problems), tally.resumed_at) == (problems, {1000})
 
 
 @pytest.mark.slow
