@@ -69,7 +69,7 @@ CASES = {
         f"{_KERNELS}.faster_dense",
     ),
     "fusion": Case(_DIFFUSION, f"{_KERNELS}._WORTH_COMPILING", float("inf")),
-    "two-ops": Case(_DIFFUSION, "launcher.engine.graph.session.SMALL_OPS", "none"),
+    "two-ops": Case(_UNET, "launcher.engine.graph.session.is_built_in"),
     "padding": Case(
         training("resnet", *_RESNET, "model.image_shape=[64, 64]"),
         f"{_ONEDNN}.single_images_are_slow",

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import launcher
 from benchmarks.contestants import rounds, work
@@ -35,7 +36,8 @@ def train(
         def _after_epoch(self) -> None:
             self.seconds = time.perf_counter() - self.started
 
-    experiment = type("Timed", (registry.find(name),), {"callbacks": lambda self: [Turns()]})
+    # A subclass would be a custom model, which runs one op at a time.
+    with_turns = mock.patch.object(registry.find(name), "callbacks", lambda _: [Turns()])
     trainer = {
         "batch_size": batch,
         "steps_per_epoch": steps,
@@ -43,9 +45,9 @@ def train(
         "eval_every_epochs": 1000,
         "precision": "bfloat16" if work.BFLOAT16 else "float32",
     }
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, with_turns:
         launcher.run(
-            experiment,
+            name,
             config={"dataset": {"prevent_leaks": False}, "model": model, "trainer": trainer},
             data=data,
             dir=folder,

@@ -10,7 +10,6 @@ MIXED_INPUTS = "launcher_mixed_inputs"  # a tower's inputs as the model altered 
 OPTIMIZER_STATE = "launcher_optimizer_state"  # names of a custom optimiser's, outside optimizer/
 FIRST_VALUES = "launcher_first_values"  # (variable, function that gives its initial array)
 BATCH_NOISE = "launcher_batch_noise"  # ops by which a Keras layer draws outside training
-SMALL_OPS = "launcher_small_ops"  # has an entry if a step's ops are too short to keep threads busy
 
 GLOBAL_STEP = "global_step"
 OPTIMIZER = "optimizer/"  # slots, the count of updates and the loss scale

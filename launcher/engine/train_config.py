@@ -40,9 +40,7 @@ from launcher.core.arrays import Array, Weights
 from launcher.core.errors import InputError
 from launcher.core.variables import BATCH_MOMENTS, OPTIMIZER
 from launcher.engine.graph.inputs import StagedTowerInput, TowerInput
-from launcher.engine.graph.session import (
-    SessionCreator,
-)
+from launcher.engine.graph.session import SessionCreator
 from launcher.engine.graph.step import hyperparameter_variable
 from launcher.engine.plan import ResolvedPhase
 from launcher.engine.resume import session_init
@@ -90,7 +88,7 @@ def build_train_config(run: Run, phase: ResolvedPhase, webhook: Webhook) -> Trai
             TerminalReport(history, phase.batch_size, run.plan.max_epochs, unshown),
             EpochNotifier(webhook, history, notifications.every_epochs, notifications.stats),
         ],
-        session_creator=SessionCreator(run.model.devices, run.hosts),
+        session_creator=SessionCreator(run.model, run.hosts),
         session_init=session_init(run, phase),
         steps_per_epoch=phase.steps_per_epoch,
         starting_epoch=run.train_state.epochs + 1,

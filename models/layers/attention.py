@@ -5,9 +5,7 @@ import dataclasses
 from collections.abc import Callable
 
 import tensorflow as tf
-import tensorflow.compat.v1 as tfv1
 
-from launcher.core.variables import SMALL_OPS
 from launcher.models.base.tower import current_tower
 from launcher.models.layers.cpu_kernels import fused
 from launcher.models.layers.linear import dense, side_of, to_float
@@ -110,7 +108,6 @@ class TransformerBlock:
                 x = x[:, :1] if self.only_first else x
                 y = tf.reshape(rows, [side_of(x, 0), side_of(x, 1), x.shape[2]])
                 x += drop_path(f"branch{suffix}", self.gate(suffix, y), self.drop)
-        tfv1.add_to_collection(SMALL_OPS, tfv1.get_variable_scope().name)
         return x
 
     def _attention(self, tokens: tf.Tensor) -> tf.Tensor:

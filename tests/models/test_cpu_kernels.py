@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from launcher.assembly.request import Request
 from launcher.compat import onednn
 from launcher.distributed.devices import Devices
 from launcher.models.base.context import Frozen
@@ -16,6 +17,7 @@ from launcher.models.base.tower import Tower
 from launcher.models.layers import cpu_kernels
 from launcher.models.layers.attention import gelu, standardised
 from launcher.models.layers.linear import conv, conv_transpose, convolve, dense
+from tests.harness.bare import bare_step
 from tests.support import sets, stats, tiny_config, variables, write_config
 
 PRODUCTS = "BatchMatMulV2"  # Only Winograd's method has this op.
@@ -176,6 +178,22 @@ def test_the_key_changes_a_run_by_rounding_alone_and_a_resumed_run_says_so(cli):
     assert stats("fast", "loss") == pytest.approx(stats("plain", "loss"), rel=1e-4)
     said = cli(*command, "--dir", "plain", *sets("trainer.max_epochs=2")).err
     assert "The fast_cpu_kernels changed" in said
+
+
+def test_a_built_in_experiment_runs_two_ops_at_a_time_to_the_bits_of_a_custom_one(tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text("from launcher.models.vqvae import VQVAE\n\nclass Mine(VQVAE): ...\n")
+    flags = Request(set=("trainer.num_threads=2", "trainer.batch_size=4"))
+    ends = []
+    for experiment in ("vqvae", f"{file}:Mine"):
+        with bare_step(experiment, flags) as (step, trainer):
+            for _ in range(3):
+                step()
+            weights = trainer.sess.run(trainer.sess.graph.get_collection("variables"))
+            ends.append([value.tobytes() for value in weights])
+            at_a_time = trainer.sess._config.inter_op_parallelism_threads
+            assert at_a_time == (2 if experiment == "vqvae" else 1)
+    assert ends[0] == ends[1]
 
 
 @pytest.mark.parametrize("channels", [3, 7, 12])

@@ -16,18 +16,17 @@ from launcher.core.variables import (
     AVERAGE,
     FIRST_VALUES,
     OPTIMIZER_STATE,
-    SMALL_OPS,
     is_model_variable,
     matches,
 )
 from launcher.dataflows.datasets.splits import numbered
-from launcher.distributed.devices import Devices
 from launcher.distributed.hosts import Hosts
 from launcher.engine.graph.custom_optimizer import model_variables
 from launcher.models.base.capabilities import HeadFitter
 from launcher.models.base.context import Pretrained
 from launcher.models.base.experiment import Experiment
 from launcher.models.base.predictor import mismatch
+from launcher.models.base.source import is_built_in
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -35,8 +34,9 @@ Shapes = dict[str, tuple[int, ...]]
 class SessionCreator(tfv1.train.SessionCreator):
     """Creates a session on this host's devices, in its cluster if it has one."""
 
-    def __init__(self, devices: Devices, hosts: Hosts) -> None:
-        self._devices, self._hosts = devices, hosts
+    def __init__(self, model: Experiment, hosts: Hosts) -> None:
+        self._devices, self._hosts = model.devices, hosts
+        self._is_built_in = is_built_in(type(model))
 
     def create_session(self) -> tfv1.Session:
         config = self._devices.session_config()
@@ -45,8 +45,9 @@ class SessionCreator(tfv1.train.SessionCreator):
             log.debug("A stock callback has built a tower on /gpu:0. It runs on the CPU.")
             config.allow_soft_placement = True
         is_serial = config.inter_op_parallelism_threads == 1 and self._devices.threads > 1
-        if is_serial and self._devices.fast_cpu_kernels and tfv1.get_collection(SMALL_OPS):
-            config.inter_op_parallelism_threads = 2  # One op fills the other's gaps.
+        # A second op fills the gaps of the first. A user's graph may depend on its ops' order.
+        if is_serial and self._devices.fast_cpu_kernels and self._is_built_in:
+            config.inter_op_parallelism_threads = 2
         self._hosts.configure(config)
         return tfv1.Session(self._hosts.target, config=config)
 
