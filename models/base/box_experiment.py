@@ -92,6 +92,7 @@ class BoxExperiment(DatasetExperiment[S], ExportScorer, Illustrator):
     predicts = "boxes"
     panel_names = ("truth", "prediction")
     best_metric, best_mode = "map", "max"
+    ranks_outputs = True
     derived_keys = ("model.max_detections",)
     usual_detections: ClassVar[int] = 100
     table_columns: Sequence[str] = ()

@@ -144,7 +144,14 @@ class FlipAverager:
 
 
 class ExportScorer:
-    """A model whose metrics read other outputs than `serve` gives."""
+    """A model whose metrics read other outputs than `serve` gives.
+
+    Attributes:
+        ranks_outputs: Whether `serve` sorts its rows by score. Rounding then reorders them, so two
+            exports cannot be compared row by row.
+    """
+
+    ranks_outputs: ClassVar[bool] = False
 
     def report_served(self, served: dict[str, tf.Tensor], *inputs: tf.Tensor) -> None:
         """Report what the best checkpoint's metric needs, from an export's outputs alone."""

@@ -329,10 +329,14 @@ def test_the_onnx_export_gives_the_checkpoints_boxes_and_its_map(learned, cli):
 @pytest.mark.parametrize("kind", ["onnx", "tflite"])
 @pytest.mark.cases(extended=["onnx"], slow=["tflite"])
 def test_int8_keeps_the_map_and_leaves_the_boxes_in_float(kind, learned, cli):
-    flags = ["--int8", "--int8-tolerance=1", "--out=x", "--format", kind]
+    # The 48 training photos are scored: among the other 12, one swap of ranks costs 0.07 of map.
+    other = {"train": "val", "val": "train", "test": "train"}
+    layouts.coco(Path("data"), [photo._replace(split=other[photo.split]) for photo in PHOTOS])
+    flags = ["--int8", "--int8-tolerance=1", "--data=data", "--out=x", "--format", kind]
     lines = cli("export", learned / "run", *flags).out.splitlines()
     before, after = (float(line.split()[3]) for line in lines[-3:-1])
     assert after == pytest.approx(before, abs=0.05) and before > 0.1
+    assert not any("output error" in line or "%" in line for line in lines)
     images = np.stack([np.asarray(Image.open(each.save(".")).resize((32, 32))) for each in PHOTOS])
     served = Served(None, ["image"], ["boxes", "classes"], {})
     found = FORMATS[kind].open(served, Path("x"), Devices())(images)

@@ -184,6 +184,9 @@ def compare(
     if not count:
         for row in (titles, *rows):
             del row[3]
+    elif isinstance(model, ExportScorer) and model.ranks_outputs:
+        for row in (titles, *rows):
+            del row[4]
     table = tabulate(
         rows, titles, disable_numparse=True, colalign=["left"] + ["right"] * (len(titles) - 1)
     )
@@ -192,9 +195,9 @@ def compare(
         return Comparison(f"{table}\n{note}", error, f"has outputs that differ by {error:.2%}.")
     before, after = scores[0], scores[-1]
     change = f"{metric} went from {before:.4f} to {after:.4f} on {count:,} examples."
-    verdict = f"lost no accuracy: {change}"
+    verdict = f"scored no worse: {change}"
     if not (after >= before if model.best_mode == "max" else after <= before):
-        verdict = f"lost accuracy: {change}"
+        verdict = f"scored worse: {change}"
         if metric in model.error_rates:
             verdict += f" That is {round((after - before) * count):,} more wrong."
     return Comparison(table, _loss(before, after, model, count), verdict)
